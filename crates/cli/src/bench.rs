@@ -1,0 +1,239 @@
+//! `sheen bench io`: through the kernel if CLUSTER is a mount, and through the library if it is a
+//! `client.toml`.
+
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use hdrhistogram::Histogram;
+use serde::Serialize;
+use serde_json::json;
+use sheen_client::OpenOptions;
+use tokio::runtime::Handle;
+
+use crate::output::{self, say, text};
+use crate::reach::Reach;
+use crate::size::Size;
+
+/// Each request in flight has a thread and a block of memory.
+const MAX_IN_FLIGHT: u64 = 1024;
+const MAX_BUFFER_BYTES: u64 = 4 << 30;
+const PERCENTILES: [(&str, f64); 5] =
+    [("p50", 0.5), ("p95", 0.95), ("p99", 0.99), ("p99.9", 0.999), ("max", 1.0)];
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Measure the throughput and latency of reads or writes
+    Io(Io),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Pattern {
+    #[value(alias = "seq")]
+    Sequential,
+    #[value(alias = "rand")]
+    Random,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Operation {
+    Read,
+    Write,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Io {
+    /// A directory in a mount, or a client.toml
+    cluster: PathBuf,
+    /// The order of the blocks
+    #[arg(long, value_enum, default_value = "sequential")]
+    pattern: Pattern,
+    /// Writes are timed until they are durable; reads come from a file that is written first
+    #[arg(long, value_enum, default_value = "read")]
+    op: Operation,
+    /// Bytes in each request
+    #[arg(long, value_name = "SIZE", default_value = "1M")]
+    block_size: Size,
+    /// Requests in flight in each job
+    #[arg(long, default_value = "1", value_parser = clap::value_parser!(u64).range(1..=MAX_IN_FLIGHT))]
+    depth: u64,
+    /// Jobs, each with a file of its own
+    #[arg(long, default_value = "1", value_parser = clap::value_parser!(u64).range(1..=MAX_IN_FLIGHT))]
+    jobs: u64,
+    /// The size of each job's file, and the most that the job transfers
+    #[arg(long, value_name = "SIZE", default_value = "512M")]
+    size: Size,
+    /// Start no request after this many seconds
+    #[arg(long, default_value = "10")]
+    seconds: u64,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// A job's file. It has no name, so nothing is left behind however the run ends.
+enum Scratch {
+    Kernel(std::fs::File),
+    Library(sheen_client::File, Handle),
+}
+
+impl Scratch {
+    fn new(reach: &Reach, directory: &Path) -> Result<Self> {
+        let name = format!(".sheen-bench.{:x}", rand::random::<u64>());
+        let Reach::Library(client) = reach else {
+            let path = directory.join(name);
+            let file =
+                std::fs::File::create_new(&path).with_context(|| format!("cannot make {}", text(&path)))?;
+            return Ok(std::fs::remove_file(path).map(|()| Self::Kernel(file))?);
+        };
+        Handle::current().block_on(async {
+            let file = client
+                .open(&name, &OpenOptions::new().write(true).create_new(true))
+                .await
+                .context("cannot make a file in the root")?;
+            Ok(client.remove_file(name).await.map(|()| Self::Library(file, Handle::current()))?)
+        })
+    }
+
+    fn transfer(&self, operation: Operation, block: &mut [u8], offset: u64) -> Result<()> {
+        match (self, operation) {
+            (Self::Kernel(file), Operation::Read) => file.read_exact_at(block, offset)?,
+            (Self::Kernel(file), Operation::Write) => file.write_all_at(block, offset)?,
+            (Self::Library(file, runtime), Operation::Read) => {
+                ensure!(runtime.block_on(file.read_at(block, offset))? == block.len(), "a read was short")
+            }
+            (Self::Library(file, runtime), Operation::Write) => {
+                runtime.block_on(file.write_at(block, offset))?
+            }
+        }
+        Ok(())
+    }
+
+    fn sync(&self) -> Result<()> {
+        match self {
+            Self::Kernel(file) => Ok(file.sync_data()?),
+            Self::Library(file, runtime) => Ok(runtime.block_on(file.sync())?),
+        }
+    }
+}
+
+/// One pass over the files.
+#[derive(Clone, Copy)]
+struct Pass {
+    pattern: Pattern,
+    operation: Operation,
+    block_size: u64,
+    blocks: u64,
+    depth: u64,
+    deadline: Option<Instant>,
+}
+
+impl Pass {
+    /// Takes requests from the job's counter until there are none left. Returns their latencies in nanoseconds.
+    fn work(self, file: &Scratch, taken: &AtomicU64) -> Result<Histogram<u64>> {
+        let (mut block, mut latencies) = (vec![0; usize::try_from(self.block_size)?], Histogram::new(3)?);
+        rand::fill(&mut block[..]);
+        while let number = taken.fetch_add(1, Ordering::Relaxed)
+            && number < self.blocks
+            && self.deadline.is_none_or(|deadline| Instant::now() < deadline)
+        {
+            let number =
+                if self.pattern == Pattern::Random { rand::random_range(0..self.blocks) } else { number };
+            let began = Instant::now();
+            file.transfer(self.operation, &mut block, number * self.block_size)?;
+            latencies.record(u64::try_from(began.elapsed().as_nanos())?)?;
+        }
+        if self.operation == Operation::Write {
+            file.sync()?;
+        }
+        Ok(latencies)
+    }
+
+    fn run(self, files: &[Scratch]) -> Result<Histogram<u64>> {
+        let jobs: Vec<_> = files.iter().map(|file| (file, AtomicU64::new(0))).collect();
+        std::thread::scope(|scope| {
+            let workers = jobs.iter().flat_map(|job| (0..self.depth).map(move |_| job));
+            let workers: Vec<_> =
+                workers.map(|(file, taken)| scope.spawn(move || self.work(file, taken))).collect();
+            workers.into_iter().try_fold(Histogram::new(3)?, |mut all, worker| {
+                all.add(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)?;
+                Ok(all)
+            })
+        })
+    }
+}
+
+impl Io {
+    fn measure(&self, reach: &Reach) -> Result<(Histogram<u64>, Duration)> {
+        let files = (0..self.jobs).map(|_| Scratch::new(reach, &self.cluster)).collect::<Result<Vec<_>>>()?;
+        if self.op == Operation::Read {
+            let (pattern, operation, blocks) =
+                (Pattern::Sequential, Operation::Write, self.size.0.div_ceil(1 << 20));
+            Pass { pattern, operation, block_size: 1 << 20, blocks, depth: 1, deadline: None }
+                .run(&files)
+                .context("cannot write the files to read")?;
+        }
+        let (began, blocks) = (Instant::now(), self.size.0 / self.block_size.0);
+        let deadline = began.checked_add(Duration::from_secs(self.seconds));
+        let pass = Pass {
+            pattern: self.pattern,
+            operation: self.op,
+            block_size: self.block_size.0,
+            blocks,
+            depth: self.depth,
+            deadline,
+        };
+        Ok((pass.run(&files)?, began.elapsed()))
+    }
+
+    fn report(&self, through: &str, latencies: &Histogram<u64>, elapsed: Duration) -> Result<()> {
+        let (requests, seconds) = (latencies.len(), elapsed.as_secs_f64());
+        let (bytes, rate) = (requests * self.block_size.0, requests as f64 / seconds);
+        let micros =
+            PERCENTILES.map(|(name, quantile)| (name, latencies.value_at_quantile(quantile) as f64 / 1e3));
+        let report = json!({
+            "through": through, "pattern": self.pattern, "op": self.op, "block_size": self.block_size.0, "depth": self.depth, "jobs": self.jobs,
+            "bytes": bytes, "seconds": seconds, "bytes_per_second": bytes as f64 / seconds, "requests_per_second": rate,
+            "latency_us": serde_json::Map::from_iter(micros.map(|(name, value)| (name.into(), value.into()))),
+        });
+        if self.json {
+            return Ok(output::json(&report)?);
+        }
+        let [pattern, op] = ["pattern", "op"].map(|field| report[field].as_str().unwrap_or_default());
+        say!(
+            "{pattern} {op} through the {through}: blocks of {}, depth {}, jobs {}",
+            self.block_size,
+            self.depth,
+            self.jobs
+        )?;
+        say!(
+            "{} in {seconds:.2} s: {:.1} MiB/s, {rate:.0} requests/s",
+            Size(bytes).rounded(),
+            bytes as f64 / seconds / f64::from(1 << 20)
+        )?;
+        Ok(say!("latency in µs: {}", micros.map(|(name, value)| format!("{name} {value:.0}")).join(", "))?)
+    }
+}
+
+pub(crate) async fn run(Command::Io(io): Command) -> Result<()> {
+    ensure!((1..=io.size.0).contains(&io.block_size.0), "--block-size must be between 1 and --size");
+    ensure!(io.jobs * io.depth <= MAX_IN_FLIGHT, "--jobs times --depth must be at most {MAX_IN_FLIGHT}");
+    ensure!(
+        io.block_size.0 <= MAX_BUFFER_BYTES / (io.jobs * io.depth),
+        "the blocks in flight must add up to at most {}",
+        Size(MAX_BUFFER_BYTES)
+    );
+    let reach = Reach::new(&io.cluster).await?;
+    let measured = tokio::task::block_in_place(|| io.measure(&reach));
+    let through = match &reach {
+        Reach::Mount(_) => "mount",
+        Reach::Library(client) => client.shutdown().await.map(|()| "library")?,
+    };
+    let (latencies, elapsed) = measured?;
+    io.report(through, &latencies, elapsed)
+}

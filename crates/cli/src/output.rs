@@ -1,0 +1,61 @@
+//! Printing: names as text, and JSON.
+
+use std::fmt::Write as _;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use sheen_client::Target;
+
+/// Like `println!`, but a closed pipe is an error and not a panic.
+macro_rules! say {
+    ($($arguments:tt)*) => {{
+        use std::io::Write as _;
+        writeln!(std::io::stdout(), $($arguments)*)
+    }};
+}
+pub(crate) use say;
+
+pub(crate) fn complain(error: &anyhow::Error) {
+    let _ = writeln!(io::stderr(), "sheen: {error:#}");
+}
+
+pub(crate) fn json(value: &serde_json::Value) -> io::Result<()> {
+    say!("{value:#}")
+}
+
+/// A path as text that loses nothing: a backslash is doubled, and a control character or a byte
+/// that is not UTF-8 becomes `\xNN`.
+pub(crate) fn text(path: &Path) -> String {
+    let mut text = String::new();
+    let escape = |text: &mut String, bytes: &[u8]| {
+        bytes.iter().for_each(|byte| write!(text, "\\x{byte:02x}").expect("a string takes anything"))
+    };
+    for chunk in path.as_os_str().as_bytes().utf8_chunks() {
+        for character in chunk.valid().chars() {
+            match character {
+                '\\' => text.push_str("\\\\"),
+                _ if character.is_control() => {
+                    escape(&mut text, character.encode_utf8(&mut [0; 4]).as_bytes())
+                }
+                _ => text.push(character),
+            }
+        }
+        escape(&mut text, chunk.invalid());
+    }
+    text
+}
+
+/// `sheen-OST0003`, as Lustre names targets.
+pub(crate) fn target_name(file_system: &str, target: Target) -> String {
+    format!("{file_system}-{target}")
+}
+
+/// The kind of a target in lower case, and its index.
+pub(crate) fn kind_and_index(target: Target) -> (&'static str, u16) {
+    match target {
+        Target::Mgt => ("mgt", 0),
+        Target::Mdt(index) => ("mdt", index.0),
+        Target::Ost(index) => ("ost", index.0),
+    }
+}

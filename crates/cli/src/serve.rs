@@ -1,0 +1,48 @@
+//! `sheen serve`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal};
+
+use crate::config::NodeConfig;
+use crate::output::text;
+use crate::servers::Servers;
+use crate::signals::Stop;
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    #[arg(value_name = "NODE.toml")]
+    config: PathBuf,
+    /// Stop when this process, the `sheen up` that started the server, dies
+    #[arg(long, hide = true)]
+    parent: Option<i32>,
+}
+
+pub(crate) async fn run(arguments: Arguments) -> Result<()> {
+    let mut stop = Stop::listen()?;
+    if let Some(parent) = arguments.parent {
+        rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
+        ensure!(
+            Pid::as_raw(rustix::process::getppid()) == parent,
+            "the `sheen up` that started this server has died"
+        );
+    }
+    let config = NodeConfig::load(&arguments.config)?;
+    let mut servers = Servers::start(&config)?;
+    if let Some(path) = &config.pid_file {
+        std::fs::write(path, format!("{}\n", std::process::id()))
+            .with_context(|| format!("cannot write {}", text(path)))?;
+    }
+    tracing::info!(
+        "serving {}",
+        config.devices().map(|(target, _)| target.to_string()).collect::<Vec<_>>().join(", ")
+    );
+    let outcome = tokio::select! {
+        () = stop.asked() => Ok(()),
+        failure = servers.failure() => Err(failure),
+    };
+    // While the devices are still locked, so that it cannot be a successor's file.
+    config.pid_file.iter().for_each(|path| drop(std::fs::remove_file(path)));
+    outcome.and(servers.stop().await)
+}

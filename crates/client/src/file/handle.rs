@@ -1,0 +1,207 @@
+//! The public handle to an open file.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use sheen_hw::Env;
+use sheen_lnet::Lane;
+use sheen_proto::capability::Access;
+use sheen_proto::inode::{Attr, SetAttr};
+use sheen_proto::layout::Layout;
+use sheen_proto::mds::{Name, Opened, Request};
+use sheen_proto::{Error, Fid, Result};
+use tokio::sync::oneshot;
+
+use super::OpenFile;
+use super::read_ahead::Pattern;
+use crate::session::Session;
+use crate::{Namespace, OpenOptions};
+
+/// A long read is done in steps of this many bytes, which bounds the memory that it needs.
+const READ_STEP: usize = 16 << 20;
+
+/// An open regular file. Many tasks may use it at once.
+///
+/// Dropping it closes it in the background, and then nobody hears of a write that fails. Call
+/// [`File::close`] or [`File::sync`] first.
+pub struct File {
+    shared: Arc<OpenFile>,
+    namespace: Namespace,
+    access: Access,
+    released: bool,
+    /// How many of the file's lost writes this handle has reported, or is too young to.
+    failures_seen: AtomicU64,
+    pattern: Mutex<Pattern>,
+}
+
+/// Runs `work` to its end even if the caller gives up, so that what it opened is closed again.
+async fn to_the_end<T: Send + 'static>(
+    env: Env,
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let (done, outcome) = oneshot::channel();
+    env.spawn(async move { drop(done.send(work.await)) });
+    outcome.await.unwrap_or_else(|_| Err(Error::Io("the runtime is shutting down".into())))
+}
+
+impl File {
+    fn new(shared: Arc<OpenFile>, namespace: Namespace, access: Access) -> Self {
+        let failures_seen = AtomicU64::new(shared.state.lock().failures());
+        Self { shared, namespace, access, released: false, failures_seen, pattern: Mutex::default() }
+    }
+
+    pub(crate) async fn open(
+        namespace: Namespace,
+        session: Arc<Session>,
+        fid: Fid,
+        options: &OpenOptions,
+    ) -> Result<(Attr, Self)> {
+        let (intent, check) = (options.intent(), options.permission_bits());
+        to_the_end(session.base.env.clone(), async move {
+            let shared = session.file(fid);
+            let mut handles = shared.handles.lock().await;
+            let attr = shared.request(&handles, intent, &namespace.credentials, check).await?;
+            *handles.count(intent.access()) += 1;
+            Ok((attr, Self::new(shared.clone(), namespace, intent.access())))
+        })
+        .await
+    }
+
+    pub(crate) async fn create(
+        namespace: Namespace,
+        session: Arc<Session>,
+        at: Name,
+        options: &OpenOptions,
+    ) -> Result<(Attr, Self)> {
+        let (intent, check, mode, stripe) =
+            (options.intent(), options.permission_bits(), options.mode, options.stripe.clone());
+        to_the_end(session.base.env.clone(), async move {
+            let (ticket, who) = (session.numbers.take(), &namespace.credentials);
+            let request =
+                Request::Create { id: ticket.id(), credentials: who.clone(), at, mode, stripe, intent };
+            let opened: Opened = session.call(Lane::Normal, &request).await?;
+            drop(ticket);
+            let shared = session.file(opened.attr.fid);
+            let mut handles = shared.handles.lock().await;
+            // Meanwhile another task may have found the file by its name, opened it and closed it.
+            let overtaken = opened.serial < session.state.lock().closed_serial;
+            let attr = match if overtaken { None } else { shared.install(opened, Some(0)).await } {
+                Some(attr) => attr,
+                // The new file's mode does not bind its creator, as long as the MDS has it open.
+                None => match shared.request(&handles, intent, who, 0).await {
+                    Err(Error::Access) => shared.request(&handles, intent, who, check).await?,
+                    outcome => outcome?,
+                },
+            };
+            *handles.count(intent.access()) += 1;
+            Ok((attr, Self::new(shared.clone(), namespace, intent.access())))
+        })
+        .await
+    }
+
+    /// The file's identity.
+    pub fn fid(&self) -> Fid {
+        self.shared.fid
+    }
+
+    /// How the file is striped.
+    pub fn layout(&self) -> &Layout {
+        self.shared.layout()
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.access == Access::Write
+    }
+
+    pub(crate) fn check_session(&self) -> Result<()> {
+        if self.shared.session.is_evicted() { Err(Error::Evicted) } else { Ok(()) }
+    }
+
+    /// The file's attributes.
+    pub async fn metadata(&self) -> Result<Attr> {
+        self.namespace.attr(self.fid()).await
+    }
+
+    /// Fills `buffer` from `offset`, and returns how many bytes that was: fewer only at the end of the file.
+    pub async fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        let mut filled = 0;
+        while filled < buffer.len() {
+            let step_end = buffer.len().min(filled + READ_STEP);
+            for part in self.read_parts(step_end - filled, offset.saturating_add(filled as u64)).await? {
+                buffer[filled..][..part.len()].copy_from_slice(&part);
+                filled += part.len();
+            }
+            if filled < step_end {
+                break;
+            }
+        }
+        Ok(filled)
+    }
+
+    /// As [`File::read_at`] for up to 16 MiB, without the copy: the parts are the buffers that the
+    /// network filled. Read-ahead has less memory for as long as they are held.
+    pub async fn read_parts(&self, len: usize, offset: u64) -> Result<Vec<Bytes>> {
+        self.shared.read(offset, len.min(READ_STEP), &self.pattern).await
+    }
+
+    /// Writes all of `data` at `offset`. Once it returns, every client reads it; it is durable
+    /// after [`File::sync`]. It also reports an earlier write that has failed since.
+    pub async fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
+        self.check_writable()?;
+        self.shared.write(data, offset).await.inspect_err(|_| drop(self.report_failure()))
+    }
+
+    /// Writes all of `data` at the end, atomically among all who append, and returns its offset.
+    pub async fn append(&self, data: &[u8]) -> Result<u64> {
+        self.check_writable()?;
+        self.shared.append(data).await.inspect_err(|_| drop(self.report_failure()))
+    }
+
+    fn check_writable(&self) -> Result<()> {
+        if self.is_writable() { self.report_failure() } else { Err(Error::BadHandle) }
+    }
+
+    fn report_failure(&self) -> Result<()> {
+        let Some((count, error)) = self.shared.failure_since(self.failures_seen.load(Ordering::Relaxed))
+        else {
+            return Ok(());
+        };
+        self.failures_seen.fetch_max(count, Ordering::Relaxed);
+        Err(error)
+    }
+
+    /// Cuts or extends the file to `size` bytes, durably.
+    pub async fn set_len(&self, size: u64) -> Result<()> {
+        self.check_writable()?;
+        let mut set = SetAttr::default();
+        set.size = Some(size);
+        self.namespace.set_attr(self.fid(), set, Some(self)).await.map(drop)
+    }
+
+    /// Makes all of this client's writes to the file durable, or reports one that was lost.
+    pub async fn sync(&self) -> Result<()> {
+        self.shared.write_back().await;
+        self.report_failure()
+    }
+
+    /// Syncs the file if it is open for writing, and closes it.
+    pub async fn close(mut self) -> Result<()> {
+        let synced = if self.is_writable() { self.sync().await } else { Ok(()) };
+        self.released = true;
+        let (shared, access) = (self.shared.clone(), self.access);
+        to_the_end(shared.session.base.env.clone(), async move { Ok(shared.release(access).await) })
+            .await
+            .and(synced)
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        if !self.released {
+            let (shared, access) = (self.shared.clone(), self.access);
+            self.shared.session.base.env.spawn(async move { shared.release(access).await });
+        }
+    }
+}

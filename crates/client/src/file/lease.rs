@@ -1,0 +1,204 @@
+//! Getting, losing and giving back a file's lease.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sheen_lnet::Lane;
+use sheen_proto::capability::Access;
+use sheen_proto::inode::{Attr, Credentials};
+use sheen_proto::mds::{Claim, Intent, Lease, Opened, Request};
+use sheen_proto::oss::ObjectStat;
+use sheen_proto::{Error, Result};
+use tokio::time::Instant;
+
+use super::{OpenFile, State};
+
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+const LAST_RETRY: Duration = Duration::from_secs(2);
+
+/// How many handles there are of each kind.
+#[derive(Default)]
+pub(super) struct Handles {
+    readers: usize,
+    writers: usize,
+}
+
+/// When a file that is used without a lease next asks for one.
+#[derive(Default)]
+pub(super) struct Retry {
+    at: Option<Instant>,
+    pause: Duration,
+    asking: bool,
+}
+
+impl Handles {
+    pub(super) fn count(&mut self, access: Access) -> &mut usize {
+        if access == Access::Write { &mut self.writers } else { &mut self.readers }
+    }
+
+    fn access(&self) -> Option<Access> {
+        [(self.writers, Access::Write), (self.readers, Access::Read)]
+            .into_iter()
+            .find(|(count, _)| *count > 0)
+            .map(|(_, access)| access)
+    }
+}
+
+impl State {
+    fn written(&self) -> Option<ObjectStat> {
+        self.size()
+            .filter(|_| self.lease == Lease::Exclusive)
+            .map(|size| ObjectStat { size, stamp: self.stamp })
+    }
+
+    /// Nothing may be waiting in write-behind unless the new lease is exclusive.
+    fn set_lease(&mut self, lease: Lease) {
+        if !(self.lease.caches() && lease.caches()) {
+            (self.base_size, self.written_end) = (None, 0);
+            self.blocks.clear();
+        }
+        self.retry.pause = if self.lease.caches() {
+            FIRST_RETRY
+        } else {
+            (self.retry.pause * 2).clamp(FIRST_RETRY, LAST_RETRY)
+        };
+        self.retry.at = Some(Instant::now() + self.retry.pause);
+        self.lease = lease;
+    }
+}
+
+impl OpenFile {
+    /// Asks the MDS to open the file, or for a better lease. The caller holds `handles`.
+    pub(super) async fn request(
+        self: &Arc<Self>,
+        _: &Handles,
+        intent: Intent,
+        who: &Credentials,
+        check: u16,
+    ) -> Result<Attr> {
+        loop {
+            let quiet_since = Some(self.state.lock())
+                .filter(|state| state.writes.is_empty())
+                .map(|state| state.write_events);
+            let ticket = self.session.numbers.take();
+            let request =
+                Request::Open { id: ticket.id(), credentials: who.clone(), fid: self.fid, intent, check };
+            let opened = self.session.call(Lane::Normal, &request).await?;
+            if let Some(attr) = self.install(opened, quiet_since).await {
+                return Ok(attr);
+            }
+        }
+    }
+
+    /// Takes up a grant, unless it has been overtaken. Its size is of use only if no write was in
+    /// flight since the request was sent, when `write_events` was `quiet_since`.
+    pub(super) async fn install(self: &Arc<Self>, opened: Opened, quiet_since: Option<u64>) -> Option<Attr> {
+        let changes = self.state.lock().lease != opened.lease;
+        let _gate = if changes { Some(self.gate.write().await) } else { None };
+        if changes && opened.lease != Lease::Exclusive {
+            self.write_back().await;
+        }
+        // Both locks, so that a reclaim either sees this grant or has voided it.
+        let session = self.session.state.lock();
+        let mut state = self.state.lock();
+        if opened.serial < state.serial.max(session.lowest_serial) {
+            return None;
+        }
+        let fresh = !state.lease.caches() && opened.lease.caches() && quiet_since == Some(state.write_events);
+        state.set_lease(opened.lease);
+        state.base_size = state.base_size.or(fresh.then_some(opened.attr.size));
+        (state.serial, state.access) = (opened.serial, Some(opened.capability.rights.access));
+        state.stamp = state.stamp.max(opened.stamp);
+        state.set_capability(opened.capability);
+        self.layout.get_or_init(|| opened.layout);
+        Some(opened.attr)
+    }
+
+    /// Asks for the best lease that the open handles can have. Without one, they still work.
+    pub(crate) async fn ask_again(self: &Arc<Self>) {
+        let handles = self.handles.lock().await;
+        if let Some(access) = handles.access() {
+            let intent = if access == Access::Write { Intent::Write } else { Intent::Read };
+            let _ = self.request(&handles, intent, &Credentials::default(), 0).await;
+        }
+    }
+
+    /// Now and then, in the background, finds out whether the other users of the file have left.
+    pub(super) fn hope_for_lease(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        if state.lease.caches() || state.retry.asking || state.retry.at.is_some_and(|at| Instant::now() < at)
+        {
+            return;
+        }
+        (state.retry.asking, state.retry.at) = (true, Some(Instant::now() + LAST_RETRY));
+        drop(state);
+        let file = self.clone();
+        self.session.base.env.spawn(async move {
+            file.ask_again().await;
+            file.state.lock().retry.asking = false;
+        });
+    }
+
+    pub(crate) async fn recall(self: &Arc<Self>, serial: u64) {
+        {
+            let mut state = self.state.lock();
+            state.serial = state.serial.max(serial);
+        }
+        let _gate = self.gate.write().await;
+        // The next holder reads from the OSTs. A write that fails is reported to its handle instead.
+        self.write_back().await;
+        self.state.lock().set_lease(Lease::None);
+    }
+
+    /// The size and stamp if they are known here, and otherwise makes the objects know them.
+    pub(crate) async fn glimpse(self: &Arc<Self>) -> Option<ObjectStat> {
+        let written = self.state.lock().written();
+        if written.is_none() {
+            self.write_back().await;
+        }
+        written
+    }
+
+    pub(crate) fn claim(&self) -> Option<Claim> {
+        let state = self.state.lock();
+        state.access.map(|access| Claim { fid: self.fid, access, lease: state.lease })
+    }
+
+    /// Drops a handle, and tells the MDS if it was the last of its kind.
+    pub(super) async fn release(self: &Arc<Self>, access: Access) {
+        let mut handles = self.handles.lock().await;
+        *handles.count(access) -= 1;
+        let keep = handles.access();
+        if keep >= Some(access) {
+            return;
+        }
+        let gate = self.gate.write().await;
+        self.write_back().await;
+        let written = {
+            let mut state = self.state.lock();
+            let (written, lease) = (state.written(), keep.map_or(Lease::None, |_| state.lease.for_reading()));
+            state.set_lease(lease);
+            state.access = keep;
+            written
+        };
+        drop(gate);
+        let ticket = self.session.numbers.take();
+        // The data is durable. If the MDS cannot settle the size now, it will when next asked for it.
+        let _ = self
+            .session
+            .call::<()>(Lane::Normal, &Request::Close { id: ticket.id(), fid: self.fid, keep, written })
+            .await;
+    }
+
+    /// Waits for closes in progress and writes back, as the session ends.
+    pub(crate) async fn finish(self: &Arc<Self>) -> Result<()> {
+        let before = self.state.lock().failures();
+        let _handles = self.handles.lock().await;
+        self.write_back().await;
+        self.failure_since(before).map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    pub(super) fn failure_since(&self, seen: u64) -> Option<(u64, Error)> {
+        self.state.lock().failure.clone().filter(|(count, _)| *count > seen)
+    }
+}

@@ -1,0 +1,104 @@
+//! Open files.
+//!
+//! All handles to one file share an [`OpenFile`]. Its locks, outermost first:
+//! - `handles` orders this client's opens and closes of the file. A recall never needs it.
+//! - `gate` is held shared by every read and write, and exclusively while the lease changes. So a
+//!   call sees one lease from start to end, and nothing under the gate waits for a lease.
+//! - `state` is never held across a wait.
+
+mod handle;
+mod lease;
+mod objects;
+mod read;
+mod read_ahead;
+mod write;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+pub use handle::File;
+pub(crate) use objects::OstAccount;
+use parking_lot::Mutex;
+use sheen_proto::capability::{Access, Capability};
+use sheen_proto::layout::Layout;
+use sheen_proto::mds::Lease;
+use sheen_proto::{Error, Fid, Timestamp};
+use tokio::sync::RwLock;
+use tokio::time::Instant;
+
+use crate::session::Session;
+
+/// A stripe, and a chunk of its object.
+type ChunkId = (u16, u64);
+
+pub(crate) struct OpenFile {
+    session: Arc<Session>,
+    fid: Fid,
+    layout: OnceLock<Layout>,
+    handles: tokio::sync::Mutex<lease::Handles>,
+    gate: RwLock<()>,
+    appending: tokio::sync::Mutex<()>,
+    renewing: tokio::sync::Mutex<()>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// How the MDS has the file open for this session.
+    access: Option<Access>,
+    lease: Lease,
+    /// The serial of the latest grant or recall.
+    serial: u64,
+    retry: lease::Retry,
+    /// With the time to renew it.
+    capability: Option<(Capability, Instant)>,
+    /// Under a caching lease, the file's size apart from this client's writes since, if known.
+    base_size: Option<u64>,
+    /// The end of the furthest of those writes.
+    written_end: u64,
+    /// The stamp of the latest write.
+    stamp: Timestamp,
+    /// Counts writes as they are sent and as they end.
+    write_events: u64,
+    writes: write::WriteBehind,
+    /// How many writes have been lost, and why the last one was.
+    failure: Option<(u64, Error)>,
+    blocks: BTreeMap<ChunkId, read_ahead::Block>,
+}
+
+impl State {
+    fn size(&self) -> Option<u64> {
+        self.base_size.map(|base| base.max(self.written_end))
+    }
+
+    fn failures(&self) -> u64 {
+        self.failure.as_ref().map_or(0, |(count, _)| *count)
+    }
+}
+
+impl OpenFile {
+    pub(crate) fn new(session: Arc<Session>, fid: Fid) -> Self {
+        let (layout, handles, gate, appending, renewing, state) = Default::default();
+        Self { session, fid, layout, handles, gate, appending, renewing, state }
+    }
+
+    fn layout(&self) -> &Layout {
+        self.layout.get().expect("set by the open that made the handle")
+    }
+
+    /// The lease that may be relied on now.
+    fn lease(&self) -> Lease {
+        if self.session.is_valid() { self.state.lock().lease } else { Lease::None }
+    }
+}
+
+impl Drop for OpenFile {
+    fn drop(&mut self) {
+        let mut session = self.session.state.lock();
+        if session.files.get(&self.fid).is_some_and(|file| file.strong_count() == 0) {
+            session.files.remove(&self.fid);
+        }
+        // A recall that this state took must still void a grant that is on its way.
+        session.closed_serial = session.closed_serial.max(self.state.get_mut().serial);
+    }
+}

@@ -1,0 +1,207 @@
+//! Requests to a file's objects.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use sheen_cluster::Numbers;
+use sheen_hw::IoBuf;
+use sheen_lnet::{Bulk, Lane};
+use sheen_proto::capability::{self, Access, Capability};
+use sheen_proto::cell::{Checksums, Span};
+use sheen_proto::oss::{GRANT_LIFETIME, INLINE_BELOW, ObjectStat, ReadReply, Request, Write};
+use sheen_proto::{Error, Result, SessionId, Target, Timestamp, mds};
+use tokio::time::Instant;
+
+use super::{OpenFile, State};
+
+/// A checksum can fail on the wire, so a transfer is tried this often before the data is blamed.
+const ATTEMPTS: usize = 2;
+/// A new capability is refused only if a truncate overtakes it, or the servers' clocks disagree.
+const MAX_RENEWALS: usize = 100;
+
+/// A session's standing with one OST.
+pub(crate) struct OstAccount {
+    numbers: Arc<Numbers>,
+    space: Mutex<Space>,
+}
+
+#[derive(Default)]
+struct Space {
+    granted_bytes: u64,
+    grant_ends: Option<Instant>,
+    buffered_bytes: u64,
+}
+
+/// Part of an OST's grant, taken until this is dropped.
+pub(super) struct Reservation {
+    account: Arc<OstAccount>,
+    bytes: u64,
+}
+
+impl OstAccount {
+    pub(crate) fn new(session: SessionId) -> Self {
+        Self { numbers: Numbers::new(session), space: Mutex::default() }
+    }
+
+    fn granted(&self, bytes: u64, asked: Instant) {
+        let mut space = self.space.lock();
+        // Half the lifetime leaves what is buffered at the last moment the time to arrive.
+        (space.granted_bytes, space.grant_ends) = (bytes, Some(asked + GRANT_LIFETIME / 2));
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.account.space.lock().buffered_bytes -= self.bytes;
+    }
+}
+
+impl State {
+    pub(super) fn set_capability(&mut self, capability: Capability) {
+        self.capability = Some((capability, Instant::now() + capability::LIFETIME / 2));
+    }
+}
+
+impl OpenFile {
+    /// A capability for `access` that is not due for renewal, and is not the one `refused`.
+    async fn capability(&self, access: Access, refused: Option<&Capability>) -> Result<Capability> {
+        let current = || {
+            let usable = |(held, renew): &&(Capability, Instant)| {
+                held.rights.access >= access && Instant::now() < *renew && Some(held) != refused
+            };
+            self.state.lock().capability.as_ref().filter(usable).map(|(held, _)| held.clone())
+        };
+        if let Some(capability) = current() {
+            return Ok(capability);
+        }
+        let _one = self.renewing.lock().await;
+        if let Some(capability) = current() {
+            return Ok(capability);
+        }
+        let request = mds::Request::Capability { session: self.session.id, fid: self.fid };
+        let capability: Capability = Box::pin(self.session.call(Lane::Urgent, &request)).await?;
+        self.state.lock().set_capability(capability.clone());
+        Ok(capability)
+    }
+
+    async fn call<T: DeserializeOwned>(
+        &self,
+        (stripe, access): (u16, Access),
+        bulk: &mut Option<Bulk>,
+        request: impl Fn(Capability) -> Request,
+    ) -> Result<T> {
+        let (target, mut refused) = (Target::Ost(self.layout().object(stripe).0), None);
+        for _ in 0..MAX_RENEWALS {
+            if self.session.is_evicted() {
+                return Err(Error::Evicted);
+            }
+            let capability = self.capability(access, refused.as_ref()).await?;
+            match self
+                .session
+                .base
+                .cluster
+                .call_with(target, Lane::Bulk, &request(capability.clone()), bulk)
+                .await
+            {
+                Err(Error::StaleCapability) => refused = Some(capability),
+                answer => return answer.inspect_err(|error| self.session.note(error)),
+            }
+        }
+        Err(Error::Io(format!(
+            "{target} refuses new capabilities; check that its clock agrees with the MDS's"
+        )))
+    }
+
+    /// Reads and verifies `span`. Returns the data up to where only zeros follow, and the object's size.
+    pub(super) async fn fetch(&self, stripe: u16, span: &Span, buffer: IoBuf) -> Result<(Bytes, u64)> {
+        let mut bulk = Some(Bulk::Sink(buffer));
+        let request = |capability| Request::Read { capability, stripe, span: span.clone() };
+        let mut outcome = Err(Error::Corrupt("on the client".into()));
+        for _ in 0..ATTEMPTS {
+            let reply: ReadReply = match self.call((stripe, Access::Read), &mut bulk, request).await {
+                Ok(reply) => reply,
+                Err(error) => {
+                    outcome = Err(error);
+                    break;
+                }
+            };
+            let intact = |bulk: &mut Bulk| matches!(bulk, Bulk::Sink(buffer) if buffer.get(..reply.len).is_some_and(|data| reply.checksums.verify(span.bytes.start, data)));
+            if let Some(Bulk::Sink(buffer)) = bulk.take_if(intact) {
+                return Ok((buffer.freeze().slice(..reply.len), reply.object_size));
+            }
+        }
+        if let Err(Error::Corrupt(place)) = &outcome {
+            let (ost, object) = self.layout().object(stripe);
+            let (file, ost, chunk) = (self.fid, Target::Ost(ost), span.chunk);
+            tracing::error!("checksum mismatch {place}: file {file}, object {object} on {ost}, MiB {chunk}");
+        }
+        outcome
+    }
+
+    /// Writes `span` durably.
+    pub(super) async fn store(&self, stripe: u16, span: &Span, data: Bytes, stamp: Timestamp) -> Result<()> {
+        let account = self.session.ost(self.layout().object(stripe).0);
+        let (ticket, checksums) = (account.numbers.take(), Checksums::of(span.bytes.start, &data));
+        let (inline, mut bulk) =
+            if data.len() < INLINE_BELOW { (data, None) } else { (Bytes::new(), Some(Bulk::Source(data))) };
+        let request = |capability| {
+            let (span, checksums, inline, buffered_bytes) =
+                (span.clone(), checksums.clone(), inline.clone(), account.space.lock().buffered_bytes);
+            Request::Write(Write {
+                id: ticket.id(),
+                capability,
+                stripe,
+                span,
+                checksums,
+                stamp,
+                buffered_bytes,
+                inline,
+            })
+        };
+        let (asked, mut outcome) = (Instant::now(), Ok(0));
+        for _ in 0..ATTEMPTS {
+            outcome = self.call((stripe, Access::Write), &mut bulk, request).await;
+            if !matches!(outcome, Err(Error::Corrupt(_))) {
+                break;
+            }
+        }
+        account.granted(*outcome.as_ref().unwrap_or(&0), asked);
+        outcome.map(drop)
+    }
+
+    /// Takes `bytes` of the grant of `stripe`'s OST, if it has that much left.
+    pub(super) async fn reserve(&self, stripe: u16, bytes: u64) -> Option<Reservation> {
+        let (account, now) = (self.session.ost(self.layout().object(stripe).0), Instant::now());
+        if account.space.lock().grant_ends.is_none_or(|ends| ends <= now) {
+            let request = |capability| Request::Grant {
+                capability,
+                buffered_bytes: account.space.lock().buffered_bytes,
+            };
+            account.granted(
+                Box::pin(self.call((stripe, Access::Write), &mut None, request)).await.unwrap_or(0),
+                now,
+            );
+        }
+        let mut space = account.space.lock();
+        space.buffered_bytes =
+            Some(space.buffered_bytes + bytes).filter(|total| *total <= space.granted_bytes)?;
+        drop(space);
+        Some(Reservation { account, bytes })
+    }
+
+    /// The file's size according to its objects.
+    pub(super) async fn stored_size(&self) -> Result<u64> {
+        let stat = async |stripe| {
+            self.call((stripe, Access::Read), &mut None, |capability| Request::Stat { capability, stripe })
+                .await
+        };
+        Ok(ObjectStat::of_file(
+            self.layout(),
+            &try_join_all((0..self.layout().stripe_count()).map(stat)).await?,
+        )
+        .size)
+    }
+}

@@ -1,0 +1,110 @@
+//! Reading, and the file's size.
+
+use std::sync::{Arc, LazyLock};
+
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+use sheen_hw::IoBuf;
+use sheen_proto::Result;
+use sheen_proto::cell::CHUNK;
+use sheen_proto::inode::MAX_FILE_SIZE;
+use sheen_proto::layout::Piece;
+
+use super::OpenFile;
+use super::read_ahead::Pattern;
+use super::write::wait_for;
+
+static ZEROS: LazyLock<Bytes> = LazyLock::new(|| vec![0; CHUNK].into());
+
+/// Lays the data of `pieces` end to end, with zeros for what each lacks, and cuts it off at `size`.
+fn assemble(pieces: &[Piece], data: impl IntoIterator<Item = Bytes>, size: u64) -> Vec<Bytes> {
+    let parts = pieces.iter().zip(data).flat_map(|(piece, mut data)| {
+        let len = piece
+            .span
+            .bytes
+            .len()
+            .min(size.saturating_sub(piece.file_offset).try_into().unwrap_or(usize::MAX));
+        data.truncate(len);
+        let zeros = ZEROS.slice(..len - data.len());
+        [data, zeros]
+    });
+    parts.filter(|part| !part.is_empty()).collect()
+}
+
+impl OpenFile {
+    /// The size, with every write that has returned. The caller holds the gate.
+    pub(super) async fn size(self: &Arc<Self>) -> Result<u64> {
+        let caches = self.lease().caches();
+        let (known, failures) = {
+            let state = self.state.lock();
+            (state.size(), state.failures())
+        };
+        if let Some(size) = known.filter(|_| caches) {
+            return Ok(size);
+        }
+        self.write_back().await;
+        let stored = Box::pin(self.stored_size()).await?;
+        let mut state = self.state.lock();
+        if caches && state.failures() == failures {
+            state.base_size = Some(stored);
+        }
+        Ok(stored)
+    }
+
+    pub(super) async fn read(
+        self: &Arc<Self>,
+        offset: u64,
+        len: usize,
+        pattern: &Mutex<Pattern>,
+    ) -> Result<Vec<Bytes>> {
+        self.hope_for_lease();
+        let _gate = self.gate.read().await;
+        let end = offset.saturating_add(len as u64).min(MAX_FILE_SIZE);
+        if !self.lease().caches() {
+            return Box::pin(self.read_uncached(self.layout().pieces(offset..end).collect())).await;
+        }
+        let size = self.size().await?;
+        let pieces: Vec<_> = self.layout().pieces(offset..end.min(size)).collect();
+        if !pieces.is_empty() {
+            self.read_ahead(&mut pattern.lock(), offset..end.min(size), size);
+        }
+        let read = async |piece: &Piece| match self.cached(piece, size).await {
+            Some(data) => Ok(data),
+            None => Box::pin(self.read_piece(piece)).await.map(|(data, _)| data),
+        };
+        let mut reads = Vec::with_capacity(pieces.len());
+        for piece in &pieces {
+            reads.push(read(piece));
+        }
+        Ok(assemble(&pieces, try_join_all(reads).await?, size))
+    }
+
+    /// Returns the piece's data, and whether its object reaches to its end.
+    async fn read_piece(self: &Arc<Self>, Piece { stripe, span, .. }: &Piece) -> Result<(Bytes, bool)> {
+        let earlier = self.writes_before(&mut self.state.lock(), (*stripe, span.chunk), &span.bytes);
+        wait_for(earlier).await;
+        // Waiting for the arena could deadlock with other reads that each hold part of what they need.
+        let len = span.bytes.len();
+        let buffer = self.session.base.read_memory.try_alloc(len).unwrap_or_else(|| IoBuf::zeroed(len));
+        let (data, object_size) = self.fetch(*stripe, span, buffer).await?;
+        Ok((data, object_size >= span.object_end()))
+    }
+
+    async fn read_uncached(self: &Arc<Self>, pieces: Vec<Piece>) -> Result<Vec<Bytes>> {
+        let read_all = || try_join_all(pieces.iter().map(|piece| self.read_piece(piece)).collect::<Vec<_>>());
+        let (mut read, mut size) = (read_all().await?, u64::MAX);
+        if read.iter().any(|(_, whole)| !whole) {
+            // An object ended early. Only the other stripes can tell a hole from the end of the file.
+            size = self.size().await?;
+            // If the file reaches further, it may only just have grown: those zeros were never in it.
+            let doubtful = |(piece, (data, whole)): (&Piece, &(Bytes, bool))| {
+                !whole && piece.file_offset + (data.len() as u64) < size
+            };
+            if pieces.iter().zip(&read).any(doubtful) {
+                read = read_all().await?;
+            }
+        }
+        Ok(assemble(&pieces, read.into_iter().map(|(data, _)| data), size))
+    }
+}

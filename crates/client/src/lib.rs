@@ -1,0 +1,28 @@
+//! The client of the Sheen parallel file system.
+//!
+//! A [`Client`] asks the metadata server about names, and moves file data straight to and from the
+//! object servers, all the stripes of a call at once. Under a lease it reads ahead and writes
+//! behind. It needs a tokio runtime, and neither FUSE nor io_uring.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/striped.rs")]
+//! ```
+
+mod client;
+mod config;
+mod file;
+mod namespace;
+mod options;
+mod paths;
+mod session;
+
+pub use client::{Client, Targets};
+pub use config::Config;
+pub use file::File;
+pub use namespace::Namespace;
+pub use options::OpenOptions;
+pub use sheen_proto::inode::{Attr, Credentials, DirEntry, FileKind, RenameMode, SetAttr, SetTime};
+pub use sheen_proto::layout::{Layout, StripeCount, StripeSpec};
+pub use sheen_proto::mds::{Node, Striping};
+pub use sheen_proto::status::Health;
+pub use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target, Timestamp};

@@ -1,0 +1,229 @@
+//! One session with the MDS: its lease time, its notices, and the files open under it.
+//!
+//! The lease is counted from when a renewal was *sent*, so it ends here before it ends at the MDS.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use sheen_cluster::Numbers;
+use sheen_hw::{Env, Task};
+use sheen_lnet::Lane;
+use sheen_proto::mds::{BATCH, Demand, LEASE_TIME, Notice, Polled, Request, first_serial};
+use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, SessionId, Target};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::client::Base;
+use crate::file::{OpenFile, OstAccount};
+
+const MDT: Target = Target::Mdt(MdtIndex(0));
+
+pub(crate) struct Session {
+    pub(crate) id: SessionId,
+    pub(crate) base: Arc<Base>,
+    pub(crate) numbers: Arc<Numbers>,
+    pub(crate) state: Mutex<State>,
+    renewed: Notify,
+    keeper: Mutex<Option<Task>>,
+}
+
+pub(crate) struct State {
+    /// `None` once the session has ended.
+    lease: Option<Validity>,
+    pub(crate) files: BTreeMap<Fid, Weak<OpenFile>>,
+    /// A grant with a lower serial may have been recalled, or forgotten, before it got here.
+    pub(crate) lowest_serial: u64,
+    /// The highest serial of any file that has since been closed.
+    pub(crate) closed_serial: u64,
+    osts: BTreeMap<OstIndex, Arc<OstAccount>>,
+    /// Files with writes that have not been sent.
+    pub(crate) unsent: BTreeMap<Fid, Weak<OpenFile>>,
+    pub(crate) swept: Instant,
+}
+
+/// The monotonic clock stops while the machine is suspended, and the wall clock may be set back.
+/// A lease is good only while both say so.
+#[derive(Clone, Copy)]
+struct Validity {
+    monotonic: Instant,
+    wall: Duration,
+}
+
+impl Validity {
+    fn from_now(env: &Env) -> Self {
+        // The margin covers clocks that run at different rates.
+        let length = LEASE_TIME * 9 / 10;
+        Self { monotonic: Instant::now() + length, wall: env.wall_clock() + length }
+    }
+}
+
+impl Session {
+    pub(crate) async fn begin(base: Arc<Base>, owner: Option<u128>) -> Result<Arc<Self>> {
+        let (id, lease) = (SessionId(base.env.random()), Some(Validity::from_now(&base.env)));
+        let incarnation =
+            base.cluster.call(MDT, Lane::Urgent, &Request::Connect { session: id, owner }).await?;
+        let (files, osts, unsent) = Default::default();
+        let state = Mutex::new(State {
+            lease,
+            files,
+            lowest_serial: 0,
+            closed_serial: 0,
+            osts,
+            unsent,
+            swept: Instant::now(),
+        });
+        let session = Arc::new(Self {
+            id,
+            base,
+            numbers: Numbers::new(id),
+            state,
+            renewed: Notify::new(),
+            keeper: Mutex::default(),
+        });
+        let keep = keep(Arc::downgrade(&session), session.base.clone(), id, incarnation);
+        *session.keeper.lock() = Some(session.base.env.task(keep));
+        Ok(session)
+    }
+
+    pub(crate) async fn call<T: DeserializeOwned>(&self, lane: Lane, request: &Request) -> Result<T> {
+        self.base.cluster.call(MDT, lane, request).await.inspect_err(|error| self.note(error))
+    }
+
+    /// Learns of an eviction from any server's answer.
+    pub(crate) fn note(&self, error: &Error) {
+        if *error == Error::Evicted && self.state.lock().lease.take().is_some() {
+            tracing::warn!("this client was evicted; files that it had open now give errors");
+            self.renewed.notify_waiters();
+        }
+    }
+
+    pub(crate) fn is_evicted(&self) -> bool {
+        self.state.lock().lease.is_none()
+    }
+
+    /// Whether the session's leases still hold.
+    pub(crate) fn is_valid(&self) -> bool {
+        let lease = self.state.lock().lease;
+        lease.is_some_and(|lease| Instant::now() < lease.monotonic && self.base.env.wall_clock() < lease.wall)
+    }
+
+    pub(crate) async fn until_valid(&self) -> Result<()> {
+        loop {
+            let renewed = pin!(self.renewed.notified());
+            match (self.is_valid(), self.is_evicted()) {
+                (true, _) => return Ok(()),
+                (_, true) => return Err(Error::Evicted),
+                _ => renewed.await,
+            }
+        }
+    }
+
+    pub(crate) fn ost(&self, ost: OstIndex) -> Arc<OstAccount> {
+        self.state.lock().osts.entry(ost).or_insert_with(|| Arc::new(OstAccount::new(self.id))).clone()
+    }
+
+    /// The one state of `fid` in this session.
+    pub(crate) fn file(self: &Arc<Self>, fid: Fid) -> Arc<OpenFile> {
+        let mut state = self.state.lock();
+        state.files.get(&fid).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let file = Arc::new(OpenFile::new(self.clone(), fid));
+            state.files.insert(fid, Arc::downgrade(&file));
+            file
+        })
+    }
+
+    pub(crate) fn files(&self) -> Vec<Arc<OpenFile>> {
+        self.state.lock().files.values().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(crate) async fn end(&self) -> Result<()> {
+        let lost: Vec<_> = join_all(self.files().iter().map(|file| file.finish())).await;
+        if self.state.lock().lease.take().is_some() {
+            self.keeper.lock().take();
+            self.renewed.notify_waiters();
+            self.call::<()>(Lane::Urgent, &Request::Disconnect { session: self.id }).await?;
+        }
+        lost.into_iter().collect()
+    }
+
+    async fn obey(self: Arc<Self>, notice: Notice) {
+        let file = {
+            let mut state = self.state.lock();
+            let file = state.files.get(&notice.fid).and_then(Weak::upgrade);
+            if file.is_none() && notice.demand == Demand::Recall {
+                // The grant may be in the answer to a create, whose FID is not known here yet.
+                state.lowest_serial = state.lowest_serial.max(notice.id);
+            }
+            file
+        };
+        let written = match (file, notice.demand) {
+            (Some(file), Demand::Recall) => {
+                file.recall(notice.id).await;
+                None
+            }
+            (Some(file), Demand::Glimpse) => file.glimpse().await,
+            (None, _) => None,
+        };
+        let _ = self
+            .call::<()>(Lane::Urgent, &Request::Acknowledge { session: self.id, id: notice.id, written })
+            .await;
+    }
+
+    async fn reclaim(&self, incarnation: u64) -> Result<()> {
+        // Grants of the old MDS that arrive after this point are not in the claims, so they are void.
+        self.state.lock().lowest_serial = first_serial(incarnation);
+        let claims: Vec<_> = self.files().iter().filter_map(|file| file.claim()).collect();
+        let batches = claims.chunks(BATCH).map(|claims| (claims.to_vec(), false)).chain([(Vec::new(), true)]);
+        for (claims, last) in batches {
+            self.call::<()>(Lane::Urgent, &Request::Reclaim { session: self.id, incarnation, claims, last })
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+/// Polls the MDS for as long as the session lives.
+async fn keep(session: Weak<Session>, base: Arc<Base>, id: SessionId, mut incarnation: u64) {
+    let mut after = 0;
+    loop {
+        let validity = Validity::from_now(&base.env);
+        let polled =
+            base.cluster.call(MDT, Lane::Urgent, &Request::Poll { session: id, incarnation, after }).await;
+        let Some(session) = session.upgrade() else { return };
+        let outcome = match polled {
+            Ok(Polled::Notices(notices)) => {
+                session.state.lock().lease.iter_mut().for_each(|lease| *lease = validity);
+                session.renewed.notify_waiters();
+                after = notices.last().map_or(after, |last| last.id);
+                notices.into_iter().for_each(|notice| base.env.spawn(session.clone().obey(notice)));
+                Ok(())
+            }
+            Ok(Polled::Restarted(new)) => session.reclaim(new).await.map(|()| incarnation = new),
+            Err(error) => Err(error),
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(Error::Evicted) => return session.note(&Error::Evicted),
+            Err(error) => {
+                tracing::warn!("cannot renew the lease: {error}");
+                sleep(Duration::from_millis(500)).await;
+            }
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if self.state.get_mut().lease.is_some() {
+            let (base, request) = (self.base.clone(), Request::Disconnect { session: self.id });
+            self.base.env.spawn(async move {
+                drop(timeout(LEASE_TIME, base.cluster.call::<()>(MDT, Lane::Urgent, &request)).await)
+            });
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Numbering one session's mutations to one target.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use sheen_proto::{RequestId, SessionId};
+
+/// Hands out request numbers, and knows which are unanswered.
+pub struct Numbers {
+    session: SessionId,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    next: u64,
+    unanswered: BTreeSet<u64>,
+}
+
+/// A request number. Dropping it promises that the request will not be sent again.
+pub struct Ticket {
+    numbers: Arc<Numbers>,
+    number: u64,
+}
+
+impl Numbers {
+    /// Starts counting for `session`.
+    pub fn new(session: SessionId) -> Arc<Self> {
+        Arc::new(Self { session, state: Mutex::default() })
+    }
+
+    /// The next number.
+    pub fn take(self: &Arc<Self>) -> Ticket {
+        let mut state = self.state.lock();
+        state.next += 1;
+        let number = state.next;
+        state.unanswered.insert(number);
+        Ticket { numbers: self.clone(), number }
+    }
+}
+
+impl Ticket {
+    /// The id to send, with the floor as it stands now.
+    pub fn id(&self) -> RequestId {
+        let floor = self.numbers.state.lock().unanswered.first().copied().unwrap_or(self.number);
+        RequestId { session: self.numbers.session, number: self.number, floor }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.numbers.state.lock().unanswered.remove(&self.number);
+    }
+}

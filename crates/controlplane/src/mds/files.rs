@@ -1,0 +1,217 @@
+//! Regular files: opening under a lease, closing, their size, and truncating them.
+//!
+//! A file's mark is set durably before anyone may write, and cleared with the true size once
+//! nobody can. While it is set, the size comes from the exclusive holder or from the objects.
+
+use futures_util::future::{join_all, try_join_all};
+use sheen_lnet::Lane;
+use sheen_proto::capability::{Access, Capability};
+use sheen_proto::inode::{Attr, Credentials};
+use sheen_proto::layout::Layout;
+use sheen_proto::mds::{Demand, Intent, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, Opened};
+use sheen_proto::oss::{self, ObjectStat};
+use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Target};
+
+use super::Service;
+use super::leases::Opener;
+use super::locks::Locked;
+use crate::mdt::tables::{Inode, Mark};
+use crate::mdt::{Command, permission};
+
+/// What entitles a session to open a file.
+pub(super) enum Right<'a> {
+    /// These credentials have these permission bits.
+    Permission(&'a Credentials, u16),
+    /// It has just made the file.
+    Creator,
+}
+
+impl Service {
+    pub(super) async fn open(
+        &self,
+        id: RequestId,
+        fid: Fid,
+        intent: Intent,
+        right: Right<'_>,
+    ) -> Result<Opened> {
+        let (locked, session) = (self.lock(fid).await?, id.session);
+        self.check_order(id)?;
+        let (mut inode, before) = (self.tables().inode(fid)?, self.leases.borrow().opener(fid, session));
+        inode.file()?;
+        if inode.attr.nlink == 0 && !self.leases.borrow().is_open(fid) {
+            return Err(Error::Stale);
+        }
+        if let Right::Permission(who, bits) = right {
+            permission::check(who, &inode.attr, bits)?;
+            let needed = if intent == Intent::Read { MAY_READ | MAY_WRITE | MAY_EXECUTE } else { MAY_WRITE };
+            if bits & needed == 0 && before.is_none_or(|before| before.access < intent.access()) {
+                return Err(Error::Access);
+            }
+        }
+        let untouched =
+            matches!(right, Right::Creator) && before.is_none() && inode.mark() == Mark::Creator(session);
+        // Counted as open before the first wait, so that the reaper leaves the file alone.
+        let opener = before.unwrap_or(Opener { access: Access::Read, lease: Lease::None });
+        self.leases.borrow_mut().set(
+            fid,
+            session,
+            Some(Opener { access: opener.access.max(intent.access()), ..opener }),
+        );
+        let granted = self.grant(&locked, session, intent, untouched).await;
+        granted
+            .inspect_err(|_| self.leases.borrow_mut().close(fid, session, before.map(|before| before.access)))
+    }
+
+    async fn grant(
+        &self,
+        locked: &Locked<'_>,
+        session: SessionId,
+        intent: Intent,
+        untouched: bool,
+    ) -> Result<Opened> {
+        let fid = locked.fid;
+        let (lease, recalled) = self.leases.borrow().plan(fid, session, intent);
+        self.recall(locked, recalled).await;
+        let mut inode = self.tables().inode(fid)?;
+        let mark = inode.mark();
+        if mark != Mark::Clear && !untouched {
+            self.fenced(inode.file()?.layout.osts()).await?;
+            if lease.caches() {
+                inode.absorb(self.written(&inode).await?);
+            }
+        }
+        let access = self.leases.borrow().opener(fid, session).ok_or(Error::Evicted)?.access;
+        if access == Access::Write && mark != Mark::Open && mark != Mark::Creator(session) {
+            self.group.propose::<()>(&Command::MarkOpen(fid)).await?;
+        }
+        self.check_session(session)?;
+        self.leases.borrow_mut().set_lease(fid, session, lease);
+        let (layout, stamp) = (inode.file()?.layout.clone(), inode.file()?.stamp);
+        let capability = self.node.signer.issue(session, fid, &layout, access, self.node.now());
+        Ok(Opened { attr: inode.attr, layout, stamp, capability, lease, serial: self.next_serial() })
+    }
+
+    pub(super) async fn recall(&self, locked: &Locked<'_>, holders: Vec<SessionId>) {
+        self.counters.recalls.update(|count| count + holders.len() as u64);
+        let recall = async |holder| {
+            self.demand(holder, locked.fid, Demand::Recall).await;
+            self.leases.borrow_mut().set_lease(locked.fid, holder, Lease::None);
+        };
+        join_all(holders.into_iter().map(recall)).await;
+    }
+
+    /// It takes no lock, since a client may need it to answer a recall.
+    pub(super) fn capability(&self, session: SessionId, fid: Fid) -> Result<Capability> {
+        self.check_session(session)?;
+        let absent = if self.in_grace.get() { Error::NotReady } else { Error::BadHandle };
+        let (opener, mut inode) =
+            (self.leases.borrow().opener(fid, session).ok_or(absent)?, self.tables().inode(fid)?);
+        let access = match inode.mark() {
+            Mark::Truncating => return Err(Error::NotReady),
+            // An open for writing may be under way, and has not set the mark yet.
+            Mark::Clear => Access::Read,
+            Mark::Creator(_) | Mark::Open => opener.access,
+        };
+        Ok(self.node.signer.issue(session, fid, &inode.file()?.layout, access, self.node.now()))
+    }
+
+    pub(super) async fn close(
+        &self,
+        id: RequestId,
+        fid: Fid,
+        keep: Option<Access>,
+        written: Option<ObjectStat>,
+    ) -> Result<()> {
+        let locked = self.locks.lock(fid).await;
+        self.check_order(id)?;
+        let exclusive = self
+            .leases
+            .borrow()
+            .opener(fid, id.session)
+            .is_some_and(|opener| opener.lease == Lease::Exclusive);
+        self.leases.borrow_mut().close(fid, id.session, keep);
+        if self.tables().inode(fid)?.attr.nlink == 0 {
+            self.wake_reaper.notify_one();
+            return Ok(());
+        }
+        self.settle(&locked, written.filter(|_| exclusive)).await
+    }
+
+    /// Clears the mark if nobody can write. `known` saves asking the objects.
+    async fn settle(&self, locked: &Locked<'_>, known: Option<ObjectStat>) -> Result<()> {
+        let inode = self.tables().inode(locked.fid)?;
+        if matches!(inode.mark(), Mark::Clear | Mark::Truncating)
+            || self.leases.borrow().has_writer(locked.fid)
+        {
+            return Ok(());
+        }
+        let written = if let Some(known) = known { known } else { self.written(&inode).await? };
+        self.group.propose(&Command::Settle { fid: locked.fid, written, mark: Mark::Clear }).await
+    }
+
+    /// The true size and stamp of a marked file.
+    pub(super) async fn written(&self, inode: &Inode) -> Result<ObjectStat> {
+        let fid = inode.attr.fid;
+        let holder = self.leases.borrow().holders(fid, |lease| lease == Lease::Exclusive).pop();
+        if let Some(holder) = holder
+            && let Some(written) = self.demand(holder, fid, Demand::Glimpse).await
+        {
+            return Ok(written);
+        }
+        let layout = inode.clone().file()?.layout.clone();
+        self.fenced(layout.osts()).await?;
+        self.ask_objects(&layout, |stripe| oss::Request::Inspect { object: layout.object(stripe).1 }).await
+    }
+
+    async fn ask_objects(
+        &self,
+        layout: &Layout,
+        request: impl Fn(u16) -> oss::Request,
+    ) -> Result<ObjectStat> {
+        let ask = async |stripe| {
+            self.node.cluster.call(Target::Ost(layout.object(stripe).0), Lane::Normal, &request(stripe)).await
+        };
+        Ok(ObjectStat::of_file(layout, &try_join_all((0..layout.stripe_count()).map(ask)).await?))
+    }
+
+    /// An inode's attributes as they are now, writes included.
+    pub(super) async fn attr(&self, fid: Fid) -> Result<Attr> {
+        let mut inode = self.tables().inode(fid)?;
+        if matches!(inode.mark(), Mark::Clear | Mark::Truncating) {
+            return Ok(inode.attr);
+        }
+        inode.absorb(self.written(&inode).await?);
+        if !self.leases.borrow().has_writer(fid) {
+            // Its writer crashed. Settling spares later calls the trip to the OSTs.
+            self.settle(&self.locks.lock(fid).await, None).await?;
+        }
+        Ok(inode.attr)
+    }
+
+    /// Locks a file, with any truncate finished.
+    pub(super) async fn lock(&self, fid: Fid) -> Result<Locked<'_>> {
+        let locked = self.locks.lock(fid).await;
+        self.finish_truncate(&locked).await?;
+        Ok(locked)
+    }
+
+    /// Cuts every object. No capability of the new generation exists until this is done, and each
+    /// object refuses older ones from when it is cut, so afterwards the size is exact.
+    pub(super) async fn finish_truncate(&self, locked: &Locked<'_>) -> Result<()> {
+        let (file, mut inode) = (locked.fid, self.tables().inode(locked.fid)?);
+        if inode.mark() != Mark::Truncating {
+            return Ok(());
+        }
+        let (size, layout) = (inode.attr.size, &inode.file()?.layout);
+        let cut = |stripe| oss::Request::Truncate {
+            object: layout.object(stripe).1,
+            file,
+            stripe,
+            size: layout.object_size(stripe, size),
+            generation: layout.generation(),
+        };
+        let stamp = self.ask_objects(layout, cut).await.inspect_err(|_| self.wake_reaper.notify_one())?.stamp;
+        let mark = if self.leases.borrow().has_writer(file) { Mark::Open } else { Mark::Clear };
+        self.group.propose(&Command::Settle { fid: file, written: ObjectStat { size, stamp }, mark }).await
+    }
+}

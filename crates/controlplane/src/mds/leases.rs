@@ -1,0 +1,143 @@
+//! Who has each file open, and under which lease. Decisions only: the caller carries out recalls.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use sheen_proto::capability::Access;
+use sheen_proto::mds::{Intent, Lease};
+use sheen_proto::{Fid, SessionId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Opener {
+    pub(super) access: Access,
+    pub(super) lease: Lease,
+}
+
+#[derive(Default)]
+pub(super) struct Leases {
+    openers: BTreeMap<Fid, BTreeMap<SessionId, Opener>>,
+    files: BTreeMap<SessionId, BTreeSet<Fid>>,
+}
+
+impl Leases {
+    fn of(&self, fid: Fid) -> impl Iterator<Item = (SessionId, Opener)> {
+        self.openers.get(&fid).into_iter().flatten().map(|(session, opener)| (*session, *opener))
+    }
+
+    pub(super) fn opener(&self, fid: Fid, session: SessionId) -> Option<Opener> {
+        self.openers.get(&fid)?.get(&session).copied()
+    }
+
+    pub(super) fn is_open(&self, fid: Fid) -> bool {
+        self.openers.contains_key(&fid)
+    }
+
+    pub(super) fn open_files(&self) -> usize {
+        self.openers.len()
+    }
+
+    pub(super) fn has_writer(&self, fid: Fid) -> bool {
+        self.of(fid).any(|(_, opener)| opener.access == Access::Write)
+    }
+
+    pub(super) fn holders(&self, fid: Fid, wanted: impl Fn(Lease) -> bool) -> Vec<SessionId> {
+        self.of(fid).filter(|(_, opener)| wanted(opener.lease)).map(|(session, _)| session).collect()
+    }
+
+    /// Sets or removes an opener.
+    pub(super) fn set(&mut self, fid: Fid, session: SessionId, opener: Option<Opener>) {
+        let (openers, files) = (self.openers.entry(fid).or_default(), self.files.entry(session).or_default());
+        if let Some(opener) = opener {
+            openers.insert(session, opener);
+            files.insert(fid);
+            return;
+        }
+        openers.remove(&session);
+        files.remove(&fid);
+        if openers.is_empty() {
+            self.openers.remove(&fid);
+        }
+        if files.is_empty() {
+            self.files.remove(&session);
+        }
+    }
+
+    /// Changes the lease of `session`, if it still has the file open.
+    pub(super) fn set_lease(&mut self, fid: Fid, session: SessionId, lease: Lease) {
+        self.set(fid, session, self.opener(fid, session).map(|opener| Opener { lease, ..opener }));
+    }
+
+    /// Lowers `session`'s access to `keep`, and its lease to what a reader may hold.
+    pub(super) fn close(&mut self, fid: Fid, session: SessionId, keep: Option<Access>) {
+        let kept = self.opener(fid, session).zip(keep).map(|(opener, keep)| match keep {
+            Access::Read => Opener { access: keep, lease: opener.lease.for_reading() },
+            Access::Write => opener,
+        });
+        self.set(fid, session, kept);
+    }
+
+    /// Closes everything that `session` has open, and returns those files.
+    pub(super) fn drop_session(&mut self, session: SessionId) -> BTreeSet<Fid> {
+        let files = self.files.get(&session).cloned().unwrap_or_default();
+        files.iter().for_each(|fid| self.set(*fid, session, None));
+        files
+    }
+
+    /// The lease for `session`, which is among the openers, and whose leases must go first.
+    pub(super) fn plan(&self, fid: Fid, session: SessionId, intent: Intent) -> (Lease, Vec<SessionId>) {
+        if !self.has_writer(fid) {
+            return (Lease::Shared, Vec::new());
+        }
+        if self.of(fid).all(|(other, _)| other == session) {
+            return (Lease::Exclusive, Vec::new());
+        }
+        let appending = self.opener(fid, session).is_some_and(|opener| opener.lease == Lease::Append);
+        let takes_turn = intent == Intent::Append && !appending;
+        let recalled = self.holders(fid, |lease| lease.caches() || (takes_turn && lease == Lease::Append));
+        (if appending || takes_turn { Lease::Append } else { Lease::None }, recalled)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sheen_hw::Env;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn no_order_of_opens_and_closes_leaves_conflicting_leases() {
+        let (env, mut leases, fid) = (Env::simulated(1), Leases::default(), Fid::ROOT);
+        let mut seen = Vec::new();
+        for _ in 0..20_000 {
+            let session = SessionId(env.below(3).into());
+            match env.random::<u8>() % 8 {
+                0 => leases.close(fid, session, Some(Access::Read)),
+                1..5 => leases.close(fid, session, None),
+                choice => {
+                    let intent = [Intent::Read, Intent::Write, Intent::Append][usize::from(choice - 5)];
+                    let before = leases
+                        .opener(fid, session)
+                        .unwrap_or(Opener { access: Access::Read, lease: Lease::None });
+                    leases.set(
+                        fid,
+                        session,
+                        Some(Opener { access: before.access.max(intent.access()), ..before }),
+                    );
+                    let (lease, recalled) = leases.plan(fid, session, intent);
+                    assert!(lease.caches() || !before.lease.caches() || recalled.contains(&session));
+                    recalled.into_iter().for_each(|holder| leases.set_lease(fid, holder, Lease::None));
+                    leases.set_lease(fid, session, lease);
+                    seen.push(lease);
+                }
+            }
+            let count = |wanted| leases.holders(fid, |lease| lease == wanted).len();
+            assert!(count(Lease::Exclusive) == 0 || leases.of(fid).count() == 1);
+            assert!(count(Lease::Shared) == 0 || !leases.has_writer(fid));
+            assert!(count(Lease::Append) <= 1);
+        }
+        assert!(
+            [Lease::None, Lease::Append, Lease::Shared, Lease::Exclusive]
+                .iter()
+                .all(|lease| seen.contains(lease))
+        );
+    }
+}

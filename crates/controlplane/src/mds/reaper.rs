@@ -1,0 +1,93 @@
+//! Work that the MDT has recorded and the OSTs must carry out: freeing the objects of deleted
+//! files, and truncates that a crash or an error interrupted. It is retried until it is done.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use futures_util::{StreamExt, stream};
+use sheen_lnet::Lane;
+use sheen_proto::{Fid, OstIndex, Result, Target, capability, oss};
+use tokio::time::{sleep, timeout};
+
+use super::Service;
+use crate::mdt::Command;
+use crate::mdt::tables::{ORPHANS, TRUNCATES};
+
+/// How many files one commit reaps, and how many are destroyed at once.
+const PAGE: usize = 512;
+const AT_ONCE: usize = 64;
+/// An OST that takes longer is left out for the rest of the pass. It goes on freeing meanwhile.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Lets a burst of deletes share the OSTs' commits, instead of each competing with the next.
+const GATHER: Duration = Duration::from_millis(20);
+const RETRY: Duration = Duration::from_secs(1);
+
+impl Service {
+    pub(super) async fn reap(self: Rc<Self>) {
+        self.after_grace().await;
+        loop {
+            let outcome = async { Result::<_>::Ok(self.reap_orphans().await? & self.resume_truncates()?) };
+            if outcome.await.inspect_err(|error| tracing::warn!("cannot free deleted files: {error}"))
+                == Ok(true)
+            {
+                self.wake_reaper.notified().await;
+                sleep(GATHER).await;
+            } else {
+                sleep(RETRY).await;
+            }
+        }
+    }
+
+    /// Returns whether none was left to resume.
+    fn resume_truncates(self: &Rc<Self>) -> Result<bool> {
+        let fids = self.tables().fids(TRUNCATES, None, PAGE)?;
+        for &fid in fids.iter().filter(|fid| !self.locks.is_locked(**fid)) {
+            let service = self.clone();
+            self.node.env.spawn_local(async move { drop(service.lock(fid).await) });
+        }
+        Ok(fids.is_empty())
+    }
+
+    /// Returns whether every orphan that is closed is gone.
+    async fn reap_orphans(&self) -> Result<bool> {
+        let (mut after, absent) = (None, RefCell::new(BTreeSet::new()));
+        while let page = self.tables().fids(ORPHANS, after, PAGE)?
+            && !page.is_empty()
+        {
+            after = page.last().copied();
+            // Nobody can open an orphan that nobody has open, so this stays true.
+            let closed: Vec<_> = page.into_iter().filter(|fid| !self.leases.borrow().is_open(*fid)).collect();
+            let outcomes = stream::iter(closed).map(|fid| self.destroy(fid, &absent)).buffered(AT_ONCE);
+            let gone = outcomes
+                .collect::<Vec<_>>()
+                .await
+                .into_iter()
+                .filter_map(Result::transpose)
+                .collect::<Result<Vec<_>>>()?;
+            if !gone.is_empty() {
+                self.group.propose::<()>(&Command::Reap(gone)).await?;
+            }
+        }
+        Ok(absent.take().is_empty())
+    }
+
+    /// Returns `fid` if all of its objects are gone.
+    async fn destroy(&self, fid: Fid, absent: &RefCell<BTreeSet<OstIndex>>) -> Result<Option<Fid>> {
+        let mut inode = self.tables().inode(fid)?;
+        let (file, until) = (&*inode.file()?, self.node.now().plus(capability::LIFETIME));
+        let destroy = async |stripe| {
+            let (ost, object) = file.layout.object(stripe);
+            let request = oss::Request::Destroy { object, until };
+            let call = self.node.cluster.call::<()>(Target::Ost(ost), Lane::Bulk, &request);
+            let skip = absent.borrow().contains(&ost);
+            let done = !skip && matches!(timeout(PATIENCE, call).await, Ok(Ok(())));
+            absent.borrow_mut().extend((!done).then_some(ost));
+            done
+        };
+        let stripes = 0..if file.has_objects { file.layout.stripe_count() } else { 0 };
+        Ok(join_all(stripes.map(destroy)).await.into_iter().all(|done| done).then_some(fid))
+    }
+}

@@ -1,0 +1,172 @@
+//! Winning space back.
+//!
+//! A block that is wholly overwritten frees itself. One that is partly overwritten stays, beside
+//! the block that holds the rest of its cell, until the stretch around it is rewritten in one piece.
+//! That happens in the background once space is short, and on demand before a write is refused.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::time::Duration;
+
+use sheen_hw::IoBuf;
+use sheen_proto::cell::{CELL, cells};
+use sheen_proto::{Error, Fid, Result, SessionId, capability};
+use sheen_volume::{Key, Order};
+use tokio::time::{Instant, sleep};
+
+use super::Store;
+use super::chunk::{Blocks, Extent};
+use super::commit::Record;
+use super::rows::{Object, TOMBSTONES, UNTIDY, object_key, tombstones_before};
+
+const TIDY_INTERVAL: Duration = Duration::from_secs(5);
+/// How many chunks, or tombstones, one pass looks at.
+const PASS: usize = 64;
+
+impl Store {
+    /// Allocates `count` blocks for a client's write. It fails only when nothing in flight and
+    /// nothing that could be reclaimed would make room.
+    pub(super) async fn admit(&self, session: SessionId, count: u64) -> Result<Vec<Blocks>> {
+        let fits = || count <= self.available_to(session) && self.index_room() > 0;
+        // While one write waits here nothing else is admitted, so what is in flight drains.
+        let _turn = self.admission.lock().await;
+        let mut exhausted = false;
+        loop {
+            self.check_healthy()?;
+            if fits() {
+                return self.space.allocate(count).await;
+            }
+            self.grants.borrow_mut().expire(Instant::now());
+            if fits() {
+                continue;
+            } else if self.space.held_blocks() > 0 {
+                self.space.settled.notified().await;
+            } else if exhausted {
+                return Err(Error::NoSpace);
+            } else {
+                exhausted = !self.reclaim(|| !fits(), Duration::ZERO).await?;
+            }
+        }
+    }
+
+    /// Returns once everything applied so far is in the index.
+    async fn checkpoint(&self) -> Result<()> {
+        let idle = self.checkpoints_begun.get() == self.counters.checkpoints.get();
+        if idle && self.objects.dirty_pages() + self.chunks.dirty_pages() == 0 {
+            return Ok(());
+        }
+        let wanted = self.checkpoints_begun.get() + 1;
+        self.checkpoints_wanted.set(wanted);
+        self.wake_committer.notify_one();
+        while self.counters.checkpoints.get() < wanted {
+            let done = pin!(self.checkpoint_done.notified());
+            self.check_healthy()?;
+            done.await;
+        }
+        Ok(())
+    }
+
+    /// Rewrites the most wasteful chunks, `pause` apart. Returns whether that, or anything else,
+    /// made progress against `short`.
+    async fn reclaim(&self, short: impl Fn() -> bool, pause: Duration) -> Result<bool> {
+        let mut unreadable = self.reclaimer.lock().await;
+        if short() {
+            self.checkpoint().await?;
+        }
+        if !short() {
+            return Ok(true);
+        }
+        let mut gained = false;
+        let worst =
+            self.backing.scan(Key::new(UNTIDY).and_extensions(), Order::Descending, PASS + unreadable.len());
+        for (key, _) in worst.await? {
+            let mut fields = key.fields();
+            let (_, object, chunk) = (fields.u64()?, fields.fid()?, fields.u64()?);
+            if unreadable.contains(&key) {
+                continue;
+            }
+            match self.rewrite(object, chunk).await {
+                Ok(better) => gained |= better,
+                Err(Error::Corrupt(cause)) => {
+                    tracing::warn!("cannot tidy object {object}: checksum mismatch {cause}");
+                    unreadable.insert(key);
+                    gained = true;
+                }
+                Err(error) => return Err(error),
+            }
+            if !pause.is_zero() {
+                sleep(pause).await;
+            }
+        }
+        Ok(gained)
+    }
+
+    /// Rewrites each untidy stretch of a chunk, and returns whether the chunk is better for it.
+    pub(super) async fn rewrite(&self, fid: Fid, number: u64) -> Result<bool> {
+        let object = self.objects.load(object_key(fid)).await?;
+        let _exclusive = object.lock.write().await;
+        let chunk = self.load_chunk(&object, fid, number).await?;
+        let (before, stretches) = (chunk.row().gain(), chunk.row().untidy().collect::<Vec<_>>());
+        for (bytes, _) in stretches {
+            let (old, count) = (chunk.row().within(&bytes), cells(&bytes).len());
+            let (buffer, checksums) = self.gather(&bytes, &old, IoBuf::zeroed(count * CELL)).await?;
+            if !checksums.verify(bytes.start, &buffer[bytes.start % CELL..][..bytes.len()]) {
+                self.counters.checksum_errors.update(|count| count + 1);
+                return Err(Error::Corrupt(format!("in chunk {number}")));
+            }
+            if count as u64 > self.space.free_blocks() {
+                break;
+            }
+            let runs = self.space.allocate(count as u64).await?;
+            let epoch = old.iter().map(|extent| extent.epoch).max().unwrap_or_default();
+            let extents = Extent::of_write(&bytes, &checksums, &runs, epoch);
+            let record = Record::Write { object: fid, chunk: number, extents, origin: None };
+            self.commit(self.place(record, buffer, &bytes, &runs).await?).await?;
+            self.counters.relocated_bytes.update(|count| count + bytes.len() as u64);
+        }
+        Ok(chunk.row().gain() < before)
+    }
+
+    /// Forgets tombstones that every capability, and any write that one let in, has outlived.
+    async fn forget_tombstones(&self) -> Result<()> {
+        let cutoff = self.backing.env.wall_clock().saturating_sub(capability::LIFETIME).into();
+        let mut expired = Key::new(TOMBSTONES)..tombstones_before(cutoff);
+        while let rows = self.backing.scan(expired.clone(), Order::Ascending, PASS).await?
+            && let Some((last, _)) = rows.last()
+        {
+            expired.start = last.clone().bytes(&[0]);
+            for (key, _) in rows {
+                let mut fields = key.fields();
+                let object = self.objects.load(object_key(fields.u64().and_then(|_| fields.fid())?)).await?;
+                // One that still has data awaits the MDS's retry.
+                let spent = object.row().stat.size == 0
+                    && object.row().destroyed_until.is_some_and(|until| until < cutoff);
+                if spent {
+                    self.objects.update(&object, |object| *object = Object::default());
+                    self.wake_committer.notify_one();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn tidy(&self) -> Infallible {
+        let short = || {
+            self.space.free_blocks() < self.headroom() + self.backing.block_count / 16
+                || self.index_room() < self.backing.index.limit_bytes() / 8
+        };
+        loop {
+            sleep(TIDY_INTERVAL).await;
+            self.grants.borrow_mut().expire(Instant::now());
+            self.sessions.borrow_mut().forget_old(self.now());
+            let round = async {
+                self.forget_tombstones().await?;
+                while short() && self.reclaim(short, Duration::from_millis(2)).await? {}
+                Result::<()>::Ok(())
+            };
+            if let Err(error) = round.await {
+                tracing::warn!("cannot reclaim space: {error}");
+            }
+        }
+    }
+}

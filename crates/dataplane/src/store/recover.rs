@@ -1,0 +1,101 @@
+//! Opening a store: the last checkpoint, then the journal.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use sheen_hw::Env;
+use sheen_hw::disk::Disk;
+use sheen_proto::cell::CELL;
+use sheen_proto::{Error, Result, decode};
+use sheen_volume::{Batch, Committer, Key, Order, Superblock, Volume, device_error};
+
+use super::Store;
+use super::commit::{Effects, Record};
+use super::rows::{OBJECT_COUNT, SESSIONS};
+use super::sessions::Sessions;
+use super::space::Space;
+use super::table::{Backing, Table};
+
+const PAGE_CACHE_BYTES: usize = 8 << 20;
+const OBJECT_CACHE_BYTES: usize = 4 << 20;
+const CHUNK_CACHE_BYTES: usize = 16 << 20;
+
+impl Store {
+    pub(crate) async fn open(
+        env: &Env,
+        disk: Rc<dyn Disk>,
+        superblock: &Superblock,
+    ) -> Result<(Self, Committer)> {
+        let Volume { index, batches, mut committer } =
+            Volume::open(env, disk.clone(), superblock, PAGE_CACHE_BYTES).await?;
+        let data = &superblock.geometry.data;
+        let backing = Backing { env: env.clone(), index, block_count: (data.end - data.start) / CELL as u64 };
+        let all =
+            async |table| backing.scan(Key::new(table).and_extensions(), Order::Ascending, usize::MAX).await;
+        let store = Self {
+            disk,
+            data_offset: data.start,
+            objects: Table::new(backing.clone(), OBJECT_CACHE_BYTES),
+            chunks: Table::new(backing.clone(), CHUNK_CACHE_BYTES),
+            object_count: Cell::new(all(OBJECT_COUNT).await?.first().map_or(Ok(0), |(_, row)| decode(row))?),
+            space: Space::open(&backing).await?,
+            sessions: RefCell::new(Sessions::from_rows(all(SESSIONS).await?)?),
+            backing,
+            grants: Default::default(),
+            queue: Default::default(),
+            wake_committer: Default::default(),
+            checkpoints_begun: Default::default(),
+            checkpoints_wanted: Default::default(),
+            checkpoint_done: Default::default(),
+            admission: Default::default(),
+            reclaimer: Default::default(),
+            failure: Default::default(),
+            counters: Default::default(),
+        };
+        for batch in batches {
+            store.replay(batch).await?;
+        }
+        committer.checkpoint(&store).await?;
+        Ok((store, committer))
+    }
+
+    async fn replay(&self, batch: Batch) -> Result<()> {
+        let records: Vec<Record> = batch.decode()?;
+        let extents = || {
+            records.iter().flat_map(|record| match record {
+                Record::Write { extents, .. } => &extents[..],
+                _ => &[],
+            })
+        };
+        if !extents().all(|extent| extent.is_sound(self.backing.block_count)) {
+            return Err(Error::Io(format!(
+                "batch {} of the journal holds an impossible extent",
+                batch.number
+            )));
+        }
+        // One flush covers a batch and its data, so the batch may have reached the disk without it.
+        for extent in extents().filter(|_| !batch.known_flushed) {
+            let read =
+                self.disk.read_at(self.disk_offset(extent.first_block), extent.cells().len() * CELL).await;
+            let start = extent.stored.start;
+            if !extent
+                .checksums
+                .verify(start, &read.map_err(device_error)?[start % CELL..][..extent.stored.len()])
+            {
+                tracing::info!(
+                    "dropping the last batch of the journal, whose data was not written before the crash"
+                );
+                return Ok(());
+            }
+        }
+        extents().for_each(|extent| self.space.reclaim(&extent.blocks()));
+        let mut effects = Effects::default();
+        for record in records {
+            // A refusal was reported to its sender at the time.
+            let _ = self.apply(self.load(record).await?, batch.number, &mut effects);
+        }
+        let freed: Vec<_> = self.account(effects).await?.into_iter().map(|freed| freed.blocks).collect();
+        self.space.release(&freed);
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! What an OST remembers of each client: which writes it has had, whether it is fenced, and how
+//! much space it has been promised. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use sheen_proto::oss::GRANT_LIFETIME;
+use sheen_proto::{Error, RequestId, Result, SessionId, Timestamp, capability, decode, encode};
+use sheen_volume::{Change, Key};
+use tokio::time::Instant;
+
+use super::rows::SESSIONS;
+
+/// How far a request's number may run ahead of its session's floor.
+const MAX_WINDOW: u64 = 1 << 20;
+/// A session that ended unnoticed is forgotten after this long. The MDS fences all others.
+const MEMORY: Duration = Duration::from_secs(7 * 24 * 3600);
+
+#[derive(Default, Serialize, Deserialize)]
+struct Session {
+    floor: u64,
+    /// The numbers from the floor up that have been applied.
+    applied: BTreeSet<u64>,
+    fenced: bool,
+    forget_after: Timestamp,
+}
+
+#[derive(Default)]
+pub(super) struct Sessions {
+    sessions: BTreeMap<SessionId, Session>,
+    dirty: BTreeSet<SessionId>,
+}
+
+impl Sessions {
+    pub(super) fn from_rows(rows: Vec<(Key, Vec<u8>)>) -> Result<Self> {
+        let sessions = rows.iter().map(|(key, row)| Ok((SessionId(key.fields().u128()?), decode(row)?)));
+        Ok(Self { sessions: sessions.collect::<Result<_>>()?, dirty: BTreeSet::new() })
+    }
+
+    pub(super) fn check_not_fenced(&self, session: SessionId) -> Result<()> {
+        if self.sessions.get(&session).is_some_and(|session| session.fenced) {
+            Err(Error::Evicted)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether the request has yet to be applied.
+    pub(super) fn is_new(&self, id: RequestId) -> Result<bool> {
+        self.check_not_fenced(id.session)?;
+        let session = self.sessions.get(&id.session);
+        if id.number < session.map_or(0, |session| session.floor)
+            || id.number.wrapping_sub(id.floor) > MAX_WINDOW
+        {
+            return Err(Error::invalid("the request's number is outside its session's window"));
+        }
+        Ok(session.is_none_or(|session| !session.applied.contains(&id.number)))
+    }
+
+    pub(super) fn note_applied(&mut self, id: RequestId, now: Timestamp) {
+        let session = self.sessions.entry(id.session).or_default();
+        session.floor = session.floor.max(id.floor);
+        session.applied.insert(id.number);
+        while session.applied.first().is_some_and(|number| *number < session.floor) {
+            session.applied.pop_first();
+        }
+        session.forget_after = now.plus(MEMORY);
+        self.dirty.insert(id.session);
+    }
+
+    /// A fence has to outlast only the capabilities that the session already has.
+    pub(super) fn fence(&mut self, id: SessionId, now: Timestamp) {
+        let forget_after = now.plus(3 * capability::LIFETIME);
+        self.sessions.insert(id, Session { fenced: true, forget_after, ..Session::default() });
+        self.dirty.insert(id);
+    }
+
+    pub(super) fn forget_old(&mut self, now: Timestamp) {
+        self.dirty
+            .extend(self.sessions.extract_if(.., |_, session| session.forget_after < now).map(|(id, _)| id));
+    }
+
+    pub(super) fn capture(&mut self, changes: &mut Vec<Change>) {
+        let dirty = std::mem::take(&mut self.dirty).into_iter();
+        changes.extend(dirty.map(|id| (Key::new(SESSIONS).u128(id.0), self.sessions.get(&id).map(encode))));
+    }
+}
+
+/// Space set aside for data that clients hold in write-behind. It is not stored: after a restart
+/// each client's next request renews its share.
+#[derive(Default)]
+pub(super) struct Grants {
+    grants: BTreeMap<SessionId, (u64, Instant)>,
+    total_blocks: u64,
+}
+
+impl Grants {
+    pub(super) fn of(&self, session: SessionId) -> u64 {
+        self.grants.get(&session).map_or(0, |(blocks, _)| *blocks)
+    }
+
+    pub(super) fn of_others(&self, session: SessionId) -> u64 {
+        self.total_blocks - self.of(session)
+    }
+
+    pub(super) fn set(&mut self, session: SessionId, blocks: u64, now: Instant) {
+        self.total_blocks = self.of_others(session) + blocks;
+        self.grants.insert(session, (blocks, now + GRANT_LIFETIME));
+    }
+
+    pub(super) fn expire(&mut self, now: Instant) {
+        let expired = self.grants.extract_if(.., |_, (_, ends)| *ends <= now);
+        self.total_blocks -= expired.map(|(_, (blocks, _))| blocks).sum::<u64>();
+    }
+}

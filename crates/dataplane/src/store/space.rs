@@ -1,0 +1,293 @@
+//! The allocator of the data region.
+//!
+//! A block is *used* if a committed extent refers to it; that is stored, as one bitmap for each
+//! group. It is *held* while a write to it is in flight, or while a reader may still be reading
+//! what it had; that is only in memory. It can be handed out when it is neither.
+
+use std::cell::{Cell, RefCell};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use sheen_proto::{Error, Result};
+use sheen_volume::{Key, Order};
+use tokio::sync::Notify;
+
+use super::chunk::Blocks;
+use super::rows::{GROUP_COUNTS, GROUPS};
+use super::table::{Backing, Row, Table};
+
+const GROUP_BLOCKS: u64 = 16_384;
+const WORDS: usize = 256;
+const CACHE_BYTES: usize = 4 << 20;
+
+/// A bit for each block of a group. It has no words while no bit is set.
+#[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Bitmap(Vec<[u8; 8]>);
+
+impl Bitmap {
+    fn word(&self, number: usize) -> u64 {
+        self.0.get(number).map_or(0, |word| u64::from_le_bytes(*word))
+    }
+
+    /// Sets the bits to `value`, and returns whether all of them had the other value.
+    fn flip(&mut self, bits: Range<u64>, value: bool) -> bool {
+        self.0.resize(WORDS, [0; 8]);
+        let mut all_flipped = true;
+        for (base, word) in (0..).step_by(64).zip(&mut self.0) {
+            let (start, end) = (bits.start.max(base), bits.end.min(base + 64));
+            if start < end {
+                let (mask, old) =
+                    (u64::MAX >> (64 - (end - start)) << (start - base), u64::from_le_bytes(*word));
+                all_flipped &= old & mask == if value { 0 } else { mask };
+                *word = if value { old | mask } else { old & !mask }.to_le_bytes();
+            }
+        }
+        if !value && self.0.iter().all(|word| *word == [0; 8]) {
+            self.0 = Vec::new();
+        }
+        all_flipped
+    }
+}
+
+impl Row for Bitmap {
+    fn weight(&self) -> usize {
+        8 * self.0.len()
+    }
+
+    fn finder(&self, key: &Key) -> Option<Key> {
+        let used: u32 = (0..WORDS).map(|word| self.word(word).count_ones()).sum();
+        (used > 0).then(|| Key::new(GROUP_COUNTS).bytes(key.suffix()).u64(used.into()))
+    }
+}
+
+/// The runs of clear bits below `limit`, given each word.
+fn clear_runs(word: impl Fn(usize) -> u64, limit: u64) -> impl Iterator<Item = Range<u64>> {
+    let next = move |mut bit: u64, set: bool| {
+        while bit < limit {
+            let word = word(usize::try_from(bit / 64).expect("within a group"));
+            match (if set { word } else { !word }) >> (bit % 64) {
+                0 => bit = (bit + 1).next_multiple_of(64),
+                rest => return limit.min(bit + u64::from(rest.trailing_zeros())),
+            }
+        }
+        limit
+    };
+    let mut end = 0;
+    std::iter::from_fn(move || {
+        let start = next(end, false);
+        end = next(start, true);
+        (start < end).then_some(start..end)
+    })
+}
+
+/// Splits `blocks` into each group's number and bits.
+fn by_group(blocks: &Blocks) -> impl Iterator<Item = (u64, Range<u64>)> {
+    (blocks.start / GROUP_BLOCKS..blocks.end.div_ceil(GROUP_BLOCKS)).map(|group| {
+        let base = group * GROUP_BLOCKS;
+        (group, blocks.start.saturating_sub(base)..GROUP_BLOCKS.min(blocks.end - base))
+    })
+}
+
+pub(super) struct Space {
+    pub(super) bitmaps: Table<Bitmap>,
+    /// Signalled when held blocks become used or free.
+    pub(super) settled: Notify,
+    block_count: u64,
+    used: Cell<u64>,
+    /// Held blocks, and those that an allocation in progress is about to hold.
+    held: Cell<u64>,
+    state: RefCell<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The free blocks of each group, by group and by count.
+    free: BTreeMap<u64, u64>,
+    roomiest: BTreeSet<(Reverse<u64>, u64)>,
+    current: u64,
+    held: BTreeMap<u64, Bitmap>,
+    /// How many readers began in each era. An era ends whenever blocks are retired.
+    readers: BTreeMap<u64, usize>,
+    era: u64,
+    retired: VecDeque<(u64, Vec<Blocks>)>,
+}
+
+/// While it lives, no block that was used when it was made is handed out again.
+pub(super) struct Reading<'a> {
+    space: &'a Space,
+    era: u64,
+}
+
+impl State {
+    fn set_free(&mut self, group: u64, change: impl FnOnce(u64) -> u64) {
+        let free = self.free.entry(group).or_default();
+        self.roomiest.remove(&(Reverse(*free), group));
+        *free = change(*free);
+        self.roomiest.insert((Reverse(*free), group));
+    }
+
+    fn hold(&mut self, group: u64, bits: Range<u64>, value: bool) {
+        let bitmap = self.held.entry(group).or_default();
+        assert!(bitmap.flip(bits, value), "a block was held or released twice");
+        if bitmap.0.is_empty() {
+            self.held.remove(&group);
+        }
+    }
+}
+
+impl Space {
+    pub(super) async fn open(backing: &Backing) -> Result<Self> {
+        let (block_count, mut state, mut used) = (backing.block_count, State::default(), 0);
+        for (group, bits) in by_group(&(0..block_count)) {
+            state.set_free(group, |_| bits.end);
+        }
+        for (key, _) in
+            backing.scan(Key::new(GROUP_COUNTS).and_extensions(), Order::Ascending, usize::MAX).await?
+        {
+            let mut fields = key.fields();
+            let (group, count) = (fields.u64()?, fields.u64()?);
+            let free =
+                state.free.get(&group).and_then(|free| free.checked_sub(count)).ok_or_else(inconsistent)?;
+            state.set_free(group, |_| free);
+            used += count;
+        }
+        let bitmaps = Table::new(backing.clone(), CACHE_BYTES);
+        let (used, held, state) = (Cell::new(used), Cell::new(0), RefCell::new(state));
+        Ok(Self { bitmaps, settled: Notify::new(), block_count, used, held, state })
+    }
+
+    pub(super) fn used_blocks(&self) -> u64 {
+        self.used.get()
+    }
+
+    pub(super) fn held_blocks(&self) -> u64 {
+        self.held.get()
+    }
+
+    pub(super) fn free_blocks(&self) -> u64 {
+        self.block_count.saturating_sub(self.used.get() + self.held.get())
+    }
+
+    /// Holds `count` blocks, in as few runs as is easy. The caller has just seen that they are free.
+    pub(super) async fn allocate(&self, count: u64) -> Result<Vec<Blocks>> {
+        assert!(count <= self.free_blocks(), "allocating more than is free");
+        self.held.update(|held| held + count);
+        let (mut runs, mut needed, mut may_scatter) = (Vec::new(), count, false);
+        while needed > 0 {
+            let group = self.state.borrow().current;
+            let used = match self.bitmaps.load(Key::new(GROUPS).u64(group)).await {
+                Ok(used) => used,
+                Err(error) => {
+                    self.held.update(|held| held - needed);
+                    self.release(&runs);
+                    return Err(error);
+                }
+            };
+            let (used, mut state, base) = (used.row(), self.state.borrow_mut(), group * GROUP_BLOCKS);
+            let held = state.held.get(&group);
+            let taken = |word| used.word(word) | held.map_or(0, |held| held.word(word));
+            let clear = || clear_runs(taken, GROUP_BLOCKS.min(self.block_count - base));
+            let mut found: Vec<_> = clear().find(|run| run.end - run.start >= needed).into_iter().collect();
+            if found.is_empty() && may_scatter {
+                found.extend(clear());
+                found.sort_by_key(|run| Reverse(run.end - run.start));
+            }
+            for run in found {
+                let len = needed.min(run.end - run.start);
+                if len > 0 {
+                    state.hold(group, run.start..run.start + len, true);
+                    state.set_free(group, |free| free - len);
+                    runs.push(base + run.start..base + run.start + len);
+                    needed -= len;
+                }
+            }
+            if needed > 0 {
+                state.current = state.roomiest.first().map_or(0, |(_, group)| *group);
+                may_scatter = true;
+            }
+        }
+        Ok(runs)
+    }
+
+    /// Holds blocks that the journal says were allocated. Only for replay.
+    pub(super) fn reclaim(&self, blocks: &Blocks) {
+        for (group, bits) in by_group(blocks) {
+            let mut state = self.state.borrow_mut();
+            state.set_free(group, |free| free.saturating_sub(bits.end - bits.start));
+            state.hold(group, bits, true);
+        }
+        self.held.update(|held| held + (blocks.end - blocks.start));
+    }
+
+    /// Makes held blocks used, or used blocks held.
+    pub(super) async fn set_used(&self, blocks: &Blocks, used: bool) -> Result<()> {
+        for (group, bits) in by_group(blocks) {
+            let bitmap = self.bitmaps.load(Key::new(GROUPS).u64(group)).await?;
+            if !self.bitmaps.update(&bitmap, |bitmap| bitmap.flip(bits.clone(), used)) {
+                return Err(inconsistent());
+            }
+            let (from, to) = if used { (&self.held, &self.used) } else { (&self.used, &self.held) };
+            from.update(|count| count - (bits.end - bits.start));
+            to.update(|count| count + (bits.end - bits.start));
+            self.state.borrow_mut().hold(group, bits, !used);
+        }
+        Ok(())
+    }
+
+    /// Frees held blocks that no reader can know of.
+    pub(super) fn release(&self, runs: &[Blocks]) {
+        let mut state = self.state.borrow_mut();
+        for (group, bits) in runs.iter().flat_map(by_group) {
+            self.held.update(|held| held - (bits.end - bits.start));
+            state.set_free(group, |free| free + (bits.end - bits.start));
+            state.hold(group, bits, false);
+        }
+        self.settled.notify_waiters();
+    }
+
+    /// Frees held blocks once every reader that is reading now has finished.
+    pub(super) fn retire(&self, runs: Vec<Blocks>) {
+        let mut state = self.state.borrow_mut();
+        let era = state.era;
+        state.retired.push_back((era, runs));
+        state.era += 1;
+        drop(state);
+        self.release_retired();
+    }
+
+    fn release_retired(&self) {
+        loop {
+            let mut state = self.state.borrow_mut();
+            let oldest_reader = state.readers.first_key_value().map_or(u64::MAX, |(era, _)| *era);
+            let Some((_, runs)) = state.retired.pop_front_if(|(era, _)| *era < oldest_reader) else { return };
+            drop(state);
+            self.release(&runs);
+        }
+    }
+
+    pub(super) fn begin_reading(&self) -> Reading<'_> {
+        let mut state = self.state.borrow_mut();
+        let era = state.era;
+        *state.readers.entry(era).or_default() += 1;
+        Reading { space: self, era }
+    }
+}
+
+impl Drop for Reading<'_> {
+    fn drop(&mut self) {
+        let mut state = self.space.state.borrow_mut();
+        let readers = state.readers.get_mut(&self.era).expect("counted when it began");
+        *readers -= 1;
+        if *readers == 0 {
+            state.readers.remove(&self.era);
+            drop(state);
+            self.space.release_retired();
+        }
+    }
+}
+
+fn inconsistent() -> Error {
+    Error::Io("the space map disagrees with the extents".into())
+}

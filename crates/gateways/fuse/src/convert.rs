@@ -1,0 +1,107 @@
+//! Between the kernel's types and the client's.
+
+use fuser::{Errno, FileAttr, FileType, INodeNo, Request, TimeOrNow};
+use rustix::fs::OFlags;
+use sheen_client::{Attr, Credentials, Error, Fid, FileKind, Node, OpenOptions, Result, SetTime, StripeSpec};
+
+/// Tools size their buffers by this, and a request of this size costs the least per byte.
+const PREFERRED_IO: u32 = 1 << 20;
+/// The kernel's `__FMODE_EXEC`, set in the flags of an open for `execve`.
+const OPEN_TO_EXECUTE: u32 = 0x20;
+const NOBODY: u32 = 65_534;
+
+pub(crate) fn fid(inode: INodeNo) -> Fid {
+    Fid::from_inode_number(inode.0)
+}
+
+pub(crate) fn errno(error: &Error) -> Errno {
+    if error.errno() == Errno::EIO.code() {
+        tracing::debug!("answering EIO: {error}");
+    }
+    Errno::from_i32(error.errno())
+}
+
+pub(crate) fn permission_bits(mode: u32) -> u16 {
+    (mode & 0o7777) as u16
+}
+
+pub(crate) fn file_type(kind: FileKind) -> FileType {
+    match kind {
+        FileKind::File => FileType::RegularFile,
+        FileKind::Directory => FileType::Directory,
+        FileKind::Symlink => FileType::Symlink,
+        FileKind::Fifo => FileType::NamedPipe,
+        FileKind::Socket => FileType::Socket,
+        FileKind::CharDevice => FileType::CharDevice,
+        FileKind::BlockDevice => FileType::BlockDevice,
+    }
+}
+
+pub(crate) fn file_attr(attr: &Attr) -> FileAttr {
+    FileAttr {
+        ino: INodeNo(attr.fid.inode_number()),
+        size: attr.size,
+        blocks: attr.size.div_ceil(512),
+        atime: attr.atime.into(),
+        mtime: attr.mtime.into(),
+        ctime: attr.ctime.into(),
+        crtime: attr.btime.into(),
+        kind: file_type(attr.kind),
+        perm: attr.mode,
+        nlink: attr.nlink,
+        uid: attr.uid,
+        gid: attr.gid,
+        rdev: attr.rdev,
+        blksize: PREFERRED_IO,
+        flags: 0,
+    }
+}
+
+pub(crate) fn set_time(time: TimeOrNow) -> SetTime {
+    match time {
+        TimeOrNow::SpecificTime(time) => SetTime::To(time.into()),
+        TimeOrNow::Now => SetTime::Now,
+    }
+}
+
+pub(crate) fn node(mode: u32, rdev: u32) -> Result<Node> {
+    use rustix::fs::FileType::*;
+    match rustix::fs::FileType::from_raw_mode(mode) {
+        RegularFile => Ok(Node::File(StripeSpec::default())),
+        Fifo => Ok(Node::Fifo),
+        Socket => Ok(Node::Socket),
+        CharacterDevice => Ok(Node::CharDevice(rdev)),
+        BlockDevice => Ok(Node::BlockDevice(rdev)),
+        _ => Err(Error::invalid("mknod cannot make this kind of file")),
+    }
+}
+
+pub(crate) fn flags(raw: i32) -> OFlags {
+    OFlags::from_bits_retain(raw.cast_unsigned())
+}
+
+pub(crate) fn open_options(flags: OFlags) -> OpenOptions {
+    let access = flags & OFlags::ACCMODE;
+    OpenOptions::new()
+        .read(access != OFlags::WRONLY)
+        .write(access != OFlags::RDONLY)
+        .execute(flags.bits() & OPEN_TO_EXECUTE != 0)
+        .truncate(flags.contains(OFlags::TRUNC))
+}
+
+/// A request names only the primary group, so the others come from `/proc`. Root needs none.
+pub(crate) fn credentials(request: &Request) -> Credentials {
+    let (uid, gid) = (request.uid().unwrap_or(NOBODY), request.gid().unwrap_or(NOBODY));
+    let status = if uid == 0 {
+        Vec::new()
+    } else {
+        std::fs::read(format!("/proc/{}/status", request.pid())).unwrap_or_default()
+    };
+    let status = String::from_utf8_lossy(&status);
+    let groups = status.lines().find_map(|line| line.strip_prefix("Groups:")).unwrap_or_default();
+    Credentials {
+        uid,
+        gid,
+        groups: groups.split_whitespace().filter_map(|group| group.parse().ok()).collect(),
+    }
+}

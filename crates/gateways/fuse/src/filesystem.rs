@@ -1,0 +1,426 @@
+//! One method for each request of the kernel.
+
+use std::ffi::OsStr;
+use std::io::{self, IoSlice};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use fuser::{
+    AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
+    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request,
+    TimeOrNow, WriteFlags,
+};
+use futures_util::future::join_all;
+use rustix::fs::OFlags;
+use sheen_client::{Attr, Error, Health, Node, RenameMode, Result, SetAttr, Target};
+
+use crate::control;
+use crate::convert::{self, errno, fid, file_attr, permission_bits};
+use crate::directory::OpenDirectory;
+use crate::gateway::{Gateway, Write};
+
+const UNCACHED: &Duration = &Duration::ZERO;
+/// FIDs are never reused, so one generation does for all.
+const GENERATION: Generation = Generation(0);
+const MAX_REQUEST: u32 = 1 << 20;
+const MAX_BACKGROUND: u16 = 128;
+const BLOCK: u32 = 4096;
+
+/// Awaits a result, and replies with its error or as the last argument says.
+macro_rules! answer {
+    ($gateway:expr, $reply:ident, $work:expr, |$value:pat_param| $success:expr) => {
+        $gateway.run(async move {
+            match async { $work }.await {
+                Ok($value) => $success,
+                Err(error) => $reply.error(errno(&error)),
+            }
+        })
+    };
+}
+
+fn bytes(name: &OsStr) -> Vec<u8> {
+    name.as_bytes().to_vec()
+}
+
+fn entry(reply: ReplyEntry, attr: &Attr) {
+    reply.entry(UNCACHED, &file_attr(attr), GENERATION);
+}
+
+impl Gateway {
+    fn make(
+        &self,
+        request: &Request,
+        (parent, name): (INodeNo, &OsStr),
+        mode: u32,
+        node: Result<Node>,
+        reply: ReplyEntry,
+    ) {
+        let (namespace, name) = (self.namespace(request), bytes(name));
+        answer!(
+            self,
+            reply,
+            namespace.make(fid(parent), &name, permission_bits(mode), node?).await,
+            |attr| entry(reply, &attr)
+        );
+    }
+}
+
+impl Filesystem for Gateway {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        let wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
+            | InitFlags::FUSE_PARALLEL_DIROPS
+            | InitFlags::FUSE_ASYNC_DIO
+            | InitFlags::FUSE_AUTO_INVAL_DATA
+            | InitFlags::FUSE_CACHE_SYMLINKS
+            | InitFlags::FUSE_HANDLE_KILLPRIV_V2
+            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
+        let refused = |what| io::Error::other(format!("the kernel's FUSE refused {what}"));
+        config
+            .add_capabilities(wanted & config.capabilities())
+            .map_err(|_| refused("a capability that it offered"))?;
+        config.set_max_write(MAX_REQUEST).map_err(|_| refused("1 MiB writes"))?;
+        config.set_max_background(MAX_BACKGROUND).map_err(|_| refused("a deeper queue"))?;
+        Ok(())
+    }
+
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let (namespace, name) = (self.namespace(request), bytes(name));
+        answer!(self, reply, namespace.lookup(fid(parent), &name).await, |attr| entry(reply, &attr));
+    }
+
+    fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let namespace = self.client.namespace();
+        answer!(self, reply, namespace.attr(fid(inode)).await, |attr| reply
+            .attr(UNCACHED, &file_attr(&attr)));
+    }
+
+    fn setattr(
+        &self,
+        request: &Request,
+        inode: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        atime: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        handle: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        drop_privileges: bool,
+        reply: ReplyAttr,
+    ) {
+        let (namespace, files, mut set) = (self.namespace(request), self.files.clone(), SetAttr::default());
+        (set.mode, set.uid, set.gid, set.size) = (mode.map(permission_bits), uid, gid, size);
+        (set.atime, set.mtime, set.drop_privileges) =
+            (atime.map(convert::set_time), mtime.map(convert::set_time), drop_privileges);
+        let open = handle.and_then(|handle| files.get(handle).ok());
+        answer!(
+            self,
+            reply,
+            namespace.set_attr(fid(inode), set, open.as_ref().map(|open| &open.file)).await,
+            |attr| {
+                files.mode_changed(&attr);
+                reply.attr(UNCACHED, &file_attr(&attr));
+            }
+        );
+    }
+
+    fn access(&self, request: &Request, inode: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+        let (namespace, mask) = (self.namespace(request), permission_bits(mask.bits().cast_unsigned()));
+        answer!(self, reply, namespace.access(fid(inode), mask).await, |_| reply.ok());
+    }
+
+    fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
+        let namespace = self.client.namespace();
+        answer!(self, reply, namespace.read_link(fid(inode)).await, |target| reply.data(&target));
+    }
+
+    fn mknod(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        rdev: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(request, (parent, name), mode, convert::node(mode, rdev), reply);
+    }
+
+    fn mkdir(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(request, (parent, name), mode, Ok(Node::Directory), reply);
+    }
+
+    fn symlink(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        target: &Path,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(request, (parent, name), 0o777, Ok(Node::Symlink(bytes(target.as_os_str()))), reply);
+    }
+
+    fn link(&self, request: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let (namespace, name) = (self.namespace(request), bytes(name));
+        answer!(self, reply, namespace.link(fid(inode), fid(parent), &name).await, |attr| entry(
+            reply, &attr
+        ));
+    }
+
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let (namespace, name) = (self.namespace(request), bytes(name));
+        answer!(self, reply, namespace.unlink(fid(parent), &name).await, |()| reply.ok());
+    }
+
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let (namespace, name) = (self.namespace(request), bytes(name));
+        answer!(self, reply, namespace.remove_dir(fid(parent), &name).await, |()| reply.ok());
+    }
+
+    fn rename(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        new_parent: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        let mode = match flags {
+            RenameFlags::RENAME_NOREPLACE => RenameMode::NoReplace,
+            RenameFlags::RENAME_EXCHANGE => RenameMode::Exchange,
+            _ if flags.is_empty() => RenameMode::Replace,
+            _ => return reply.error(Errno::EINVAL),
+        };
+        let (namespace, name, new_name) = (self.namespace(request), bytes(name), bytes(new_name));
+        answer!(
+            self,
+            reply,
+            namespace.rename((fid(parent), &name), (fid(new_parent), &new_name), mode).await,
+            |()| reply.ok()
+        );
+    }
+
+    fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let (namespace, files, flags) =
+            (self.namespace(request), self.files.clone(), convert::flags(flags.0));
+        answer!(self, reply, namespace.open(fid(inode), &convert::open_options(flags)).await, |(
+            attr,
+            file,
+        )| {
+            let (handle, mode) = files.opened(namespace, &attr, file, flags);
+            reply.opened(handle, mode);
+        });
+    }
+
+    fn create(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        _: u32,
+        flags: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        let (namespace, files, name, flags) =
+            (self.namespace(request), self.files.clone(), bytes(name), convert::flags(flags));
+        let options = convert::open_options(flags)
+            .create(true)
+            .create_new(flags.contains(OFlags::EXCL))
+            .mode(permission_bits(mode));
+        // Another client made a symbolic link since the kernel looked. `ESTALE` makes it look again.
+        let look_again = |error| if error == Error::SymlinkLoop { Error::Stale } else { error };
+        answer!(
+            self,
+            reply,
+            namespace.open_at(fid(parent), &name, &options).await.map_err(look_again),
+            |(attr, file)| {
+                let (handle, mode) = files.opened(namespace, &attr, file, flags);
+                reply.created(UNCACHED, &file_attr(&attr), GENERATION, handle, mode);
+            }
+        );
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        let open = self.files.get(handle);
+        answer!(self, reply, open?.file.read_parts(size as usize, offset).await, |parts| {
+            reply.data_vectored(&parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>());
+        });
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        data: &[u8],
+        how: WriteFlags,
+        flags: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let (Ok(open), Ok(len)) = (self.files.get(handle), u32::try_from(data.len())) else {
+            return reply.error(Errno::EBADF);
+        };
+        let (flags, mapped) = (convert::flags(flags.0), how.contains(WriteFlags::FUSE_WRITE_CACHE));
+        let write = Write {
+            offset: Some(offset).filter(|_| mapped || !flags.contains(OFlags::APPEND)),
+            // A mapping may outlive its descriptor, and then no close is left to report an error.
+            durable: mapped || flags.intersects(OFlags::SYNC | OFlags::DSYNC),
+            unprivileged: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
+        };
+        Gateway::write(self, open, write, data, move |outcome| match outcome {
+            Ok(()) => reply.written(len),
+            Err(error) => reply.error(errno(&error)),
+        });
+    }
+
+    /// Every `close(2)` comes here, and it is the last chance to report a failed write.
+    fn flush(&self, _: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        match self.files.get(handle) {
+            Ok(open) if open.writable => answer!(self, reply, open.file.sync().await, |()| reply.ok()),
+            _ => reply.ok(),
+        }
+    }
+
+    fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
+        let open = self.files.get(handle);
+        answer!(self, reply, open?.file.sync().await, |()| reply.ok());
+    }
+
+    fn release(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.files.remove(handle);
+        reply.ok();
+    }
+
+    fn opendir(&self, request: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let (namespace, directories) = (self.namespace(request), self.directories.clone());
+        answer!(self, reply, OpenDirectory::open(namespace, fid(inode)).await, |open| reply
+            .opened(directories.insert(open), FopenFlags::empty()));
+    }
+
+    fn readdir(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+        let open = self.directories.get(handle);
+        answer!(self, reply, open?.list(offset, &mut reply).await, |()| reply.ok());
+    }
+
+    fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        self.directories.remove(handle);
+        reply.ok();
+    }
+
+    /// A change to a directory is durable before it is answered.
+    fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        reply.ok();
+    }
+
+    /// Counts the targets that answer.
+    fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let client = self.client.clone();
+        self.run(async move {
+            let targets = client.targets().await.targets;
+            let healths =
+                join_all(targets.iter().map(|target| client.health(*target)).collect::<Vec<_>>()).await;
+            let sum = |counts: fn(&Target) -> bool, field: fn(&Health) -> u64| -> u64 {
+                targets
+                    .iter()
+                    .zip(&healths)
+                    .filter(|(target, _)| counts(target))
+                    .flat_map(|(_, health)| health)
+                    .map(field)
+                    .sum()
+            };
+            let blocks = |field| sum(|target| matches!(target, Target::Ost(_)), field) / u64::from(BLOCK);
+            let inodes = |field| sum(|target| matches!(target, Target::Mdt(_)), field);
+            let (free, free_inodes) =
+                (blocks(|health| health.available_bytes), inodes(|health| health.free_inodes));
+            reply.statfs(
+                blocks(|health| health.total_bytes),
+                free,
+                free,
+                inodes(|health| health.inodes) + free_inodes,
+                free_inodes,
+                BLOCK,
+                255,
+                BLOCK,
+            );
+        });
+    }
+
+    fn getxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
+        let Some(verb) = control::verb(name) else { return reply.error(Errno::EOPNOTSUPP) };
+        let client = self.client.clone();
+        answer!(self, reply, control::answer_get(&client, fid(inode), &verb).await, |value| {
+            match u32::try_from(value.len()) {
+                Ok(len) if size == 0 => reply.size(len),
+                Ok(len) if len <= size => reply.data(&value),
+                _ => reply.error(Errno::ERANGE),
+            }
+        });
+    }
+
+    fn setxattr(
+        &self,
+        request: &Request,
+        inode: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        _: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
+        let Some(verb) = control::verb(name) else { return reply.error(Errno::EOPNOTSUPP) };
+        let (namespace, value) = (self.namespace(request), value.to_vec());
+        answer!(self, reply, control::answer_set(&namespace, fid(inode), &verb, &value).await, |()| reply
+            .ok());
+    }
+
+    fn listxattr(&self, _: &Request, _: INodeNo, size: u32, reply: ReplyXattr) {
+        if size == 0 { reply.size(0) } else { reply.data(&[]) }
+    }
+}

@@ -1,0 +1,183 @@
+//! One contiguous mapping, registered once with the ring, and carved into buffers.
+//!
+//! An arena is also a budget: its users wait for memory instead of allocating more.
+#![allow(unsafe_code, reason = "the arena owns an anonymous mapping")]
+
+use std::collections::BTreeSet;
+use std::io;
+use std::ops::Range;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use tokio::sync::Notify;
+
+use crate::{BLOCK, IoBuf};
+
+const TOP_ORDER: usize = 8;
+/// The largest buffer that an arena hands out.
+pub const MAX_BUFFER: usize = BLOCK << TOP_ORDER;
+
+/// A fixed amount of aligned memory. Clones share it.
+#[derive(Clone)]
+pub struct Arena(Arc<Mapping>);
+
+struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
+    /// A buddy allocator: `free[k]` holds the offsets of the free pieces of `BLOCK << k` bytes.
+    free: Mutex<[BTreeSet<usize>; TOP_ORDER + 1]>,
+    /// Waiters queue here in order, so that small buffers cannot starve a large one.
+    queue: tokio::sync::Mutex<()>,
+    released: Notify,
+}
+
+// SAFETY: the mapping itself never touches the bytes; it hands disjoint pieces to `IoBuf`s.
+unsafe impl Send for Mapping {}
+// SAFETY: as above, and the free lists are behind a lock.
+unsafe impl Sync for Mapping {}
+
+/// A piece of an arena, returned when dropped.
+pub(crate) struct Slot {
+    mapping: Arc<Mapping>,
+    offset: usize,
+    order: usize,
+}
+
+impl Arena {
+    /// Maps `len` bytes, rounded up to a whole number of the largest buffers.
+    pub fn new(len: usize) -> io::Result<Self> {
+        let len = len.max(1).next_multiple_of(MAX_BUFFER);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses the address, so no existing memory is affected.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)? };
+        // Huge pages make pinning and copying cheaper, but are not needed, so a refusal is ignored.
+        // SAFETY: the range is the mapping just made, and this advice leaves its contents alone.
+        let _ = unsafe { mm::madvise(start, len, Advice::LinuxHugepage) };
+        let mut free: [BTreeSet<usize>; TOP_ORDER + 1] = Default::default();
+        free[TOP_ORDER] = (0..len).step_by(MAX_BUFFER).collect();
+        Ok(Self(Arc::new(Mapping {
+            start: NonNull::new(start.cast()).expect("mmap does not return null"),
+            len,
+            free: Mutex::new(free),
+            queue: tokio::sync::Mutex::new(()),
+            released: Notify::new(),
+        })))
+    }
+
+    /// A buffer of `len` bytes, at most [`MAX_BUFFER`], as soon as there is room.
+    pub async fn alloc(&self, len: usize) -> IoBuf {
+        if let Some(buffer) = self.try_alloc(len) {
+            return buffer;
+        }
+        let _turn = self.0.queue.lock().await;
+        loop {
+            if let Some(buffer) = self.take(len) {
+                return buffer;
+            }
+            self.0.released.notified().await;
+        }
+    }
+
+    /// A buffer of `len` bytes, if there is room now and nobody is waiting.
+    pub fn try_alloc(&self, len: usize) -> Option<IoBuf> {
+        drop(self.0.queue.try_lock().ok()?);
+        self.take(len)
+    }
+
+    fn take(&self, len: usize) -> Option<IoBuf> {
+        assert!(len <= MAX_BUFFER, "a buffer of {len} bytes is over the limit");
+        let order = len.div_ceil(BLOCK).next_power_of_two().trailing_zeros() as usize;
+        let mut free = self.0.free.lock();
+        // The lowest address first keeps the working set small and warm.
+        let (found, offset) = (order..=TOP_ORDER).find_map(|k| Some((k, free[k].pop_first()?)))?;
+        for k in order..found {
+            free[k].insert(offset + (BLOCK << k));
+        }
+        Some(IoBuf::in_arena(Slot { mapping: self.0.clone(), offset, order }, len))
+    }
+
+    /// How many bytes are handed out.
+    pub fn used_bytes(&self) -> usize {
+        let free = self.0.free.lock();
+        self.0.len - free.iter().enumerate().map(|(k, pieces)| pieces.len() * (BLOCK << k)).sum::<usize>()
+    }
+
+    pub(crate) fn addresses(&self) -> Range<*mut u8> {
+        self.0.start.as_ptr()..self.0.start.as_ptr().wrapping_add(self.0.len)
+    }
+}
+
+impl Slot {
+    pub(crate) fn start(&self) -> NonNull<u8> {
+        // SAFETY: the allocator only makes offsets inside the mapping.
+        unsafe { self.mapping.start.add(self.offset) }
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        BLOCK << self.order
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let (mut offset, mut order) = (self.offset, self.order);
+        let mut free = self.mapping.free.lock();
+        while order < TOP_ORDER && free[order].remove(&(offset ^ (BLOCK << order))) {
+            offset &= !(BLOCK << order);
+            order += 1;
+        }
+        free[order].insert(offset);
+        drop(free);
+        self.mapping.released.notify_one();
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: every slot holds a reference to the mapping, so no buffer is left in it.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::Env;
+
+    #[tokio::test]
+    async fn buffers_are_aligned_disjoint_and_merge_again() {
+        let (env, arena) = (Env::simulated(1), Arena::new(4 * MAX_BUFFER).unwrap());
+        let mut held: Vec<(u8, IoBuf)> = Vec::new();
+        for mark in (0..=255).cycle().take(3000) {
+            match arena.try_alloc(env.random::<u32>() as usize % (MAX_BUFFER >> env.below(9)) + 1) {
+                Some(mut buffer) => {
+                    assert_eq!(buffer.as_ptr() as usize % BLOCK, 0);
+                    buffer.fill(mark);
+                    held.push((mark, buffer));
+                }
+                None => {
+                    let (mark, buffer) = held.swap_remove(env.random::<u32>() as usize % held.len());
+                    assert!(buffer.iter().all(|byte| *byte == mark));
+                }
+            }
+        }
+        drop(held);
+        let whole: Vec<_> = std::iter::from_fn(|| arena.try_alloc(MAX_BUFFER)).collect();
+        assert_eq!((whole.len(), arena.used_bytes()), (4, 4 * MAX_BUFFER));
+    }
+
+    #[tokio::test]
+    async fn a_waiting_large_buffer_is_not_overtaken() {
+        let arena = Arena::new(MAX_BUFFER).unwrap();
+        let small = arena.alloc(1).await;
+        let mut large = Box::pin(arena.alloc(MAX_BUFFER));
+        assert!((&mut large).now_or_never().is_none());
+        assert!(arena.try_alloc(1).is_none());
+        drop(small);
+        assert_eq!(large.now_or_never().unwrap().len(), MAX_BUFFER);
+    }
+}

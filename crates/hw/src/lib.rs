@@ -1,0 +1,12 @@
+//! Everything that touches the machine: memory for I/O, disks, io_uring, and the [`Env`] through
+//! which all other code gets time, randomness and threads. All of Sheen's `unsafe` is in this crate.
+
+mod arena;
+mod buffer;
+pub mod cores;
+pub mod disk;
+mod env;
+
+pub use arena::{Arena, MAX_BUFFER};
+pub use buffer::{BLOCK, IoBuf};
+pub use env::{Env, Task};

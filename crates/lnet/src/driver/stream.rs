@@ -1,0 +1,291 @@
+//! A [`Link`] over any byte stream. One-sided transfers become frames, whose data goes straight
+//! between the stream and the buffer that it is meant for.
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Poll, ready};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use sheen_hw::{Env, IoBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::sync::{Notify, oneshot};
+use tokio_util::sync::CancellationToken;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes};
+
+use super::{Bulk, Connected, Inbox, Link, STALL_LIMIT, Window};
+use crate::{CREDITS, Error};
+
+/// A peer that keeps to its credits never has more queued: a message and a transfer for each.
+const MAX_QUEUED_FRAMES: usize = 4 * CREDITS;
+/// How much is read ahead, so that one system call brings in several small messages.
+const STAGING_BYTES: usize = 4096;
+
+#[derive(Clone, Copy, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(u8)]
+enum Kind {
+    Message = 1,
+    /// Asks for the first `len` bytes of a window. No data follows.
+    Fetch = 2,
+    Fetched = 3,
+    Deliver = 4,
+}
+
+#[derive(Clone, Copy, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Frame {
+    kind: Kind,
+    len: U32,
+    window: U64,
+}
+
+struct Shared {
+    peer: String,
+    state: Mutex<State>,
+    queued: Notify,
+    closed: CancellationToken,
+    copied_bytes: Arc<AtomicU64>,
+}
+
+#[derive(Default)]
+struct State {
+    outgoing: Vec<(Frame, Bytes)>,
+    exposed: BTreeMap<u64, Bulk>,
+    last_window: u64,
+    fetches: BTreeMap<u64, Fetch>,
+    failure: Option<Error>,
+}
+
+struct Fetch {
+    into: IoBuf,
+    range: Range<usize>,
+    done: oneshot::Sender<IoBuf>,
+}
+
+struct Receiver<R> {
+    shared: Arc<Shared>,
+    reader: Reader<R>,
+}
+
+struct Reader<R> {
+    stream: R,
+    staging: Box<[u8]>,
+    staged: Range<usize>,
+}
+
+pub(super) fn link(
+    env: &Env,
+    peer: String,
+    reader: impl AsyncRead + Unpin + Send + 'static,
+    writer: impl AsyncWrite + Unpin + Send + 'static,
+    copied_bytes: Arc<AtomicU64>,
+) -> Connected {
+    let closed = CancellationToken::new();
+    let shared =
+        Arc::new(Shared { peer, state: Mutex::default(), queued: Notify::new(), closed, copied_bytes });
+    let sender = shared.clone();
+    env.spawn(async move {
+        tokio::select! {
+            biased;
+            () = sender.closed.cancelled() => {}
+            Err(failure) = sender.transmit(writer) => sender.close(failure),
+        }
+    });
+    let reader = Reader { stream: reader, staging: vec![0; STAGING_BYTES].into(), staged: 0..0 };
+    (shared.clone(), Box::new(Receiver { shared, reader }))
+}
+
+impl Shared {
+    fn enqueue(&self, kind: Kind, window: u64, len: usize, data: Bytes) -> Result<(), Error> {
+        let len = u32::try_from(len).map_err(|_| Error::TooLarge)?;
+        let mut state = self.state.lock();
+        if let Some(failure) = &state.failure {
+            return Err(failure.clone());
+        }
+        state.outgoing.push((Frame { kind, len: len.into(), window: window.into() }, data));
+        let overfull = state.outgoing.len() > MAX_QUEUED_FRAMES;
+        drop(state);
+        self.queued.notify_one();
+        if overfull {
+            self.close(Error::Protocol("it sends without reading"));
+        }
+        Ok(())
+    }
+
+    async fn transmit(&self, mut writer: impl AsyncWrite + Unpin) -> Result<(), Error> {
+        loop {
+            self.queued.notified().await;
+            let batch = std::mem::take(&mut self.state.lock().outgoing);
+            let mut batch = batch.into_iter();
+            // Each group ends with its first large buffer, which so goes home as soon as it is sent.
+            while !batch.as_slice().is_empty() {
+                let large = batch.as_slice().iter().position(|(_, data)| data.len() > 128 << 10);
+                let count = large.map_or(usize::MAX, |at| at + 2);
+                let group: Vec<_> = batch.by_ref().take(count).collect();
+                let parts = group.iter().flat_map(|(frame, data)| [frame.as_bytes(), data]);
+                let mut parts: Vec<_> = parts.map(IoSlice::new).collect();
+                let mut parts = &mut parts[..];
+                while !parts.is_empty() {
+                    match tokio::time::timeout(STALL_LIMIT, writer.write_vectored(parts)).await?? {
+                        0 => return Err(Error::Closed),
+                        written => IoSlice::advance_slices(&mut parts, written),
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Link for Shared {
+    fn send(&self, message: Bytes) -> Result<(), Error> {
+        self.enqueue(Kind::Message, 0, message.len(), message)
+    }
+
+    fn expose(&self, bulk: Bulk) -> Window {
+        let len = u32::try_from(bulk.len()).expect("at most MAX_BULK");
+        let mut state = self.state.lock();
+        state.last_window += 1;
+        let address = state.last_window;
+        state.exposed.insert(address, bulk);
+        Window { address: address.into(), key: 0.into(), len: len.into() }
+    }
+
+    fn retract(&self, window: Window) -> Option<Bulk> {
+        self.state.lock().exposed.remove(&window.address.get())
+    }
+
+    fn fetch(&self, window: Window, into: IoBuf, range: Range<usize>) -> BoxFuture<'_, Result<IoBuf, Error>> {
+        Box::pin(async move {
+            let (done, fetched) = oneshot::channel();
+            let (address, len) = (window.address.get(), range.len());
+            self.state.lock().fetches.insert(address, Fetch { into, range, done });
+            let asked = self.enqueue(Kind::Fetch, address, len, Bytes::new());
+            asked.inspect_err(|_| self.state.lock().fetches.clear())?;
+            fetched.await.map_err(|_| Error::Closed)
+        })
+    }
+
+    fn deliver(&self, window: Window, data: Bytes) -> Result<(), Error> {
+        self.enqueue(Kind::Deliver, window.address.get(), data.len(), data)
+    }
+
+    fn close(&self, reason: Error) {
+        let mut state = self.state.lock();
+        state.failure.get_or_insert(reason);
+        state.outgoing.clear();
+        state.fetches.clear();
+        drop(state);
+        self.closed.cancel();
+    }
+
+    fn peer(&self) -> String {
+        self.peer.clone()
+    }
+}
+
+impl<R: AsyncRead + Unpin> Reader<R> {
+    /// Fills `into`, and returns how many of its bytes had been staged and so were copied.
+    async fn fill(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let copied = into.len().min(self.staged.len());
+        into[..copied].copy_from_slice(&self.staging[self.staged.start..][..copied]);
+        self.staged.start += copied;
+        self.stream.read_exact(&mut into[copied..]).await?;
+        Ok(copied)
+    }
+
+    async fn frame(&mut self, shared: &Shared) -> Result<Frame, Error> {
+        if self.staged.is_empty() {
+            let filled = poll_fn(|context| {
+                // While fetched data may follow, stage no more than a header, so none of it is copied.
+                let limit =
+                    if shared.state.lock().fetches.is_empty() { STAGING_BYTES } else { size_of::<Frame>() };
+                let mut staging = ReadBuf::new(&mut self.staging[..limit]);
+                ready!(Pin::new(&mut self.stream).poll_read(context, &mut staging))?;
+                Poll::Ready(io::Result::Ok(staging.filled().len()))
+            });
+            self.staged = 0..filled.await?;
+        }
+        let mut frame = [0; size_of::<Frame>()];
+        self.fill(&mut frame).await?;
+        Frame::try_read_from_bytes(&frame).map_err(|_| Error::Protocol("a bad frame"))
+    }
+
+    async fn fill_bulk(&mut self, shared: &Shared, into: &mut [u8]) -> Result<(), Error> {
+        shared.copied_bytes.fetch_add(self.fill(into).await? as u64, Ordering::Relaxed);
+        Ok(())
+    }
+
+    /// Serves transfers until a message comes. A sink that is being filled sits in `lent`.
+    async fn message(
+        &mut self,
+        shared: &Shared,
+        limit: usize,
+        lent: &mut Option<(u64, Bulk)>,
+    ) -> Result<Bytes, Error> {
+        const STRAY: Error = Error::Protocol("a transfer outside any buffer");
+        loop {
+            let frame = self.frame(shared).await?;
+            let (len, window) = (frame.len.get() as usize, frame.window.get());
+            match frame.kind {
+                Kind::Message if len > limit => return Err(Error::Protocol("an oversized message")),
+                Kind::Message => {
+                    let mut message = vec![0; len];
+                    self.fill(&mut message).await?;
+                    return Ok(message.into());
+                }
+                Kind::Fetch => {
+                    let data = match shared.state.lock().exposed.get(&window) {
+                        Some(Bulk::Source(data)) if len <= data.len() => data.slice(..len),
+                        _ => return Err(STRAY),
+                    };
+                    shared.enqueue(Kind::Fetched, window, len, data)?;
+                }
+                Kind::Fetched => {
+                    let fetch = shared.state.lock().fetches.remove(&window);
+                    let Fetch { mut into, range, done } =
+                        fetch.filter(|fetch| fetch.range.len() == len).ok_or(STRAY)?;
+                    self.fill_bulk(shared, &mut into[range]).await?;
+                    let _ = done.send(into);
+                }
+                Kind::Deliver => {
+                    *lent = shared.state.lock().exposed.remove_entry(&window);
+                    let Some((_, Bulk::Sink(sink))) = lent else { return Err(STRAY) };
+                    self.fill_bulk(shared, sink.get_mut(..len).ok_or(STRAY)?).await?;
+                    shared.state.lock().exposed.extend(lent.take());
+                }
+            }
+        }
+    }
+}
+
+impl<R: AsyncRead + Unpin + Send> Inbox for Receiver<R> {
+    fn receive(&mut self, limit: usize) -> BoxFuture<'_, Result<Bytes, Error>> {
+        Box::pin(async move {
+            let (shared, mut lent) = (&*self.shared, None);
+            let received = tokio::select! {
+                biased;
+                () = shared.closed.cancelled() => Err(Error::Closed),
+                received = self.reader.message(shared, limit, &mut lent) => received,
+            };
+            received.map_err(|failure| {
+                shared.close(failure);
+                let mut state = shared.state.lock();
+                state.exposed.extend(lent);
+                state.failure.clone().unwrap_or(Error::Closed)
+            })
+        })
+    }
+}
+
+impl<R> Drop for Receiver<R> {
+    fn drop(&mut self) {
+        self.shared.close(Error::Closed);
+    }
+}

@@ -1,0 +1,127 @@
+//! Capabilities: the MDS's signed word, shown to an OSS, that a client may use a file's objects.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::layout::Layout;
+use crate::{Error, Fid, Result, SessionId, Timestamp};
+
+/// How long a capability lasts. The servers' clocks must agree to well within this.
+pub const LIFETIME: Duration = Duration::from_secs(120);
+
+/// What a client may do with a file's data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Access {
+    /// Read.
+    Read,
+    /// Read and write.
+    Write,
+}
+
+/// What a capability allows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rights {
+    /// The client that holds it.
+    pub session: SessionId,
+    /// The file.
+    pub file: Fid,
+    /// The first of the file's objects.
+    pub first_object: Fid,
+    /// How many objects it has.
+    pub stripe_count: u16,
+    /// The layout's generation.
+    pub generation: u32,
+    /// The kind of access.
+    pub access: Access,
+    /// When it ends.
+    pub expires: Timestamp,
+}
+
+/// [`Rights`] with their signature.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capability {
+    /// What is allowed.
+    pub rights: Rights,
+    signature: [u8; 32],
+}
+
+/// The key that signs capabilities. Only servers have it.
+#[derive(Clone)]
+pub struct Signer([u8; 32]);
+
+impl Signer {
+    /// Signs with `key`.
+    pub fn new(key: [u8; 32]) -> Self {
+        Self(key)
+    }
+
+    fn sign(&self, rights: &Rights) -> blake3::Hash {
+        blake3::keyed_hash(&self.0, &crate::encode(rights))
+    }
+
+    /// A capability for all of `layout`'s objects.
+    pub fn issue(
+        &self,
+        session: SessionId,
+        file: Fid,
+        layout: &Layout,
+        access: Access,
+        now: Timestamp,
+    ) -> Capability {
+        let rights = Rights {
+            session,
+            file,
+            first_object: layout.object(0).1,
+            stripe_count: layout.stripe_count(),
+            generation: layout.generation(),
+            access,
+            expires: now.plus(LIFETIME),
+        };
+        Capability { signature: self.sign(&rights).into(), rights }
+    }
+
+    /// Returns the object of `stripe`, if `capability` is genuine and allows `access` to it now.
+    pub fn verify(
+        &self,
+        capability: &Capability,
+        stripe: u16,
+        access: Access,
+        now: Timestamp,
+    ) -> Result<Fid> {
+        let rights = &capability.rights;
+        // `Hash` compares in constant time.
+        if self.sign(rights) != capability.signature
+            || stripe >= rights.stripe_count
+            || access > rights.access
+        {
+            return Err(Error::Access);
+        }
+        if now >= rights.expires {
+            return Err(Error::StaleCapability);
+        }
+        Ok(Fid { oid: rights.first_object.oid + u32::from(stripe), ..rights.first_object })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{MdtIndex, OstIndex};
+
+    #[test]
+    fn a_capability_allows_only_what_was_signed() {
+        let (signer, now) = (Signer::new([1; 32]), Timestamp::default());
+        let layout =
+            Layout::new(1 << 20, vec![OstIndex(0), OstIndex(1)], Fid::first_object(MdtIndex(0))).unwrap();
+        let genuine = signer.issue(SessionId(1), Fid::ROOT, &layout, Access::Read, now);
+        assert_eq!(signer.verify(&genuine, 1, Access::Read, now), Ok(layout.object(1).1));
+        assert_eq!(signer.verify(&genuine, 2, Access::Read, now), Err(Error::Access));
+        assert_eq!(signer.verify(&genuine, 0, Access::Write, now), Err(Error::Access));
+        assert_eq!(signer.verify(&genuine, 0, Access::Read, now.plus(LIFETIME)), Err(Error::StaleCapability));
+        assert_eq!(Signer::new([2; 32]).verify(&genuine, 0, Access::Read, now), Err(Error::Access));
+        let mut widened = genuine;
+        widened.rights.access = Access::Write;
+        assert_eq!(signer.verify(&widened, 0, Access::Write, now), Err(Error::Access));
+    }
+}

@@ -1,0 +1,104 @@
+//! The two grids over an object, and the checksums that follow the finer one.
+//!
+//! A *cell* is an aligned 4 KiB of an object, and a *chunk* an aligned 1 MiB. A read or a write
+//! stays within one chunk, and carries one CRC32C for its part of each cell that it touches.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+/// Bytes in a cell.
+pub const CELL: usize = 4096;
+/// Bytes in a chunk.
+pub const CHUNK: usize = 1 << 20;
+
+/// A range of bytes within one chunk of an object.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Span {
+    /// The chunk's number.
+    pub chunk: u64,
+    /// Offsets from the start of the chunk.
+    pub bytes: Range<usize>,
+}
+
+impl Span {
+    /// The first `len` bytes from `object_offset`, or as many as the chunk has left.
+    #[expect(clippy::cast_possible_truncation, reason = "both casts are of values up to CHUNK")]
+    pub fn starting_at(object_offset: u64, len: u64) -> Self {
+        let start = (object_offset % CHUNK as u64) as usize;
+        Self {
+            chunk: object_offset / CHUNK as u64,
+            bytes: start..CHUNK.min(start + len.min(CHUNK as u64) as usize),
+        }
+    }
+
+    /// Whether the span is not empty, and lies within its chunk and the largest file.
+    pub fn is_valid(&self) -> bool {
+        !self.bytes.is_empty()
+            && self.bytes.end <= CHUNK
+            && self.chunk <= crate::inode::MAX_FILE_SIZE / CHUNK as u64
+    }
+
+    /// The offset in the object just past the span.
+    pub fn object_end(&self) -> u64 {
+        self.chunk * CHUNK as u64 + self.bytes.end as u64
+    }
+}
+
+/// The numbers of the cells that `bytes` touches.
+pub fn cells(bytes: &Range<usize>) -> Range<usize> {
+    bytes.start / CELL..if bytes.is_empty() { bytes.start / CELL } else { bytes.end.div_ceil(CELL) }
+}
+
+/// The part of `bytes` that lies in `cell`.
+pub fn part(bytes: &Range<usize>, cell: usize) -> Range<usize> {
+    intersect(bytes, &(cell * CELL..(cell + 1) * CELL))
+}
+
+/// What two ranges share, which may be empty.
+pub fn intersect(a: &Range<usize>, b: &Range<usize>) -> Range<usize> {
+    let start = a.start.max(b.start);
+    start..a.end.min(b.end).max(start)
+}
+
+/// The CRC32C of `bytes`.
+pub fn crc(bytes: &[u8]) -> u32 {
+    crc_fast::crc32_iscsi(bytes)
+}
+
+/// The checksum of each cell's part of `data`, which starts `start` bytes into a chunk.
+pub fn checksums(start: usize, data: &[u8]) -> impl Iterator<Item = u32> {
+    let (head, rest) = data.split_at(data.len().min(CELL - start % CELL));
+    head.chunks(CELL).chain(rest.chunks(CELL)).map(crc)
+}
+
+/// A list of checksums, encoded at four bytes each where `postcard` would mostly take five.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checksums(pub Vec<[u8; 4]>);
+
+impl Checksums {
+    /// Computes [`checksums`].
+    pub fn of(start: usize, data: &[u8]) -> Self {
+        Self(checksums(start, data).map(u32::to_le_bytes).collect())
+    }
+
+    /// Whether these are exactly the checksums of `data`.
+    pub fn verify(&self, start: usize, data: &[u8]) -> bool {
+        checksums(start, data).map(u32::to_le_bytes).eq(self.0.iter().copied())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn checksums_are_crc32c_on_the_objects_grid() {
+        assert_eq!(crc(b"123456789"), 0xe306_9283);
+        let data: Vec<u8> = (0..=250).cycle().take(CELL + 10).collect();
+        let expected = [crc(&data[..6]), crc(&data[6..CELL + 6]), crc(&data[CELL + 6..])];
+        assert!(checksums(3 * CELL - 6, &data).eq(expected));
+        assert!(!Checksums::default().verify(0, &data));
+        assert_eq!((checksums(5, &[]).count(), cells(&(5..5)).len()), (0, 0));
+    }
+}

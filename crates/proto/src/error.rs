@@ -1,0 +1,90 @@
+//! The one error type that crosses the wire.
+
+use serde::{Deserialize, Serialize};
+
+/// The result of a file system operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation failed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error("no such file or directory")]
+    NotFound,
+    #[error("the name already exists")]
+    Exists,
+    #[error("not a directory")]
+    NotDirectory,
+    #[error("is a directory")]
+    IsDirectory,
+    #[error("the directory is not empty")]
+    NotEmpty,
+    #[error("permission denied")]
+    Access,
+    #[error("operation not permitted")]
+    NotPermitted,
+    #[error("the name is too long")]
+    NameTooLong,
+    #[error("too many links")]
+    TooManyLinks,
+    #[error("too many levels of symbolic links")]
+    SymlinkLoop,
+    #[error("the file would be too large")]
+    TooLarge,
+    #[error("no space left on the target")]
+    NoSpace,
+    #[error("the file is not open for this kind of access")]
+    BadHandle,
+    #[error("the file no longer exists")]
+    Stale,
+    #[error("this client was evicted after it lost contact with the MDS")]
+    Evicted,
+    #[error("the capability has expired or predates a truncate")]
+    StaleCapability,
+    #[error("the target is not ready at this address")]
+    NotReady,
+    #[error("checksum mismatch: {0}")]
+    Corrupt(String),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    Io(String),
+}
+
+impl Error {
+    /// A refusal of bad input.
+    pub fn invalid(cause: impl Into<String>) -> Self {
+        Self::Invalid(cause.into())
+    }
+
+    /// The Linux error number that stands for this error.
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::NotFound => libc::ENOENT,
+            Self::Exists => libc::EEXIST,
+            Self::NotDirectory => libc::ENOTDIR,
+            Self::IsDirectory => libc::EISDIR,
+            Self::NotEmpty => libc::ENOTEMPTY,
+            Self::Access => libc::EACCES,
+            Self::NotPermitted => libc::EPERM,
+            Self::NameTooLong => libc::ENAMETOOLONG,
+            Self::TooManyLinks => libc::EMLINK,
+            Self::SymlinkLoop => libc::ELOOP,
+            Self::TooLarge => libc::EFBIG,
+            Self::NoSpace => libc::ENOSPC,
+            Self::BadHandle => libc::EBADF,
+            Self::Stale => libc::ESTALE,
+            Self::Invalid(_) => libc::EINVAL,
+            Self::Evicted | Self::StaleCapability | Self::NotReady | Self::Corrupt(_) | Self::Io(_) => {
+                libc::EIO
+            }
+        }
+    }
+}
+
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(Self::from_raw_os_error(error.errno()).kind(), error)
+    }
+}

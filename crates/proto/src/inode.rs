@@ -1,0 +1,157 @@
+//! Attributes, credentials and the limits of the namespace.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Fid, Result, Timestamp};
+
+/// The largest file, as on Linux.
+pub const MAX_FILE_SIZE: u64 = i64::MAX as u64;
+/// The longest name in bytes.
+pub const MAX_NAME: usize = 255;
+/// The longest target of a symbolic link in bytes.
+pub const MAX_SYMLINK: usize = 4095;
+/// The most hard links to one file.
+pub const MAX_LINKS: u32 = 65_000;
+
+/// What an inode is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "these are POSIX's file types")]
+pub enum FileKind {
+    File,
+    Directory,
+    Symlink,
+    Fifo,
+    Socket,
+    CharDevice,
+    BlockDevice,
+}
+
+/// An inode's attributes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Attr {
+    /// The inode's identity.
+    pub fid: Fid,
+    /// Its type.
+    pub kind: FileKind,
+    /// Permission bits, with setuid, setgid and sticky.
+    pub mode: u16,
+    /// The owner.
+    pub uid: u32,
+    /// The group.
+    pub gid: u32,
+    /// The number of hard links.
+    pub nlink: u32,
+    /// The device number of a device node.
+    pub rdev: u32,
+    /// The length in bytes.
+    pub size: u64,
+    /// The access time. Reading does not change it.
+    pub atime: Timestamp,
+    /// When the contents last changed.
+    pub mtime: Timestamp,
+    /// When the inode last changed.
+    pub ctime: Timestamp,
+    /// When it was made.
+    pub btime: Timestamp,
+}
+
+impl Attr {
+    /// The attributes of an empty inode with one link, made at `now`.
+    #[doc(hidden)]
+    pub fn new(fid: Fid, kind: FileKind, mode: u16, (uid, gid): (u32, u32), now: Timestamp) -> Self {
+        let nlink = if kind == FileKind::Directory { 2 } else { 1 };
+        Self {
+            fid,
+            kind,
+            mode,
+            uid,
+            gid,
+            nlink,
+            rdev: 0,
+            size: 0,
+            atime: now,
+            mtime: now,
+            ctime: now,
+            btime: now,
+        }
+    }
+}
+
+/// Who is asking.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Credentials {
+    /// The user. 0 passes every permission check.
+    pub uid: u32,
+    /// The primary group.
+    pub gid: u32,
+    /// The supplementary groups.
+    pub groups: Vec<u32>,
+}
+
+/// A new value for a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SetTime {
+    /// The MDS's clock.
+    Now,
+    /// This time.
+    To(Timestamp),
+}
+
+/// Changes to an inode. A field left at `None` stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the fields are those of `Attr`")]
+pub struct SetAttr {
+    pub mode: Option<u16>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub atime: Option<SetTime>,
+    pub mtime: Option<SetTime>,
+    /// Clear setuid and setgid, as a write by an unprivileged user does.
+    pub drop_privileges: bool,
+}
+
+/// What a rename does about an existing destination.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RenameMode {
+    /// Replace it.
+    Replace,
+    /// Fail.
+    NoReplace,
+    /// Swap the two names.
+    Exchange,
+}
+
+/// One name in a directory.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DirEntry {
+    /// Any bytes but `/` and NUL.
+    pub name: Vec<u8>,
+    /// The inode.
+    pub fid: Fid,
+    /// Its type.
+    pub kind: FileKind,
+    /// Continues the listing after this entry, even once the entry is gone.
+    pub cursor: u64,
+}
+
+impl DirEntry {
+    #[doc(hidden)]
+    pub fn new(name: Vec<u8>, fid: Fid, kind: FileKind, cursor: u64) -> Self {
+        Self { name, fid, kind, cursor }
+    }
+}
+
+/// Refuses what cannot be a name in a directory.
+pub fn check_name(name: &[u8]) -> Result<()> {
+    if name.len() > MAX_NAME {
+        return Err(Error::NameTooLong);
+    }
+    if matches!(name, b"" | b"." | b"..") || name.contains(&b'/') || name.contains(&0) {
+        return Err(Error::invalid(format!("\"{}\" cannot be a file name", name.escape_ascii())));
+    }
+    Ok(())
+}

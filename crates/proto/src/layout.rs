@@ -1,0 +1,234 @@
+//! Layouts: how a file's bytes are dealt out to objects.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cell::Span;
+use crate::{Error, Fid, OstIndex, Result};
+
+/// Every stripe size is a multiple of this.
+pub const STRIPE_UNIT: u64 = 64 << 10;
+/// The stripe size where nothing sets another.
+pub const DEFAULT_STRIPE_SIZE: u32 = 1 << 20;
+/// Where nothing sets a count, a file is striped over up to this many OSTs.
+pub const DEFAULT_STRIPE_COUNT: u16 = 8;
+/// The most stripes that a file can have.
+pub const MAX_STRIPE_COUNT: u16 = 2000;
+
+/// How many OSTs a file should use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StripeCount {
+    /// Every OST.
+    All,
+    /// This many, or every OST if there are fewer.
+    Exactly(u16),
+}
+
+/// What a user asks of a layout. A field left at `None` is inherited.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StripeSpec {
+    /// Bytes that go to one OST before the next: a multiple of 64 KiB, below 4 GiB.
+    pub size: Option<u64>,
+    /// How many OSTs.
+    pub count: Option<StripeCount>,
+    /// The OST of the first stripe. Further stripes take the following OSTs.
+    pub first_ost: Option<OstIndex>,
+}
+
+impl StripeSpec {
+    /// Fills what this leaves open from `parent`.
+    #[must_use]
+    pub fn or(self, parent: &Self) -> Self {
+        Self {
+            size: self.size.or(parent.size),
+            count: self.count.or(parent.count),
+            first_ost: self.first_ost.or(parent.first_ost),
+        }
+    }
+
+    /// Checks the limits, and that the first OST is one of `osts`. Returns the stripe size to use.
+    pub fn validate(&self, osts: &[OstIndex]) -> Result<u32> {
+        if let Some(OstIndex(unknown)) = self.first_ost.filter(|first| !osts.contains(first)) {
+            return Err(Error::invalid(format!("there is no OST {unknown}; `sheen osts` lists them")));
+        }
+        if let Some(StripeCount::Exactly(count)) = self.count
+            && !(1..=MAX_STRIPE_COUNT).contains(&count)
+        {
+            return Err(Error::invalid(format!(
+                "stripe count {count} is not between 1 and {MAX_STRIPE_COUNT}"
+            )));
+        }
+        let size = self.size.unwrap_or(DEFAULT_STRIPE_SIZE.into());
+        if size == 0 || !size.is_multiple_of(STRIPE_UNIT) {
+            return Err(Error::invalid(format!("stripe size {size} is not a multiple of 64 KiB (65536)")));
+        }
+        u32::try_from(size).map_err(|_| Error::invalid(format!("stripe size {size} is not below 4 GiB")))
+    }
+}
+
+/// A file's layout: RAID0 over one object on each of some OSTs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Stored", into = "Stored")]
+pub struct Layout {
+    stripe_size: u32,
+    osts: Vec<OstIndex>,
+    first_object: Fid,
+    generation: u32,
+}
+
+/// The layout EA. The variant is its version, and decoding checks it, so arithmetic cannot panic.
+#[derive(Serialize, Deserialize)]
+enum Stored {
+    Raid0 { stripe_size: u32, osts: Vec<OstIndex>, first_object: Fid, generation: u32 },
+}
+
+/// The part of a range of a file that one request can carry.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Piece {
+    /// Where in the file it starts.
+    pub file_offset: u64,
+    /// Which of the file's objects holds it.
+    pub stripe: u16,
+    /// Where in that object.
+    pub span: Span,
+}
+
+impl Layout {
+    /// A layout whose objects are numbered consecutively from `first_object`.
+    pub fn new(stripe_size: u32, osts: Vec<OstIndex>, first_object: Fid) -> Result<Self> {
+        let count = u16::try_from(osts.len()).unwrap_or(u16::MAX);
+        StripeSpec {
+            size: Some(stripe_size.into()),
+            count: Some(StripeCount::Exactly(count)),
+            first_ost: None,
+        }
+        .validate(&[])?;
+        first_object.oid.checked_add(count.into()).ok_or(Error::invalid("the object numbers overflow"))?;
+        Ok(Self { stripe_size, osts, first_object, generation: 0 })
+    }
+
+    /// Bytes that go to one object before the next.
+    pub fn stripe_size(&self) -> u32 {
+        self.stripe_size
+    }
+
+    /// The number of objects.
+    #[expect(clippy::cast_possible_truncation, reason = "`new` limits the count")]
+    pub fn stripe_count(&self) -> u16 {
+        self.osts.len() as u16
+    }
+
+    /// The OST of each stripe.
+    pub fn osts(&self) -> &[OstIndex] {
+        &self.osts
+    }
+
+    /// The OST and the object of `stripe`, which must be below the count.
+    pub fn object(&self, stripe: u16) -> (OstIndex, Fid) {
+        (
+            self.osts[usize::from(stripe)],
+            Fid { oid: self.first_object.oid + u32::from(stripe), ..self.first_object },
+        )
+    }
+
+    /// Rises with every truncate.
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    /// Starts the next generation.
+    #[doc(hidden)]
+    pub fn advance_generation(&mut self) -> Result<()> {
+        self.generation =
+            self.generation.checked_add(1).ok_or(Error::invalid("the file has been truncated 2^32 times"))?;
+        Ok(())
+    }
+
+    /// Splits `range` of the file, in order, at stripe and chunk boundaries.
+    #[doc(hidden)]
+    pub fn pieces(&self, mut range: Range<u64>) -> impl Iterator<Item = Piece> {
+        let (size, count) = (u64::from(self.stripe_size), u64::from(self.stripe_count()));
+        std::iter::from_fn(move || {
+            let file_offset = Some(range.start).filter(|start| *start < range.end)?;
+            let (unit, within) = (file_offset / size, file_offset % size);
+            let left_in_unit = if count == 1 { u64::MAX } else { size - within };
+            let span =
+                Span::starting_at(unit / count * size + within, left_in_unit.min(range.end - file_offset));
+            range.start += span.bytes.len() as u64;
+            Some(Piece { file_offset, stripe: u16::try_from(unit % count).expect("below the count"), span })
+        })
+    }
+
+    /// How long `stripe`'s object is in a file of `file_size` bytes.
+    #[doc(hidden)]
+    pub fn object_size(&self, stripe: u16, file_size: u64) -> u64 {
+        let size = u64::from(self.stripe_size);
+        let row = size * u64::from(self.stripe_count());
+        file_size / row * size + (file_size % row).saturating_sub(u64::from(stripe) * size).min(size)
+    }
+
+    /// How long the file is at least, if `stripe`'s object has `object_size` bytes.
+    #[doc(hidden)]
+    pub fn file_size(&self, stripe: u16, object_size: u64) -> u64 {
+        let Some(last) = object_size.checked_sub(1) else { return 0 };
+        let size = u64::from(self.stripe_size);
+        let unit = last / size * u64::from(self.stripe_count()) + u64::from(stripe);
+        unit.saturating_mul(size).saturating_add(last % size + 1).min(crate::inode::MAX_FILE_SIZE)
+    }
+}
+
+impl TryFrom<Stored> for Layout {
+    type Error = Error;
+
+    fn try_from(Stored::Raid0 { stripe_size, osts, first_object, generation }: Stored) -> Result<Self> {
+        Ok(Self { generation, ..Self::new(stripe_size, osts, first_object)? })
+    }
+}
+
+impl From<Layout> for Stored {
+    fn from(Layout { stripe_size, osts, first_object, generation }: Layout) -> Self {
+        Self::Raid0 { stripe_size, osts, first_object, generation }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::cell::CHUNK;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn pieces_tile_a_range_and_agree_with_the_sizes(
+            units in 1u32..50, count in 1u16..9, start in 0u64..1 << 40, len in 1u64..9 << 20,
+        ) {
+            let layout = Layout::new(units << 16, (0..count).map(OstIndex).collect(), Fid::ROOT).unwrap();
+            let mut next = start;
+            for Piece { file_offset, stripe, span } in layout.pieces(start..start + len) {
+                prop_assert!(file_offset == next && span.is_valid());
+                prop_assert_eq!(u64::from(stripe), next / u64::from(units << 16) % u64::from(count));
+                let object_start = span.chunk * CHUNK as u64 + span.bytes.start as u64;
+                prop_assert_eq!(layout.object_size(stripe, next), object_start);
+                next += span.bytes.len() as u64;
+                prop_assert_eq!(layout.file_size(stripe, span.object_end()), next);
+            }
+            prop_assert_eq!(next, start + len);
+            prop_assert_eq!((0..count).map(|stripe| layout.object_size(stripe, next)).sum::<u64>(), next);
+        }
+    }
+
+    #[test]
+    fn a_layout_that_would_divide_by_zero_does_not_decode() {
+        for (stripe_size, osts) in [(0, vec![OstIndex(0)]), (1 << 20, vec![])] {
+            let bytes =
+                crate::encode(&Stored::Raid0 { stripe_size, osts, first_object: Fid::ROOT, generation: 0 });
+            assert!(crate::decode::<Layout>(&bytes).is_err());
+        }
+    }
+}

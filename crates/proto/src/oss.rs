@@ -1,0 +1,92 @@
+//! Requests to an OST.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::capability::Capability;
+use crate::cell::{CELL, Checksums, Span};
+use crate::{Fid, RequestId, SessionId, Timestamp};
+
+/// A write shorter than this travels in its request. It cannot hold a whole cell, so no aligned
+/// payload is ever copied out of a message.
+pub const INLINE_BELOW: usize = CELL;
+/// How long a space grant lasts after the request that renewed it.
+pub const GRANT_LIFETIME: Duration = Duration::from_secs(10);
+
+/// A request to an OST.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant explains its fields")]
+pub enum Request {
+    /// Answered by a [`Health`](crate::status::Health).
+    Health,
+    /// Reads `span` of one of a file's objects into the request's bulk buffer. Answered by a [`ReadReply`].
+    Read { capability: Capability, stripe: u16, span: Span },
+    /// Answered, once durable, by the sender's new grant in bytes.
+    Write(Write),
+    /// Answered by the object's [`ObjectStat`].
+    Stat { capability: Capability, stripe: u16 },
+    /// Answered by the sender's new grant in bytes.
+    Grant { capability: Capability, buffered_bytes: u64 },
+    /// Servers only: answered by the [`ObjectStat`].
+    Inspect { object: Fid },
+    /// Servers only: sets the size of `object`, stripe `stripe` of `file`, and refuses writes of
+    /// older generations from then on. Answered by the [`ObjectStat`].
+    Truncate { object: Fid, file: Fid, stripe: u16, size: u64, generation: u32 },
+    /// Servers only: frees `object`, and refuses it `until` every capability has expired. Answered by `()`.
+    Destroy { object: Fid, until: Timestamp },
+    /// Servers only: durably refuses all further requests of `session`. Answered by `()`.
+    Fence { session: SessionId },
+}
+
+/// A write to one chunk of an object.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Write {
+    /// Makes a retry safe.
+    pub id: RequestId,
+    /// The sender's right to write.
+    pub capability: Capability,
+    /// Which of the file's objects.
+    pub stripe: u16,
+    /// Where in it.
+    pub span: Span,
+    /// Computed by the writing client.
+    pub checksums: Checksums,
+    /// When the application wrote, for the file's mtime.
+    pub stamp: Timestamp,
+    /// How much the sender holds in write-behind for this OST.
+    pub buffered_bytes: u64,
+    /// The data if it is short, else empty and in the bulk buffer.
+    pub inline: Bytes,
+}
+
+/// The answer to a read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReadReply {
+    /// How many bytes were transferred. The rest of the span holds no data.
+    pub len: usize,
+    /// The checksums of those bytes.
+    pub checksums: Checksums,
+    /// The object's size.
+    pub object_size: u64,
+}
+
+/// What an object, or all of a file's objects together, know of the file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ObjectStat {
+    /// The length in bytes.
+    pub size: u64,
+    /// The highest stamp of any write.
+    pub stamp: Timestamp,
+}
+
+impl ObjectStat {
+    /// The file's size and stamp, given those of each object of `layout` in order.
+    pub fn of_file(layout: &crate::layout::Layout, objects: &[Self]) -> Self {
+        (0..).zip(objects).fold(Self::default(), |file, (stripe, object)| Self {
+            size: file.size.max(layout.file_size(stripe, object.size)),
+            stamp: file.stamp.max(object.stamp),
+        })
+    }
+}

@@ -1,0 +1,92 @@
+//! Keys of the index: a table's letter, then big-endian fields, so that byte order is field order.
+
+use std::ops::Range;
+
+use sheen_proto::{Error, Fid, Result};
+
+/// A key, or the start of some.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key(pub(crate) Vec<u8>);
+
+/// Reads a key's fields back in order.
+pub struct Fields<'a>(&'a [u8]);
+
+impl Key {
+    /// The start of all keys of `table`, which is an ASCII letter.
+    pub fn new(table: u8) -> Self {
+        let mut bytes = Vec::with_capacity(40);
+        bytes.push(table);
+        Self(bytes)
+    }
+
+    /// Appends bytes.
+    #[must_use]
+    pub fn bytes(mut self, bytes: &[u8]) -> Self {
+        self.0.extend_from_slice(bytes);
+        self
+    }
+
+    /// Appends a number.
+    #[must_use]
+    pub fn u64(self, number: u64) -> Self {
+        self.bytes(&number.to_be_bytes())
+    }
+
+    /// Appends a wide number.
+    #[must_use]
+    pub fn u128(self, number: u128) -> Self {
+        self.bytes(&number.to_be_bytes())
+    }
+
+    /// Appends a FID.
+    #[must_use]
+    pub fn fid(self, fid: Fid) -> Self {
+        self.u64(fid.seq).bytes(&fid.oid.to_be_bytes()).bytes(&fid.ver.to_be_bytes())
+    }
+
+    /// Every key that starts with this one.
+    pub fn and_extensions(self) -> Range<Self> {
+        let mut end = self.0.clone();
+        while end.pop_if(|byte| *byte == u8::MAX).is_some() {}
+        *end.last_mut().expect("a table's letter is below 255") += 1;
+        self..Self(end)
+    }
+
+    /// The key's bytes after the table's letter.
+    pub fn suffix(&self) -> &[u8] {
+        self.0.get(1..).unwrap_or_default()
+    }
+
+    /// The fields after the table's letter.
+    pub fn fields(&self) -> Fields<'_> {
+        Fields(self.suffix())
+    }
+}
+
+impl Fields<'_> {
+    fn take<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let (field, rest) =
+            self.0.split_first_chunk().ok_or_else(|| Error::Io("an index key is too short".into()))?;
+        self.0 = rest;
+        Ok(*field)
+    }
+
+    /// The next field, as a number.
+    pub fn u64(&mut self) -> Result<u64> {
+        self.take().map(u64::from_be_bytes)
+    }
+
+    /// The next field, as a wide number.
+    pub fn u128(&mut self) -> Result<u128> {
+        self.take().map(u128::from_be_bytes)
+    }
+
+    /// The next field, as a FID.
+    pub fn fid(&mut self) -> Result<Fid> {
+        Ok(Fid {
+            seq: self.u64()?,
+            oid: u32::from_be_bytes(self.take()?),
+            ver: u32::from_be_bytes(self.take()?),
+        })
+    }
+}

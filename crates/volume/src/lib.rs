@@ -1,0 +1,59 @@
+//! The device under a target, of whichever kind: a superblock, a journal and an index.
+//!
+//! A target's state is its index as of the last checkpoint, plus the journal since. This crate
+//! owns both, and the rule that ties them: journal space is reused only once a durable checkpoint
+//! covers it. The target supplies records and rows through [`Owner`]. See `docs/format.md`.
+
+mod backend;
+mod commit;
+mod frame;
+mod index;
+mod journal;
+mod key;
+mod superblock;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub use commit::{Committer, MAX_RECORD, Owner, fill_batch};
+pub use index::{Change, Index, Order};
+pub use journal::{Batch, Flushed};
+pub use key::{Fields, Key};
+use sheen_hw::Env;
+use sheen_hw::disk::Disk;
+use sheen_proto::{Error, Result};
+pub use superblock::{Geometry, Label, MIN_SIZE, Refusal, Superblock, format, is_blank};
+
+/// An opened device.
+pub struct Volume {
+    /// The last checkpoint.
+    pub index: Arc<Index>,
+    /// What was journalled after it, in order.
+    pub batches: Vec<Batch>,
+    /// Takes over once the owner has replayed the batches.
+    pub committer: Committer,
+}
+
+impl Volume {
+    /// Reads the index and the journal. The index may keep `cache_bytes` of pages in memory.
+    pub async fn open(
+        env: &Env,
+        disk: Rc<dyn Disk>,
+        superblock: &Superblock,
+        cache_bytes: usize,
+    ) -> Result<Self> {
+        let (device, copy) = (disk.device(), superblock.clone());
+        let (index, next_batch) = env.blocking(move || Index::open(device, &copy, cache_bytes)).await?;
+        let index = Arc::new(index);
+        let (journal, batches) = journal::Journal::recover(env, disk, superblock, next_batch).await?;
+        Ok(Self { committer: Committer::new(env.clone(), journal, index.clone()), index, batches })
+    }
+}
+
+/// Words a device's error.
+pub fn device_error(error: std::io::Error) -> Error {
+    Error::Io(format!("the device failed: {error}"))
+}
+
+#[cfg(test)]
+mod tests;
