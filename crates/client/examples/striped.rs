@@ -1,5 +1,5 @@
-// Writes a file striped over every OST, and reads it back:
-//     cargo run --example striped -- cluster/client.toml
+//! Writes a file striped over every OST, and reads it back:
+//! `cargo run --example striped -- cluster/client.toml`
 
 use sheen_client::{Client, Config, OpenOptions, StripeCount, StripeSpec};
 

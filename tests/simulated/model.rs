@@ -1,0 +1,185 @@
+//! Several clients take turns at random calls while servers crash. Every result must be the one
+//! that a plain map of byte vectors gives.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use sheen_client::{Error, File, OpenOptions, StripeCount, StripeSpec};
+use tokio::time::{Instant, sleep};
+
+use super::{Host, MDT, SERVERS, World, simulate};
+use crate::noise;
+
+const MAX_SIZE: usize = 2_500_000;
+
+type Contents = Rc<RefCell<Vec<u8>>>;
+
+struct Handle {
+    file: File,
+    contents: Contents,
+    writable: bool,
+    position: usize,
+}
+
+struct Run<'a> {
+    world: &'a World,
+    hosts: Vec<Host>,
+    names: BTreeMap<String, Contents>,
+    handles: Vec<Handle>,
+}
+
+impl Run<'_> {
+    fn length(&self) -> usize {
+        1 + self.world.below([10, 5000, 200_000, 1_200_000][self.world.below(4)])
+    }
+
+    async fn by_name(&mut self, what: &str) {
+        let (world, client) = (self.world, &self.hosts[self.world.below(self.hosts.len())].client);
+        let [name, other] = [(); 2].map(|()| format!("f{}", world.below(3)));
+        let known = self.names.get(&name).cloned().ok_or(Error::NotFound);
+        match world.below(10) {
+            0 => assert_eq!(
+                client.remove_file(&name).await,
+                known.map(|_| drop(self.names.remove(&name))),
+                "{what}"
+            ),
+            1 => {
+                assert_eq!(client.rename(&name, &other).await, known.map(drop), "{what}");
+                self.names.remove(&name).map(|contents| self.names.insert(other, contents));
+            }
+            2..4 => assert_eq!(
+                client.metadata(&name).await.map(|attr| attr.size),
+                known.map(|contents| contents.borrow().len() as u64),
+                "{what}"
+            ),
+            _ => {
+                let (writable, truncate, mut stripe) =
+                    (world.below(3) > 0, world.below(8) == 0, StripeSpec::default());
+                stripe.size = Some([1, 3, 16][world.below(3)] << 16);
+                stripe.count = Some(StripeCount::Exactly([1, 2, 3][world.below(3)]));
+                let options =
+                    OpenOptions::new().write(writable).create(true).truncate(truncate).stripe(stripe);
+                let (file, contents) = (
+                    client.open(&name, &options).await.expect(what),
+                    self.names.entry(name).or_default().clone(),
+                );
+                contents.borrow_mut().retain(|_| !truncate);
+                self.handles.push(Handle { file, contents, writable, position: 0 });
+            }
+        }
+    }
+
+    async fn by_handle(&mut self, what: &str) {
+        let (world, len, chosen) = (self.world, self.length(), self.world.below(self.handles.len()));
+        let crowded = self.handles.len() > 3;
+        let Handle { file, contents, writable, position } = &mut self.handles[chosen];
+        let size = contents.borrow().len();
+        let offset =
+            if world.below(2) == 0 { *position } else { world.below(size + 100_000) }.min(MAX_SIZE - len);
+        *position = offset + len;
+        match world.below(20) {
+            0..7 if *writable => {
+                let data = noise(world.env.random(), len);
+                file.write_at(&data, offset as u64).await.expect(what);
+                contents.borrow_mut().resize(size.max(offset + len), 0);
+                contents.borrow_mut()[offset..][..len].copy_from_slice(&data);
+            }
+            7..9 if *writable && size + len <= MAX_SIZE => {
+                let data = noise(world.env.random(), len);
+                assert_eq!(file.append(&data).await, Ok(size as u64), "{what}");
+                contents.borrow_mut().extend(data);
+            }
+            9 if *writable => {
+                file.set_len(offset as u64).await.expect(what);
+                contents.borrow_mut().resize(offset, 0);
+            }
+            10 => file.sync().await.expect(what),
+            11 => assert_eq!(file.metadata().await.expect(what).size, size as u64, "{what}"),
+            12 => drop(self.handles.swap_remove(chosen)),
+            kind @ 13..17 if kind == 13 || crowded => {
+                self.handles.swap_remove(chosen).file.close().await.expect(what)
+            }
+            _ => {
+                let mut found = vec![0xee; len];
+                let count = file.read_at(&mut found, offset as u64).await.expect(what);
+                assert!(
+                    found[..count] == contents.borrow()[offset.min(size)..size.min(offset + len)],
+                    "{what}: read {offset}+{len} of {size}"
+                );
+            }
+        }
+    }
+}
+
+async fn misbehave(world: &World, done: &Cell<bool>) {
+    while !done.get() {
+        sleep(Duration::from_millis(world.env.below(600))).await;
+        let server = world.below(SERVERS.len());
+        match world.below(3) {
+            0 => {
+                world.network.sever(|| world.below(2) == 0);
+                continue;
+            }
+            1 => world.kill(server),
+            _ => world.cut_power(server),
+        }
+        sleep(Duration::from_millis(world.env.below(300))).await;
+        world.start(server);
+    }
+}
+
+/// Returns a digest of when each call ended and of every disk afterwards, and the number of recalls.
+fn run(seed: u64) -> (blake3::Hash, u64) {
+    simulate(seed, async |world| {
+        let hosts = vec![world.host().await, world.host().await, world.host().await];
+        let mut run = Run { world, hosts, names: BTreeMap::new(), handles: Vec::new() };
+        let (mut trace, began, done) =
+            (blake3::Hasher::new(), Instant::now(), Cell::new(seed.is_multiple_of(4)));
+        let work = async {
+            for step in 0..300 {
+                let what = format!("seed {seed}, step {step}");
+                if run.handles.is_empty() || world.below(6) == 0 {
+                    run.by_name(&what).await
+                } else {
+                    run.by_handle(&what).await
+                }
+                trace.update(&began.elapsed().as_nanos().to_le_bytes());
+                sleep(Duration::from_millis([0, 0, 1, 30][world.below(4)])).await;
+            }
+            done.set(true);
+        };
+        tokio::join!(biased; work, misbehave(world, &done));
+        run.handles.clear();
+        for (name, contents) in &run.names {
+            assert!(
+                run.hosts[0].read(name).await.unwrap() == *contents.borrow(),
+                "seed {seed}: {name} at the end"
+            );
+        }
+        run.hosts[0].assert_nothing_leaks().await;
+        for (_, disk) in world.servers.iter().flat_map(|server| &server.disks) {
+            disk.visit(0..u64::MAX, |offset, block| {
+                trace.update(&offset.to_le_bytes()).update(block);
+            });
+        }
+        (trace.finalize(), run.hosts[0].health(MDT).await.counters["recalls"])
+    })
+}
+
+/// `SHEEN_SEEDS=100..2000` runs other seeds.
+#[test]
+fn every_call_agrees_with_the_model() {
+    let seeds = std::env::var("SHEEN_SEEDS").unwrap_or("0..40".into());
+    let (first, end) = seeds.split_once("..").expect("SHEEN_SEEDS is FIRST..END");
+    let recalls: u64 = (first.parse().unwrap()..end.parse().unwrap()).map(|seed| run(seed).1).sum();
+    assert!(recalls > 0, "no lease was ever recalled");
+}
+
+#[test]
+fn a_seed_replays_identically() {
+    let digests = [1, 2, 1, 2].map(|seed| run(seed).0);
+    assert_eq!(digests[..2], digests[2..]);
+    assert_ne!(digests[0], digests[1]);
+}
