@@ -33,6 +33,7 @@ fn a_bad_layout_makes_no_file() {
         ("-p flash c/mnt/f", "-p/--pool is not supported"),
         ("-c 1 c/mnt/old", "the file exists"),
         ("-c 1 c/mnt/no/f", "No such file"),
+        ("-c 1 c/mnt/new/", "no such directory"),
         ("-c 1 elsewhere", "not on a Sheen mount"),
     ] {
         lab.refuses(&format!("sheen setstripe {arguments}"), cause);

@@ -177,3 +177,23 @@ fn overwriting_a_cluster_85_percent_full_ten_times_never_runs_out_of_space() {
     let _second = lab.mount();
     assert!(fs::read(lab.path("m/f")).unwrap() == model);
 }
+
+#[test]
+fn a_failed_asynchronous_write_does_not_cut_off_another_clients_data() {
+    if !can_mount() {
+        return;
+    }
+    let lab = Lab::new();
+    let (_up, _second) = (lab.up("--osts 1 --ost-size 32M --mdt-size 32M"), lab.mount());
+    // fio opens the empty file, and waits while the other mount fills the OST.
+    lab.run("touch m/f; printf 'fio version 2 iolog\\nc/mnt/f add\\nc/mnt/f open\\nc/mnt/f wait 3000 0\\nc/mnt/f write 0 1048576\\n' > steps");
+    std::thread::scope(|scope| {
+        let late = scope
+            .spawn(|| lab.attempt("fio --name=late --read_iolog=steps --ioengine=libaio --direct=1 --bs=1m"));
+        wait_until("fio has the file open", || lab.status("mdt", "/counters/open_files") == [1]);
+        lab.refuses("dd if=/dev/zero of=m/f bs=64k conv=notrunc", "No space left");
+        let (code, _, errors) = late.join().unwrap();
+        assert!(code != Some(0) && errors.contains("No space left"), "{errors}");
+    });
+    assert!(fs::metadata(lab.path("m/f")).unwrap().len() > 10 << 20);
+}

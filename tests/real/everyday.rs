@@ -75,7 +75,7 @@ fn layouts_inherit_from_the_directory() {
         sheen setstripe -c -1 d/wide; show d/wide
         sheen setstripe -d d; touch d/g d/sub/g; show d/g; show d/sub/g
         sheen setstripe -c 3 -S 64 .; touch early/f; show early/f
-        sheen getstripe -d d/sub; sheen getstripe -F ."#;
+        sheen getstripe -d d/sub; sheen getstripe -d -F ."#;
     let directory = "stripe_count:  2 stripe_size:   131072 pattern:       raid0 stripe_offset: -1";
     let expected = format!(
         "4x1048576\n2x131072\n2x131072\n4x131072\n4x1048576\n2x131072\n3x65536\n{directory}\n\n[0x200000007:0x1:0x0]\n"
@@ -155,4 +155,23 @@ fn bench_io_counts_what_the_osts_count() {
     assert_eq!((&read["through"], &read["bytes"]), (&json!("library"), &json!(4 * MIB)));
     assert!(total("read") > 0 && read["latency_us"]["p50"].as_f64() <= read["latency_us"]["p99"].as_f64());
     assert_eq!(lab.run("ls -A c/mnt"), "");
+}
+
+#[test]
+fn a_listing_ends_although_its_reader_replaces_and_adds_names() {
+    if !can_mount() {
+        return;
+    }
+    let lab = Lab::new();
+    let _up = lab.up(SMALL);
+    lab.run("cd c/mnt; seq 1500 | xargs mkfifo");
+    let (mut seen, mount) = (Vec::new(), lab.path("c/mnt"));
+    for entry in std::fs::read_dir(&mount).unwrap().take(2000) {
+        seen.push(entry.unwrap().file_name());
+        // One that is still to come is replaced, and one is added.
+        if seen.len() % 100 == 1 {
+            lab.run(&format!("cd c/mnt; mkfifo new more{}; mv new 1400", seen.len()));
+        }
+    }
+    assert!(seen.iter().map(|name| name.to_str().unwrap().parse::<u32>().unwrap()).eq(1..=1500));
 }

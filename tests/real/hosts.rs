@@ -62,11 +62,11 @@ fn roots_mount_holds_other_users_to_their_permissions() {
     let lab = Lab::new();
     let script = format!(
         r#"sheen up c {SMALL} &> log & until grep -q Ctrl-C log; do kill -0 $!; sleep 0.02; done; cd c/mnt
-        echo group > g; chgrp 4242 g; chmod 4670 g; echo secret > s; chmod 600 s; cp /bin/true x; chmod 744 x
-        $user sh -c 'cat g; echo more >> g; cat s; touch new; ./x; sheen setstripe -c 1 .' 2>&1 | grep -c -e ^group -e denied -e 'not permitted' || true
+        echo group > g; chgrp 4242 g; chmod 4670 g; echo secret > s; chmod 600 s; cp /bin/true x; chmod 744 x; mkfifo -m 600 p
+        $user sh -c 'cat g; echo more >> g; cat s; touch new; ./x; true 3<> p; sheen setstripe -c 1 .' 2>&1 | grep -c -e ^group -e denied -e 'not permitted' || true
         stat -c %a g; kill $!; wait $!"#
     );
-    assert_eq!(lab.run(&in_private_host(&lab, "666", &script)), "5\n670\n");
+    assert_eq!(lab.run(&in_private_host(&lab, "666", &script)), "6\n670\n");
 }
 
 #[test]

@@ -25,8 +25,11 @@ fn available(what: &str, present: bool) -> bool {
     assert!(present || std::env::var_os("CI").is_none(), "CI needs {what}");
     if !present {
         // Straight to the descriptor, past the test harness's capture.
-        writeln!(std::io::stderr(), "SKIPPED {}: it needs {what}", std::thread::current().name().unwrap())
-            .unwrap();
+        let _ = writeln!(
+            std::io::stderr(),
+            "SKIPPED {}: it needs {what}",
+            std::thread::current().name().unwrap()
+        );
     }
     present
 }

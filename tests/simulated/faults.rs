@@ -202,6 +202,7 @@ fn a_write_lost_behind_the_callers_back_is_reported() {
             .flat_map(|server| &server.disks)
             .for_each(|(_, disk)| disk.fail_next_flush());
         sleep(Duration::from_secs(2)).await;
+        assert!(matches!(file.flush().await, Err(Error::Io(_))));
         assert!(matches!(file.close().await, Err(Error::Io(_))));
         host.client.remove_file("f").await.unwrap();
     });

@@ -91,7 +91,13 @@ impl World {
         let env = Env::simulated(seed);
         let format = |target: &Target| {
             let disk = FakeDisk::new(&env, MIN_SIZE);
-            let label = Label { cluster: 1, name: "sim".into(), target: *target, volume: env.random() };
+            let label = Label {
+                cluster: 1,
+                name: "sim".into(),
+                target: *target,
+                volume: env.random(),
+                salt: env.random(),
+            };
             (sheen_volume::format(&disk.attach(), label).unwrap(), disk)
         };
         let server = |targets: &[Target]| Server {

@@ -122,7 +122,7 @@ fn a_listing_misses_nothing_while_its_entries_are_removed() {
         let client = world.host().await.client;
         join_all((0..2500).map(|number| client.create_dir(number.to_string()))).await;
         let (names, mut cursor, mut seen) = (client.namespace(), 0, 0);
-        while let entries = names.read_dir(ROOT, cursor).await.unwrap()
+        while let entries = names.read_dir(ROOT, cursor).await.unwrap().entries
             && let Some(last) = entries.last()
         {
             (cursor, seen) = (last.cursor, seen + entries.len());

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sheen_cluster::Identity;
 use sheen_lnet::Nid;
-use sheen_proto::map::{MAX_MDTS, MAX_OSTS};
+use sheen_proto::map::MAX_OSTS;
 use sheen_proto::{MdtIndex, OstIndex, Target};
 
 use crate::output::text;
@@ -79,8 +79,7 @@ impl NodeConfig {
         let (mut targets, mut paths) = (BTreeSet::new(), BTreeSet::new());
         for (target, device) in self.devices() {
             let limit = match target {
-                Target::Mgt => 1,
-                Target::Mdt(_) => MAX_MDTS,
+                Target::Mgt | Target::Mdt(_) => 1,
                 Target::Ost(_) => MAX_OSTS,
             };
             ensure!(device.index < limit, "the `index` of {target} must be below {limit}");

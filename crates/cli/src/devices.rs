@@ -59,8 +59,13 @@ pub(crate) fn format(identity: &Identity, target: Target, config: &DeviceConfig)
             ensure!(size.0 >= MIN_SIZE, "{size} is too little space: a target needs {}", Size(MIN_SIZE));
             FileDevice::create(&config.path, size.0)?
         };
-        let label =
-            Label { cluster: identity.id, name: identity.name.clone(), target, volume: rand::random() };
+        let label = Label {
+            cluster: identity.id,
+            name: identity.name.clone(),
+            target,
+            volume: rand::random(),
+            salt: rand::random(),
+        };
         sheen_volume::format(&(Arc::new(device) as Arc<dyn Device>), label)?;
         Ok(true)
     };

@@ -30,8 +30,9 @@ impl Reach {
     pub(crate) async fn new(path: &Path) -> Result<Self> {
         let full = path.canonicalize().with_context(|| text(path))?;
         let mount = sheen_fuse::mount_points()?.into_iter().filter(|mount| full.starts_with(mount)).max();
-        let is_config = !full.is_dir()
-            && (mount.is_none() || full.extension().is_some_and(|extension| extension == "toml"));
+        // A mount point is not looked at, since that would wait for an MDS that is down.
+        let is_config = (mount.is_none() || full.extension().is_some_and(|extension| extension == "toml"))
+            && !full.is_dir();
         if is_config {
             return Ok(Self::Library(Client::connect(&Config::load(path)?).await?));
         }

@@ -21,7 +21,7 @@ pub use config::Config;
 pub use file::File;
 pub use namespace::Namespace;
 pub use options::OpenOptions;
-pub use sheen_proto::inode::{Attr, Credentials, DirEntry, FileKind, RenameMode, SetAttr, SetTime};
+pub use sheen_proto::inode::{Attr, Credentials, DirEntry, FileKind, Listing, RenameMode, SetAttr, SetTime};
 pub use sheen_proto::layout::{Layout, StripeCount, StripeSpec};
 pub use sheen_proto::mds::{Node, Striping};
 pub use sheen_proto::status::Health;

@@ -4,7 +4,7 @@ use std::sync::Weak;
 
 use serde::de::DeserializeOwned;
 use sheen_lnet::Lane;
-use sheen_proto::inode::{Attr, Credentials, DirEntry, FileKind, RenameMode, SetAttr};
+use sheen_proto::inode::{Attr, Credentials, FileKind, Listing, RenameMode, SetAttr};
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::{Change, Name, Node, Query, Request, Striping};
 use sheen_proto::{Error, Fid, Result};
@@ -64,9 +64,8 @@ impl Namespace {
         self.query(Query::GetAttr { fid, check: mask }).await
     }
 
-    /// Some of the entries after `cursor`, which starts at 0, and none at the end. They do not
-    /// include `.` and `..`.
-    pub async fn read_dir(&self, fid: Fid, cursor: u64) -> Result<Vec<DirEntry>> {
+    /// Lists what comes after `cursor`, which starts at 0.
+    pub async fn read_dir(&self, fid: Fid, cursor: u64) -> Result<Listing> {
         self.query(Query::ReadDir { fid, cursor }).await
     }
 

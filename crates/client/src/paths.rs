@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use sheen_proto::inode::{Attr, DirEntry, FileKind, RenameMode};
+use sheen_proto::inode::{Attr, DirEntry, FileKind, Listing, RenameMode};
 use sheen_proto::mds::Node;
 use sheen_proto::{Error, Fid, Result};
 
@@ -67,9 +67,10 @@ impl Client {
 
     /// Every entry of a directory. [`Namespace::read_dir`](crate::Namespace::read_dir) lists a large one in parts.
     pub async fn read_dir(&self, path: impl AsRef<Path>) -> Result<Vec<DirEntry>> {
-        let (fid, namespace, mut entries) =
-            (self.metadata(path).await?.fid, self.namespace(), Vec::<DirEntry>::new());
-        while let more = namespace.read_dir(fid, entries.last().map_or(0, |last| last.cursor)).await?
+        let (fid, namespace) = (self.metadata(path).await?.fid, self.namespace());
+        let Listing { mut entries, newest, .. } = namespace.read_dir(fid, 0).await?;
+        while let Some(last) = entries.last().filter(|last| last.cursor < newest)
+            && let more = namespace.read_dir(fid, last.cursor).await?.entries
             && !more.is_empty()
         {
             entries.extend(more);

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 use sheen_cluster::{Node, reply, unpack};
 use sheen_hw::disk::Disk;
-use sheen_lnet::{Nid, Request, Role, Server};
+use sheen_lnet::{MAX_REPLY, Nid, Request, Role, Server};
 use sheen_proto::map::{Chain, ClusterMap, MAX_MDTS, MAX_OSTS, Replica};
 use sheen_proto::{Error, MdtIndex, OstIndex, Result, Target, decode, encode, mgs};
 use sheen_volume::{Key, Superblock};
@@ -38,6 +38,11 @@ fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
     // Serving an empty device in place of the real one would turn its data into holes.
     *known.ok_or_else(|| Error::invalid(format!("{target} already lives on another device")))? = replica;
     map.version += 1;
+    if encode(&map).len() > MAX_REPLY - 1024 {
+        return Err(Error::invalid(format!(
+            "{target} does not fit in the cluster map, which is limited to {MAX_REPLY} bytes"
+        )));
+    }
     rows.put(Key::new(MAP), &map);
     Ok(encode(&()))
 }

@@ -9,7 +9,7 @@ use sheen_hw::Env;
 
 use crate::connection::Connection;
 use crate::driver::{Bulk, Driver};
-use crate::{Error, Key, MAX_BULK, MAX_MESSAGE, Nid, Role, handshake};
+use crate::{Error, Key, MAX_BULK, MAX_REQUEST, Nid, Role, handshake};
 
 /// The most bulk connections to one server.
 const BULK_STREAMS: usize = 4;
@@ -61,7 +61,7 @@ impl Net {
         body: &[u8],
         bulk: &mut Option<Bulk>,
     ) -> Result<Bytes, Error> {
-        if body.len() > MAX_MESSAGE || bulk.as_ref().is_some_and(|bulk| bulk.len() > MAX_BULK) {
+        if body.len() > MAX_REQUEST || bulk.as_ref().is_some_and(|bulk| bulk.len() > MAX_BULK) {
             return Err(Error::TooLarge);
         }
         let stream = self.pick(nid, lane);

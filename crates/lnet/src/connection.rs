@@ -14,7 +14,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::Error;
 use crate::driver::{Bulk, Inbox, Link, Window};
-use crate::packet::{self, Header, Kind};
+use crate::packet::{Header, Kind};
 
 const PING_INTERVAL: Duration = Duration::from_secs(2);
 /// Unanswered pings after which the server counts as dead. Pings are counted, not time, so that a
@@ -107,7 +107,7 @@ impl Shared {
     /// Returns only once the inbox has failed, which is when the driver is done with the buffers.
     async fn receive(&self, inbox: &mut dyn Inbox) -> Error {
         loop {
-            match inbox.receive(packet::LIMIT).await {
+            match inbox.receive(size_of::<Header>() + crate::MAX_REPLY).await {
                 Ok(message) => self.dispatch(&message).unwrap_or_else(|error| self.link.close(error)),
                 Err(failure) => return failure,
             }

@@ -21,8 +21,10 @@ pub use key::{Key, Role};
 pub use nid::{Nid, NidError};
 pub use server::{BulkPermit, Request, Server};
 
-/// The largest request or reply.
-pub const MAX_MESSAGE: usize = 512 << 10;
+/// The largest request. With the credits, it bounds what a connection can make a server hold.
+pub const MAX_REQUEST: usize = 64 << 10;
+/// The largest reply.
+pub const MAX_REPLY: usize = 2 << 20;
 /// The largest bulk transfer.
 pub const MAX_BULK: usize = sheen_hw::MAX_BUFFER;
 /// How many requests one connection may have unanswered.

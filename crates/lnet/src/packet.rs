@@ -4,11 +4,8 @@ use bytes::Bytes;
 use zerocopy::little_endian::U64;
 use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
+use crate::Error;
 use crate::driver::Window;
-use crate::{Error, MAX_MESSAGE};
-
-/// The longest packet.
-pub(crate) const LIMIT: usize = MAX_MESSAGE + size_of::<Header>();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(u8)]

@@ -12,8 +12,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use crate::driver::{Driver, Inbox, Link, Listener, STALL_LIMIT, Window};
-use crate::packet::{self, Header, Kind};
-use crate::{CREDITS, Error, Key, MAX_BULK, MAX_MESSAGE, Nid, Role, handshake};
+use crate::packet::{Header, Kind};
+use crate::{CREDITS, Error, Key, MAX_BULK, MAX_REPLY, MAX_REQUEST, Nid, Role, handshake};
 
 /// Peers that may be in the handshake at once. Further ones wait in the listen queue.
 const MAX_STRANGERS: usize = 1024;
@@ -102,7 +102,7 @@ impl Peer {
         handle: &dyn Fn(Request),
     ) -> Result<std::convert::Infallible, Error> {
         loop {
-            let (header, body) = Header::split(&inbox.receive(packet::LIMIT).await?)?;
+            let (header, body) = Header::split(&inbox.receive(size_of::<Header>() + MAX_REQUEST).await?)?;
             match header.kind {
                 Kind::Request if self.unanswered.get() < CREDITS => {
                     self.unanswered.set(self.unanswered.get() + 1);
@@ -129,7 +129,9 @@ impl Request {
 
     /// Waits until this connection may hold `len` more bytes of the server's memory.
     pub async fn reserve(&self, len: usize) -> BulkPermit {
-        let blocks = u32::try_from(len.min(MAX_BULK).div_ceil(BLOCK)).expect("at most MAX_BULK");
+        // An arena rounds up like this.
+        let blocks =
+            u32::try_from(len.min(MAX_BULK).div_ceil(BLOCK).next_power_of_two()).expect("at most MAX_BULK");
         BulkPermit(
             self.peer.bulk_blocks.clone().acquire_many_owned(blocks).await.expect("it is never closed"),
         )
@@ -167,7 +169,7 @@ impl Request {
 
     /// Answers the request. If the connection has failed, the caller will send it again.
     pub fn reply(mut self, body: &[u8]) {
-        assert!(body.len() <= MAX_MESSAGE, "a reply of {} bytes is over the limit", body.len());
+        assert!(body.len() <= MAX_REPLY, "a reply of {} bytes is over the limit", body.len());
         self.answered =
             self.peer.link.send(Header::new(Kind::Reply, self.header.id.get()).with_body(body)).is_ok();
     }

@@ -110,7 +110,7 @@ fn bulk_of_every_size_arrives_and_the_server_copies_none() {
         join_all([0, 1, 4095, 4096, 47_008, MAX_BULK - 1, MAX_BULK].repeat(12).into_iter().map(both_ways))
             .await;
         assert_eq!(rig.server_driver.copied_bytes(), 0);
-        let largest = "e".repeat(MAX_MESSAGE);
+        let largest = "e".repeat(MAX_REQUEST);
         assert!(rig.call(Lane::Normal, &largest).await.unwrap() == largest);
         assert_eq!(rig.call(Lane::Normal, &(largest + "e")).await, Err(Error::TooLarge));
     });

@@ -34,7 +34,7 @@ impl fmt::Display for Target {
     }
 }
 
-/// The interval between two snapshots. Every stored version carries the one it was made in.
+/// The interval between two snapshots. Every extent carries the one it was written in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Epoch(pub u64);
 

@@ -138,6 +138,17 @@ pub struct DirEntry {
     pub cursor: u64,
 }
 
+/// Part of a directory.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Listing {
+    /// Some entries, in the order of their cursors, and none at the end. They exclude `.` and `..`.
+    pub entries: Vec<DirEntry>,
+    /// The highest cursor given out so far. A listing that stops at its first part's cannot be kept
+    /// going for ever by names that are added meanwhile.
+    pub newest: u64,
+}
+
 impl DirEntry {
     #[doc(hidden)]
     pub fn new(name: Vec<u8>, fid: Fid, kind: FileKind, cursor: u64) -> Self {

@@ -78,7 +78,7 @@ pub enum Query {
     Lookup(Name),
     /// Answered by the [`Attr`], if the caller has the permission bits `check`.
     GetAttr { fid: Fid, check: u16 },
-    /// Answered by some of the [`DirEntry`](crate::inode::DirEntry)s after `cursor`; none at the end.
+    /// Answered by a [`Listing`](crate::inode::Listing) of what comes after `cursor`.
     ReadDir { fid: Fid, cursor: u64 },
     /// Answered by the target's bytes.
     ReadLink(Fid),
@@ -212,7 +212,7 @@ pub struct Opened {
     pub capability: Capability,
     /// The lease.
     pub lease: Lease,
-    /// A recall with a higher id takes this lease back, even if it arrives first.
+    /// A recall with a higher id takes this lease back, even if it arrives first. With 0, the grant is void.
     pub serial: u64,
 }
 

@@ -83,7 +83,9 @@ impl Backend {
         let mut bytes = IoBuf::zeroed(frame::size(8 + BLOCK));
         // The first copy is written first, so when it is intact it is the newer.
         for (offset, other) in INDEX_ROOTS.into_iter().zip(INDEX_ROOTS.into_iter().rev()) {
-            backend.device.read_at(&mut bytes, offset)?;
+            if backend.device.read_at(&mut bytes, offset).is_err() {
+                continue;
+            }
             let root = frame::unseal(ROOT_MAGIC, superblock.place(offset), &bytes).map(|(_, root)| root);
             let Some((len, first_page)) = root.and_then(|root| root.split_first_chunk()) else { continue };
             let root = Root { len: u64::from_le_bytes(*len), first_page: first_page.to_vec() };

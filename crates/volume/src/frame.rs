@@ -1,6 +1,6 @@
 //! The envelope of every structure that the volume writes itself.
 //!
-//! The checksum covers the volume's identity and the frame's place, so an intact frame in the
+//! The checksum covers the volume's salt and the frame's place, so an intact frame in the
 //! wrong place, or from an earlier format of the device, is refused like a damaged one.
 
 use crc_fast::{CrcAlgorithm, Digest};
@@ -26,14 +26,14 @@ struct Header {
 /// Where a frame or a page belongs.
 #[derive(Clone, Copy)]
 pub(crate) struct Place {
-    pub(crate) volume: u128,
+    pub(crate) salt: u128,
     pub(crate) offset: u64,
 }
 
 impl Place {
     pub(crate) fn crc(self, parts: &[&[u8]]) -> u32 {
         let mut digest = Digest::new(CrcAlgorithm::Crc32Iscsi);
-        digest.update(&self.volume.to_le_bytes());
+        digest.update(&self.salt.to_le_bytes());
         digest.update(&self.offset.to_le_bytes());
         parts.iter().for_each(|part| digest.update(part));
         u32::try_from(digest.finalize()).expect("a 32-bit checksum")

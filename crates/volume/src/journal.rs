@@ -27,7 +27,7 @@ pub struct Batch {
     pub number: u64,
     /// What the owner wrote.
     pub records: Vec<u8>,
-    /// If not, nobody was told that it committed, and data that it points to may not have been written.
+    /// If not, data that it points to may not have been written.
     pub known_flushed: bool,
 }
 
@@ -90,8 +90,9 @@ impl Journal {
             .filter_map(|at| numbered(BATCH_MAGIC, superblock, ring.start + at as u64, &bytes[at..]))
             .filter(|(number, _)| *number >= first)
             .collect();
-        let mark = disk.read_at(JOURNAL_MARK, BLOCK).await.map_err(device_error)?;
-        let marked = numbered(MARK_MAGIC, superblock, JOURNAL_MARK, &mark).map_or(0, |(number, _)| number);
+        let mark = disk.read_at(JOURNAL_MARK, BLOCK).await.ok();
+        let marked =
+            mark.and_then(|mark| Some(numbered(MARK_MAGIC, superblock, JOURNAL_MARK, &mark)?.0)).unwrap_or(0);
 
         let next_batch = (first..).find(|number| !found.contains_key(number)).expect("the ring is finite");
         if marked >= next_batch || found.range(next_batch..).next().is_some() {

@@ -33,6 +33,8 @@ pub struct Label {
     pub target: Target,
     /// This device's own random identity.
     pub volume: u128,
+    /// Random, and never sent anywhere. Checksums cover it, so a client cannot make bytes that pass for a frame.
+    pub salt: u128,
 }
 
 /// The regions of a device, in bytes.
@@ -101,12 +103,12 @@ impl Geometry {
 impl Superblock {
     /// Reads the first intact copy.
     pub fn read(device: &dyn Device) -> Result<Self, Refusal> {
-        let mut saw_magic = false;
+        let (mut saw_magic, mut unreadable) = (false, Ok(()));
         for offset in COPIES.into_iter().filter(|offset| *offset < device.size()) {
             let mut block = IoBuf::zeroed(BLOCK);
-            device.read_at(&mut block, offset)?;
+            unreadable = device.read_at(&mut block, offset).and(unreadable);
             saw_magic |= block.starts_with(&MAGIC);
-            let Some((version, payload)) = frame::unseal(MAGIC, Place { volume: 0, offset }, &block) else {
+            let Some((version, payload)) = frame::unseal(MAGIC, Place { salt: 0, offset }, &block) else {
                 continue;
             };
             if version != frame::VERSION {
@@ -121,6 +123,7 @@ impl Superblock {
             }
             return Ok(found);
         }
+        unreadable?;
         Err(match saw_magic {
             true => Refusal::Damaged,
             false if is_blank(device)? => Refusal::Blank,
@@ -129,7 +132,7 @@ impl Superblock {
     }
 
     pub(crate) fn place(&self, offset: u64) -> Place {
-        Place { volume: self.label.volume, offset }
+        Place { salt: self.label.salt, offset }
     }
 }
 
@@ -161,7 +164,7 @@ pub fn format(device: &Arc<dyn Device>, label: Label) -> Result<Superblock> {
     Index::create(device.clone(), &superblock)?;
     // Last, so that a device with a superblock is always complete.
     for offset in COPIES {
-        let block = frame::seal(MAGIC, Place { volume: 0, offset }, &encode(&superblock));
+        let block = frame::seal(MAGIC, Place { salt: 0, offset }, &encode(&superblock));
         device.write_at(&block, offset).map_err(device_error)?;
     }
     device.flush().map_err(device_error)?;

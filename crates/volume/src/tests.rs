@@ -16,7 +16,8 @@ fn simulate(seed: u64, test: impl AsyncFnOnce(Env, FakeDisk, Superblock)) {
     runtime.unwrap().block_on(async {
         let env = Env::simulated(seed);
         let disk = FakeDisk::new(&env, MIN_SIZE);
-        let label = Label { cluster: 1, name: "test".into(), target: Target::Mgt, volume: env.random() };
+        let label =
+            Label { cluster: 1, name: "test".into(), target: Target::Mgt, volume: 1, salt: env.random() };
         let superblock = format(&disk.attach(), label).unwrap();
         test(env, disk, superblock).await;
     });
@@ -191,7 +192,7 @@ fn a_device_that_is_not_ours_or_is_newer_is_named() {
         other.write_at(&IoBuf::padded(b"theirs"), MIN_SIZE - BLOCK as u64).unwrap();
         assert!(matches!(refusal(&*other), Refusal::Foreign));
         other
-            .write_at(&frame::seal_version(superblock::MAGIC, 2, Place { volume: 0, offset: 0 }, b"new"), 0)
+            .write_at(&frame::seal_version(superblock::MAGIC, 2, Place { salt: 0, offset: 0 }, b"new"), 0)
             .unwrap();
         assert!(matches!(refusal(&*other), Refusal::Version(2)));
         superblock::COPIES.into_iter().for_each(|offset| disk.flip_bit(offset + 30, 0));

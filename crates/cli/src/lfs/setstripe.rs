@@ -83,6 +83,7 @@ fn apply(path: &Path, spec: &StripeSpec, mode: u16, delete: bool) -> Result<()> 
         return Ok(control::set_default(path, spec)?);
     }
     ensure!(!delete, "-d needs a directory");
+    ensure!(!path.as_os_str().as_encoded_bytes().ends_with(b"/"), "there is no such directory");
     let directory = path.with_file_name(".");
     validate(&directory)?;
     match control::create(&directory, path.file_name().context("it is not a file's name")?, mode, spec) {

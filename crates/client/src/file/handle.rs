@@ -86,7 +86,7 @@ impl File {
             let shared = session.file(opened.attr.fid);
             let mut handles = shared.handles.lock().await;
             // Meanwhile another task may have found the file by its name, opened it and closed it.
-            let overtaken = opened.serial < session.state.lock().closed_serial;
+            let overtaken = opened.serial <= session.state.lock().closed_serial;
             let attr = match if overtaken { None } else { shared.install(opened, Some(0)).await } {
                 Some(attr) => attr,
                 // The new file's mode does not bind its creator, as long as the MDS has it open.
@@ -186,14 +186,26 @@ impl File {
         self.report_failure()
     }
 
+    /// As [`File::sync`], but a lost write is reported again by the next call. For a gateway's
+    /// `close(2)`, which may be a child process's, and ignored.
+    pub async fn flush(&self) -> Result<()> {
+        self.shared.write_back().await;
+        self.shared
+            .failure_since(self.failures_seen.load(Ordering::Relaxed))
+            .map_or(Ok(()), |(_, error)| Err(error))
+    }
+
     /// Syncs the file if it is open for writing, and closes it.
     pub async fn close(mut self) -> Result<()> {
         let synced = if self.is_writable() { self.sync().await } else { Ok(()) };
         self.released = true;
         let (shared, access) = (self.shared.clone(), self.access);
-        to_the_end(shared.session.base.env.clone(), async move { Ok(shared.release(access).await) })
-            .await
-            .and(synced)
+        to_the_end(shared.session.base.env.clone(), async move {
+            shared.release(access).await;
+            Ok(())
+        })
+        .await
+        .and(synced)
     }
 }
 

@@ -51,13 +51,22 @@ impl Service {
         let untouched =
             matches!(right, Right::Creator) && before.is_none() && inode.mark() == Mark::Creator(session);
         // Counted as open before the first wait, so that the reaper leaves the file alone.
-        let opener = before.unwrap_or(Opener { access: Access::Read, lease: Lease::None });
+        let opener = before.unwrap_or(Opener::NEW);
         self.leases.borrow_mut().set(
             fid,
             session,
-            Some(Opener { access: opener.access.max(intent.access()), ..opener }),
+            Some(Opener {
+                access: opener.access.max(intent.access()),
+                opened_by: opener.opened_by.max(id.number),
+                ..opener
+            }),
         );
-        let granted = self.grant(&locked, session, intent, untouched).await;
+        // The session's other open may be closing, so a create's answer only tells it to ask again.
+        let void = matches!(right, Right::Creator) && before.is_some();
+        let granted = self
+            .grant(&locked, session, intent, untouched)
+            .await
+            .map(|opened| if void { Opened { serial: 0, ..opened } } else { opened });
         granted
             .inspect_err(|_| self.leases.borrow_mut().close(fid, session, before.map(|before| before.access)))
     }
@@ -124,17 +133,16 @@ impl Service {
     ) -> Result<()> {
         let locked = self.locks.lock(fid).await;
         self.check_order(id)?;
-        let exclusive = self
-            .leases
-            .borrow()
-            .opener(fid, id.session)
-            .is_some_and(|opener| opener.lease == Lease::Exclusive);
+        let opener = self.leases.borrow().opener(fid, id.session).unwrap_or(Opener::NEW);
+        if id.number < opener.opened_by {
+            return Ok(());
+        }
         self.leases.borrow_mut().close(fid, id.session, keep);
         if self.tables().inode(fid)?.attr.nlink == 0 {
             self.wake_reaper.notify_one();
             return Ok(());
         }
-        self.settle(&locked, written.filter(|_| exclusive)).await
+        self.settle(&locked, written.filter(|_| opener.lease == Lease::Exclusive)).await
     }
 
     /// Clears the mark if nobody can write. `known` saves asking the objects.

@@ -10,6 +10,13 @@ use sheen_proto::{Fid, SessionId};
 pub(super) struct Opener {
     pub(super) access: Access,
     pub(super) lease: Lease,
+    /// The number of the latest request that opened it. A close with a lower one is a late copy.
+    pub(super) opened_by: u64,
+}
+
+impl Opener {
+    /// An opener that has been given nothing yet.
+    pub(super) const NEW: Self = Self { access: Access::Read, lease: Lease::None, opened_by: 0 };
 }
 
 #[derive(Default)]
@@ -69,7 +76,7 @@ impl Leases {
     /// Lowers `session`'s access to `keep`, and its lease to what a reader may hold.
     pub(super) fn close(&mut self, fid: Fid, session: SessionId, keep: Option<Access>) {
         let kept = self.opener(fid, session).zip(keep).map(|(opener, keep)| match keep {
-            Access::Read => Opener { access: keep, lease: opener.lease.for_reading() },
+            Access::Read => Opener { access: keep, lease: opener.lease.for_reading(), ..opener },
             Access::Write => opener,
         });
         self.set(fid, session, kept);
@@ -114,9 +121,7 @@ mod tests {
                 1..5 => leases.close(fid, session, None),
                 choice => {
                     let intent = [Intent::Read, Intent::Write, Intent::Append][usize::from(choice - 5)];
-                    let before = leases
-                        .opener(fid, session)
-                        .unwrap_or(Opener { access: Access::Read, lease: Lease::None });
+                    let before = leases.opener(fid, session).unwrap_or(Opener::NEW);
                     leases.set(
                         fid,
                         session,

@@ -1,7 +1,7 @@
 //! Requests about the namespace: queries, which commit nothing, and changes, which the MDT applies.
 
 use sheen_proto::capability::Access;
-use sheen_proto::inode::{Attr, Credentials, DirEntry, MAX_NAME};
+use sheen_proto::inode::{Attr, Credentials, Listing, MAX_NAME};
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::{Change, Intent, Lease, MAY_EXECUTE, MAY_READ, Name, Node, Opened, Striping};
 use sheen_proto::{Error, Fid, RequestId, Result};
@@ -9,7 +9,7 @@ use sheen_proto::{Error, Fid, RequestId, Result};
 use super::Service;
 use super::files::Right;
 use crate::mdt::tables::{Body, Mark};
-use crate::mdt::{Command, Prepared, permission};
+use crate::mdt::{self, Command, Prepared, permission};
 
 /// Entries in one answer to a listing.
 const LISTING_PAGE: usize = 1024;
@@ -39,11 +39,12 @@ impl Service {
         self.attr(fid).await
     }
 
-    pub(super) fn read_dir(&self, who: &Credentials, fid: Fid, cursor: u64) -> Result<Vec<DirEntry>> {
-        let mut directory = self.tables().inode(fid)?;
-        directory.directory()?;
+    pub(super) fn read_dir(&self, who: &Credentials, fid: Fid, cursor: u64) -> Result<Listing> {
+        let (mut directory, mut listing) = (self.tables().inode(fid)?, Listing::default());
+        listing.newest = directory.directory()?.last_cursor;
         permission::check(who, &directory.attr, MAY_READ)?;
-        self.tables().listing(fid, cursor, LISTING_PAGE)
+        listing.entries = self.tables().listing(fid, cursor, LISTING_PAGE)?;
+        Ok(listing)
     }
 
     pub(super) fn read_link(&self, fid: Fid) -> Result<Vec<u8>> {
@@ -84,12 +85,9 @@ impl Service {
             Change::SetDefault { stripe, .. } => self.validate(stripe).await?,
             _ => {}
         }
-        let (adds, links) = (
-            !matches!(change, Change::Unlink(_) | Change::RemoveDir(_)),
-            matches!(change, Change::Link { .. }),
-        );
+        let links = matches!(change, Change::Link { .. });
         let removes = matches!(change, Change::Unlink(_) | Change::Rename { .. });
-        prepared.has_room = adds && self.group.has_room().await;
+
         let attr = self.commit(id, who, change, prepared).await?;
         if removes {
             self.wake_reaper.notify_one();
@@ -105,9 +103,8 @@ impl Service {
         (at, mode, spec): (Name, u16, StripeSpec),
         intent: Intent,
     ) -> Result<Opened> {
-        let (placement, has_room) = (Some(self.place(&at, &spec).await?), self.group.has_room().await);
-        let prepared =
-            Prepared { has_room, placement, open_for_write: intent != Intent::Read, written: None };
+        let placement = Some(self.place(&at, &spec).await?);
+        let prepared = Prepared { placement, open_for_write: intent != Intent::Read, ..Prepared::default() };
         let attr = self.commit(id, who, Change::Make { at, mode, node: Node::File(spec) }, prepared).await?;
         self.open(id, attr.fid, intent, Right::Creator).await
     }
@@ -117,8 +114,10 @@ impl Service {
         id: RequestId,
         who: &Credentials,
         change: Change,
-        prepared: Prepared,
+        mut prepared: Prepared,
     ) -> Result<Attr> {
+        let adds = !matches!(change, Change::Unlink(_) | Change::RemoveDir(_) | Change::SetAttr { .. });
+        prepared.has_room = (adds || mdt::is_far_ahead(id)) && self.group.has_room().await;
         self.group
             .propose::<Result<Attr>>(&Command::Change {
                 id,

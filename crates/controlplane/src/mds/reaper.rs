@@ -2,14 +2,14 @@
 //! files, and truncates that a crash or an error interrupted. It is retried until it is done.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use sheen_lnet::Lane;
-use sheen_proto::{Fid, OstIndex, Result, Target, capability, oss};
+use sheen_proto::{Error, Fid, OstIndex, Result, Target, Timestamp, capability, oss};
 use tokio::time::{sleep, timeout};
 
 use super::Service;
@@ -25,11 +25,17 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const GATHER: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_secs(1);
 
+/// Files for which an OST had no room for a tombstone, and when their last capability expires.
+/// After that they need none.
+type Refused = RefCell<BTreeMap<Fid, Timestamp>>;
+
 impl Service {
     pub(super) async fn reap(self: Rc<Self>) {
         self.after_grace().await;
+        let refused = Refused::default();
         loop {
-            let outcome = async { Result::<_>::Ok(self.reap_orphans().await? & self.resume_truncates()?) };
+            let outcome =
+                async { Result::<_>::Ok(self.reap_orphans(&refused).await? & self.resume_truncates()?) };
             if outcome.await.inspect_err(|error| tracing::warn!("cannot free deleted files: {error}"))
                 == Ok(true)
             {
@@ -52,40 +58,53 @@ impl Service {
     }
 
     /// Returns whether every orphan that is closed is gone.
-    async fn reap_orphans(&self) -> Result<bool> {
-        let (mut after, absent) = (None, RefCell::new(BTreeSet::new()));
+    async fn reap_orphans(&self, refused: &Refused) -> Result<bool> {
+        let (mut after, absent, mut all_gone) = (None, RefCell::new(BTreeSet::new()), true);
         while let page = self.tables().fids(ORPHANS, after, PAGE)?
             && !page.is_empty()
         {
             after = page.last().copied();
             // Nobody can open an orphan that nobody has open, so this stays true.
             let closed: Vec<_> = page.into_iter().filter(|fid| !self.leases.borrow().is_open(*fid)).collect();
-            let outcomes = stream::iter(closed).map(|fid| self.destroy(fid, &absent)).buffered(AT_ONCE);
+            let outcomes =
+                stream::iter(&closed).map(|fid| self.destroy(*fid, &absent, refused)).buffered(AT_ONCE);
             let gone = outcomes
                 .collect::<Vec<_>>()
                 .await
                 .into_iter()
                 .filter_map(Result::transpose)
                 .collect::<Result<Vec<_>>>()?;
+            all_gone &= gone.len() == closed.len();
             if !gone.is_empty() {
                 self.group.propose::<()>(&Command::Reap(gone)).await?;
             }
         }
-        Ok(absent.take().is_empty())
+        Ok(all_gone)
     }
 
     /// Returns `fid` if all of its objects are gone.
-    async fn destroy(&self, fid: Fid, absent: &RefCell<BTreeSet<OstIndex>>) -> Result<Option<Fid>> {
+    async fn destroy(
+        &self,
+        fid: Fid,
+        absent: &RefCell<BTreeSet<OstIndex>>,
+        refused: &Refused,
+    ) -> Result<Option<Fid>> {
         let mut inode = self.tables().inode(fid)?;
-        let (file, until) = (&*inode.file()?, self.node.now().plus(capability::LIFETIME));
+        let file = &*inode.file()?;
+        let until =
+            refused.borrow_mut().remove(&fid).unwrap_or_else(|| self.node.now().plus(capability::LIFETIME));
         let destroy = async |stripe| {
             let (ost, object) = file.layout.object(stripe);
+            if absent.borrow().contains(&ost) {
+                return false;
+            }
             let request = oss::Request::Destroy { object, until };
-            let call = self.node.cluster.call::<()>(Target::Ost(ost), Lane::Bulk, &request);
-            let skip = absent.borrow().contains(&ost);
-            let done = !skip && matches!(timeout(PATIENCE, call).await, Ok(Ok(())));
-            absent.borrow_mut().extend((!done).then_some(ost));
-            done
+            match timeout(PATIENCE, self.node.cluster.call(Target::Ost(ost), Lane::Bulk, &request)).await {
+                Ok(Ok(())) => return true,
+                Ok(Err(Error::NoSpace)) => drop(refused.borrow_mut().insert(fid, until)),
+                _ => drop(absent.borrow_mut().insert(ost)),
+            }
+            false
         };
         let stripes = 0..if file.has_objects { file.layout.stripe_count() } else { 0 };
         Ok(join_all(stripes.map(destroy)).await.into_iter().all(|done| done).then_some(fid))

@@ -193,7 +193,7 @@ impl Service {
             if incarnation == self.incarnation && session.phase == Phase::Reclaiming {
                 session.lease_ends = Instant::now() + LEASE_TIME;
                 for &Claim { fid, access, lease } in claims {
-                    self.leases.borrow_mut().set(fid, id, Some(Opener { access, lease }));
+                    self.leases.borrow_mut().set(fid, id, Some(Opener { access, lease, ..Opener::NEW }));
                 }
                 session.phase = if last { Phase::Live } else { Phase::Reclaiming };
             }
@@ -206,6 +206,10 @@ impl Service {
         if self.with_session(id, |session| session.phase = Phase::Leaving).is_err() {
             return Ok(());
         }
+        self.see_off(id).await
+    }
+
+    async fn see_off(self: &Rc<Self>, id: SessionId) -> Result<()> {
         // Durable first, or after a restart the session could reclaim what others were given.
         self.group.propose::<()>(&Command::Evict(id)).await?;
         self.fence(id);
@@ -271,8 +275,10 @@ impl Service {
                 if session.phase != Phase::Leaving && now > deadline {
                     tracing::warn!("evicting client {id}, which has not renewed its lease");
                     self.counters.evictions.update(|count| count + 1);
+                    // Now, before a poll that is already queued can renew the lease.
+                    session.phase = Phase::Leaving;
                     let service = self.clone();
-                    self.node.env.spawn_local(async move { drop(service.evict(id).await) });
+                    self.node.env.spawn_local(async move { drop(service.see_off(id).await) });
                 }
             }
         }

@@ -88,7 +88,7 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
         }
         Command::Change { id, who, change, prepared, now } => {
             let call = Call { tables, session: id.session, who: &who, prepared: &prepared, now };
-            return Ok(encode(&once(rows, id, || call.change(change))?));
+            return Ok(encode(&once(rows, id, &prepared, || call.change(change))?));
         }
         Command::Connect { session, owner } => {
             if rows.get::<SessionRow>(&session_key(session))?.is_none() {
@@ -142,8 +142,18 @@ fn start(tables: Tables<'_>, index: MdtIndex, root_owner: (u32, u32), now: Times
     })
 }
 
+/// Whether the session has so many answers remembered that a full MDT can take no further one.
+pub(crate) fn is_far_ahead(id: RequestId) -> bool {
+    id.number.saturating_sub(id.floor) > 4096
+}
+
 /// Runs `change` unless request `id` has been answered, and remembers the answer, a refusal too.
-fn once(rows: &Rows, id: RequestId, change: impl FnOnce() -> Result<Attr>) -> Result<Result<Attr>> {
+fn once(
+    rows: &Rows,
+    id: RequestId,
+    prepared: &Prepared,
+    change: impl FnOnce() -> Result<Attr>,
+) -> Result<Result<Attr>> {
     let (session_key, answer_key) =
         (Key::new(SESSIONS).u128(id.session.0), Key::new(ANSWERS).u128(id.session.0).u64(id.number));
     let session =
@@ -153,6 +163,9 @@ fn once(rows: &Rows, id: RequestId, change: impl FnOnce() -> Result<Attr>) -> Re
     }
     if let Some(answer) = rows.get(&answer_key)? {
         return Ok(answer);
+    }
+    if is_far_ahead(id) && !prepared.has_room {
+        return Err(Error::NoSpace);
     }
     let answer = rows.atomically(change);
     if let Err(fault @ Error::Io(_)) = answer {

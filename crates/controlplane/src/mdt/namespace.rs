@@ -81,7 +81,7 @@ impl Call<'_> {
             _ => return Err(Error::invalid("an unknown kind of file")),
         };
         self.tables.put_inode(&inode);
-        self.tables.add_entry(at, &inode.attr, self.now)?;
+        self.tables.add_entry(at, &inode.attr, None, self.now)?;
         Ok(inode.attr)
     }
 
@@ -105,7 +105,7 @@ impl Call<'_> {
         };
         inode.attr.ctime = self.now;
         self.tables.put_inode(&inode);
-        self.tables.add_entry(at, &inode.attr, self.now)?;
+        self.tables.add_entry(at, &inode.attr, None, self.now)?;
         Ok(inode.attr)
     }
 
@@ -144,19 +144,23 @@ impl Call<'_> {
         check_remove(self.who, &source_parent.attr, &moved.attr)?;
         check(self.who, &target_parent.attr, MAY_WRITE)?;
         self.check_move(&moved.attr, from, to)?;
-        self.tables.remove_entry(from, &moved.attr, self.now)?;
-        match existing {
+        let cursor = |at| self.tables.entry(at).map(|entry| entry.map(|entry| entry.cursor));
+        let (source_cursor, target_cursor) = (cursor(from)?, cursor(to)?);
+        // The target first, while a directory that holds only the source is still not empty.
+        let returning = match existing {
             Some(other) if mode == RenameMode::Exchange => {
                 check_remove(self.who, &target_parent.attr, &other.attr)?;
                 self.check_move(&other.attr, to, from)?;
                 self.tables.remove_entry(to, &other.attr, self.now)?;
-                self.arrive(other.attr.fid, from)?;
+                Some(other.attr.fid)
             }
-            Some(_) => drop(self.remove(to, moved.attr.kind)?),
+            Some(_) => self.remove(to, moved.attr.kind).map(|_| None)?,
             None if to.name.len() > from.name.len() && !self.prepared.has_room => return Err(Error::NoSpace),
-            None => {}
-        }
-        self.arrive(moved.attr.fid, to)
+            None => None,
+        };
+        self.tables.remove_entry(from, &moved.attr, self.now)?;
+        returning.map(|other| self.arrive(other, from, source_cursor)).transpose()?;
+        self.arrive(moved.attr.fid, to, target_cursor)
     }
 
     /// A directory that changes its parent must be writable, and must not end up inside itself.
@@ -174,14 +178,14 @@ impl Call<'_> {
         check(self.who, moved, MAY_WRITE)
     }
 
-    fn arrive(&self, fid: Fid, at: &Name) -> Result<Attr> {
+    fn arrive(&self, fid: Fid, at: &Name, cursor: Option<u64>) -> Result<Attr> {
         let mut inode = self.tables.inode(fid)?;
         if let Body::Directory(directory) = &mut inode.body {
             directory.parent = at.parent;
         }
         inode.attr.ctime = self.now;
         self.tables.put_inode(&inode);
-        self.tables.add_entry(at, &inode.attr, self.now)?;
+        self.tables.add_entry(at, &inode.attr, cursor, self.now)?;
         Ok(inode.attr)
     }
 }

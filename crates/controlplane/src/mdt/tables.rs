@@ -79,13 +79,13 @@ pub(crate) enum Mark {
 pub(crate) struct Directory {
     pub(crate) parent: Fid,
     pub(crate) default: StripeSpec,
-    pub(super) last_cursor: u64,
+    pub(crate) last_cursor: u64,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Entry {
     pub(crate) fid: Fid,
-    cursor: u64,
+    pub(super) cursor: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -182,12 +182,19 @@ impl Tables<'_> {
         rows.into_iter().map(entry).collect()
     }
 
-    /// Changes the directory's inode, which so must be read again afterwards.
-    pub(super) fn add_entry(self, at: &Name, child: &Attr, now: Timestamp) -> Result<()> {
+    /// Changes the directory's inode, which so must be read again afterwards. A name that is
+    /// replaced passes its `cursor` on, so that a listing in progress sees it exactly once.
+    pub(super) fn add_entry(
+        self,
+        at: &Name,
+        child: &Attr,
+        cursor: Option<u64>,
+        now: Timestamp,
+    ) -> Result<()> {
         let mut parent = self.inode(at.parent)?;
         let directory = parent.directory()?;
         directory.last_cursor += 1;
-        let cursor = directory.last_cursor;
+        let cursor = cursor.unwrap_or(directory.last_cursor);
         self.0.put(name_key(at), &Entry { fid: child.fid, cursor });
         self.0.put(Key::new(LISTING).fid(at.parent).u64(cursor), &(&at.name, child.fid, child.kind));
         self.0.put(link_key(child.fid, at), &());

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use sheen_hw::IoBuf;
 use sheen_proto::cell::{CELL, cells};
-use sheen_proto::{Error, Fid, Result, SessionId, capability};
+use sheen_proto::{Error, Fid, Result, SessionId, Timestamp, capability};
 use sheen_volume::{Key, Order};
 use tokio::time::{Instant, sleep};
 
@@ -109,7 +109,12 @@ impl Store {
         let (before, stretches) = (chunk.row().gain(), chunk.row().untidy().collect::<Vec<_>>());
         for (bytes, _) in stretches {
             let (old, count) = (chunk.row().within(&bytes), cells(&bytes).len());
-            let (buffer, checksums) = self.gather(&bytes, &old, IoBuf::zeroed(count * CELL)).await?;
+            let (buffer, checksums) = self.gather(&bytes, &old, IoBuf::zeroed(count * CELL)).await.map_err(
+                |error| match error {
+                    Error::Io(cause) => Error::Corrupt(format!("in chunk {number}: {cause}")),
+                    other => other,
+                },
+            )?;
             if !checksums.verify(bytes.start, &buffer[bytes.start % CELL..][..bytes.len()]) {
                 self.counters.checksum_errors.update(|count| count + 1);
                 return Err(Error::Corrupt(format!("in chunk {number}")));
@@ -127,9 +132,13 @@ impl Store {
         Ok(chunk.row().gain() < before)
     }
 
-    /// Forgets tombstones that every capability, and any write that one let in, has outlived.
+    /// A tombstone that ends before this has outlived every capability, and any write that one let in.
+    pub(super) fn tombstone_cutoff(&self) -> Timestamp {
+        self.backing.env.wall_clock().saturating_sub(capability::LIFETIME).into()
+    }
+
     async fn forget_tombstones(&self) -> Result<()> {
-        let cutoff = self.backing.env.wall_clock().saturating_sub(capability::LIFETIME).into();
+        let cutoff = self.tombstone_cutoff();
         let mut expired = Key::new(TOMBSTONES)..tombstones_before(cutoff);
         while let rows = self.backing.scan(expired.clone(), Order::Ascending, PASS).await?
             && let Some((last, _)) = rows.last()

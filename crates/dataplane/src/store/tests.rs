@@ -31,7 +31,8 @@ fn simulate(seed: u64, mib: u64, test: impl AsyncFnOnce(Rig)) {
     runtime.unwrap().block_on(async {
         let env = Env::simulated(seed);
         let disk = FakeDisk::new(&env, mib << 20);
-        let label = Label { cluster: 1, name: "test".into(), target: Target::Ost(OstIndex(0)), volume: 2 };
+        let label =
+            Label { cluster: 1, name: "test".into(), target: Target::Ost(OstIndex(0)), volume: 2, salt: 3 };
         let superblock = sheen_volume::format(&disk.attach(), label).unwrap();
         let (process, store) = start(&env, &disk, &superblock).await;
         let rig = Rig { env, process, disk, superblock, store, last_number: Cell::new(0) };
@@ -115,7 +116,7 @@ fn power_cuts_keep_every_acknowledged_write_and_tear_none() {
             let lanes: Vec<_> = (0..6).map(|_| RefCell::new((vec![0; LANE], vec![0; LANE]))).collect();
             for _ in 0..6 {
                 rig.disk.cut_power_after(rig.env.below(700));
-                let write = async |(number, lane): (usize, &RefCell<(Vec<u8>, Vec<u8>)>)| loop {
+                let write = async |(number, lane): (usize, &RefCell<(Vec<u8>, _)>)| loop {
                     let start = rig.below(LANE);
                     let data = rig.noise(1 + rig.below(LANE - start) / [1, 300][rig.below(2)]);
                     lane.borrow_mut().1[start..][..data.len()].copy_from_slice(&data);
@@ -305,5 +306,26 @@ fn after_a_failed_flush_the_store_stays_failed() {
             assert!(matches!(rig.write(object(1), 0, b"lost").await, Err(Error::Io(_))));
         }
         assert!(rig.store.health().is_err());
+    });
+}
+
+#[test]
+fn tombstones_of_objects_that_were_never_written_leave_room_for_writers() {
+    simulate(1, 32, async |rig| {
+        let until = rig.store.now().plus(sheen_proto::capability::LIFETIME);
+        let mut next = 0;
+        while join_all((next..next + 500).map(|number| rig.store.destroy(object(number), until)))
+            .await
+            .iter()
+            .all(Result::is_ok)
+        {
+            next += 500;
+        }
+        rig.write(object(next + 500), 0, b"room").await.unwrap();
+        assert_eq!(
+            rig.store.destroy(object(next + 501), Timestamp::default()).await,
+            Ok(()),
+            "it needs no tombstone"
+        );
     });
 }

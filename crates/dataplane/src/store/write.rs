@@ -42,7 +42,12 @@ impl Store {
         }
         let chunk = self.load_chunk(&object, fid, span.chunk).await?;
         if chunk.row().extents().len() > MAX_EXTENTS {
-            self.rewrite(fid, span.chunk).await?;
+            // Whole cells add few extents, and may be what replaces the damage.
+            let whole_cells = (span.bytes.start | span.bytes.end).is_multiple_of(CELL);
+            match self.rewrite(fid, span.chunk).await {
+                Err(Error::Corrupt(_)) if whole_cells => {}
+                outcome => drop(outcome?),
+            }
         }
         let runs = self.admit(origin.id.session, cells(&span.bytes).len() as u64).await?;
         let extents = Extent::of_write(&span.bytes, checksums, &runs, epoch);
@@ -96,15 +101,6 @@ impl Store {
         Ok(blocks * CELL as u64)
     }
 
-    /// Cutting an object that is not here frees nothing and adds a row, so it waits for room in the index.
-    fn check_room_for(&self, object: &Held<Object>) -> Result<()> {
-        if *object.row() == Object::default() && self.index_room() == 0 {
-            Err(Error::NoSpace)
-        } else {
-            Ok(())
-        }
-    }
-
     /// Sets the size, once for each generation.
     pub(crate) async fn truncate(
         &self,
@@ -117,7 +113,9 @@ impl Store {
         let _exclusive = object.lock.write().await;
         let due = generation > object.row().generation && object.row().destroyed_until.is_none();
         if due {
-            self.check_room_for(&object)?;
+            if *object.row() == Object::default() && self.index_room() == 0 {
+                return Err(Error::NoSpace);
+            }
             self.cut(&object, fid, size, Some((parent, generation))).await?;
         }
         self.check_healthy().map(|()| object.row().stat)
@@ -126,7 +124,11 @@ impl Store {
     pub(crate) async fn destroy(&self, fid: Fid, until: Timestamp) -> Result<()> {
         let object = self.objects.load(object_key(fid)).await?;
         let _exclusive = object.lock.write().await;
-        self.check_room_for(&object)?;
+        // The tombstone of an object that is not here frees nothing, so it must not crowd out writers.
+        let absent = *object.row() == Object::default();
+        if absent && self.index_room() < self.backing.index.limit_bytes() / 2 {
+            return if until < self.tombstone_cutoff() { Ok(()) } else { Err(Error::NoSpace) };
+        }
         self.commit(self.load(Record::Destroy { object: fid, until }).await?).await?;
         let has_data = object.row().stat.size > 0;
         if has_data { self.cut(&object, fid, 0, None).await } else { Ok(()) }

@@ -17,7 +17,8 @@ use sheen_client::{
     Targets,
 };
 
-const PREFIX: &str = "sheen.1.";
+/// Under `system.` the kernel checks no permission, for which it would need the MDS to be up.
+const PREFIX: &str = "system.sheen.1.";
 /// The kernel's limit on a value.
 const MAX_VALUE: usize = 64 << 10;
 

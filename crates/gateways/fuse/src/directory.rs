@@ -16,8 +16,16 @@ pub(crate) struct OpenDirectory {
     namespace: Namespace,
     fid: Fid,
     parent: Fid,
-    /// The entries after some cursor.
-    page: Mutex<(u64, Vec<DirEntry>)>,
+    page: Mutex<Page>,
+}
+
+#[derive(Default)]
+struct Page {
+    /// The entries come after this cursor.
+    start: u64,
+    entries: Vec<DirEntry>,
+    /// Names added since the listing began have higher cursors, and are left out so that it ends.
+    newest: Option<u64>,
 }
 
 impl OpenDirectory {
@@ -29,10 +37,19 @@ impl OpenDirectory {
     }
 
     pub(crate) async fn list(&self, offset: u64, reply: &mut ReplyDirectory) -> Result<()> {
-        let (cursor, (start, entries)) = (offset.saturating_sub(DOTS), &mut *self.page.lock().await);
+        let (cursor, Page { start, entries, newest }) =
+            (offset.saturating_sub(DOTS), &mut *self.page.lock().await);
         // After a rewind the directory must be seen as it is now.
-        if offset == 0 || cursor < *start || entries.last().is_none_or(|last| last.cursor <= cursor) {
-            (*start, *entries) = (cursor, self.namespace.read_dir(self.fid, cursor).await?);
+        if offset == 0 {
+            *newest = None;
+        } else if newest.is_some_and(|newest| cursor >= newest) && offset >= DOTS {
+            return Ok(());
+        }
+        if newest.is_none() || cursor < *start || entries.last().is_none_or(|last| last.cursor <= cursor) {
+            let listing = self.namespace.read_dir(self.fid, cursor).await?;
+            let newest = *newest.get_or_insert(listing.newest);
+            (*start, *entries) = (cursor, listing.entries);
+            entries.retain(|entry| entry.cursor <= newest);
         }
         let dots =
             [(1, self.fid, FileType::Directory, &b"."[..]), (2, self.parent, FileType::Directory, b"..")];

@@ -69,9 +69,9 @@ impl Gateway {
 
 impl Filesystem for Gateway {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        // Not `FUSE_ASYNC_DIO`: the pieces of one append would then arrive in any order.
         let wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
             | InitFlags::FUSE_PARALLEL_DIROPS
-            | InitFlags::FUSE_ASYNC_DIO
             | InitFlags::FUSE_AUTO_INVAL_DATA
             | InitFlags::FUSE_CACHE_SYMLINKS
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
@@ -123,7 +123,10 @@ impl Filesystem for Gateway {
         answer!(
             self,
             reply,
-            namespace.set_attr(fid(inode), set, open.as_ref().map(|open| &open.file)).await,
+            match &open {
+                Some(open) => open.set_attr(&namespace, set).await,
+                None => namespace.set_attr(fid(inode), set, None).await,
+            },
             |attr| {
                 files.mode_changed(&attr);
                 reply.attr(UNCACHED, &file_attr(&attr));
@@ -300,7 +303,8 @@ impl Filesystem for Gateway {
         };
         let (flags, mapped) = (convert::flags(flags.0), how.contains(WriteFlags::FUSE_WRITE_CACHE));
         let write = Write {
-            offset: Some(offset).filter(|_| mapped || !flags.contains(OFlags::APPEND)),
+            offset,
+            append: !mapped && flags.contains(OFlags::APPEND),
             // A mapping may outlive its descriptor, and then no close is left to report an error.
             durable: mapped || flags.intersects(OFlags::SYNC | OFlags::DSYNC),
             unprivileged: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
@@ -314,7 +318,7 @@ impl Filesystem for Gateway {
     /// Every `close(2)` comes here, and it is the last chance to report a failed write.
     fn flush(&self, _: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
         match self.files.get(handle) {
-            Ok(open) if open.writable => answer!(self, reply, open.file.sync().await, |()| reply.ok()),
+            Ok(open) if open.writable => answer!(self, reply, open.file.flush().await, |()| reply.ok()),
             _ => reply.ok(),
         }
     }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use fuser::{FileHandle, FopenFlags, Request};
 use futures_util::FutureExt;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use rustix::fs::OFlags;
 use sheen_client::{Attr, Client, Error, File, Namespace, Result, SetAttr};
 use slab::Slab;
@@ -13,6 +13,7 @@ use tokio::runtime::Handle;
 
 use crate::convert::credentials;
 use crate::directory::OpenDirectory;
+use crate::rollback::Rollback;
 
 const SETUID_OR_SETGID: u16 = 0o6000;
 
@@ -33,13 +34,15 @@ pub(crate) struct OpenFile {
     privileged: AtomicBool,
     namespace: Namespace,
     pub(crate) writable: bool,
+    rollback: Mutex<Rollback>,
 }
 
 /// A write, apart from its data.
 #[derive(Clone, Copy)]
 pub(crate) struct Write {
-    /// `None` appends: the kernel's idea of the end may be out of date.
-    pub(crate) offset: Option<u64>,
+    pub(crate) offset: u64,
+    /// Ignore the offset: the kernel's idea of the end may be out of date.
+    pub(crate) append: bool,
     pub(crate) durable: bool,
     pub(crate) unprivileged: bool,
 }
@@ -68,7 +71,13 @@ impl Handles<OpenFile> {
     ) -> (FileHandle, FopenFlags) {
         let (privileged, writable) =
             (AtomicBool::new(attr.mode & SETUID_OR_SETGID != 0), flags & OFlags::ACCMODE != OFlags::RDONLY);
-        let handle = self.insert(OpenFile { file, privileged, namespace, writable });
+        let handle = self.insert(OpenFile {
+            file,
+            privileged,
+            namespace,
+            writable,
+            rollback: Mutex::new(Rollback::new(attr.size)),
+        });
         let mode =
             if writable { FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES } else { FopenFlags::FOPEN_NOFLUSH };
         (handle, FopenFlags::FOPEN_DIRECT_IO | mode)
@@ -84,16 +93,34 @@ impl Handles<OpenFile> {
 }
 
 impl OpenFile {
+    pub(crate) async fn set_attr(&self, namespace: &Namespace, set: SetAttr) -> Result<Attr> {
+        let failed = set.size.and_then(|size| self.rollback.lock().undoes(size));
+        if let (Some(failed), Some(size)) = (failed, set.size)
+            && failed.would_cut_more(size, self.file.metadata().await?.size)
+        {
+            return Err(Error::Io("refusing to undo a failed write by cutting off other data".into()));
+        }
+        let attr = namespace.set_attr(self.file.fid(), set, Some(&self.file)).await?;
+        self.rollback.lock().resized(attr.size);
+        Ok(attr)
+    }
+
     async fn write(&self, write: Write, data: &[u8]) -> Result<()> {
+        let outcome = self.store(write, data).await;
+        self.rollback.lock().wrote(write.offset..write.offset.saturating_add(data.len() as u64), &outcome);
+        outcome
+    }
+
+    async fn store(&self, write: Write, data: &[u8]) -> Result<()> {
         if write.unprivileged && self.privileged.load(Ordering::Relaxed) {
             let mut set = SetAttr::default();
             set.drop_privileges = true;
             Box::pin(self.namespace.set_attr(self.file.fid(), set, Some(&self.file))).await?;
             self.privileged.store(false, Ordering::Relaxed);
         }
-        match write.offset {
-            Some(offset) => self.file.write_at(data, offset).await?,
-            None => drop(Box::pin(self.file.append(data)).await?),
+        match write.append {
+            false => self.file.write_at(data, write.offset).await?,
+            true => drop(Box::pin(self.file.append(data)).await?),
         }
         if write.durable { self.file.sync().await } else { Ok(()) }
     }

@@ -9,5 +9,6 @@ mod directory;
 mod filesystem;
 mod gateway;
 mod mount;
+mod rollback;
 
 pub use mount::{Mount, check_host, clear_stale, mount_points};

@@ -105,9 +105,12 @@ impl Mount {
         let mut config = Config::default();
         config.mount_options = vec![
             MountOption::FSName(client.targets().await.name),
-            MountOption::Subtype(SUBTYPE.into()),
+            // `MountOption::Subtype` reaches only the helper, which root does not use.
+            MountOption::CUSTOM(format!("subtype={SUBTYPE}")),
             MountOption::NoAtime,
         ];
+        // The kernel opens pipes and sockets without asking, so it has to check other users itself.
+        config.mount_options.extend(is_root().then_some(MountOption::DefaultPermissions));
         config.acl = if is_root() { SessionACL::All } else { SessionACL::Owner };
         (config.n_threads, config.clone_fd) = (Some(threads), true);
         let session = Session::new(Gateway::new(client, threads), &path, &config)?;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Device;
+use super::flushes::Flushes;
 use crate::{BLOCK, Env};
 
 const SECTOR: usize = 512;
@@ -36,6 +37,7 @@ type Blocks = BTreeMap<u64, Box<[u8; BLOCK]>>;
 struct Attachment {
     disk: FakeDisk,
     boot: u64,
+    flushes: Flushes,
 }
 
 impl FakeDisk {
@@ -55,7 +57,7 @@ impl FakeDisk {
 
     /// A device that works until the next power cut.
     pub fn attach(&self) -> Arc<dyn Device> {
-        Arc::new(Attachment { disk: self.clone(), boot: self.0.lock().boot })
+        Arc::new(Attachment { disk: self.clone(), boot: self.0.lock().boot, flushes: Flushes::default() })
     }
 
     /// Cuts the power. Each unflushed write is kept, dropped or torn, in a random order.
@@ -68,7 +70,7 @@ impl FakeDisk {
         self.0.lock().fuse = Some(operations);
     }
 
-    /// Makes the next flush fail and lose its writes. Later flushes pretend that all is well.
+    /// Makes the next flush fail and lose its writes.
     pub fn fail_next_flush(&self) {
         self.0.lock().fail_next_flush = true;
     }
@@ -177,14 +179,16 @@ impl Device for Attachment {
 
     fn flush(&self) -> io::Result<()> {
         let mut state = self.powered()?;
-        state.burn_fuse()?;
-        state.unflushed.clear();
-        let cache = std::mem::take(&mut state.cache);
-        if std::mem::take(&mut state.fail_next_flush) {
-            return Err(io::Error::other("the flush failed"));
-        }
-        state.durable.extend(cache);
-        Ok(())
+        self.flushes.judge_blocking(|| {
+            state.burn_fuse()?;
+            state.unflushed.clear();
+            let cache = std::mem::take(&mut state.cache);
+            if std::mem::take(&mut state.fail_next_flush) {
+                return Err(io::Error::other("the flush failed"));
+            }
+            state.durable.extend(cache);
+            Ok(())
+        })
     }
 }
 

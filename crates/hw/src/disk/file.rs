@@ -4,13 +4,14 @@ use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+
 use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, FallocateFlags, OFlags, StatxFlags};
 use rustix::io::Errno;
 
 use super::Device;
+use super::flushes::Flushes;
 use crate::BLOCK;
 
 /// The kernel releases a killed owner's lock only when its last write has completed. Waiting for
@@ -41,7 +42,7 @@ pub struct FileDevice {
     pub(super) file: File,
     size: u64,
     sector_size: u32,
-    flush_failed: AtomicBool,
+    pub(super) flushes: Flushes,
 }
 
 impl FileDevice {
@@ -71,7 +72,7 @@ impl FileDevice {
             return Err(OpenError::SectorSize(sector_size));
         }
         let size = file.seek(SeekFrom::End(0))?;
-        Ok(Self { file, size: size - size % BLOCK as u64, sector_size, flush_failed: AtomicBool::new(false) })
+        Ok(Self { file, size: size - size % BLOCK as u64, sector_size, flushes: Flushes::default() })
     }
 
     /// Makes a new file of `size` bytes at `path`, with its space allocated, and opens it.
@@ -87,15 +88,6 @@ impl FileDevice {
             Self::open(path)
         };
         finish().inspect_err(|_| drop(std::fs::remove_file(path)))
-    }
-
-    /// Passes a flush's result on, unless an earlier one failed: the kernel reports a lost write
-    /// only once, so a later success says nothing about it.
-    pub(super) fn judge_flush(&self, result: io::Result<()>) -> io::Result<()> {
-        if self.flush_failed.fetch_or(result.is_err(), Ordering::SeqCst) {
-            return Err(io::Error::other("an earlier flush failed"));
-        }
-        result
     }
 }
 
@@ -132,6 +124,6 @@ impl Device for FileDevice {
     }
 
     fn flush(&self) -> io::Result<()> {
-        self.judge_flush(self.file.sync_data())
+        self.flushes.judge_blocking(|| self.file.sync_data())
     }
 }

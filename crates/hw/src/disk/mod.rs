@@ -6,6 +6,7 @@
 
 mod fake;
 mod file;
+mod flushes;
 mod ring;
 mod threaded;
 

@@ -270,9 +270,11 @@ impl Disk for RingDisk {
 
     fn flush(&self) -> LocalBoxFuture<'_, io::Result<()>> {
         let entry = opcode::Fsync::new(self.file).flags(types::FsyncFlags::DATASYNC).build();
-        Box::pin(async move {
-            self.device.judge_flush(self.perform(Held::Nothing, vec![entry], 0).await.map(drop))
-        })
+        Box::pin(
+            self.device
+                .flushes
+                .judge(async move { self.perform(Held::Nothing, vec![entry], 0).await.map(drop) }),
+        )
     }
 
     fn device(&self) -> Arc<dyn Device> {

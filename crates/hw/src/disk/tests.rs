@@ -68,7 +68,7 @@ fn a_device_has_one_owner_and_a_failed_flush_stays_failed() {
     let device = FileDevice::create(&folder.path().join("disk"), SIZE).unwrap();
     assert!(matches!(FileDevice::open(&folder.path().join("disk")), Err(OpenError::InUse)));
     device.flush().unwrap();
-    device.judge_flush(Err(io::Error::other("lost"))).unwrap_err();
+    device.flushes.judge_blocking(|| Err(io::Error::other("lost"))).unwrap_err();
     device.flush().unwrap_err();
 }
 

@@ -131,9 +131,9 @@ impl Shared {
                 let group: Vec<_> = batch.by_ref().take(count).collect();
                 let parts = group.iter().flat_map(|(frame, data)| [frame.as_bytes(), data]);
                 let mut parts: Vec<_> = parts.map(IoSlice::new).collect();
-                let mut parts = &mut parts[..];
+                let (mut parts, deadline) = (&mut parts[..], tokio::time::Instant::now() + STALL_LIMIT);
                 while !parts.is_empty() {
-                    match tokio::time::timeout(STALL_LIMIT, writer.write_vectored(parts)).await?? {
+                    match tokio::time::timeout_at(deadline, writer.write_vectored(parts)).await?? {
                         0 => return Err(Error::Closed),
                         written => IoSlice::advance_slices(&mut parts, written),
                     }
