@@ -110,13 +110,15 @@ impl Rig {
 #[test]
 fn power_cuts_keep_every_acknowledged_write_and_tear_none() {
     const LANE: usize = 50_000;
+    /// What was acknowledged, and what was attempted.
+    type Lane = RefCell<(Vec<u8>, Vec<u8>)>;
     for seed in 0..40 {
         simulate(seed, 32, async |mut rig| {
             // Each lane has a writer of its own, so at a crash it has at most one write in doubt.
             let lanes: Vec<_> = (0..6).map(|_| RefCell::new((vec![0; LANE], vec![0; LANE]))).collect();
             for _ in 0..6 {
                 rig.disk.cut_power_after(rig.env.below(700));
-                let write = async |(number, lane): (usize, &RefCell<(Vec<u8>, _)>)| loop {
+                let write = async |(number, lane): (usize, &Lane)| loop {
                     let start = rig.below(LANE);
                     let data = rig.noise(1 + rig.below(LANE - start) / [1, 300][rig.below(2)]);
                     lane.borrow_mut().1[start..][..data.len()].copy_from_slice(&data);
