@@ -120,6 +120,37 @@ fn a_lease_is_still_recalled_after_the_mds_restarts() {
 }
 
 #[test]
+fn a_change_of_names_whose_reply_was_lost_is_not_made_twice() {
+    for seed in 0..20 {
+        simulate(seed, async |world| {
+            let client = world.host().await.client;
+            // Made a second time, each of these would fail.
+            let change = async |worker: usize| {
+                let (first, second) = (format!("first{worker}"), format!("second{worker}"));
+                for _ in 0..10 {
+                    client.create_dir(&first).await?;
+                    client.rename(&first, &second).await?;
+                    client.remove_dir(&second).await?;
+                }
+                Ok::<_, Error>(())
+            };
+            client.metadata("/").await.unwrap();
+            let interrupt = async {
+                sleep(Duration::from_millis(world.env.below(20))).await;
+                if seed % 2 == 0 {
+                    world.network.sever(|| true);
+                } else {
+                    world.cut_power(MDS);
+                    world.start(MDS);
+                }
+            };
+            let (outcomes, ()) = tokio::join!(biased; join_all((0..8).map(change)), interrupt);
+            assert!(outcomes.iter().all(Result::is_ok), "seed {seed}: {outcomes:?}");
+        });
+    }
+}
+
+#[test]
 fn a_truncate_and_a_delete_finish_after_the_mds_crashes_in_them() {
     simulate(1, async |world| {
         let (host, data) = (world.host().await, noise(1, 4 << 20));
