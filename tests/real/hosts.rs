@@ -1,11 +1,7 @@
 //! Hosts that lack something, or offer something else. What a test changes, it changes in a mount
 //! namespace of its own.
 
-use super::{Lab, SMALL, available, can_mount};
-
-fn is_root() -> bool {
-    available("root", rustix::process::geteuid().is_root()) && can_mount()
-}
+use super::{Lab, SMALL, available, can_mount, is_root};
 
 /// Runs `script` with a fresh `/tmp` that holds `sheen`, and a `/dev/fuse` of `mode`. `user` runs a
 /// command as an ordinary user with the usual memlock limit.
@@ -126,15 +122,9 @@ fn one_process_serves_every_role_on_block_devices() {
     lab.run("sheen format c/node.toml");
 
     let server = lab.start("sheen serve c/node.toml", "serving");
-    wait_for_targets(&lab, 4);
+    lab.wait_for_targets(4);
     let mount = lab.mount();
     lab.run("head -c 5000001 /dev/urandom > source; cp source m/f; cmp source m/f");
     assert_eq!(lab.status("ost", "/sector_size"), [512, 4096]);
     [mount, server].into_iter().for_each(super::Running::stop);
-}
-
-fn wait_for_targets(lab: &Lab, count: usize) {
-    super::wait_until("every target is up", || {
-        lab.attempt("sheen status c/client.toml").1.matches(" up ").count() == count
-    });
 }

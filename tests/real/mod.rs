@@ -3,7 +3,9 @@
 mod bad_input;
 mod durability;
 mod everyday;
+mod guest;
 mod hosts;
+mod network;
 
 use std::fs::File;
 use std::io::Write;
@@ -34,6 +36,15 @@ fn available(what: &str, present: bool) -> bool {
     present
 }
 
+/// Whether this is the QEMU guest of `tests/guest`, where the host's files are read-only.
+fn in_guest() -> bool {
+    std::env::var_os("SHEEN_GUEST").is_some()
+}
+
+fn is_root() -> bool {
+    available("root", rustix::process::geteuid().is_root()) && can_mount()
+}
+
 fn can_mount() -> bool {
     let host = sheen_fuse::check_host();
     available(&format!("FUSE ({host:?})"), host.is_ok())
@@ -59,7 +70,7 @@ struct Running {
 
 impl Lab {
     fn new() -> Self {
-        Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+        Self(tempfile::tempdir_in(if in_guest() { "/tmp" } else { env!("CARGO_TARGET_TMPDIR") }).unwrap())
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -148,6 +159,21 @@ impl Lab {
     fn mount(&self) -> Running {
         let _ = std::fs::create_dir(self.path("m"));
         self.start("sheen mount c/client.toml m", "is mounted at")
+    }
+
+    fn wait_for_targets(&self, count: usize) {
+        wait_until("every target is up", || {
+            self.attempt("sheen status c/client.toml").1.matches(" up ").count() == count
+        });
+    }
+
+    /// The bulk bytes that the mount at `path` has moved over each rail, in the order of the servers' NIDs.
+    fn rail_bytes<const RAILS: usize>(&self, path: &str) -> [u64; RAILS] {
+        let shown = self.json(&format!("sheen net show --json {path}"));
+        let servers = shown["servers"].as_array().unwrap();
+        std::array::from_fn(|rail| {
+            servers.iter().map(|server| server["paths"][rail]["bulk_bytes"].as_u64().unwrap()).sum()
+        })
     }
 
     fn mounts(&self) -> Vec<PathBuf> {

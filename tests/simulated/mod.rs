@@ -17,7 +17,7 @@ use sheen_dataplane::Oss;
 use sheen_hw::disk::{Disk, FakeDisk, ThreadedDisk};
 use sheen_hw::{Arena, Env};
 use sheen_lnet::driver::{Connected, Driver, Listener, MemoryNetwork};
-use sheen_lnet::{Key, Nid, Role};
+use sheen_lnet::{Key, Networks, Nid, Role};
 use sheen_volume::{Label, MIN_SIZE, Superblock};
 use tokio::runtime::{Builder, RngSeed};
 use tokio::time::{sleep, timeout};
@@ -64,8 +64,8 @@ impl Driver for Uplink {
         self.driver.listen(nid)
     }
 
-    fn copied_bytes(&self) -> u64 {
-        self.driver.copied_bytes()
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        self.driver.counters()
     }
 }
 
@@ -117,8 +117,13 @@ impl World {
         let process = self.env.simulated_process();
         self.servers[server].process.replace(process.clone());
         let identity = Identity { name: "sim".into(), id: 1 };
-        let node =
-            Node::new(process.clone(), self.network.driver(&process), identity, server_key(), vec![nid(0)]);
+        let node = Node::new(
+            process.clone(),
+            self.network.driver(&process),
+            identity,
+            server_key(),
+            (nid(0).into(), Networks::Any),
+        );
         let attach = |(superblock, disk): &(Superblock, FakeDisk)| {
             (superblock.clone(), Rc::new(ThreadedDisk::new(process.clone(), disk.attach())) as Rc<dyn Disk>)
         };
@@ -128,12 +133,14 @@ impl World {
             sleep(Duration::from_millis(1)).await;
             let (never, (superblock, disk)) = (std::future::pending(), disks[0].clone());
             let ended = match superblock.label.target {
-                Target::Mgt => Mgs::bind(node, nid(server)).unwrap().run(superblock, disk, never).await,
+                Target::Mgt => {
+                    Mgs::bind(node, &nid(server).into()).unwrap().run(superblock, disk, never).await
+                }
                 Target::Mdt(_) => {
-                    Mds::bind(node, nid(server), (0, 0)).unwrap().run(superblock, disk, never).await
+                    Mds::bind(node, &nid(server).into(), (0, 0)).unwrap().run(superblock, disk, never).await
                 }
                 Target::Ost(_) => {
-                    Oss::bind(node, nid(server), Arena::new(4 << 20).unwrap())
+                    Oss::bind(node, &nid(server).into(), Arena::new(4 << 20).unwrap())
                         .unwrap()
                         .run(std::mem::take(&mut disks), never)
                         .await
@@ -157,7 +164,7 @@ impl World {
     async fn host(&self) -> Host {
         let process = self.env.simulated_process();
         let link = Arc::new(Uplink { driver: self.network.driver(&process), blocked: Mutex::default() });
-        let config = Config::new(vec![nid(0)], server_key().for_role(Role::Client));
+        let config = Config::new(nid(0).into(), server_key().for_role(Role::Client));
         let client = Client::connect_through(process.clone(), link.clone(), &config, Credentials::default())
             .await
             .unwrap();

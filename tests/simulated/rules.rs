@@ -37,8 +37,14 @@ fn an_oss_refuses_a_client_without_the_mdss_word() {
             Access::Read,
             now,
         );
-        let net = Net::new(world.env.clone(), world.network.driver(&world.env), Role::Client, key);
-        let cluster = Cluster::new(world.env.clone(), net, vec![nid(0)]);
+        let net = Net::new(
+            world.env.clone(),
+            world.network.driver(&world.env),
+            Role::Client,
+            key,
+            sheen_lnet::Networks::Any,
+        );
+        let cluster = Cluster::new(world.env.clone(), net, nid(0).into());
         for (request, refusal) in [
             (oss::Request::Stat { capability, stripe: 0 }, Error::Access),
             (oss::Request::Inspect { object }, Error::NotPermitted),

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use hdrhistogram::Histogram;
 use serde::Serialize;
 use serde_json::json;
 use sheen_client::OpenOptions;
 use tokio::runtime::Handle;
 
+use crate::latency::Latencies;
 use crate::output::{self, say, text};
 use crate::reach::Reach;
 use crate::size::Size;
@@ -21,8 +21,6 @@ use crate::size::Size;
 /// Each request in flight has a thread and a block of memory.
 const MAX_IN_FLIGHT: u64 = 1024;
 const MAX_BUFFER_BYTES: u64 = 4 << 30;
-const PERCENTILES: [(&str, f64); 5] =
-    [("p50", 0.5), ("p95", 0.95), ("p99", 0.99), ("p99.9", 0.999), ("max", 1.0)];
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -134,9 +132,9 @@ struct Pass {
 }
 
 impl Pass {
-    /// Takes requests from the job's counter until there are none left. Returns their latencies in nanoseconds.
-    fn work(self, file: &Scratch, taken: &AtomicU64) -> Result<Histogram<u64>> {
-        let (mut block, mut latencies) = (vec![0; usize::try_from(self.block_size)?], Histogram::new(3)?);
+    /// Takes requests from the job's counter until there are none left.
+    fn work(self, file: &Scratch, taken: &AtomicU64) -> Result<Latencies> {
+        let (mut block, mut latencies) = (vec![0; usize::try_from(self.block_size)?], Latencies::new());
         rand::fill(&mut block[..]);
         while let number = taken.fetch_add(1, Ordering::Relaxed)
             && number < self.blocks
@@ -146,7 +144,7 @@ impl Pass {
                 if self.pattern == Pattern::Random { rand::random_range(0..self.blocks) } else { number };
             let began = Instant::now();
             file.transfer(self.operation, &mut block, number * self.block_size)?;
-            latencies.record(u64::try_from(began.elapsed().as_nanos())?)?;
+            latencies.record(began.elapsed());
         }
         if self.operation == Operation::Write {
             file.sync()?;
@@ -154,22 +152,22 @@ impl Pass {
         Ok(latencies)
     }
 
-    fn run(self, files: &[Scratch]) -> Result<Histogram<u64>> {
+    fn run(self, files: &[Scratch]) -> Result<Latencies> {
         let jobs: Vec<_> = files.iter().map(|file| (file, AtomicU64::new(0))).collect();
         std::thread::scope(|scope| {
             let workers = jobs.iter().flat_map(|job| (0..self.depth).map(move |_| job));
             let workers: Vec<_> =
                 workers.map(|(file, taken)| scope.spawn(move || self.work(file, taken))).collect();
-            workers.into_iter().try_fold(Histogram::new(3)?, |mut all, worker| {
-                all.add(worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?)?;
-                Ok(all)
-            })
+            workers
+                .into_iter()
+                .map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .collect()
         })
     }
 }
 
 impl Io {
-    fn measure(&self, reach: &Reach) -> Result<(Histogram<u64>, Duration)> {
+    fn measure(&self, reach: &Reach) -> Result<(Latencies, Duration)> {
         let files = (0..self.jobs).map(|_| Scratch::new(reach, &self.cluster)).collect::<Result<Vec<_>>>()?;
         if self.op == Operation::Read {
             let (pattern, operation, blocks) =
@@ -191,15 +189,13 @@ impl Io {
         Ok((pass.run(&files)?, began.elapsed()))
     }
 
-    fn report(&self, through: &str, latencies: &Histogram<u64>, elapsed: Duration) -> Result<()> {
-        let (requests, seconds) = (latencies.len(), elapsed.as_secs_f64());
+    fn report(&self, through: &str, latencies: &Latencies, elapsed: Duration) -> Result<()> {
+        let (requests, seconds) = (latencies.count(), elapsed.as_secs_f64());
         let (bytes, rate) = (requests * self.block_size.0, requests as f64 / seconds);
-        let micros =
-            PERCENTILES.map(|(name, quantile)| (name, latencies.value_at_quantile(quantile) as f64 / 1e3));
         let report = json!({
             "through": through, "pattern": self.pattern, "op": self.op, "block_size": self.block_size.0, "depth": self.depth, "jobs": self.jobs,
             "bytes": bytes, "seconds": seconds, "bytes_per_second": bytes as f64 / seconds, "requests_per_second": rate,
-            "latency_us": serde_json::Map::from_iter(micros.map(|(name, value)| (name.into(), value.into()))),
+            "latency_us": latencies,
         });
         if self.json {
             return Ok(output::json(&report)?);
@@ -216,7 +212,7 @@ impl Io {
             Size(bytes).rounded(),
             bytes as f64 / seconds / f64::from(1 << 20)
         )?;
-        Ok(say!("latency in µs: {}", micros.map(|(name, value)| format!("{name} {value:.0}")).join(", "))?)
+        Ok(say!("{latencies}")?)
     }
 }
 

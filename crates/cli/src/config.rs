@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use sheen_cluster::Identity;
-use sheen_lnet::Nid;
+use sheen_lnet::{Network, Networks, Nid, Nids};
 use sheen_proto::map::MAX_OSTS;
 use sheen_proto::{MdtIndex, OstIndex, Target};
 
@@ -19,10 +19,12 @@ pub(crate) struct NodeConfig {
     pub(crate) name: String,
     /// The file system's identity: 32 hexadecimal digits.
     pub(crate) id: String,
-    pub(crate) mgs: Vec<Nid>,
+    pub(crate) mgs: Nids,
     pub(crate) key_file: PathBuf,
-    /// The MGS takes this port, and each further listener the next. With port 0, each takes any.
-    pub(crate) listen: Nid,
+    /// The MGS takes these ports, and each further listener the next. With port 0, each takes any.
+    pub(crate) listen: Nids,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) rdma_only: bool,
     pub(crate) pid_file: Option<PathBuf>,
     pub(crate) mgt: Option<DeviceConfig>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -65,15 +67,16 @@ impl NodeConfig {
             "`name` must be 1 to 32 letters, digits, - or _"
         );
         self.identity()?;
-        ensure!(!self.mgs.is_empty(), "`mgs` names no NID");
+        for nid in self.listen.iter() {
+            ensure!(
+                !nid.address.ip().is_unspecified(),
+                "`listen` must be an address that clients can reach, not {nid}"
+            );
+            ensure!(self.mgt.is_none() || nid.address.port() != 0, "an MGS needs a fixed port in `listen`");
+        }
         ensure!(
-            !self.listen.address.ip().is_unspecified(),
-            "`listen` must be an address that clients can reach, not {}",
-            self.listen
-        );
-        ensure!(
-            self.mgt.is_none() || self.listen.address.port() != 0,
-            "an MGS needs a fixed port in `listen`"
+            !self.rdma_only || self.mgs.iter().any(|nid| nid.network == Network::O2ib),
+            "`rdma_only` forbids TCP, and `mgs` has no o2ib NID"
         );
         ensure!(self.devices().next().is_some(), "it names no [mgt], [[mdt]] or [[ost]]");
         let (mut targets, mut paths) = (BTreeSet::new(), BTreeSet::new());
@@ -87,6 +90,21 @@ impl NodeConfig {
             ensure!(paths.insert(&device.path), "{} is used by two targets", text(&device.path));
         }
         Ok(())
+    }
+
+    /// Where the process's listener `number` is to be.
+    pub(crate) fn listener(&self, number: u16) -> Result<Nids> {
+        let shifted = |nid: &Nid| match nid.address.port() {
+            0 => Some(*nid),
+            port => port.checked_add(number).map(|port| nid.with_port(port)),
+        };
+        let nids: Option<Vec<_>> = self.listen.iter().map(shifted).collect();
+        Ok(nids.context("a port in `listen` is too high")?.try_into()?)
+    }
+
+    /// Where the MGS is, and which networks may be used.
+    pub(crate) fn uplink(&self) -> (Nids, Networks) {
+        (self.mgs.clone(), Networks::from_rdma_only(self.rdma_only))
     }
 
     pub(crate) fn identity(&self) -> Result<Identity> {

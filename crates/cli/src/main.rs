@@ -3,8 +3,12 @@
 mod bench;
 mod config;
 mod devices;
+mod doctor;
+mod latency;
 mod lfs;
+mod memlock;
 mod mount;
+mod net;
 mod output;
 mod reach;
 mod serve;
@@ -20,6 +24,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
@@ -57,6 +62,11 @@ enum Command {
     /// Measure a file system
     #[command(subcommand)]
     Bench(bench::Command),
+    /// Show and test the network
+    #[command(subcommand)]
+    Net(net::Command),
+    /// Check this host, and say what to change
+    Doctor(doctor::Arguments),
 }
 
 fn start_log() -> Result<()> {
@@ -74,12 +84,11 @@ fn start_log() -> Result<()> {
 
 fn run(command: Command) -> Result<()> {
     start_log()?;
-    // A server needs a descriptor for each connection.
-    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
-    let _ = rustix::process::setrlimit(
-        rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: limit.maximum, ..limit },
-    );
+    // A server needs a descriptor for each connection, and RDMA pins its buffers.
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let limit = getrlimit(resource);
+        let _ = setrlimit(resource, Rlimit { current: limit.maximum, ..limit });
+    }
     let workers = sheen_hw::cores::available().min(16);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
@@ -98,6 +107,8 @@ fn run(command: Command) -> Result<()> {
             Command::Df(arguments) => lfs::df::run(arguments).await,
             Command::Osts(arguments) => lfs::osts::run(arguments).await,
             Command::Bench(command) => bench::run(command).await,
+            Command::Net(command) => net::run(command).await,
+            Command::Doctor(arguments) => doctor::run(&arguments),
         }
     });
     runtime.shutdown_background();

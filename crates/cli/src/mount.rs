@@ -19,6 +19,9 @@ pub(crate) struct Arguments {
     config: PathBuf,
     /// The directory to mount on
     path: PathBuf,
+    /// Never use TCP, even when no RDMA rail works
+    #[arg(long)]
+    rdma_only: bool,
 }
 
 pub(crate) struct Mounted {
@@ -58,6 +61,7 @@ impl Mounted {
 
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
     let (mut stop, config) = (Stop::listen()?, Config::load(&arguments.config)?);
+    let config = if arguments.rdma_only { config.rdma_only() } else { config };
     let mut mounted = tokio::select! {
         () = stop.asked() => return Ok(()),
         mounted = Mounted::start(&config, &arguments.path) => mounted?,

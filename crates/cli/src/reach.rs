@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use sheen_client::{Client, Config, Health, Target, Targets};
+use sheen_client::{Client, Config, Health, Route, Target, Targets};
 use sheen_fuse::control;
 
 use crate::output::text;
@@ -23,7 +23,14 @@ pub(crate) struct Survey {
     pub(crate) name: String,
     /// The mount point, or else the file system's name.
     pub(crate) place: String,
-    pub(crate) targets: Vec<(Target, sheen_client::Result<Health>)>,
+    pub(crate) targets: Vec<Answer>,
+}
+
+pub(crate) struct Answer {
+    pub(crate) target: Target,
+    pub(crate) health: sheen_client::Result<Health>,
+    /// How the mount, or this command, reaches the target.
+    pub(crate) route: Route,
 }
 
 impl Reach {
@@ -56,15 +63,15 @@ impl Reach {
             Self::Mount(path) => (control::targets(path).with_context(|| text(path))?, Some(text(path))),
             Self::Library(client) => (client.targets().await, None),
         };
-        let ask = async |target| match self {
-            Self::Mount(path) => {
-                let path = path.clone();
-                anyhow::Ok((
-                    target,
-                    tokio::task::spawn_blocking(move || control::health(&path, target)).await??,
-                ))
-            }
-            Self::Library(client) => Ok((target, client.health(target).await)),
+        let ask = async |target| {
+            let (health, route) = match self {
+                Self::Mount(path) => {
+                    let path = path.clone();
+                    tokio::task::spawn_blocking(move || control::health(&path, target)).await??
+                }
+                Self::Library(client) => (client.health(target).await, client.route(target)),
+            };
+            anyhow::Ok(Answer { target, health, route })
         };
         let targets = stream::iter(targets).map(ask).buffered(AT_ONCE).try_collect().await?;
         Ok(Survey { place: place.unwrap_or_else(|| name.clone()), name, targets })

@@ -2,7 +2,6 @@
 //! for each core of the OSS.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use sheen_cluster::Node;
@@ -10,14 +9,14 @@ use sheen_controlplane::{Mds, Mgs};
 use sheen_dataplane::{ARENA_BYTES, Oss};
 use sheen_hw::disk::{Disk, Ring, ThreadedDisk};
 use sheen_hw::{Arena, Env, cores};
-use sheen_lnet::Nid;
-use sheen_lnet::driver::Tcp;
+use sheen_lnet::{Nids, driver};
 use sheen_proto::Target;
 use sheen_volume::Superblock;
 use tokio::sync::{mpsc, watch};
 
 use crate::config::NodeConfig;
 use crate::devices::{self, Opened};
+use crate::doctor::IO_URING_REMEDY;
 
 /// Running servers. Dropping this tells them to stop, without waiting.
 pub(crate) struct Servers {
@@ -43,14 +42,9 @@ impl Servers {
 
         let ((stop, stopped), (ended, outcomes)) = (watch::channel(()), mpsc::unbounded_channel());
         for (number, devices) in (0..).zip(threads) {
-            let (mut nid, port) = (config.listen, config.listen.address.port());
-            nid.address.set_port(if port == 0 {
-                0
-            } else {
-                port.checked_add(number).context("the port in `listen` is too high")?
-            });
+            let nids = config.listener(number)?;
             let (identity, key, mgs, mut stopped, ended) =
-                (identity.clone(), key.clone(), config.mgs.clone(), stopped.clone(), ended.clone());
+                (identity.clone(), key.clone(), config.uplink(), stopped.clone(), ended.clone());
             let first = devices[0].superblock.label.target;
             let role = match first {
                 Target::Mgt => "MGS",
@@ -58,8 +52,8 @@ impl Servers {
                 Target::Ost(_) => "OSS",
             };
             cores::spawn(format!("{}{number}", role.to_lowercase()), async move |env: Env| {
-                let node = Node::new(env.clone(), Arc::new(Tcp::new(env)), identity, key, mgs);
-                let outcome = run(node, nid, devices, async move { drop(stopped.changed().await) }).await;
+                let node = Node::new(env.clone(), driver::host(&env), identity, key, mgs);
+                let outcome = run(node, &nids, devices, async move { drop(stopped.changed().await) }).await;
                 let _ = ended.send(outcome.with_context(|| format!("the {role} of {first} stopped")));
             })?;
         }
@@ -89,8 +83,7 @@ impl Servers {
 fn attach(env: &Env, arena: Option<&Arena>, devices: Vec<Opened>) -> Result<Vec<(Superblock, Rc<dyn Disk>)>> {
     let ring = Ring::new(env, arena).inspect_err(|error| {
         tracing::warn!(
-            "io_uring is not available ({error}), so disk I/O takes a slower path; allow it in the container's seccomp \
-             profile, or with `sysctl kernel.io_uring_disabled=0`"
+            "io_uring is not available ({error}), so disk I/O takes a slower path; {IO_URING_REMEDY}"
         );
     });
     let attach = |Opened { device, superblock }| match &ring {
@@ -100,17 +93,17 @@ fn attach(env: &Env, arena: Option<&Arena>, devices: Vec<Opened>) -> Result<Vec<
     devices.into_iter().map(attach).collect()
 }
 
-async fn run(node: Node, nid: Nid, devices: Vec<Opened>, stop: impl Future<Output = ()>) -> Result<()> {
+async fn run(node: Node, nids: &Nids, devices: Vec<Opened>, stop: impl Future<Output = ()>) -> Result<()> {
     let target = devices[0].superblock.label.target;
     if let Target::Ost(_) = target {
         let arena = Arena::new(ARENA_BYTES).context("cannot map buffer memory")?;
         let osts = attach(&node.env, Some(&arena), devices)?;
-        return Ok(Oss::bind(node, nid, arena)?.run(osts, stop).await?);
+        return Ok(Oss::bind(node, nids, arena)?.run(osts, stop).await?);
     }
     let (superblock, disk) = attach(&node.env, None, devices)?.remove(0);
     if target == Target::Mgt {
-        return Ok(Mgs::bind(node, nid)?.run(superblock, disk, stop).await?);
+        return Ok(Mgs::bind(node, nids)?.run(superblock, disk, stop).await?);
     }
     let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-    Ok(Mds::bind(node, nid, owner)?.run(superblock, disk, stop).await?)
+    Ok(Mds::bind(node, nids, owner)?.run(superblock, disk, stop).await?)
 }

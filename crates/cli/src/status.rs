@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use crate::output::{self, kind_and_index, say, target_name};
-use crate::reach::{Reach, Survey};
+use crate::reach::{Answer, Reach, Survey};
 use crate::size::Size;
 
 #[derive(clap::Args)]
@@ -21,13 +21,13 @@ pub(crate) struct Arguments {
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
     let survey = Reach::new(&arguments.cluster).await?.survey().await?;
     if arguments.json { print_json(&survey) } else { print_table(&survey) }?;
-    let down = survey.targets.iter().filter(|(_, health)| health.is_err()).count();
+    let down = survey.targets.iter().filter(|answer| answer.health.is_err()).count();
     ensure!(down == 0, "{down} of {} targets are down", survey.targets.len());
     Ok(())
 }
 
 fn print_json(survey: &Survey) -> Result<()> {
-    let targets = survey.targets.iter().map(|(target, health)| {
+    let targets = survey.targets.iter().map(|Answer { target, health, route }| {
         let (name, (kind, index)) = (target_name(&survey.name, *target), kind_and_index(*target));
         match health {
             Ok(health) => json!({
@@ -35,6 +35,7 @@ fn print_json(survey: &Survey) -> Result<()> {
                 "total_bytes": health.total_bytes, "used_bytes": health.used_bytes, "available_bytes": health.available_bytes,
                 "inodes": health.inodes, "free_inodes": health.free_inodes,
                 "engine": health.engine, "sector_size": health.sector_size, "counters": health.counters,
+                "network": route.network().map(|network| network.to_string()), "fallback": route.is_fallback(),
             }),
             Err(error) => json!({ "name": name, "kind": kind, "index": index, "state": "down", "error": error.to_string() }),
         }
@@ -45,14 +46,14 @@ fn print_json(survey: &Survey) -> Result<()> {
 fn print_table(survey: &Survey) -> Result<()> {
     let width = survey.name.len() + "-OST0000".len();
     say!(
-        "{:width$}  STATE {:>8} {:>8} {:>9} {:>9}  DISK I/O",
+        "{:width$}  STATE NET  {:>8} {:>8} {:>9} {:>9}  DISK I/O",
         "TARGET",
         "USED",
         "SIZE",
         "BYTES IN",
         "BYTES OUT"
     )?;
-    for (target, health) in &survey.targets {
+    for Answer { target, health, route } in &survey.targets {
         let name = target_name(&survey.name, *target);
         match health {
             Ok(health) => {
@@ -67,8 +68,11 @@ fn print_table(survey: &Survey) -> Result<()> {
                     counter(["data_read_bytes", "sent_bytes"]),
                 );
                 let (used, size) = (Size(health.used_bytes).rounded(), Size(health.total_bytes).rounded());
+                let network = route.network().map_or("-".into(), |network| network.to_string());
+                let fallback =
+                    if route.is_fallback() { "  (fallback to TCP: `sheen net show` says why)" } else { "" };
                 say!(
-                    "{name:width$}  up    {used:>8} {size:>8} {received:>9} {sent:>9}  O_DIRECT, {}",
+                    "{name:width$}  up    {network:4} {used:>8} {size:>8} {received:>9} {sent:>9}  O_DIRECT, {}{fallback}",
                     health.engine
                 )?;
             }

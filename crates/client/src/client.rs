@@ -6,21 +6,23 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use sheen_cluster::{Cluster, Unreachable};
-use sheen_hw::{Arena, Env};
-use sheen_lnet::driver::{Driver, Tcp};
-use sheen_lnet::{Net, Role};
+use sheen_hw::{Arena, Env, IoBuf};
+use sheen_lnet::driver::{self, Driver};
+use sheen_lnet::{Net, Role, Route};
 use sheen_proto::inode::Credentials;
 use sheen_proto::status::Health;
 use sheen_proto::{Error, Result, Target};
 use tokio::time::Instant;
 
 use crate::session::Session;
-use crate::{Config, Namespace};
+use crate::{Buffer, Config, Namespace};
 
 /// Memory for data that has been read, or is being read ahead.
 pub(crate) const READ_BYTES: usize = 128 << 20;
 /// Memory for data that is being written.
 const WRITE_BYTES: usize = 64 << 20;
+#[doc(hidden)]
+pub const BUFFER_BYTES: usize = READ_BYTES + WRITE_BYTES;
 /// How long connecting waits for an MGS that may just be starting.
 const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -43,6 +45,7 @@ struct Inner {
 pub(crate) struct Base {
     pub(crate) env: Env,
     pub(crate) cluster: Cluster,
+    driver: Arc<dyn Driver>,
     pub(crate) read_memory: Arena,
     pub(crate) write_memory: Arena,
 }
@@ -68,7 +71,7 @@ impl Client {
             groups: groups.iter().map(|group| group.as_raw()).collect(),
         };
         let env = Env::real();
-        Self::connect_through(env.clone(), Arc::new(Tcp::new(env)), config, credentials).await
+        Self::connect_through(env.clone(), driver::host(&env), config, credentials).await
     }
 
     #[doc(hidden)]
@@ -78,7 +81,14 @@ impl Client {
         config: &Config,
         credentials: Credentials,
     ) -> Result<Self> {
-        let net = Net::new(env.clone(), driver, Role::Client, config.key.clone());
+        // Before any connection, so that too low a memlock limit shows as RDMA not working at all.
+        let arena = |bytes| {
+            let arena =
+                Arena::new(bytes).map_err(|error| Error::Io(format!("cannot map buffer memory: {error}")))?;
+            driver.register(arena.memory()).map(|()| arena).map_err(|error| Error::Io(error.to_string()))
+        };
+        let (read_memory, write_memory) = (arena(READ_BYTES)?, arena(WRITE_BYTES)?);
+        let net = Net::new(env.clone(), driver.clone(), Role::Client, config.key.clone(), config.networks);
         let (cluster, deadline) =
             (Cluster::new(env.clone(), net, config.mgs.clone()), Instant::now() + CONNECT_PATIENCE);
         loop {
@@ -90,15 +100,7 @@ impl Client {
                 Err(failure) => return Err(unreachable(&failure)),
             }
         }
-        let arena = |bytes| {
-            Arena::new(bytes).map_err(|error| Error::Io(format!("cannot map buffer memory: {error}")))
-        };
-        let base = Arc::new(Base {
-            env,
-            cluster,
-            read_memory: arena(READ_BYTES)?,
-            write_memory: arena(WRITE_BYTES)?,
-        });
+        let base = Arc::new(Base { env, cluster, driver, read_memory, write_memory });
         let (session, connecting) = Default::default();
         Ok(Self(Arc::new(Inner { base, credentials, owner: config.owner, session, connecting })))
     }
@@ -125,6 +127,21 @@ impl Client {
     /// Asks one target for its space and counters. It fails within seconds if the target is away.
     pub async fn health(&self, target: Target) -> Result<Health> {
         self.0.base.cluster.health(target).await
+    }
+
+    /// How this client has fared on each of a target's NIDs, and whether it has fallen back to TCP.
+    pub fn route(&self, target: Target) -> Route {
+        self.0.base.cluster.route(target)
+    }
+
+    /// Makes a buffer of the caller's own memory, for [`File::read_into`](crate::File::read_into).
+    ///
+    /// With RDMA this pins the memory, which takes a moment and counts against `ulimit -l`, so keep
+    /// the buffer for many reads. `memory` is dropped with it.
+    pub fn register(&self, memory: impl AsMut<[u8]> + Send + 'static) -> Result<Buffer> {
+        let (buffer, memory) = IoBuf::adopt(memory);
+        self.0.base.driver.register(&memory).map_err(|error| Error::Io(error.to_string()))?;
+        Ok(Buffer(buffer))
     }
 
     /// Writes back all that is buffered, and gives up every lease. Files that are still open stop

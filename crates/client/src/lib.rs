@@ -8,6 +8,7 @@
 #![doc = include_str!("../examples/striped.rs")]
 //! ```
 
+mod buffer;
 mod client;
 mod config;
 mod file;
@@ -16,11 +17,13 @@ mod options;
 mod paths;
 mod session;
 
-pub use client::{Client, Targets};
+pub use buffer::Buffer;
+pub use client::{BUFFER_BYTES, Client, Targets};
 pub use config::Config;
 pub use file::File;
 pub use namespace::Namespace;
 pub use options::OpenOptions;
+pub use sheen_lnet::{Network, Nid, PathReport, PathState, Route};
 pub use sheen_proto::inode::{Attr, Credentials, DirEntry, FileKind, Listing, RenameMode, SetAttr, SetTime};
 pub use sheen_proto::layout::{Layout, StripeCount, StripeSpec};
 pub use sheen_proto::mds::{Node, Striping};

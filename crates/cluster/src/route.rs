@@ -1,13 +1,13 @@
 //! Sending a request to a target, wherever it is.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sheen_hw::Env;
-use sheen_lnet::{Bulk, Lane, Net, Nid};
+use sheen_lnet::{Bulk, Failure, Lane, Net, Nid, Nids, Route};
 use sheen_proto::map::ClusterMap;
 use sheen_proto::status::{Health, Probe};
 use sheen_proto::{Envelope, Error, Result, Target, decode, encode, mgs};
@@ -19,15 +19,15 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const COMPLAIN_AFTER: Duration = Duration::from_secs(3);
 /// How long a request waits for the MGS before it goes on with the map that it has.
 const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
-/// How long a health check waits.
+/// How long a health check waits, for each NID.
 const PROBE_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Why one attempt did not reach a target.
 #[derive(Clone, Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum Unreachable {
-    #[error("{target} at {nid}: {cause}")]
-    Network { target: Target, nid: Nid, cause: sheen_lnet::Error },
+    #[error("{0} at {1}")]
+    Network(Target, Failure),
     #[error("{0} is not ready")]
     NotReady(Target),
     #[error("{0} has not registered with the MGS")]
@@ -38,7 +38,8 @@ impl Unreachable {
     /// Whether waiting may help. It will not if the peer has another key or speaks another protocol.
     pub fn may_pass(&self) -> bool {
         use sheen_lnet::Error::{Protocol, Version, WrongKey};
-        !matches!(self, Self::Network { cause: WrongKey | Version { .. } | Protocol(_), .. })
+        let lasting = |cause: &_| matches!(cause, WrongKey | Version { .. } | Protocol(_));
+        !matches!(self, Self::Network(_, failure) if failure.causes().any(lasting))
     }
 }
 
@@ -46,7 +47,9 @@ impl Unreachable {
 pub struct Cluster {
     env: Env,
     net: Net,
-    mgs: Vec<Nid>,
+    /// As configured, and then with those that the MGS has told of.
+    mgs: Nids,
+    discovered: OnceLock<Vec<Nid>>,
     map: Mutex<Arc<ClusterMap>>,
     /// Held while the map is fetched; it holds when the last fetch began.
     refreshing: tokio::sync::Mutex<Option<Instant>>,
@@ -55,9 +58,17 @@ pub struct Cluster {
 
 impl Cluster {
     /// Starts with an empty map, and contacts nobody yet.
-    pub fn new(env: Env, net: Net, mgs: Vec<Nid>) -> Self {
+    pub fn new(env: Env, net: Net, mgs: Nids) -> Self {
         let refreshing = tokio::sync::Mutex::default();
-        Self { env, net, mgs, map: Mutex::default(), refreshing, complained: Mutex::default() }
+        Self {
+            env,
+            net,
+            mgs,
+            discovered: OnceLock::new(),
+            map: Mutex::default(),
+            refreshing,
+            complained: Mutex::default(),
+        }
     }
 
     /// The newest map seen.
@@ -70,6 +81,13 @@ impl Cluster {
         let request = mgs::Request::Map { known_version: self.map().version };
         let newer: Result<Option<ClusterMap>> =
             self.attempt(Target::Mgt, Lane::Urgent, &request, &mut None).await?;
+        if newer.is_ok()
+            && self.discovered.get().is_none()
+            && let Ok(told) = self.net.discover(&self.mgs).await
+        {
+            let more = told.iter().filter(|nid| !self.mgs.iter().any(|known| known.is_same_place(nid)));
+            let _ = self.discovered.set(self.mgs.iter().chain(more).copied().collect());
+        }
         Ok(newer.map(|newer| {
             let mut map = self.map.lock();
             if let Some(newer) = newer.filter(|newer| newer.version > map.version) {
@@ -93,9 +111,15 @@ impl Cluster {
         self.map()
     }
 
-    fn nids(&self, target: Target) -> Vec<Nid> {
+    /// How calls to `target` have fared on each of its NIDs.
+    pub fn route(&self, target: Target) -> Route {
+        self.net.route(&self.nids(target))
+    }
+
+    /// Where `target` is served, as far as is known.
+    pub fn nids(&self, target: Target) -> Vec<Nid> {
         if target == Target::Mgt {
-            return self.mgs.clone();
+            return self.discovered.get().map_or(&*self.mgs, Vec::as_slice).to_vec();
         }
         let map = self.map();
         let head = map.targets.get(&target).and_then(|chain| chain.replicas.first());
@@ -111,20 +135,19 @@ impl Cluster {
         bulk: &mut Option<Bulk>,
     ) -> Result<Result<R>, Unreachable> {
         let body = encode(&Envelope { epoch: self.map().epoch, target, request });
-        let mut failure = Unreachable::Unknown(target);
-        for nid in self.nids(target) {
-            failure = match self.net.call(nid, lane, &body, bulk).await {
-                Ok(reply) => match decode::<Result<R>>(&reply).flatten() {
-                    Err(Error::NotReady) => Unreachable::NotReady(target),
-                    answer => return Ok(answer),
-                },
-                Err(sheen_lnet::Error::TooLarge) => {
-                    return Ok(Err(Error::invalid("the request is too large")));
-                }
-                Err(cause) => Unreachable::Network { target, nid, cause },
-            };
+        let nids =
+            Some(self.nids(target)).filter(|nids| !nids.is_empty()).ok_or(Unreachable::Unknown(target))?;
+        match self.net.call(&nids, lane, &body, bulk).await {
+            Ok(reply) => match decode::<Result<R>>(&reply).flatten() {
+                Err(Error::NotReady) => Err(Unreachable::NotReady(target)),
+                answer => Ok(answer),
+            },
+            Err(failure) => match failure.causes().next() {
+                Some(sheen_lnet::Error::TooLarge) => Ok(Err(Error::invalid("the request is too large"))),
+                Some(sheen_lnet::Error::TcpForbidden) => Ok(Err(Error::Io(format!("{target} at {failure}")))),
+                _ => Err(Unreachable::Network(target, failure.clone())),
+            },
         }
-        Err(failure)
     }
 
     /// Sends `request` until `target` answers, however long that takes. It may so be executed
@@ -173,7 +196,8 @@ impl Cluster {
 
     /// Asks `target` how it is, once, without waiting long.
     pub async fn health(&self, target: Target) -> Result<Health> {
-        match timeout(PROBE_PATIENCE, self.attempt(target, Lane::Urgent, &Probe::Health, &mut None)).await {
+        let patience = PROBE_PATIENCE * self.nids(target).len().clamp(1, 3).try_into().expect("at most 3");
+        match timeout(patience, self.attempt(target, Lane::Urgent, &Probe::Health, &mut None)).await {
             Ok(answer) => answer.unwrap_or_else(|failure| Err(Error::Io(failure.to_string()))),
             Err(_) => Err(Error::Io(format!("{target} did not answer in time"))),
         }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sheen_hw::Env;
 use sheen_lnet::driver::Driver;
-use sheen_lnet::{Key, Lane, Net, Nid, Request, Role, Server};
+use sheen_lnet::{Key, Lane, Net, Networks, Nids, Request, Role, Server};
 use sheen_proto::capability::Signer;
 use sheen_proto::map::Replica;
 use sheen_proto::{Envelope, Error, Result, Target, Timestamp, decode, encode, mgs};
@@ -40,8 +40,14 @@ pub struct Node {
 
 impl Node {
     /// `key` is the server key.
-    pub fn new(env: Env, driver: Arc<dyn Driver>, identity: Identity, key: Key, mgs: Vec<Nid>) -> Self {
-        let net = Net::new(env.clone(), driver.clone(), Role::Server, key.clone());
+    pub fn new(
+        env: Env,
+        driver: Arc<dyn Driver>,
+        identity: Identity,
+        key: Key,
+        (mgs, networks): (Nids, Networks),
+    ) -> Self {
+        let net = Net::new(env.clone(), driver.clone(), Role::Server, key.clone(), networks);
         let cluster = Arc::new(Cluster::new(env.clone(), net, mgs));
         Self { env, driver, identity, cluster, signer: Signer::new(key.derive("sheen 1 capabilities")), key }
     }
@@ -52,20 +58,20 @@ impl Node {
     }
 
     /// Starts listening.
-    pub fn bind(&self, nid: Nid) -> Result<Server> {
-        Server::bind(self.env.clone(), &*self.driver, nid, self.key.clone())
-            .map_err(|error| Error::Io(format!("cannot listen on {nid}: {error}")))
+    pub fn bind(&self, nids: &Nids) -> Result<Server> {
+        Server::bind(self.env.clone(), self.driver.clone(), nids, self.key.clone())
+            .map_err(|failure| Error::Io(format!("cannot listen on {failure}")))
     }
 
-    /// Tells the MGS that the device `volume` holds `target` and is served at `nid`, waiting for
+    /// Tells the MGS that the device `volume` holds `target` and is served at `nids`, waiting for
     /// the MGS if need be. A target must not answer requests until this succeeds.
-    pub async fn register(&self, target: Target, volume: u128, nid: Nid) -> Result<()> {
+    pub async fn register(&self, target: Target, volume: u128, nids: &Nids) -> Result<()> {
         if let Err(failure) = self.cluster.fetch_map().await
             && !failure.may_pass()
         {
             return Err(Error::invalid(format!("cannot register {target}: {failure}")));
         }
-        let replica = Replica { volume, nids: vec![nid.to_string()] };
+        let replica = Replica { volume, nids: nids.iter().map(ToString::to_string).collect() };
         let request = mgs::Request::Register { target, cluster: self.identity.id, replica };
         self.cluster.call(Target::Mgt, Lane::Urgent, &request).await
     }

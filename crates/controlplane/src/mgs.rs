@@ -5,7 +5,7 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 use sheen_cluster::{Node, reply, unpack};
 use sheen_hw::disk::Disk;
-use sheen_lnet::{MAX_REPLY, Nid, Request, Role, Server};
+use sheen_lnet::{MAX_REPLY, Nids, Request, Role, Server};
 use sheen_proto::map::{Chain, ClusterMap, MAX_MDTS, MAX_OSTS, Replica};
 use sheen_proto::{Error, MdtIndex, OstIndex, Result, Target, decode, encode, mgs};
 use sheen_volume::{Key, Superblock};
@@ -48,9 +48,9 @@ fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
 }
 
 impl Mgs {
-    /// Listens at `nid`.
-    pub fn bind(node: Node, nid: Nid) -> Result<Self> {
-        Ok(Self { server: node.bind(nid)?, node })
+    /// Listens at `nids`.
+    pub fn bind(node: Node, nids: &Nids) -> Result<Self> {
+        Ok(Self { server: node.bind(nids)?, node })
     }
 
     /// Serves the MGT on `disk` until `stop` completes or the device fails.

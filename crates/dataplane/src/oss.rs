@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use sheen_cluster::{Node, reply, unpack};
 use sheen_hw::Arena;
 use sheen_hw::disk::Disk;
-use sheen_lnet::{Nid, Request, Role, Server};
+use sheen_lnet::{Nids, Request, Role, Server};
 use sheen_proto::capability::{Access, Capability};
 use sheen_proto::cell::{CELL, Span, cells};
 use sheen_proto::oss::{self, INLINE_BELOW, ReadReply};
@@ -36,9 +36,10 @@ struct Core {
 }
 
 impl Oss {
-    /// Listens at `nid`. Data passes through `arena`.
-    pub fn bind(node: Node, nid: Nid, arena: Arena) -> Result<Self> {
-        Ok(Self { server: node.bind(nid)?, core: Rc::new(Core { node, arena, stores: RefCell::default() }) })
+    /// Listens at `nids`. Data passes through `arena`, between the NIC and the disk.
+    pub fn bind(node: Node, nids: &Nids, arena: Arena) -> Result<Self> {
+        node.driver.register(arena.memory()).map_err(|error| Error::Io(error.to_string()))?;
+        Ok(Self { server: node.bind(nids)?, core: Rc::new(Core { node, arena, stores: RefCell::default() }) })
     }
 
     /// Recovers, registers and serves `osts` until `stop` completes. An OST that fails answers
@@ -48,11 +49,11 @@ impl Oss {
         osts: Vec<(Superblock, Rc<dyn Disk>)>,
         stop: impl Future<Output = ()>,
     ) -> Result<()> {
-        let (core, nid, stop) = (self.core.clone(), self.server.nid(), stop.shared());
+        let (core, nids, stop) = (self.core.clone(), self.server.nids().clone(), stop.shared());
         let _serving =
             core.node.env.local_task(self.server.serve(move |request| self.core.dispatch(request)));
         try_join_all(
-            osts.into_iter().map(|(superblock, disk)| core.keep(superblock, disk, nid, stop.clone())),
+            osts.into_iter().map(|(superblock, disk)| core.keep(superblock, disk, &nids, stop.clone())),
         )
         .await?;
         Ok(())
@@ -64,7 +65,7 @@ impl Core {
         &self,
         superblock: Superblock,
         disk: Rc<dyn Disk>,
-        nid: Nid,
+        nids: &Nids,
         stop: impl Future<Output = ()> + Clone,
     ) -> Result<()> {
         let target = superblock.label.target;
@@ -72,7 +73,7 @@ impl Core {
         tokio::select! {
             biased;
             () = stop.clone() => return Ok(()),
-            registered = self.node.register(target, superblock.label.volume, nid) => registered?,
+            registered = self.node.register(target, superblock.label.volume, nids) => registered?,
         }
         let outcome = async {
             let (store, committer) = opened?;
@@ -143,7 +144,9 @@ impl Core {
 
     fn health(&self, store: &Store) -> Result<sheen_proto::status::Health> {
         let mut health = store.health()?;
-        health.counters.insert("network_copied_bytes".into(), self.node.driver.copied_bytes());
+        health
+            .counters
+            .extend(self.node.driver.counters().into_iter().map(|(name, count)| (name.into(), count)));
         health.counters.insert("buffer_bytes".into(), self.arena.used_bytes() as u64);
         Ok(health)
     }

@@ -1,4 +1,4 @@
-//! One contiguous mapping, registered once with the ring, and carved into buffers.
+//! One contiguous mapping, registered once with the ring and the NICs, and carved into buffers.
 //!
 //! An arena is also a budget: its users wait for memory instead of allocating more.
 #![allow(unsafe_code, reason = "the arena owns an anonymous mapping")]
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use tokio::sync::Notify;
 
-use crate::{BLOCK, IoBuf};
+use crate::{BLOCK, IoBuf, Memory};
 
 const TOP_ORDER: usize = 8;
 /// The largest buffer that an arena hands out.
@@ -26,6 +26,7 @@ pub struct Arena(Arc<Mapping>);
 struct Mapping {
     start: NonNull<u8>,
     len: usize,
+    memory: Memory,
     /// A buddy allocator: `free[k]` holds the offsets of the free pieces of `BLOCK << k` bytes.
     free: Mutex<[BTreeSet<usize>; TOP_ORDER + 1]>,
     /// Waiters queue here in order, so that small buffers cannot starve a large one.
@@ -37,6 +38,9 @@ struct Mapping {
 unsafe impl Send for Mapping {}
 // SAFETY: as above, and the free lists are behind a lock.
 unsafe impl Sync for Mapping {}
+
+/// The address and length of the mapping, which is unmapped when this is dropped.
+struct Pages(usize, usize);
 
 /// A piece of an arena, returned when dropped.
 pub(crate) struct Slot {
@@ -60,6 +64,7 @@ impl Arena {
         Ok(Self(Arc::new(Mapping {
             start: NonNull::new(start.cast()).expect("mmap does not return null"),
             len,
+            memory: Memory::new(start.cast(), len, Pages(start.expose_provenance(), len)),
             free: Mutex::new(free),
             queue: tokio::sync::Mutex::new(()),
             released: Notify::new(),
@@ -104,6 +109,11 @@ impl Arena {
         self.0.len - free.iter().enumerate().map(|(k, pieces)| pieces.len() * (BLOCK << k)).sum::<usize>()
     }
 
+    /// The whole arena, for registering with a NIC.
+    pub fn memory(&self) -> &Memory {
+        &self.0.memory
+    }
+
     pub(crate) fn addresses(&self) -> Range<*mut u8> {
         self.0.start.as_ptr()..self.0.start.as_ptr().wrapping_add(self.0.len)
     }
@@ -134,10 +144,10 @@ impl Drop for Slot {
     }
 }
 
-impl Drop for Mapping {
+impl Drop for Pages {
     fn drop(&mut self) {
         // SAFETY: every slot holds a reference to the mapping, so no buffer is left in it.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.len) };
+        let _ = unsafe { mm::munmap(ptr::with_exposed_provenance_mut(self.0), self.1) };
     }
 }
 

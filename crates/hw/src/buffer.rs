@@ -8,12 +8,13 @@ use std::ptr::NonNull;
 
 use bytes::Bytes;
 
+use crate::Memory;
 use crate::arena::Slot;
 
 /// The alignment of every buffer, and the unit of every disk transfer.
 pub const BLOCK: usize = 4096;
 
-/// Memory aligned for direct I/O, with a single owner.
+/// Memory for I/O, with a single owner. Unless it was adopted, it is aligned for direct I/O.
 ///
 /// A buffer from an arena holds whatever its last user left there.
 pub struct IoBuf {
@@ -25,9 +26,43 @@ pub struct IoBuf {
 enum Home {
     Arena(#[expect(dead_code, reason = "dropping it returns the memory")] Slot),
     Heap(Layout),
+    Adopted(Memory),
 }
 
-// SAFETY: the buffer is the only handle to its bytes, like a `Box<[u8]>`, and both kinds of home may
+/// A caller's memory for one request.
+#[derive(Debug)]
+pub enum Bulk {
+    /// The server may read it.
+    Source(Bytes),
+    /// The server may fill it.
+    Sink(IoBuf),
+}
+
+impl Deref for Bulk {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Source(data) => data,
+            Self::Sink(buffer) => buffer,
+        }
+    }
+}
+
+/// A boxed value that is only ever dropped, so that a pointer into it stays valid.
+struct Parked<T>(*mut T);
+
+// SAFETY: it is a `Box<T>` in all but name.
+unsafe impl<T: Send> Send for Parked<T> {}
+
+impl<T> Drop for Parked<T> {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from `Box::into_raw`, and this is its only owner.
+        drop(unsafe { Box::from_raw(self.0) });
+    }
+}
+
+// SAFETY: the buffer is the only handle to its bytes, like a `Box<[u8]>`, and every kind of home may
 // be released from any thread.
 unsafe impl Send for IoBuf {}
 // SAFETY: a shared reference only reads the bytes.
@@ -55,6 +90,38 @@ impl IoBuf {
         Self { start: slot.start(), len, home: Home::Arena(slot) }
     }
 
+    /// A buffer of the bytes of `owner`, which is dropped with the last part of the buffer and the
+    /// last clone of the [`Memory`].
+    pub fn adopt<T: AsMut<[u8]> + Send + 'static>(owner: T) -> (Self, Memory) {
+        let parked = Parked(Box::into_raw(Box::new(owner)));
+        // SAFETY: the box is alive, and after this borrow nothing touches it until it is dropped.
+        let bytes = NonNull::from(unsafe { &mut *parked.0 }.as_mut());
+        let (start, len) = (bytes.cast::<u8>(), bytes.len());
+        let memory = Memory::new(start.as_ptr(), len, parked);
+        (Self { start, len, home: Home::Adopted(memory.clone()) }, memory)
+    }
+
+    /// Cuts the first `len` bytes off an adopted buffer.
+    #[must_use]
+    pub fn split_to(&mut self, len: usize) -> Self {
+        let Home::Adopted(memory) = &self.home else { panic!("only an adopted buffer can be split") };
+        assert!(len <= self.len, "the cut lies outside the buffer");
+        let front = Self { start: self.start, len, home: Home::Adopted(memory.clone()) };
+        // SAFETY: `len` is within the buffer.
+        (self.start, self.len) = (unsafe { self.start.add(len) }, self.len - len);
+        front
+    }
+
+    /// Undoes [`IoBuf::split_to`]: `next` must be the part that follows this one.
+    pub fn join(&mut self, next: Self) {
+        let same = matches!((&self.home, &next.home), (Home::Adopted(ours), Home::Adopted(theirs)) if ours.is(theirs));
+        assert!(
+            same && self.start.addr().get() + self.len == next.start.addr().get(),
+            "the parts do not fit"
+        );
+        self.len += next.len;
+    }
+
     /// Makes the buffer read-only and shareable, without a copy. It goes home with the last clone.
     pub fn freeze(self) -> Bytes {
         Bytes::from_owner(self)
@@ -65,7 +132,7 @@ impl Deref for IoBuf {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: `home` keeps `len` bytes at `start` allocated, and they began as zeros.
+        // SAFETY: `home` keeps `len` bytes at `start` allocated, and they began as zeros or as a slice.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }
 }

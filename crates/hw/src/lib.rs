@@ -1,4 +1,4 @@
-//! Everything that touches the machine: memory for I/O, disks, io_uring, and the [`Env`] through
+//! Everything that touches the machine: memory for I/O, disks, io_uring, RDMA, and the [`Env`] through
 //! which all other code gets time, randomness and threads. All of Sheen's `unsafe` is in this crate.
 
 mod arena;
@@ -6,7 +6,11 @@ mod buffer;
 pub mod cores;
 pub mod disk;
 mod env;
+mod memory;
+pub mod rdma;
+pub mod topology;
 
 pub use arena::{Arena, MAX_BUFFER};
-pub use buffer::{BLOCK, IoBuf};
+pub use buffer::{BLOCK, Bulk, IoBuf};
 pub use env::{Env, Task};
+pub use memory::{Memory, WeakMemory};

@@ -1,20 +1,19 @@
-//! Calling any server: connections are made when first needed, and again after they fail.
+//! Calling any server, over whichever of its NIDs serves best.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use sheen_hw::Env;
+use sheen_hw::{Bulk, Env, topology};
 
-use crate::connection::Connection;
-use crate::driver::{Bulk, Driver};
-use crate::{Error, Key, MAX_BULK, MAX_REQUEST, Nid, Role, handshake};
-
-/// The most bulk connections to one server.
-const BULK_STREAMS: usize = 4;
-/// A further bulk connection is used when each one before it has this many calls.
-const CALLS_PER_STREAM: usize = 16;
+use crate::connection::Patience;
+use crate::driver::Driver;
+use crate::packet::Kind;
+use crate::path::{Dialler, Path};
+use crate::rails::{self, Route};
+use crate::{Error, Failure, Key, MAX_BULK, MAX_REQUEST, Network, Nid, Role};
 
 /// Traffic in different lanes shares neither a connection nor credits, so cannot queue behind each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,83 +26,150 @@ pub enum Lane {
     Bulk,
 }
 
-/// One process's outgoing connections.
-pub struct Net {
-    env: Env,
-    driver: Arc<dyn Driver>,
-    role: Role,
-    key: Key,
-    streams: Mutex<BTreeMap<(Nid, Lane, usize), Arc<Stream>>>,
+/// Which networks a caller may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Networks {
+    /// RDMA where it works, and else TCP.
+    Any,
+    /// Never TCP.
+    RdmaOnly,
 }
 
-/// A connection, or the place for one. Each call in progress holds a reference.
+impl Networks {
+    /// The meaning of the setting `rdma_only`.
+    pub fn from_rdma_only(rdma_only: bool) -> Self {
+        if rdma_only { Self::RdmaOnly } else { Self::Any }
+    }
+}
+
+/// One process's outgoing connections.
+pub struct Net {
+    dialler: Arc<Dialler>,
+    networks: Networks,
+    state: Mutex<State>,
+}
+
 #[derive(Default)]
-struct Stream {
-    connection: Mutex<Option<Arc<Connection>>>,
-    /// Held while dialling. With `failures`, it lets all who waited share the fate of one attempt.
-    dialling: tokio::sync::Mutex<Option<Error>>,
-    failures: Mutex<u64>,
+struct State {
+    paths: BTreeMap<Nid, Arc<Path>>,
+    /// By their NIDs.
+    peers: BTreeMap<Vec<Nid>, Arc<Peer>>,
+}
+
+struct Peer {
+    /// Those that may be used.
+    paths: Vec<Arc<Path>>,
+    turn: AtomicUsize,
+    fallen_back: AtomicBool,
 }
 
 impl Net {
     /// Connects through `driver`, proving `role` with `key`.
-    pub fn new(env: Env, driver: Arc<dyn Driver>, role: Role, key: Key) -> Self {
-        Self { env, driver, role, key, streams: Mutex::default() }
+    pub fn new(env: Env, driver: Arc<dyn Driver>, role: Role, key: Key, networks: Networks) -> Self {
+        Self { dialler: Arc::new(Dialler { env, driver, role, key }), networks, state: Mutex::default() }
     }
 
-    /// Sends one request and awaits its reply. After an error it may or may not have been executed.
+    /// Sends a request to the server that listens at `nids`, and awaits its reply. If one NID fails
+    /// it takes the next, so the request may be executed more than once, or after an error not at all.
     ///
     /// The server may transfer to or from `bulk`, which is back in place when the call returns.
     pub async fn call(
         &self,
-        nid: Nid,
+        nids: &[Nid],
         lane: Lane,
         body: &[u8],
         bulk: &mut Option<Bulk>,
-    ) -> Result<Bytes, Error> {
+    ) -> Result<Bytes, Failure> {
+        self.send(nids, (lane, Kind::Request), body, bulk).await
+    }
+
+    pub(crate) async fn send(
+        &self,
+        nids: &[Nid],
+        how: (Lane, Kind),
+        body: &[u8],
+        bulk: &mut Option<Bulk>,
+    ) -> Result<Bytes, Failure> {
+        let refuse = |cause: Error| Failure(nids.iter().map(|nid| (*nid, cause.clone())).collect());
         if body.len() > MAX_REQUEST || bulk.as_ref().is_some_and(|bulk| bulk.len() > MAX_BULK) {
-            return Err(Error::TooLarge);
+            return Err(refuse(Error::TooLarge));
         }
-        let stream = self.pick(nid, lane);
-        self.connect(nid, &stream).await?.call(body, bulk).await
+        let peer = self.peer(nids);
+        let (mut untried, mut failures): (Vec<_>, _) = (peer.paths.iter().collect(), Vec::new());
+        while let Some((path, patience)) = peer.choose(&mut untried) {
+            match path.call(how, body, bulk, patience).await {
+                Ok(reply) => {
+                    peer.answered_over(path.nid);
+                    return Ok(reply);
+                }
+                Err(cause) => failures.push((path.nid, cause)),
+            }
+            // One connection that the server closed is no reason to leave RDMA.
+            if let Some((_, Error::Closed)) = failures.last().filter(|_| !path.candidate().down) {
+                break;
+            }
+        }
+        Err(if failures.is_empty() { refuse(Error::TcpForbidden) } else { Failure(failures) })
     }
 
-    fn pick(&self, nid: Nid, lane: Lane) -> Arc<Stream> {
-        let mut streams = self.streams.lock();
-        let calls =
-            |number| streams.get(&(nid, lane, number)).map_or(0, |stream| Arc::strong_count(stream) - 1);
-        let number = match lane {
-            Lane::Bulk => (0..BULK_STREAMS).min_by_key(|number| calls(*number) / CALLS_PER_STREAM),
-            Lane::Urgent | Lane::Normal => None,
-        };
-        streams.entry((nid, lane, number.unwrap_or(0))).or_default().clone()
+    /// How calls to the server at `nids` have fared.
+    pub fn route(&self, nids: &[Nid]) -> Route {
+        let paths: Vec<_> = nids.iter().map(|nid| self.path(&mut self.state.lock(), *nid)).collect();
+        Route { paths: paths.iter().map(|path| path.report()).collect() }
     }
 
-    async fn connect(&self, nid: Nid, stream: &Stream) -> Result<Arc<Connection>, Error> {
-        let alive = || stream.connection.lock().clone().filter(|connection| connection.is_alive());
-        if let Some(connection) = alive() {
-            return Ok(connection);
-        }
-        let failures_before = *stream.failures.lock();
-        let mut last_failure = stream.dialling.lock().await;
-        if let Some(connection) = alive() {
-            return Ok(connection);
-        }
-        if let Some(failure) = last_failure.as_ref().filter(|_| *stream.failures.lock() > failures_before) {
-            return Err(failure.clone());
-        }
-        let dialled =
-            tokio::time::timeout(handshake::DEADLINE, self.dial(nid)).await.unwrap_or(Err(Error::TimedOut));
-        *stream.connection.lock() = dialled.clone().ok();
-        dialled.inspect_err(|failure| {
-            *last_failure = Some(failure.clone());
-            *stream.failures.lock() += 1;
-        })
+    fn path(&self, state: &mut State, nid: Nid) -> Arc<Path> {
+        state.paths.entry(nid).or_insert_with(|| Path::new(nid, self.dialler.clone())).clone()
     }
 
-    async fn dial(&self, nid: Nid) -> Result<Arc<Connection>, Error> {
-        let (link, mut inbox) = self.driver.connect(nid).await?;
-        let credits = handshake::connect(&self.env, (self.role, &self.key), &*link, &mut *inbox).await?;
-        Ok(Arc::new(Connection::start(&self.env, link, inbox, credits)))
+    fn peer(&self, nids: &[Nid]) -> Arc<Peer> {
+        let mut state = self.state.lock();
+        if let Some(peer) = state.peers.get(nids) {
+            return peer.clone();
+        }
+        let allowed =
+            nids.iter().filter(|nid| self.networks == Networks::Any || nid.network == Network::O2ib);
+        let paths = allowed.map(|nid| self.path(&mut state, *nid)).collect();
+        // So that clients which each send little do not all start on the same rail.
+        let turn = AtomicUsize::new(self.dialler.env.random::<u8>().into());
+        let peer = Arc::new(Peer { paths, turn, fallen_back: AtomicBool::new(false) });
+        state.peers.insert(nids.to_vec(), peer.clone());
+        peer
+    }
+}
+
+impl Peer {
+    /// Takes the best path out of `untried`.
+    fn choose<'a>(&self, untried: &mut Vec<&'a Arc<Path>>) -> Option<(&'a Arc<Path>, Patience)> {
+        if untried.len() < 2 {
+            return untried.pop().map(|path| (path, Patience::Long));
+        }
+        let mut candidates: Vec<_> = untried.iter().map(|path| path.candidate()).collect();
+        let here = candidates
+            .iter()
+            .any(|candidate| candidate.numa_node.is_some())
+            .then(topology::current_node)
+            .flatten();
+        let best = rails::choose(&candidates, here, self.turn.fetch_add(1, Ordering::Relaxed))?;
+        let (chosen, path) = (candidates.remove(best), untried.remove(best));
+        untried.iter().for_each(|path| path.probe());
+        let last_hope = !chosen.down && candidates.iter().all(|other| other.down);
+        Some((path, if last_hope { Patience::Long } else { Patience::Short }))
+    }
+
+    fn answered_over(&self, nid: Nid) {
+        if self.paths.len() < 2 {
+            return;
+        }
+        self.paths.iter().filter(|path| path.nid != nid).for_each(|path| path.log_detour(nid));
+        let mut rdma = self.paths.iter().filter(|path| path.nid.network == Network::O2ib).peekable();
+        let fallback = nid.network == Network::Tcp && rdma.peek().is_some();
+        // A straggler may still come in over TCP after RDMA is back.
+        if fallback && rdma.any(|path| !path.candidate().down) {
+            return;
+        }
+        if !self.fallen_back.swap(fallback, Ordering::Relaxed) && fallback {
+            tracing::warn!("falling back to TCP, at {nid}: no RDMA rail reaches that server");
+        }
     }
 }

@@ -4,22 +4,33 @@
 //! if its caller has gone: until then the server may still be working on the buffer.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use sheen_hw::{Env, Task};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use sheen_hw::{Bulk, Env, Task};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 
 use crate::Error;
-use crate::driver::{Bulk, Inbox, Link, Window};
+use crate::driver::{Inbox, Link, Window};
 use crate::packet::{Header, Kind};
 
-const PING_INTERVAL: Duration = Duration::from_secs(2);
-/// Unanswered pings after which the server counts as dead. Pings are counted, not time, so that a
-/// client that was itself suspended does not blame the server.
-const MAX_SILENT_PINGS: u32 = 8;
+/// Silence is counted in ticks, not time, so that a client that was itself suspended does not blame
+/// the server.
+pub(crate) const TICK: Duration = Duration::from_millis(500);
+/// The server is pinged at each tick of silence after these.
+const QUIET_TICKS: u32 = 2;
+
+/// How many ticks of silence end a connection.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// There is another way to the server, and a lease may depend on taking it in time.
+    Short = 6,
+    #[default]
+    Long = 36,
+}
 
 pub(crate) struct Connection {
     shared: Arc<Shared>,
@@ -30,13 +41,17 @@ struct Shared {
     link: Arc<dyn Link>,
     credits: Arc<Semaphore>,
     state: Mutex<State>,
+    /// Wakes the watch.
+    busy: Notify,
 }
 
 #[derive(Default)]
 struct State {
     next_id: u64,
     pending: BTreeMap<u64, Pending>,
-    silent_pings: u32,
+    silent_ticks: u32,
+    patience: Patience,
+    watching: bool,
     failure: Option<Error>,
 }
 
@@ -48,8 +63,12 @@ struct Pending {
 
 impl Connection {
     pub(crate) fn start(env: &Env, link: Arc<dyn Link>, inbox: Box<dyn Inbox>, credits: usize) -> Self {
-        let shared =
-            Arc::new(Shared { link, credits: Arc::new(Semaphore::new(credits)), state: Mutex::default() });
+        let shared = Arc::new(Shared {
+            link,
+            credits: Arc::new(Semaphore::new(credits)),
+            state: Mutex::default(),
+            busy: Notify::new(),
+        });
         Self { _receiver: env.task(shared.clone().run(inbox)), shared }
     }
 
@@ -57,27 +76,41 @@ impl Connection {
         !self.shared.credits.is_closed()
     }
 
+    pub(crate) fn link(&self) -> &dyn Link {
+        &*self.shared.link
+    }
+
     /// Sends `body` and awaits the reply. `bulk` comes back whether or not the call succeeds.
-    pub(crate) async fn call(&self, body: &[u8], bulk: &mut Option<Bulk>) -> Result<Bytes, Error> {
-        let Shared { link, credits, state } = &*self.shared;
-        let credit = credits.clone().acquire_owned().await.map_err(|_| Error::Closed)?;
+    pub(crate) async fn call(
+        &self,
+        kind: Kind,
+        body: &[u8],
+        bulk: &mut Option<Bulk>,
+        patience: Patience,
+    ) -> Result<Bytes, Error> {
+        let Shared { link, credits, state, busy } = &*self.shared;
+        let credit = credits.clone().acquire_owned().await;
         let (answer, answered) = oneshot::channel();
         let mut header;
         {
             let mut state = state.lock();
-            if let Some(failure) = &state.failure {
-                return Err(failure.clone());
-            }
-            state.next_id += 1;
-            header = Header::new(Kind::Request, state.next_id);
-            let window = bulk.take().map(|bulk| link.expose(bulk));
+            let (Ok(credit), None) = (credit, &state.failure) else {
+                return Err(state.failure.clone().unwrap_or(Error::Closed));
+            };
+            (state.next_id, state.patience) = (state.next_id + 1, patience);
+            header = Header::new(kind, state.next_id);
+            let window =
+                bulk.as_ref().is_some_and(|bulk| !bulk.is_empty()).then(|| link.expose(bulk)).transpose()?;
             header.window = window.unwrap_or_default();
             state.pending.insert(header.id.get(), Pending { window, answer, _credit: credit });
+            if !std::mem::replace(&mut state.watching, true) {
+                busy.notify_one();
+            }
         }
         // A link that cannot send is dead, and the receiver then fails every pending request.
         let _ = link.send(header.with_body(body));
-        let result;
-        (result, *bulk) = answered.await.map_err(|_| Error::Closed)?;
+        let (result, returned) = answered.await.map_err(|_| Error::Closed)?;
+        *bulk = returned.or(bulk.take());
         result
     }
 }
@@ -101,7 +134,9 @@ impl Shared {
             std::mem::take(&mut state.pending)
         };
         self.credits.close();
-        pending.into_values().for_each(|request| self.complete(request, Err(failure.clone())));
+        for Pending { window, answer, .. } in pending.into_values() {
+            let _ = answer.send((Err(failure.clone()), window.and_then(|window| self.link.retract(window))));
+        }
     }
 
     /// Returns only once the inbox has failed, which is when the driver is done with the buffers.
@@ -117,35 +152,43 @@ impl Shared {
     fn dispatch(&self, message: &Bytes) -> Result<(), Error> {
         let (header, body) = Header::split(message)?;
         let mut state = self.state.lock();
-        state.silent_pings = 0;
+        state.silent_ticks = 0;
         match header.kind {
             Kind::Reply => {
-                let request =
-                    state.pending.remove(&header.id.get()).ok_or(Error::Protocol("a stray reply"))?;
+                let Entry::Occupied(request) = state.pending.entry(header.id.get()) else {
+                    return Err(Error::Protocol("a stray reply"));
+                };
+                let retract = |window| {
+                    self.link.retract(window).ok_or(Error::Protocol("a reply that left its buffer open"))
+                };
+                let (bulk, request) = (request.get().window.map(retract).transpose()?, request.remove());
                 drop(state);
-                self.complete(request, Ok(body));
+                let _ = request.answer.send((Ok(body), bulk));
                 Ok(())
             }
             Kind::Pong => Ok(()),
-            Kind::Request | Kind::Ping => Err(Error::Protocol("a request from a server")),
+            Kind::Request | Kind::Query | Kind::Ping => Err(Error::Protocol("a request from a server")),
         }
-    }
-
-    fn complete(&self, request: Pending, result: Result<Bytes, Error>) {
-        let bulk = request.window.and_then(|window| self.link.retract(window));
-        let _ = request.answer.send((result, bulk));
     }
 
     async fn watch(&self) -> Error {
         loop {
-            tokio::time::sleep(PING_INTERVAL).await;
-            let mut state = self.state.lock();
-            state.silent_pings = if state.pending.is_empty() { 0 } else { state.silent_pings + 1 };
-            match state.silent_pings {
-                0 | 1 => {}
-                2..=MAX_SILENT_PINGS => drop(self.link.send(Header::new(Kind::Ping, 0).with_body(&[]))),
-                _ => self.link.close(Error::TimedOut),
+            self.busy.notified().await;
+            while self.state.lock().watching {
+                tokio::time::sleep(TICK).await;
+                self.tick();
             }
+        }
+    }
+
+    fn tick(&self) {
+        let mut state = self.state.lock();
+        state.watching = !state.pending.is_empty();
+        state.silent_ticks = if state.watching { state.silent_ticks + 1 } else { 0 };
+        if state.silent_ticks > state.patience as u32 {
+            self.link.close(Error::TimedOut);
+        } else if state.silent_ticks > QUIET_TICKS {
+            let _ = self.link.send(Header::new(Kind::Ping, 0).with_body(&[]));
         }
     }
 }

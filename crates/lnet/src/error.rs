@@ -1,6 +1,8 @@
 //! Why a connection failed.
 
-use std::io;
+use std::{fmt, io};
+
+use crate::Nid;
 
 /// Why a connection could not be made, or ended.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -20,6 +22,29 @@ pub enum Error {
     WrongKey,
     #[error("the message or transfer is over the size limit")]
     TooLarge,
+    #[error("the address is already in use")]
+    InUse,
+    #[error("TCP is forbidden by `rdma_only`, and the server has no o2ib NID")]
+    TcpForbidden,
+}
+
+/// Why a call failed: each NID that was tried, with what went wrong there.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct Failure(pub(crate) Vec<(Nid, Error)>);
+
+impl Failure {
+    /// What went wrong at each NID.
+    pub fn causes(&self) -> impl Iterator<Item = &Error> {
+        self.0.iter().map(|(_, cause)| cause)
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(
+            &self.0.iter().map(|(nid, cause)| format!("{nid}: {cause}")).collect::<Vec<_>>().join("; "),
+        )
+    }
 }
 
 impl From<io::Error> for Error {
@@ -28,6 +53,7 @@ impl From<io::Error> for Error {
             io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
                 Self::Closed
             }
+            io::ErrorKind::AddrInUse => Self::InUse,
             _ => Self::Io(error.to_string()),
         }
     }

@@ -2,7 +2,7 @@
 //! It knows nothing of files.
 //!
 //! A client names a buffer in its request, and the server moves the data when it has memory for
-//! it. [`driver`] holds the transports.
+//! it. A server may have several NIDs, among which each call chooses. [`driver`] holds the transports.
 
 mod client;
 mod connection;
@@ -12,14 +12,19 @@ mod handshake;
 mod key;
 mod nid;
 mod packet;
+mod path;
+mod query;
+mod rails;
 mod server;
 
-pub use client::{Lane, Net};
-pub use driver::Bulk;
-pub use error::Error;
+pub use client::{Lane, Net, Networks};
+pub use error::{Error, Failure};
 pub use key::{Key, Role};
-pub use nid::{Nid, NidError};
+pub use nid::{Network, Nid, NidError, Nids};
+pub use query::test_pattern;
+pub use rails::{PathReport, PathState, Route};
 pub use server::{BulkPermit, Request, Server};
+pub use sheen_hw::Bulk;
 
 /// The largest request. With the credits, it bounds what a connection can make a server hold.
 pub const MAX_REQUEST: usize = 64 << 10;

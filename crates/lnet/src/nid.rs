@@ -1,12 +1,23 @@
-//! Network identifiers: `ADDRESS[:PORT]@tcp[N]`.
+//! Network identifiers: `ADDRESS[:PORT]@tcp[N]` and `ADDRESS[:PORT]@o2ib[N]`.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Deref;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
-const DEFAULT_PORT: u16 = 9880;
+/// The most NIDs that one listener may have.
+const MAX_NIDS: usize = 32;
+
+/// A kind of network, the preferred one first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Network {
+    /// InfiniBand or RoCE.
+    O2ib,
+    /// TCP.
+    Tcp,
+}
 
 /// Where a server listens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -14,22 +25,48 @@ const DEFAULT_PORT: u16 = 9880;
 pub struct Nid {
     /// The address and port.
     pub address: SocketAddr,
-    /// Which of the TCP networks.
-    pub network: u16,
+    /// The kind of network.
+    pub network: Network,
+    /// Names the rail, for people. The address decides the route.
+    pub rail: u16,
 }
 
-/// Text that is no NID.
+/// The NIDs of one listener: at least one, and none twice. They are written as a list, or in one
+/// string with commas.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Nids(Vec<Nid>);
+
+/// Text that is no NID, or a list of them that makes no sense.
 #[derive(Debug, thiserror::Error)]
-#[error("\"{text}\" is not a NID such as 10.0.0.1@tcp or 10.0.0.1:9880@tcp1: {cause}")]
-pub struct NidError {
-    text: String,
-    cause: &'static str,
+#[expect(missing_docs, reason = "the messages say it")]
+pub enum NidError {
+    #[error("\"{}\" is not a NID such as 10.0.0.1@tcp or 10.0.0.1:9880@o2ib1: {cause}", text.escape_debug())]
+    Malformed { text: String, cause: &'static str },
+    #[error("the list must name from 1 to {MAX_NIDS} NIDs")]
+    Count,
+    #[error("{0} is named twice")]
+    Repeated(Nid),
 }
 
 impl Nid {
-    /// `address` on the first TCP network.
+    /// The port of a NID that names none.
+    pub const DEFAULT_PORT: u16 = 9880;
+
+    /// `address` on the first TCP rail.
     pub fn tcp(address: impl Into<SocketAddr>) -> Self {
-        Self { address: address.into(), network: 0 }
+        Self { address: address.into(), network: Network::Tcp, rail: 0 }
+    }
+
+    /// Whether the two differ at most in the number of their rail.
+    pub fn is_same_place(&self, other: &Self) -> bool {
+        (self.address, self.network) == (other.address, other.network)
+    }
+
+    /// The same address and network at another port.
+    #[must_use]
+    pub fn with_port(mut self, port: u16) -> Self {
+        self.address.set_port(port);
+        self
     }
 }
 
@@ -37,23 +74,42 @@ impl FromStr for Nid {
     type Err = NidError;
 
     fn from_str(text: &str) -> Result<Self, NidError> {
-        let refuse = |cause| NidError { text: text.to_owned(), cause };
-        let (host, network) = text.trim().split_once('@').ok_or_else(|| refuse("it has no @"))?;
-        let network = match network.strip_prefix("tcp") {
-            Some("") => 0,
-            Some(number) => number.parse().map_err(|_| refuse("the network's number is malformed"))?,
-            None => return Err(refuse("the only kind of network is tcp")),
+        let refuse = |cause| NidError::Malformed { text: text.to_owned(), cause };
+        let (host, name) = text.trim().split_once('@').ok_or_else(|| refuse("it has no @"))?;
+        let name = name.to_ascii_lowercase();
+        let (network, rail) = [Network::O2ib, Network::Tcp]
+            .into_iter()
+            .find_map(|network| Some((network, name.strip_prefix(&network.to_string())?)))
+            .ok_or_else(|| refuse("the network must be tcp, or o2ib for InfiniBand and RoCE"))?;
+        let rail = if rail.is_empty() {
+            0
+        } else {
+            rail.parse().map_err(|_| refuse("the network's number is malformed"))?
         };
-        let address = host.parse().or_else(|_| host.parse::<IpAddr>().map(|ip| (ip, DEFAULT_PORT).into()));
-        Ok(Self { address: address.map_err(|_| refuse("it needs a numeric address and port"))?, network })
+        let address =
+            host.parse().or_else(|_| host.parse::<IpAddr>().map(|ip| (ip, Self::DEFAULT_PORT).into()));
+        Ok(Self {
+            address: address.map_err(|_| refuse("it needs a numeric address and port"))?,
+            network,
+            rail,
+        })
+    }
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::O2ib => "o2ib",
+            Self::Tcp => "tcp",
+        })
     }
 }
 
 impl fmt::Display for Nid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.network {
-            0 => write!(f, "{}@tcp", self.address),
-            number => write!(f, "{}@tcp{number}", self.address),
+        match self.rail {
+            0 => write!(f, "{}@{}", self.address, self.network),
+            rail => write!(f, "{}@{}{rail}", self.address, self.network),
         }
     }
 }
@@ -69,5 +125,68 @@ impl TryFrom<String> for Nid {
 impl From<Nid> for String {
     fn from(nid: Nid) -> Self {
         nid.to_string()
+    }
+}
+
+impl TryFrom<Vec<Nid>> for Nids {
+    type Error = NidError;
+
+    fn try_from(nids: Vec<Nid>) -> Result<Self, NidError> {
+        if !(1..=MAX_NIDS).contains(&nids.len()) {
+            return Err(NidError::Count);
+        }
+        match nids
+            .iter()
+            .enumerate()
+            .find(|(at, nid)| nids[..*at].iter().any(|earlier| earlier.is_same_place(nid)))
+        {
+            Some((_, nid)) => Err(NidError::Repeated(*nid)),
+            None => Ok(Self(nids)),
+        }
+    }
+}
+
+impl From<Nid> for Nids {
+    fn from(nid: Nid) -> Self {
+        Self(vec![nid])
+    }
+}
+
+impl Deref for Nids {
+    type Target = [Nid];
+
+    fn deref(&self) -> &[Nid] {
+        &self.0
+    }
+}
+
+impl FromStr for Nids {
+    type Err = NidError;
+
+    fn from_str(text: &str) -> Result<Self, NidError> {
+        text.split(',').map(str::parse).collect::<Result<Vec<_>, _>>()?.try_into()
+    }
+}
+
+impl fmt::Display for Nids {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.iter().map(Nid::to_string).collect::<Vec<_>>().join(","))
+    }
+}
+
+impl<'de> Deserialize<'de> for Nids {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged, expecting = "expected a NID in quotes, or a list of them")]
+        enum Written {
+            One(String),
+            Many(Vec<String>),
+        }
+        let parsed = match Written::deserialize(deserializer)? {
+            Written::Many(texts) if texts.is_empty() => Err(NidError::Count),
+            Written::Many(texts) => texts.join(",").parse(),
+            Written::One(text) => text.parse(),
+        };
+        parsed.map_err(de::Error::custom)
     }
 }

@@ -15,6 +15,8 @@ pub(crate) enum Kind {
     /// Asks whether the server is alive. It takes no credit.
     Ping = 3,
     Pong = 4,
+    /// A request that LNet answers itself.
+    Query = 5,
 }
 
 #[derive(Clone, Copy, TryFromBytes, IntoBytes, Immutable, KnownLayout)]

@@ -7,24 +7,41 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use sheen_hw::{BLOCK, Env, IoBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use crate::driver::{Driver, Inbox, Link, Listener, STALL_LIMIT, Window};
+use crate::driver::{Connected, Driver, Inbox, Link, Listener, STALL_LIMIT, Window};
 use crate::packet::{Header, Kind};
-use crate::{CREDITS, Error, Key, MAX_BULK, MAX_REPLY, MAX_REQUEST, Nid, Role, handshake};
+use crate::query::Queries;
+use crate::{CREDITS, Error, Failure, Key, MAX_BULK, MAX_REPLY, MAX_REQUEST, Nid, Nids, Role, handshake};
 
 /// Peers that may be in the handshake at once. Further ones wait in the listen queue.
 const MAX_STRANGERS: usize = 1024;
 /// The server memory that one connection's transfers may hold, so that a stalled peer cannot take it all.
 const BULK_BYTES_PER_CONNECTION: usize = 8 * MAX_BULK;
+/// How often a NID that cannot be listened at is tried again.
+const LISTEN_INTERVAL: Duration = Duration::from_secs(2);
 
-/// A bound address.
+/// Listens at several NIDs for one service.
 pub struct Server {
     env: Env,
+    driver: Arc<dyn Driver>,
     key: Key,
-    listener: Box<dyn Listener>,
+    nids: Nids,
+    /// One for each NID, unless its rail is down.
+    listeners: Vec<Option<Box<dyn Listener>>>,
+}
+
+/// What the connections of a running server share.
+struct Service {
+    env: Env,
+    driver: Arc<dyn Driver>,
+    key: Key,
+    queries: Rc<Queries>,
+    strangers: Arc<Semaphore>,
+    handle: Box<dyn Fn(Request)>,
 }
 
 struct Peer {
@@ -46,70 +63,117 @@ pub struct Request {
 pub struct BulkPermit(#[expect(dead_code, reason = "dropping it returns the share")] OwnedSemaphorePermit);
 
 impl Server {
-    /// Listens at `nid`, on any free port if its port is 0. `key` is the server key.
-    pub fn bind(env: Env, driver: &dyn Driver, nid: Nid, key: Key) -> Result<Self, Error> {
-        Ok(Self { env, key, listener: driver.listen(nid)? })
+    /// Listens at `nids`, on a free port where the port is 0. `key` is the server key.
+    ///
+    /// One rail that is down must not keep a server from starting, so it is enough that some NID
+    /// works and none is taken. The others are logged, and join when they can.
+    pub fn bind(env: Env, driver: Arc<dyn Driver>, nids: &Nids, key: Key) -> Result<Self, Failure> {
+        let (mut nids, mut listeners, mut failures, mut chosen_port) =
+            (nids.to_vec(), Vec::new(), Vec::new(), 0);
+        // RDMA first, so that a caller who finds TCP open need not fall back to it.
+        nids.sort_by_key(|nid| nid.network);
+        let or_port = |nid: Nid, port| if nid.address.port() == 0 { nid.with_port(port) } else { nid };
+        for nid in &mut nids {
+            let listener = match driver.listen(or_port(*nid, chosen_port)) {
+                Err(Error::InUse) if nid.address.port() == 0 => driver.listen(*nid),
+                listener => listener,
+            };
+            match &listener {
+                Ok(listener) => (*nid, chosen_port) = (listener.nid(), listener.nid().address.port()),
+                Err(cause) => failures.push((*nid, cause.clone())),
+            }
+            listeners.push(listener.ok());
+        }
+        let failure = Failure(failures);
+        if failure.0.len() == nids.len() || failure.causes().any(|cause| *cause == Error::InUse) {
+            return Err(failure);
+        }
+        if !failure.0.is_empty() {
+            tracing::warn!("cannot listen yet on {failure}");
+        }
+        let nids: Vec<_> = nids.into_iter().map(|nid| or_port(nid, chosen_port)).collect();
+        let nids = nids.clone().try_into().map_err(|_| Failure(vec![(nids[0], Error::InUse)]))?;
+        Ok(Self { env, driver, key, nids, listeners })
     }
 
-    /// Where the server listens.
-    pub fn nid(&self) -> Nid {
-        self.listener.nid()
+    /// Where the server listens, or will once the rail is up.
+    pub fn nids(&self) -> &Nids {
+        &self.nids
     }
 
     /// Calls `handle` with every request, for ever, on the current thread's local runtime.
-    pub async fn serve(mut self, handle: impl Fn(Request) + 'static) {
-        let (handle, strangers) = (Rc::new(handle), Arc::new(Semaphore::new(MAX_STRANGERS)));
-        while let Ok(stranger) = strangers.clone().acquire_owned().await {
-            let (link, mut inbox) = match self.listener.accept().await {
-                Ok(accepted) => accepted,
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection on {}: {error}", self.nid());
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                    continue;
-                }
-            };
-            let (env, key, handle) = (self.env.clone(), self.key.clone(), handle.clone());
-            self.env.spawn_local(async move {
-                let greeted =
-                    timeout(handshake::DEADLINE, handshake::accept(&env, &key, &*link, &mut *inbox)).await;
-                let failure = match greeted.unwrap_or(Err(Error::TimedOut)) {
-                    Ok(role) => {
-                        drop(stranger);
-                        let bulk_blocks = Arc::new(Semaphore::new(BULK_BYTES_PER_CONNECTION / BLOCK));
-                        let peer = Peer { link: link.clone(), role, unanswered: Cell::new(0), bulk_blocks };
-                        let Err(failure) = Rc::new(peer).receive(&mut *inbox, &*handle).await;
-                        failure
-                    }
-                    Err(failure) => {
-                        // Give the peer a moment to read why.
-                        tokio::time::sleep(Duration::from_millis(100)).await;
-                        failure
-                    }
-                };
-                if failure != Error::Closed {
-                    tracing::warn!("dropped the connection from {}: {failure}", link.peer());
-                }
-                link.close(failure);
-            });
-        }
+    pub async fn serve(self, handle: impl Fn(Request) + 'static) {
+        let Self { env, driver, key, nids, listeners } = self;
+        let (queries, strangers) =
+            (Rc::new(Queries::new(nids.clone(), driver.clone())), Arc::new(Semaphore::new(MAX_STRANGERS)));
+        let service = Rc::new(Service { env, driver, key, queries, strangers, handle: Box::new(handle) });
+        join_all(nids.iter().zip(listeners).map(|(nid, listener)| service.listen(*nid, listener))).await;
     }
 }
 
-impl Peer {
+impl Service {
+    async fn listen(self: &Rc<Self>, nid: Nid, mut listener: Option<Box<dyn Listener>>) {
+        while let Ok(stranger) = self.strangers.clone().acquire_owned().await {
+            let Some(listening) = &mut listener else {
+                sleep(LISTEN_INTERVAL).await;
+                listener = self.driver.listen(nid).ok().inspect(|_| tracing::info!("now listening on {nid}"));
+                continue;
+            };
+            match listening.accept().await {
+                Ok(connected) => self.env.spawn_local(self.clone().converse(connected, stranger)),
+                Err(Error::Closed) => listener = None,
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection on {nid}: {error}");
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+
+    async fn converse(self: Rc<Self>, (link, mut inbox): Connected, stranger: OwnedSemaphorePermit) {
+        let greeted =
+            timeout(handshake::DEADLINE, handshake::accept(&self.env, &self.key, &*link, &mut *inbox)).await;
+        let failure = match greeted.unwrap_or(Err(Error::TimedOut)) {
+            Ok(role) => {
+                drop(stranger);
+                let bulk_blocks = Arc::new(Semaphore::new(BULK_BYTES_PER_CONNECTION / BLOCK));
+                let peer = Rc::new(Peer { link: link.clone(), role, unanswered: Cell::new(0), bulk_blocks });
+                let Err(failure) = self.receive(&peer, &mut *inbox).await;
+                failure
+            }
+            Err(failure) => {
+                // Give the peer a moment to read why.
+                sleep(Duration::from_millis(100)).await;
+                failure
+            }
+        };
+        if failure != Error::Closed {
+            tracing::warn!("dropped the connection from {}: {failure}", link.peer());
+        }
+        link.close(failure);
+    }
+
     async fn receive(
-        self: Rc<Self>,
+        &self,
+        peer: &Rc<Peer>,
         inbox: &mut dyn Inbox,
-        handle: &dyn Fn(Request),
     ) -> Result<std::convert::Infallible, Error> {
         loop {
             let (header, body) = Header::split(&inbox.receive(size_of::<Header>() + MAX_REQUEST).await?)?;
-            match header.kind {
-                Kind::Request if self.unanswered.get() < CREDITS => {
-                    self.unanswered.set(self.unanswered.get() + 1);
-                    handle(Request { peer: self.clone(), header, body, answered: false });
+            let admit = || {
+                if peer.unanswered.get() == CREDITS {
+                    return Err(Error::Protocol("more requests than credits"));
                 }
-                Kind::Request => return Err(Error::Protocol("more requests than credits")),
-                Kind::Ping => self.link.send(Header::new(Kind::Pong, 0).with_body(&[]))?,
+                peer.unanswered.set(peer.unanswered.get() + 1);
+                Ok(Request { peer: peer.clone(), header, body, answered: false })
+            };
+            match header.kind {
+                Kind::Request => (self.handle)(admit()?),
+                Kind::Query => {
+                    let (queries, request) = (self.queries.clone(), admit()?);
+                    self.env.spawn_local(async move { queries.answer(request).await });
+                }
+                Kind::Ping => peer.link.send(Header::new(Kind::Pong, 0).with_body(&[]))?,
                 Kind::Reply | Kind::Pong => return Err(Error::Protocol("a reply from a client")),
             }
         }
@@ -135,6 +199,10 @@ impl Request {
         BulkPermit(
             self.peer.bulk_blocks.clone().acquire_many_owned(blocks).await.expect("it is never closed"),
         )
+    }
+
+    pub(crate) fn bulk_len(&self) -> usize {
+        self.header.window.len()
     }
 
     fn window(&self, len: usize) -> Result<Window, Error> {
@@ -170,8 +238,8 @@ impl Request {
     /// Answers the request. If the connection has failed, the caller will send it again.
     pub fn reply(mut self, body: &[u8]) {
         assert!(body.len() <= MAX_REPLY, "a reply of {} bytes is over the limit", body.len());
-        self.answered =
-            self.peer.link.send(Header::new(Kind::Reply, self.header.id.get()).with_body(body)).is_ok();
+        let reply = Header::new(Kind::Reply, self.header.id.get()).with_body(body);
+        self.answered = self.peer.link.finish(self.header.window, reply).is_ok();
     }
 }
 

@@ -8,7 +8,7 @@ use sheen_client::{Health, Target};
 
 use super::refuse;
 use crate::output::{self, kind_and_index, say, target_name};
-use crate::reach::{Reach, Survey};
+use crate::reach::{Answer, Reach, Survey};
 use crate::size::Size;
 
 #[derive(clap::Args)]
@@ -48,14 +48,15 @@ fn summary(survey: &Survey, kind: &str, usage: fn(&Health) -> Usage) -> Usage {
     let counted = survey
         .targets
         .iter()
-        .filter(|(target, _)| kind_and_index(*target).0 == kind)
-        .flat_map(|(_, health)| health);
+        .filter(|answer| kind_and_index(answer.target).0 == kind)
+        .flat_map(|answer| &answer.health);
     counted.map(usage).fold([0; 3], |sum, usage| [0, 1, 2].map(|column| sum[column] + usage[column]))
 }
 
 fn rows(survey: &Survey) -> impl Iterator<Item = (Target, String, &sheen_client::Result<Health>)> {
-    let targets = survey.targets.iter().filter(|(target, _)| *target != Target::Mgt);
-    targets.map(|(target, health)| (*target, target_name(&survey.name, *target) + "_UUID", health))
+    let targets = survey.targets.iter().filter(|answer| answer.target != Target::Mgt);
+    targets
+        .map(|Answer { target, health, .. }| (*target, target_name(&survey.name, *target) + "_UUID", health))
 }
 
 fn to_json(survey: &Survey) -> Value {

@@ -7,7 +7,7 @@ use serde_json::json;
 use sheen_client::Target;
 
 use crate::output::{self, say, target_name};
-use crate::reach::Reach;
+use crate::reach::{Answer, Reach};
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -25,7 +25,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
         if !arguments.json {
             say!("OBDS:")?;
         }
-        for (target, health) in &survey.targets {
+        for Answer { target, health, .. } in &survey.targets {
             let Target::Ost(index) = target else { continue };
             let (uuid, state) = (
                 target_name(&survey.name, *target) + "_UUID",

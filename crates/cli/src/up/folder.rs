@@ -11,9 +11,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use sheen_lnet::{Key, Nid, Role};
+use sheen_lnet::{Key, Nids, Role};
 use sheen_volume::MIN_SIZE;
 
+use super::wiring::Wiring;
 use crate::config::{DeviceConfig, NodeConfig};
 use crate::devices;
 use crate::output::text;
@@ -65,6 +66,11 @@ fn free_port() -> Result<u16> {
     ports
         .find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
         .context("cannot listen on 127.0.0.1; is the loopback interface up?")
+}
+
+fn client_config(mgs: &Nids, rdma_only: bool) -> Result<String> {
+    let (mgs, rdma_only) = (toml::Value::try_from(mgs)?, if rdma_only { "rdma_only = true\n" } else { "" });
+    Ok(format!("mgs = {mgs}\nkey_file = \"client.key\"\n{rdma_only}"))
 }
 
 impl Folder {
@@ -127,6 +133,32 @@ impl Folder {
             .with_context(|| format!("cannot write {}", text(&self.join(name))))
     }
 
+    /// Moves the file system to other networks. The MGS's file is changed last, so a move that was
+    /// interrupted is made again.
+    pub(super) fn rewire(&self, shape: &Shape, wiring: &Wiring) -> Result<()> {
+        let files: Vec<_> = shape.servers().into_iter().map(|(name, _)| format!("{name}.toml")).collect();
+        let read = |file: &str| sheen_cluster::read_config::<NodeConfig>(&self.join(file));
+        let present = read(&files[0])?;
+        let mgs = wiring.nids(present.listen[0].address.port())?;
+        if (&present.listen, present.rdma_only) == (&mgs, wiring.rdma_only) {
+            return Ok(());
+        }
+        let replace = |file: &str, contents: String| {
+            let new = format!("{file}.new");
+            let _ = fs::remove_file(self.join(&new));
+            self.write(&new, 0o644, &contents)?;
+            anyhow::Ok(fs::rename(self.join(&new), self.join(file))?)
+        };
+        replace("client.toml", client_config(&mgs, wiring.rdma_only)?)?;
+        for file in files.iter().rev() {
+            let config = read(file)?;
+            let listen = if config.mgt.is_some() { mgs.clone() } else { wiring.nids(0)? };
+            let config = NodeConfig { mgs: mgs.clone(), listen, rdma_only: wiring.rdma_only, ..config };
+            replace(file, toml::to_string(&config)?)?;
+        }
+        Ok(self.lock.sync_all()?)
+    }
+
     /// Formats the folder, or leaves it as it was.
     pub(super) fn format(&self, shape: &Shape) -> Result<()> {
         for (flag, size) in [("--ost-size", shape.ost_size), ("--mdt-size", shape.mdt_size)] {
@@ -156,16 +188,17 @@ impl Folder {
 
     fn fill(&self, shape: &Shape) -> Result<()> {
         self.write(UNFINISHED, 0o644, &toml::to_string(shape)?)?;
-        let (key, mgs) = (Key::new(rand::random()), Nid::tcp((Ipv4Addr::LOCALHOST, free_port()?)));
+        let (key, mgs) = (Key::new(rand::random()), Wiring::loopback().nids(free_port()?)?);
         self.write("server.key", 0o600, &(key.to_hex() + "\n"))?;
         self.write("client.key", 0o600, &(key.for_role(Role::Client).to_hex() + "\n"))?;
-        self.write("client.toml", 0o644, &format!("mgs = [\"{mgs}\"]\nkey_file = \"client.key\"\n"))?;
+        self.write("client.toml", 0o644, &client_config(&mgs, false)?)?;
         let common = NodeConfig {
             name: "sheen".into(),
             id: format!("{:032x}", rand::random::<u128>()),
-            mgs: vec![mgs],
+            mgs: mgs.clone(),
             key_file: "server.key".into(),
-            listen: Nid::tcp((Ipv4Addr::LOCALHOST, 0)),
+            listen: Wiring::loopback().nids(0)?,
+            rdma_only: false,
             pid_file: None,
             mgt: None,
             mdt: Vec::new(),
@@ -175,7 +208,7 @@ impl Folder {
             let device = |index, size| DeviceConfig { index, path: image.into(), size: Some(size) };
             let mut config = NodeConfig { pid_file: Some(format!("{name}.pid").into()), ..common.clone() };
             match number {
-                0 => (config.listen, config.mgt) = (mgs, Some(device(0, Size(MIN_SIZE)))),
+                0 => (config.listen, config.mgt) = (mgs.clone(), Some(device(0, Size(MIN_SIZE)))),
                 1 => config.mdt.push(device(0, shape.mdt_size)),
                 _ => config.ost.push(device(number - 2, shape.ost_size)),
             }

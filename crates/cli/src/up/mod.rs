@@ -2,22 +2,22 @@
 
 mod fleet;
 mod folder;
+mod wiring;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use futures_util::future::join_all;
 use sheen_client::{Config, Health};
 use sheen_cluster::Node;
 use sheen_hw::Env;
-use sheen_lnet::Lane;
-use sheen_lnet::driver::Tcp;
+use sheen_lnet::{Lane, driver};
 use sheen_proto::status::Probe;
 
 use self::fleet::{Fleet, Member};
 use self::folder::{Folder, Shape};
+use self::wiring::{Net, Wiring};
 use crate::config::NodeConfig;
 use crate::mount::Mounted;
 use crate::output::{say, text};
@@ -43,9 +43,12 @@ pub(crate) struct Arguments {
     /// How many copies of each target
     #[arg(long, default_value = "1", value_parser = ["1"])]
     replicas: String,
-    /// The kind of network
-    #[arg(long, default_value = "tcp", value_parser = ["tcp"])]
-    net: String,
+    /// The network: o2ib is every working RDMA port, with TCP as the fallback [default: as last time, or tcp]
+    #[arg(long, value_enum, required_if_eq("rdma_only", "true"))]
+    net: Option<Net>,
+    /// With --net o2ib: never fall back to TCP
+    #[arg(long)]
+    rdma_only: bool,
     /// Run each server as a process of its own, with its id in DIR/NAME.pid
     #[arg(long)]
     processes: bool,
@@ -62,19 +65,24 @@ fn unchanged<T: PartialEq + Display>(flag: &str, asked: Option<T>, formatted: T)
     Ok(())
 }
 
-fn prepare(arguments: &Arguments, folder: &Folder) -> Result<Vec<Member>> {
-    let shape = match folder.inspect()? {
-        Some(shape) => shape,
-        None => {
-            let (ost_size, mdt_size) =
-                (arguments.ost_size.unwrap_or(Size(4 << 30)), arguments.mdt_size.unwrap_or(Size(1 << 30)));
-            let shape = Shape::new(arguments.osts.unwrap_or(4), ost_size, mdt_size);
-            folder.format(&shape).map(|()| shape)?
-        }
+fn prepare(arguments: &Arguments, wiring: Option<&Wiring>, folder: &Folder) -> Result<Vec<Member>> {
+    let found = folder.inspect()?;
+    let (ost_size, mdt_size) =
+        (arguments.ost_size.unwrap_or(Size(4 << 30)), arguments.mdt_size.unwrap_or(Size(1 << 30)));
+    let shape = found.clone().unwrap_or_else(|| Shape::new(arguments.osts.unwrap_or(4), ost_size, mdt_size));
+    let nids = match (wiring, &found) {
+        (Some(wiring), _) => wiring.nids(0)?,
+        (None, Some(_)) => NodeConfig::load(&folder.join("mgs0.toml"))?.listen,
+        (None, None) => Wiring::loopback().nids(0)?,
     };
+    wiring::check_host(&nids, shape.osts, arguments)?;
+    if found.is_none() {
+        folder.format(&shape)?;
+    }
     unchanged("--osts", arguments.osts, shape.osts)?;
     unchanged("--ost-size", arguments.ost_size, shape.ost_size)?;
     unchanged("--mdt-size", arguments.mdt_size, shape.mdt_size)?;
+    wiring.map_or(Ok(()), |wiring| folder.rewire(&shape, wiring))?;
     let member = |(name, _)| {
         let path = folder.join(&format!("{name}.toml"));
         Ok(Member { config: NodeConfig::load(&path)?, name, path })
@@ -86,7 +94,7 @@ fn prepare(arguments: &Arguments, folder: &Folder) -> Result<Vec<Member>> {
 async fn come_up(arguments: &Arguments, folder: &Folder, members: &[Member]) -> Result<Option<Mounted>> {
     let (env, mgs) = (Env::real(), &members[0].config);
     let key = sheen_cluster::read_key(&mgs.key_file)?;
-    let node = Node::new(env.clone(), Arc::new(Tcp::new(env)), mgs.identity()?, key, mgs.mgs.clone());
+    let node = Node::new(env.clone(), driver::host(&env), mgs.identity()?, key, mgs.uplink());
     let targets = members.iter().flat_map(|member| member.config.devices());
     join_all(targets.map(|(target, _)| node.cluster.call::<Health>(target, Lane::Urgent, &Probe::Health)))
         .await;
@@ -156,8 +164,9 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
         sheen_fuse::check_host()
             .map_err(|error| anyhow::anyhow!("{error}. With --no-mount, the servers run without FUSE"))?;
     }
+    let wiring = arguments.net.map(|net| Wiring::new(net, arguments.rdma_only)).transpose()?;
     let folder = Folder::lock(&arguments.dir)?;
-    let members = prepare(&arguments, &folder)?;
+    let members = prepare(&arguments, wiring.as_ref(), &folder)?;
     sheen_fuse::clear_stale(&folder.join("mnt"))?;
     let mut fleet = Fleet::default();
     let outcome = supervise(&arguments, &folder, &members, &mut fleet, &mut stop).await;

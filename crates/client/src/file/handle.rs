@@ -1,5 +1,6 @@
 //! The public handle to an open file.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -17,7 +18,7 @@ use tokio::sync::oneshot;
 use super::OpenFile;
 use super::read_ahead::Pattern;
 use crate::session::Session;
-use crate::{Namespace, OpenOptions};
+use crate::{Buffer, Namespace, OpenOptions};
 
 /// A long read is done in steps of this many bytes, which bounds the memory that it needs.
 const READ_STEP: usize = 16 << 20;
@@ -144,6 +145,22 @@ impl File {
     /// network filled. Read-ahead has less memory for as long as they are held.
     pub async fn read_parts(&self, len: usize, offset: u64) -> Result<Vec<Bytes>> {
         self.shared.read(offset, len.min(READ_STEP), &self.pattern).await
+    }
+
+    /// As [`File::read_at`] into `range` of `buffer`, where the network puts the data with no copy.
+    /// It bypasses the cache and reads nothing ahead, so ask for much at once. The part of the range
+    /// that it does not fill, which after an error is all of it, holds anything.
+    ///
+    /// If the future is dropped, servers may still be writing. `buffer` is then left with a length
+    /// of 0, and its memory is freed once it has been dropped and they are done.
+    pub async fn read_into(&self, buffer: &mut Buffer, range: Range<usize>, offset: u64) -> Result<usize> {
+        if buffer.get(range.clone()).is_none() {
+            return Err(Error::invalid(format!(
+                "{range:?} lies outside the buffer of {} bytes",
+                buffer.len()
+            )));
+        }
+        self.shared.read_into(&mut buffer.0, range, offset).await
     }
 
     /// Writes all of `data` at `offset`. Once it returns, every client reads it; it is durable

@@ -11,6 +11,7 @@ mod lease;
 mod objects;
 mod read;
 mod read_ahead;
+mod read_direct;
 mod write;
 
 use std::collections::BTreeMap;

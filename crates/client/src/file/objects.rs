@@ -118,19 +118,31 @@ impl OpenFile {
     /// Reads and verifies `span`. Returns the data up to where only zeros follow, and the object's size.
     pub(super) async fn fetch(&self, stripe: u16, span: &Span, buffer: IoBuf) -> Result<(Bytes, u64)> {
         let mut bulk = Some(Bulk::Sink(buffer));
+        let (len, object_size) = self.fill(stripe, span, &mut bulk).await?;
+        let Some(Bulk::Sink(buffer)) = bulk else { unreachable!("its data has been verified") };
+        Ok((buffer.freeze().slice(..len), object_size))
+    }
+
+    /// As [`OpenFile::fetch`], but the buffer stays with the caller, who gets the length of the data.
+    pub(super) async fn fill(
+        &self,
+        stripe: u16,
+        span: &Span,
+        bulk: &mut Option<Bulk>,
+    ) -> Result<(usize, u64)> {
         let request = |capability| Request::Read { capability, stripe, span: span.clone() };
         let mut outcome = Err(Error::Corrupt("on the client".into()));
         for _ in 0..ATTEMPTS {
-            let reply: ReadReply = match self.call((stripe, Access::Read), &mut bulk, request).await {
+            let reply: ReadReply = match self.call((stripe, Access::Read), bulk, request).await {
                 Ok(reply) => reply,
                 Err(error) => {
                     outcome = Err(error);
                     break;
                 }
             };
-            let intact = |bulk: &mut Bulk| matches!(bulk, Bulk::Sink(buffer) if buffer.get(..reply.len).is_some_and(|data| reply.checksums.verify(span.bytes.start, data)));
-            if let Some(Bulk::Sink(buffer)) = bulk.take_if(intact) {
-                return Ok((buffer.freeze().slice(..reply.len), reply.object_size));
+            let data = bulk.as_deref().and_then(|buffer| buffer.get(..reply.len));
+            if data.is_some_and(|data| reply.checksums.verify(span.bytes.start, data)) {
+                return Ok((reply.len, reply.object_size));
             }
         }
         if let Err(Error::Corrupt(place)) = &outcome {

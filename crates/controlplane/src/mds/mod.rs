@@ -16,7 +16,7 @@ use std::rc::Rc;
 use serde::Serialize;
 use sheen_cluster::{Node, unpack};
 use sheen_hw::disk::Disk;
-use sheen_lnet::{Nid, Server};
+use sheen_lnet::{Nids, Server};
 use sheen_proto::mds::{Query, Request, first_serial};
 use sheen_proto::status::Health;
 use sheen_proto::{Error, Result, SessionId, Target, encode};
@@ -68,9 +68,9 @@ struct Counters {
 }
 
 impl Mds {
-    /// Listens at `nid`. A new file system's root belongs to the user and group `root_owner`.
-    pub fn bind(node: Node, nid: Nid, root_owner: (u32, u32)) -> Result<Self> {
-        Ok(Self { server: node.bind(nid)?, node, root_owner })
+    /// Listens at `nids`. A new file system's root belongs to the user and group `root_owner`.
+    pub fn bind(node: Node, nids: &Nids, root_owner: (u32, u32)) -> Result<Self> {
+        Ok(Self { server: node.bind(nids)?, node, root_owner })
     }
 
     /// Serves the MDT on `disk` until `stop` completes or the device fails.
@@ -96,7 +96,7 @@ impl Mds {
         let Target::Mdt(index) = target else {
             return Err(Error::invalid(format!("{target} is not an MDT")));
         };
-        node.register(target, superblock.label.volume, server.nid()).await?;
+        node.register(target, superblock.label.volume, server.nids()).await?;
         // Fences must reach every OST that a layout names, so serving waits for the map.
         while !node.cluster.refresh().await.targets.contains_key(&target) {
             tokio::time::sleep(std::time::Duration::from_millis(100)).await;

@@ -13,8 +13,8 @@ use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sheen_client::{
-    Client, Error, Fid, Health, MdtIndex, Namespace, Node, OstIndex, Result, StripeSpec, Striping, Target,
-    Targets,
+    Client, Error, Fid, Health, MdtIndex, Namespace, Node, OstIndex, Result, Route, StripeSpec, Striping,
+    Target, Targets,
 };
 
 /// Under `system.` the kernel checks no permission, for which it would need the MDS to be up.
@@ -54,8 +54,8 @@ pub fn targets(path: &Path) -> io::Result<Targets> {
     get(path, "targets")
 }
 
-/// The health of one of them. The inner error is the target's.
-pub fn health(path: &Path, target: Target) -> io::Result<Result<Health>> {
+/// The health of one of them, or else its error, and how the mount reaches it.
+pub fn health(path: &Path, target: Target) -> io::Result<(Result<Health>, Route)> {
     match target {
         Target::Mgt => get(path, "health.mgt.0"),
         Target::Mdt(MdtIndex(index)) => get(path, &format!("health.mdt.{index}")),
@@ -90,7 +90,7 @@ pub(crate) async fn answer_get(client: &Client, fid: Fid, verb: &str) -> Result<
         ["health", "ost", index] => Target::Ost(OstIndex(index.parse().map_err(|_| unknown())?)),
         _ => return Err(unknown()),
     };
-    Ok(encode(&client.health(target).await))
+    Ok(encode(&(client.health(target).await, client.route(target))))
 }
 
 pub(crate) async fn answer_set(namespace: &Namespace, fid: Fid, verb: &str, value: &[u8]) -> Result<()> {

@@ -56,7 +56,8 @@ impl MemoryNetwork {
 impl Host {
     fn link(&self, pipe: DuplexStream) -> Connected {
         let (reader, writer) = tokio::io::split(pipe);
-        let connected = stream::link(&self.env, "memory".into(), reader, writer, self.copied_bytes.clone());
+        let connected =
+            stream::link(&self.env, ("memory".into(), None), reader, writer, self.copied_bytes.clone());
         let links = &mut self.network.0.lock().links;
         links.retain(|link| link.strong_count() > 0);
         links.push(Arc::downgrade(&connected.0));
@@ -82,15 +83,15 @@ impl Driver for Host {
             nid.address.set_port(switch.last_port);
         }
         if switch.listeners.get(&nid).is_some_and(|listener| !listener.is_closed()) {
-            return Err(Error::Io("address already in use".into()));
+            return Err(Error::InUse);
         }
         let (listener, callers) = mpsc::unbounded_channel();
         switch.listeners.insert(nid, listener);
         Ok(Box::new(Listening { host: self.clone(), nid, callers }))
     }
 
-    fn copied_bytes(&self) -> u64 {
-        self.copied_bytes.load(Ordering::Relaxed)
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        vec![(stream::COPIED_BYTES, self.copied_bytes.load(Ordering::Relaxed))]
     }
 }
 

@@ -13,18 +13,19 @@ use std::task::{Poll, ready};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use sheen_hw::{Env, IoBuf};
+use sheen_hw::topology::NumaNode;
+use sheen_hw::{Bulk, Env, IoBuf};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::CancellationToken;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
-use super::{Bulk, Connected, Inbox, Link, STALL_LIMIT, Window};
-use crate::{CREDITS, Error};
+use super::{Connected, Inbox, Link, MAX_BACKLOG, STALL_LIMIT, Window};
+use crate::Error;
 
-/// A peer that keeps to its credits never has more queued: a message and a transfer for each.
-const MAX_QUEUED_FRAMES: usize = 4 * CREDITS;
+/// The counter of bulk data that was received and then copied in user space.
+pub(super) const COPIED_BYTES: &str = "network_copied_bytes";
 /// How much is read ahead, so that one system call brings in several small messages.
 const STAGING_BYTES: usize = 4096;
 
@@ -48,6 +49,7 @@ struct Frame {
 
 struct Shared {
     peer: String,
+    numa_node: Option<NumaNode>,
     state: Mutex<State>,
     queued: Notify,
     closed: CancellationToken,
@@ -82,14 +84,20 @@ struct Reader<R> {
 
 pub(super) fn link(
     env: &Env,
-    peer: String,
+    (peer, numa_node): (String, Option<NumaNode>),
     reader: impl AsyncRead + Unpin + Send + 'static,
     writer: impl AsyncWrite + Unpin + Send + 'static,
     copied_bytes: Arc<AtomicU64>,
 ) -> Connected {
     let closed = CancellationToken::new();
-    let shared =
-        Arc::new(Shared { peer, state: Mutex::default(), queued: Notify::new(), closed, copied_bytes });
+    let shared = Arc::new(Shared {
+        peer,
+        numa_node,
+        state: Mutex::default(),
+        queued: Notify::new(),
+        closed,
+        copied_bytes,
+    });
     let sender = shared.clone();
     env.spawn(async move {
         tokio::select! {
@@ -110,7 +118,7 @@ impl Shared {
             return Err(failure.clone());
         }
         state.outgoing.push((Frame { kind, len: len.into(), window: window.into() }, data));
-        let overfull = state.outgoing.len() > MAX_QUEUED_FRAMES;
+        let overfull = state.outgoing.len() > MAX_BACKLOG;
         drop(state);
         self.queued.notify_one();
         if overfull {
@@ -148,13 +156,14 @@ impl Link for Shared {
         self.enqueue(Kind::Message, 0, message.len(), message)
     }
 
-    fn expose(&self, bulk: Bulk) -> Window {
+    fn expose(&self, bulk: &mut Option<Bulk>) -> Result<Window, Error> {
+        let Some(bulk) = bulk.take() else { return Ok(Window::default()) };
         let len = u32::try_from(bulk.len()).expect("at most MAX_BULK");
         let mut state = self.state.lock();
         state.last_window += 1;
         let address = state.last_window;
         state.exposed.insert(address, bulk);
-        Window { address: address.into(), key: 0.into(), len: len.into() }
+        Ok(Window { address: address.into(), len: len.into(), ..Window::default() })
     }
 
     fn retract(&self, window: Window) -> Option<Bulk> {
@@ -187,6 +196,10 @@ impl Link for Shared {
 
     fn peer(&self) -> String {
         self.peer.clone()
+    }
+
+    fn numa_node(&self) -> Option<NumaNode> {
+        self.numa_node
     }
 }
 

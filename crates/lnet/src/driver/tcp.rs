@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures_util::TryFutureExt;
 use futures_util::future::BoxFuture;
-use sheen_hw::Env;
+use sheen_hw::{Env, topology};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
@@ -14,7 +15,7 @@ use crate::{Error, Nid};
 
 /// TCP.
 #[derive(Clone)]
-pub struct Tcp {
+pub(super) struct Tcp {
     env: Env,
     copied_bytes: Arc<AtomicU64>,
 }
@@ -27,7 +28,7 @@ struct Listening {
 
 impl Tcp {
     /// A driver whose connections live on `env`'s runtime.
-    pub fn new(env: Env) -> Self {
+    pub(super) fn new(env: Env) -> Self {
         Self { env, copied_bytes: Arc::default() }
     }
 
@@ -37,9 +38,9 @@ impl Tcp {
         let keepalive =
             TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
         SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
-        let peer = socket.peer_addr()?.to_string();
+        let ends = (socket.peer_addr()?.to_string(), topology::address_node(socket.local_addr()?.ip()));
         let (reader, writer) = socket.into_split();
-        Ok(stream::link(&self.env, peer, reader, writer, self.copied_bytes.clone()))
+        Ok(stream::link(&self.env, ends, reader, writer, self.copied_bytes.clone()))
     }
 }
 
@@ -60,8 +61,8 @@ impl Driver for Tcp {
         }))
     }
 
-    fn copied_bytes(&self) -> u64 {
-        self.copied_bytes.load(Ordering::Relaxed)
+    fn counters(&self) -> Vec<(&'static str, u64)> {
+        vec![(stream::COPIED_BYTES, self.copied_bytes.load(Ordering::Relaxed))]
     }
 }
 
@@ -71,6 +72,8 @@ impl Listener for Listening {
     }
 
     fn accept(&mut self) -> BoxFuture<'_, Result<Connected, Error>> {
-        Box::pin(async move { self.driver.link(self.socket.accept().await?.0) })
+        // One caller that has gone already says nothing about the listener.
+        let accept = async move { self.driver.link(self.socket.accept().await?.0) };
+        Box::pin(accept.map_err(|error| Error::Io(error.to_string())))
     }
 }

@@ -1,0 +1,238 @@
+//! Clusters on SoftRoCE and emulated NVMe, in the guest of `tests/guest`. They show correctness and
+//! counts, and say nothing of speed.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::process::{Pid, Signal, kill_process};
+use sheen_client::{Client, Config, OstIndex, Target};
+
+use super::{Lab, Running, available, in_guest, wait_until};
+use crate::noise;
+
+const MIB: usize = 1 << 20;
+
+/// Blank drives and working rails, whatever an earlier test left.
+fn lab() -> Option<Lab> {
+    let lab = available("the SoftRoCE guest; use tests/run", in_guest()).then(Lab::new)?;
+    lab.run("for n in 0 1; do ip link set rail$n up; umount -ql /dev/nvme${n}n1 || true; blkdiscard -qf /dev/nvme${n}n1; done");
+    Some(lab)
+}
+
+fn read_number(path: &str) -> u64 {
+    std::fs::read_to_string(path).unwrap().trim().parse().unwrap()
+}
+
+fn device_counter(name: &str) -> [u64; 2] {
+    [0, 1].map(|rail| read_number(&format!("/sys/class/infiniband/rxe{rail}/ports/1/hw_counters/{name}")))
+}
+
+/// One process on both rails and TCP, with the OSTs on the raw drives.
+fn serve_raw_drives(lab: &Lab) -> Running {
+    let key = sheen_lnet::Key::new([5; 32]);
+    // This kernel's tmpfs has no O_DIRECT.
+    let loops = lab
+        .run("mkdir c; modprobe loop; for t in mgt mdt; do truncate -s 32M $t; losetup -f --show $t; done");
+    let (mgt, mdt) = loops.trim().split_once('\n').unwrap();
+    let node = format!(
+        "name = 'raw'\nid = '{:032x}'\nmgs = '192.0.2.1@o2ib'\nkey_file = 'server.key'\n\
+         listen = ['192.0.2.1@o2ib', '198.51.100.1@o2ib1', '127.0.0.1@tcp']\nmgt = {{ path = '{mgt}' }}\nmdt = [{{ path = '{mdt}' }}]\n\
+         ost = [{{ index = 0, path = '/dev/nvme0n1' }}, {{ index = 1, path = '/dev/nvme1n1' }}]\n",
+        1
+    );
+    let client = "mgs = '192.0.2.1@o2ib'\nkey_file = 'client.key'\nrdma_only = true\n".to_owned();
+    let keys = [key.to_hex(), key.for_role(sheen_lnet::Role::Client).to_hex()];
+    for (name, contents) in ["node.toml", "client.toml", "server.key", "client.key"]
+        .iter()
+        .zip([node, client].iter().chain(&keys))
+    {
+        std::fs::write(lab.path(&format!("c/{name}")), contents).unwrap();
+    }
+    lab.run("sheen format c/node.toml");
+    let server = lab.start("sheen serve c/node.toml", "serving");
+    lab.wait_for_targets(4);
+    server
+}
+
+/// Counts what 1 MiB reads into a caller's own buffer cost OST 0 and the client.
+async fn count_direct_reads(lab: &Lab, data: &[u8]) {
+    const READS: u64 = 6;
+    let (env, config) = (sheen_hw::Env::real(), Config::load(lab.path("c/client.toml")).unwrap());
+    let driver = sheen_lnet::driver::host(&env);
+    let client = Client::connect_through(env, driver.clone(), &config, Default::default()).await.unwrap();
+    let (file, mut buffer) = (
+        client.open("f", &Default::default()).await.unwrap(),
+        client.register(vec![0; data.len() + 9]).unwrap(),
+    );
+    assert_eq!(file.read_into(&mut buffer, 7..data.len() + 9, 0).await.unwrap(), data.len());
+    assert!(buffer[7..data.len() + 7] == *data);
+
+    let counters = async || {
+        let mut counters = client.health(Target::Ost(OstIndex(0))).await.unwrap().counters;
+        counters.extend(driver.counters().into_iter().map(|(name, count)| (format!("client_{name}"), count)));
+        counters
+    };
+    let mut cost = BTreeMap::new();
+    // The first passes open the connections of both rails.
+    for _ in 0..3 {
+        let before = counters().await;
+        for offset in (0..READS).map(|read| 2 * read * MIB as u64) {
+            assert_eq!(file.read_into(&mut buffer, 0..MIB, offset).await.unwrap(), MIB);
+            assert!(buffer[..MIB] == data[usize::try_from(offset).unwrap()..][..MIB]);
+        }
+        cost = counters()
+            .await
+            .into_iter()
+            .map(|(name, count)| (name.clone(), count.saturating_sub(before[&name])))
+            .collect();
+    }
+    // Asking for the counters is one more request and reply.
+    let names = [
+        "rdma_receives",
+        "rdma_writes",
+        "rdma_sends",
+        "rdma_posts",
+        "rdma_registrations",
+        "client_rdma_registrations",
+    ];
+    assert_eq!(names.map(|name| cost[name]), [READS + 1, READS, READS + 1, READS + 1, 0, 0], "{cost:?}");
+    client.shutdown().await.unwrap();
+}
+
+#[test]
+fn data_goes_between_raw_drives_and_clients_by_rdma_with_no_copy() {
+    let Some(lab) = lab() else { return };
+    let (server, data) = (serve_raw_drives(&lab), noise(1, 16 * MIB));
+    let traffic = || {
+        let [packets, messages] =
+            ["sent_pkts", "rdma_sends"].map(|name| device_counter(name).iter().sum::<u64>());
+        [packets, messages, read_number("/sys/class/net/lo/statistics/tx_bytes")]
+    };
+    std::fs::write(lab.path("source"), &data).unwrap();
+    let before = traffic();
+    for script in ["sheen setstripe -c 2 -i 0 m/f; dd if=source of=m/f bs=1M", "cmp source m/f"] {
+        let mount = lab.mount();
+        lab.run(script);
+        mount.stop();
+    }
+    let [packets, messages, loopback] = std::array::from_fn(|at| traffic()[at] - before[at]);
+    // A packet holds 4 KiB and a SEND at most 8, so the data was in packets that were no SENDs.
+    let payload = 2 * data.len() as u64;
+    assert!(
+        packets * 4096 >= payload && messages * 8192 < payload / 4 && loopback < payload / 100,
+        "{packets} {messages} {loopback}"
+    );
+    for counter in ["data_copied_bytes", "network_copied_bytes"] {
+        assert_eq!(lab.status("ost", &format!("/counters/{counter}")), [0, 0]);
+    }
+    assert_eq!(lab.status("ost", "/engine"), ["io_uring, fixed buffers"; 2]);
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime
+        .block_on(async { tokio::time::timeout(super::DEADLINE, count_direct_reads(&lab, &data)).await })
+        .unwrap();
+    drop(runtime);
+
+    // A client that freezes, and then dies, with transfers under way.
+    let busy = || {
+        lab.status("ost", "/counters/rdma_bulk_bytes")
+            .iter()
+            .map(|bytes| bytes.as_u64().unwrap())
+            .sum::<u64>()
+    };
+    let (idle, mut doomed) = (
+        busy(),
+        lab.start(
+            "sh -c 'echo go; exec sheen bench io c/client.toml --op write --size 2G --seconds 99'",
+            "go",
+        ),
+    );
+    wait_until("it writes", || busy() > idle + 4 * MIB as u64);
+    kill_process(Pid::from_child(&doomed.child), Signal::STOP).unwrap();
+    let mount = lab.mount();
+    lab.run("cmp source m/f");
+    doomed.signal(Signal::KILL);
+    wait_until("the buffers are back", || lab.status("ost", "/counters/buffer_bytes") == [0, 0]);
+    [mount, server].into_iter().for_each(Running::stop);
+}
+
+#[test]
+fn a_write_outlives_one_rail_and_then_both_and_returns_to_rdma() {
+    let Some(lab) = lab() else { return };
+    lab.run("mkdir c; modprobe ext4; mkfs.ext4 -q -E lazy_itable_init=1,nodiscard /dev/nvme0n1; mount /dev/nvme0n1 c");
+    let up = lab.up("--net o2ib --osts 2 --ost-size 1G --mdt-size 32M");
+    let (done, path) = (AtomicBool::new(false), lab.path("c/mnt/f"));
+    let block = |number: u64| noise(number, MIB);
+    let carries = |wanted: [bool; 3]| {
+        wait_until(&format!("the rails in use are {wanted:?}"), || {
+            let before = lab.rail_bytes::<3>("c/mnt");
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            lab.rail_bytes::<3>("c/mnt").into_iter().zip(before).map(|(now, before)| now > before).eq(wanted)
+        });
+    };
+    let fallbacks = || lab.run("sheen status c/mnt | grep OST").matches("fallback to TCP").count();
+    let blocks = std::thread::scope(|scope| {
+        let writer = scope.spawn(|| {
+            let (file, mut blocks) = (std::fs::File::create(&path).unwrap(), 0);
+            // The file's space is used again and again, so that checking it is quick.
+            while !done.load(Ordering::Relaxed) {
+                std::os::unix::fs::FileExt::write_all_at(&file, &block(blocks), blocks % 24 * MIB as u64)
+                    .unwrap();
+                blocks += 1;
+                if blocks % 4 == 0 {
+                    file.sync_all().unwrap();
+                }
+            }
+            file.sync_all().map(|()| blocks).unwrap()
+        });
+        let faults = scope.spawn(|| {
+            let before = device_counter("sent_pkts");
+            carries([true, true, false]);
+            assert!(
+                device_counter("sent_pkts").into_iter().zip(before).all(|(now, before)| now > before + 256)
+            );
+            lab.run("ip link set rail0 down");
+            carries([false, true, false]);
+            lab.run("ip link set rail1 down");
+            carries([false, false, true]);
+            assert!(fallbacks() == 2 && up.log().contains("falling back to TCP"));
+            lab.run("ip link set rail0 up; ip link set rail1 up");
+            carries([true, true, false]);
+            assert_eq!(fallbacks(), 0);
+        });
+        let faults = faults.join();
+        done.store(true, Ordering::Relaxed);
+        faults.and(writer.join()).unwrap()
+    });
+    let last_round = |at| block((blocks - 1 - at) / 24 * 24 + at);
+    std::fs::write(lab.path("expected"), (0..blocks.min(24)).flat_map(last_round).collect::<Vec<_>>())
+        .unwrap();
+    lab.run("cmp expected c/mnt/f");
+    up.stop();
+    // The same folder, moved to TCP.
+    let up = lab.up("--net tcp");
+    lab.run("cmp expected c/mnt/f; ! grep -q o2ib c/*.toml");
+    up.stop();
+    lab.run("umount c");
+}
+
+#[test]
+fn a_port_that_is_down_and_a_low_memlock_limit_are_named() {
+    let Some(lab) = lab() else { return };
+    let listener = lab.start("sheen net selftest --listen 192.0.2.1@o2ib", "Listening");
+    let report = lab.json("sheen net selftest 192.0.2.1@o2ib --rdma-only --seconds 1 --json");
+    assert_eq!(report[0]["tests"][1]["paths"][0]["nid"], "192.0.2.1:9880@o2ib");
+    assert_eq!(lab.json("sheen net show --json")["rdma"][1]["nid"], "198.51.100.1:9880@o2ib1");
+
+    let limited = "ulimit -l 1024; setpriv --bounding-set -ipc_lock sheen";
+    lab.refuses(&format!("{limited} net ping 192.0.2.1@o2ib"), "ulimit -l unlimited");
+    lab.refuses(&format!("{limited} up c --net o2ib"), "ulimit -l unlimited");
+    assert!(lab.attempt(&format!("{limited} doctor")).1.contains("problem  memlock"));
+    listener.stop();
+
+    lab.run("ip link set rail0 down");
+    lab.refuses("sheen net selftest --listen 192.0.2.1@o2ib", "ip link set rail0 up");
+    lab.refuses("sheen net selftest --listen 127.0.0.1@o2ib", "no RDMA port has the address");
+    lab.run("ip link set rail1 down");
+    lab.refuses("sheen up c --net o2ib", "port 1 of rxe1 is down");
+}
