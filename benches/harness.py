@@ -4,22 +4,26 @@ import argparse
 import json
 import os
 import select
+import socket
+import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 MIB = 1 << 20
 DEADLINE = 600
+BARE_DISK = ("--direct=1", "--ioengine=io_uring", "--iodepth=32", "--fixedbufs", "--registerfiles")
 SHEEN = os.environ.get("SHEEN", "sheen")
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, disk: bool = True) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
-    result.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="a folder on the disk to test")
+    if disk:
+        result.add_argument("--dir", type=Path, default=Path("/var/tmp"), help="a folder on the disk to test")
     return result
 
 
@@ -69,9 +73,50 @@ def empty(mount: Path) -> None:
         time.sleep(0.05)
 
 
-def fio(directory: Path, direction: str, jobs: int, mib: int, *options: str) -> float:
+def fio(
+    directory: Path, direction: str, jobs: int, mib: int, *options: str, run: Callable[..., str] = output
+) -> float:
     """MiB/s of streaming `mib` in 1 MiB blocks, split over `jobs` files. Writes count until fsync returns."""
     command = ["fio", f"--name=stream{jobs}", f"--directory={directory}", f"--rw={direction}", "--bs=1m"]
     command += [f"--numjobs={jobs}", f"--size={mib // jobs}m", "--end_fsync=1", "--group_reporting"]
-    text = output(*command, "--output-format=json", *options)
+    text = run(*command, "--output-format=json", *options)
     return float(json.loads(text[text.index("{") :])["jobs"][0][direction]["bw_bytes"]) / MIB
+
+
+def free_port() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
+def iperf3() -> float:
+    """MiB/s of one TCP stream on loopback."""
+    port = free_port()
+    with running(
+        "listening", "iperf3", "--server", "--one-off", "--forceflush", "-B", "127.0.0.1", "-p", port
+    ):
+        text = output("iperf3", "--client", "127.0.0.1", "-p", port, "--time", "2", "--json")
+    return float(json.loads(text)["end"]["sum_received"]["bits_per_second"]) / 8 / MIB
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def selftest(nid: str, *options: str) -> dict[str, float]:
+    """MiB/s of `sheen net selftest` in each direction."""
+    report = json.loads(output(SHEEN, "net", "selftest", nid, "--op=read,write", "--json", *options))
+    return {test["op"]: test["bytes_per_second"] / MIB for test in report[0]["tests"]}
+
+
+def rounds(count: int, measure: Callable[[], dict[str, float]]) -> dict[str, list[float]]:
+    """Each figure of `measure`, from `count` rounds. One more comes first, to warm up, and is not counted."""
+    results = [measure() for _ in range(count + 1)][1:]
+    return {name: [result[name] for result in results] for name in results[0]}
+
+
+def show(name: str, rates: list[float], limits: list[float] | None = None, of: str = "") -> float:
+    """Prints a row. Returns the median of the rates' shares of the same rounds' limits."""
+    shares = [rate / limit for rate, limit in zip(rates, limits or rates, strict=True)]
+    share = f"{spread(shares, '.0%')} of {of}" if limits else ""
+    print(f"{name:22}{spread(rates, '.0f' if min(rates) > 99 else '.1f'):24}{share}".rstrip())
+    return statistics.median(shares)

@@ -29,7 +29,7 @@ fn every_field_in_use_lies_where_rdma_sys_has_it() {
     same_layout! {
         ibv_context { device, ops, num_comp_vectors }
         ibv_context_ops { alloc_mw, dealloc_mw, poll_cq, req_notify_cq, post_srq_recv, post_send }
-        ibv_device_attr { device_cap_flags, max_qp_wr, max_cqe, max_srq_wr, max_qp_rd_atom, max_qp_init_rd_atom }
+        ibv_device_attr { vendor_id, device_cap_flags, max_qp_wr, max_cqe, max_srq_wr, max_qp_rd_atom, max_qp_init_rd_atom }
         ibv_pd { context }
         ibv_mr { lkey, rkey }
         ibv_mw { rkey }
@@ -103,6 +103,6 @@ fn every_constant_in_use_has_the_value_of_rdma_sys() {
             IBV_DEVICE_MEM_WINDOW_TYPE_2B];
         ibv_qp_attr_mask [IBV_QP_MIN_RNR_TIMER, IBV_QP_STATE];
         ibv_send_flags [IBV_SEND_INLINE, IBV_SEND_SIGNALED];
-        ibv_wc_flags [IBV_WC_WITH_INV];
+        ibv_wc_flags [IBV_WC_IP_CSUM_OK, IBV_WC_WITH_INV];
     }
 }

@@ -15,7 +15,7 @@ const MIB: usize = 1 << 20;
 /// Blank drives and working rails, whatever an earlier test left.
 fn lab() -> Option<Lab> {
     let lab = available("the SoftRoCE guest; use tests/run", in_guest()).then(Lab::new)?;
-    lab.run("for n in 0 1; do ip link set rail$n up; umount -ql /dev/nvme${n}n1 || true; blkdiscard -qf /dev/nvme${n}n1; done");
+    lab.run("for n in 0 1; do ip link set rail$n up; umount -ql /dev/nvme${n}n1 || true; blkdiscard -f /dev/nvme${n}n1; done");
     Some(lab)
 }
 

@@ -87,7 +87,9 @@ fn a_tcp_rail_that_goes_silent_is_left_and_taken_up_again() {
     };
     assert_eq!(copy(), [true, true]);
     // The rule for local addresses has to come after the black hole.
-    for rule in ["add pref 9 lookup local", "del pref 0", "add pref 1 to 127.0.0.2 blackhole"] { ip(&format!("rule {rule}")); }
+    for rule in ["add pref 9 lookup local", "del pref 0", "add pref 1 to 127.0.0.2 blackhole"] {
+        ip(&format!("rule {rule}"));
+    }
     assert_eq!(copy(), [true, false]);
     assert!(up.log().contains("@tcp1 is down"));
     ip("rule del pref 1");

@@ -13,6 +13,7 @@ use sheen_proto::capability::{self, Access, Capability};
 use sheen_proto::cell::{Checksums, Span};
 use sheen_proto::oss::{GRANT_LIFETIME, INLINE_BELOW, ObjectStat, ReadReply, Request, Write};
 use sheen_proto::{Error, Result, SessionId, Target, Timestamp, mds};
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::{OpenFile, State};
@@ -26,6 +27,7 @@ const MAX_RENEWALS: usize = 100;
 pub(crate) struct OstAccount {
     numbers: Arc<Numbers>,
     space: Mutex<Space>,
+    released: Notify,
 }
 
 #[derive(Default)]
@@ -43,7 +45,7 @@ pub(super) struct Reservation {
 
 impl OstAccount {
     pub(crate) fn new(session: SessionId) -> Self {
-        Self { numbers: Numbers::new(session), space: Mutex::default() }
+        Self { numbers: Numbers::new(session), space: Mutex::default(), released: Notify::new() }
     }
 
     fn granted(&self, bytes: u64, asked: Instant) {
@@ -56,6 +58,7 @@ impl OstAccount {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.account.space.lock().buffered_bytes -= self.bytes;
+        self.account.released.notify_waiters();
     }
 }
 
@@ -184,24 +187,33 @@ impl OpenFile {
         outcome.map(drop)
     }
 
-    /// Takes `bytes` of the grant of `stripe`'s OST, if it has that much left.
+    /// Takes `bytes` of the grant of `stripe`'s OST, unless the whole grant is smaller. If earlier
+    /// writes hold the grant, it waits for them, since writing through would send partial cells.
     pub(super) async fn reserve(&self, stripe: u16, bytes: u64) -> Option<Reservation> {
-        let (account, now) = (self.session.ost(self.layout().object(stripe).0), Instant::now());
-        if account.space.lock().grant_ends.is_none_or(|ends| ends <= now) {
-            let request = |capability| Request::Grant {
-                capability,
-                buffered_bytes: account.space.lock().buffered_bytes,
-            };
-            account.granted(
-                Box::pin(self.call((stripe, Access::Write), &mut None, request)).await.unwrap_or(0),
-                now,
-            );
+        let account = self.session.ost(self.layout().object(stripe).0);
+        loop {
+            let now = Instant::now();
+            if account.space.lock().grant_ends.is_none_or(|ends| ends <= now) {
+                let request = |capability| Request::Grant {
+                    capability,
+                    buffered_bytes: account.space.lock().buffered_bytes,
+                };
+                let granted = Box::pin(self.call((stripe, Access::Write), &mut None, request)).await;
+                account.granted(granted.unwrap_or(0), now);
+            }
+            let released = account.released.notified();
+            {
+                let mut space = account.space.lock();
+                if bytes > space.granted_bytes {
+                    return None;
+                }
+                if space.buffered_bytes + bytes <= space.granted_bytes {
+                    space.buffered_bytes += bytes;
+                    return Some(Reservation { account: account.clone(), bytes });
+                }
+            }
+            self.session.sending_meanwhile(released).await;
         }
-        let mut space = account.space.lock();
-        space.buffered_bytes =
-            Some(space.buffered_bytes + bytes).filter(|total| *total <= space.granted_bytes)?;
-        drop(space);
-        Some(Reservation { account, bytes })
     }
 
     /// The file's size according to its objects.

@@ -23,7 +23,7 @@ use crate::session::Session;
 
 /// A buffer that has not filled is sent after this long.
 const LINGER: Duration = Duration::from_millis(500);
-/// A writer that has waited this long for memory has all unfilled buffers sent.
+/// A writer that has waited this long for memory or space has all unfilled buffers sent.
 const STARVED_AFTER: Duration = Duration::from_millis(20);
 /// The least room that is made at the start of a file, which is then likely to be written on.
 const FIRST_BUFFER: usize = 64 << 10;
@@ -71,6 +71,17 @@ impl Session {
     fn send_unsent(&self) {
         let files = std::mem::take(&mut self.state.lock().unsent);
         files.values().filter_map(Weak::upgrade).for_each(|file| drop(file.send_all()));
+    }
+
+    /// Awaits something that unfilled buffers may be holding.
+    pub(super) async fn sending_meanwhile<T>(&self, wanted: impl Future<Output = T>) -> T {
+        let mut wanted = std::pin::pin!(wanted);
+        loop {
+            match timeout(STARVED_AFTER, &mut wanted).await {
+                Ok(wanted) => return wanted,
+                Err(_) => self.send_unsent(),
+            }
+        }
     }
 }
 
@@ -157,7 +168,8 @@ impl OpenFile {
         let reservation =
             if behind { self.reserve(piece.stripe, (roomy + 2 * CELL) as u64).await } else { None };
         let through = reservation.is_none();
-        let mut buffer = self.write_buffer(if through { data.len() } else { roomy }).await;
+        let buffer = self.session.base.write_memory.alloc(if through { data.len() } else { roomy });
+        let mut buffer = self.session.sending_meanwhile(buffer).await;
         buffer[..data.len()].copy_from_slice(data);
 
         let mut state = self.state.lock();
@@ -170,16 +182,6 @@ impl OpenFile {
         drop(state);
         self.send_later();
         None
-    }
-
-    async fn write_buffer(&self, len: usize) -> IoBuf {
-        let mut buffer = std::pin::pin!(self.session.base.write_memory.alloc(len));
-        loop {
-            match timeout(STARVED_AFTER, &mut buffer).await {
-                Ok(buffer) => return buffer,
-                Err(_) => self.session.send_unsent(),
-            }
-        }
     }
 
     fn send_later(self: &Arc<Self>) {

@@ -26,6 +26,7 @@ const COMPLETION_QUEUE_ENTRIES: u32 = 8192;
 const SEND_DEPTH: u32 = 128;
 const MAX_READS: i32 = 16;
 const POLL_BATCH: usize = 64;
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 /// Marks a work request's id as that of a receive. The rest is its slot.
 const RECEIVE: u64 = 1 << 63;
 
@@ -246,12 +247,19 @@ impl Nic {
             self.domain.counters.receives.fetch_add(1, Relaxed);
             let start = self.slot_address((*entry).wr_id & !RECEIVE).try_into().expect("an address");
             let len = FRAGMENT.min((*entry).byte_len as usize);
-            let closes = (*entry).wc_flags & sys::IBV_WC_WITH_INV != 0;
+            let closes = (*entry).wc_flags & self.closing_flags() != 0;
             Finished::Received {
                 data: std::slice::from_raw_parts(ptr::with_exposed_provenance(start), len).to_vec(),
                 closed_window: closes.then(|| (*entry).__bindgen_anon_1.invalidated_rkey),
             }
         }
+    }
+
+    /// The flags by which a completion says that its message closed a window. SoftRoCE passes on the
+    /// kernel's own bit, which rdma-core's headers give to checksums of datagrams.
+    fn closing_flags(&self) -> u32 {
+        let soft = self.domain.limits.vendor_id == SOFT_ROCE_VENDOR;
+        sys::IBV_WC_WITH_INV | if soft { sys::IBV_WC_IP_CSUM_OK } else { 0 }
     }
 
     fn request_wakeup(&self, queue: &Owned<sys::ibv_cq>) -> io::Result<()> {
