@@ -29,7 +29,7 @@ fn every_field_in_use_lies_where_rdma_sys_has_it() {
     same_layout! {
         ibv_context { device, ops, num_comp_vectors }
         ibv_context_ops { alloc_mw, dealloc_mw, poll_cq, req_notify_cq, post_srq_recv, post_send }
-        ibv_device_attr { vendor_id, device_cap_flags, max_qp_wr, max_cqe, max_srq_wr, max_qp_rd_atom, max_qp_init_rd_atom }
+        ibv_device_attr { vendor_id, device_cap_flags, max_qp_wr, max_cqe, max_srq, max_srq_wr, max_qp_rd_atom, max_qp_init_rd_atom }
         ibv_pd { context }
         ibv_mr { lkey, rkey }
         ibv_mw { rkey }
@@ -54,7 +54,7 @@ fn every_field_in_use_lies_where_rdma_sys_has_it() {
         }
         rdma_event_channel { fd }
         rdma_cm_id {
-            verbs, qp,
+            verbs, qp, port_num,
             route.addr.__bindgen_anon_1 => route.addr.src_addr_union,
             route.addr.__bindgen_anon_2 => route.addr.dst_addr_union
         }
@@ -99,7 +99,7 @@ fn every_constant_in_use_has_the_value_of_rdma_sys() {
     same_flags! {
         ibv_access_flags [IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_MW_BIND, IBV_ACCESS_REMOTE_READ,
             IBV_ACCESS_REMOTE_WRITE];
-        ibv_device_cap_flags [IBV_DEVICE_MEM_MGT_EXTENSIONS, IBV_DEVICE_MEM_WINDOW_TYPE_2A,
+        ibv_device_cap_flags [IBV_DEVICE_MEM_WINDOW_TYPE_2A,
             IBV_DEVICE_MEM_WINDOW_TYPE_2B];
         ibv_qp_attr_mask [IBV_QP_MIN_RNR_TIMER, IBV_QP_STATE];
         ibv_send_flags [IBV_SEND_INLINE, IBV_SEND_SIGNALED];

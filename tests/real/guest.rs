@@ -15,7 +15,12 @@ const MIB: usize = 1 << 20;
 /// Blank drives and working rails, whatever an earlier test left.
 fn lab() -> Option<Lab> {
     let lab = available("the SoftRoCE guest; use tests/run", in_guest()).then(Lab::new)?;
-    lab.run("for n in 0 1; do ip link set rail$n up; umount -ql /dev/nvme${n}n1 || true; blkdiscard -f /dev/nvme${n}n1; done");
+    lab.run(
+        "for n in 0 1; do
+           ip link set rail$n up; rdma link delete rxe$n; rdma link add rxe$n type rxe netdev rail$n
+           umount -ql /dev/nvme${n}n1 || true; blkdiscard -f /dev/nvme${n}n1
+         done",
+    );
     Some(lab)
 }
 

@@ -85,14 +85,24 @@ fn rdma(ports: &[rdma::Port]) -> Vec<Finding> {
             format!("only TCP works: {fault}"),
         )];
     }
-    let finding = |port: &rdma::Port| match port.fault() {
-        Some(fault) => (Verdict::Warning, fault),
-        None => (
-            Verdict::Ok,
-            format!("port {} of {} is active, {}, {}", port.number, port.device, port.link_layer, port.rate),
-        ),
+    let finding = |(at, port): (usize, &rdma::Port)| {
+        let rdma::Port { device, number, link_layer, rate, .. } = port;
+        let shares = |other: &&rdma::Port| other.subnet == port.subnet && other.addresses != port.addresses;
+        match (port.fault(), port.trial(), ports[..at].iter().find(shares)) {
+            (Some(fault), ..) => (Verdict::Warning, fault),
+            (_, Some(fault), _) => (Verdict::Problem, fault),
+            (.., Some(other)) => (
+                Verdict::Warning,
+                format!(
+                    "port {number} of {device} shares a subnet with port {} of {}, so calls leave through only \
+                     one of them; give each rail its own",
+                    other.number, other.device
+                ),
+            ),
+            _ => (Verdict::Ok, format!("port {number} of {device} is active, {link_layer}, {rate}")),
+        }
     };
-    ports.iter().map(finding).collect()
+    ports.iter().enumerate().map(finding).collect()
 }
 
 /// A byte that crosses between sockets on its way from drive to NIC costs bandwidth.

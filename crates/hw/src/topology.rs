@@ -6,6 +6,8 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::sync::LazyLock;
 
+use if_addrs::IfAddr;
+
 /// The number of a NUMA node.
 pub type NumaNode = u32;
 
@@ -66,6 +68,8 @@ pub struct Address {
     pub interface: String,
     /// The address.
     pub ip: IpAddr,
+    /// The first address of its subnet.
+    pub subnet: IpAddr,
 }
 
 /// This host's addresses, apart from link-local ones, with IPv4 first.
@@ -73,8 +77,17 @@ pub fn addresses() -> Vec<Address> {
     let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter().filter(|found| !found.is_link_local());
     // An alias such as `eth0:1` is an address of `eth0`.
     let interface = |label: &str| label.split(':').next().unwrap_or_default().to_owned();
-    let mut all: Vec<_> =
-        all.map(|found| Address { ip: found.ip(), interface: interface(&found.name) }).collect();
+    let subnet = |address: &IfAddr| match address {
+        IfAddr::V4(address) => IpAddr::from(address.ip & address.netmask),
+        IfAddr::V6(address) => IpAddr::from(address.ip & address.netmask),
+    };
+    let mut all: Vec<_> = all
+        .map(|found| Address {
+            ip: found.ip(),
+            subnet: subnet(&found.addr),
+            interface: interface(&found.name),
+        })
+        .collect();
     all.sort_by_key(|address| address.ip.is_ipv6());
     all
 }

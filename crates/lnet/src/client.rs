@@ -66,7 +66,11 @@ struct Peer {
 impl Net {
     /// Connects through `driver`, proving `role` with `key`.
     pub fn new(env: Env, driver: Arc<dyn Driver>, role: Role, key: Key, networks: Networks) -> Self {
-        Self { dialler: Arc::new(Dialler { env, driver, role, key }), networks, state: Mutex::default() }
+        Self {
+            dialler: Arc::new(Dialler { id: env.random(), env, driver, role, key }),
+            networks,
+            state: Mutex::default(),
+        }
     }
 
     /// Sends a request to the server that listens at `nids`, and awaits its reply. If one NID fails
@@ -104,8 +108,10 @@ impl Net {
                 }
                 Err(cause) => failures.push((path.nid, cause)),
             }
-            // One connection that the server closed is no reason to leave RDMA.
-            if let Some((_, Error::Closed)) = failures.last().filter(|_| !path.candidate().down) {
+            // A passing fault, such as one connection that the server closed, is no reason to leave RDMA.
+            if matches!(failures.last(), Some((_, Error::Closed | Error::NoMemory(_))))
+                && !path.candidate().down
+            {
                 break;
             }
         }
@@ -129,7 +135,8 @@ impl Net {
         }
         let allowed =
             nids.iter().filter(|nid| self.networks == Networks::Any || nid.network == Network::O2ib);
-        let paths = allowed.map(|nid| self.path(&mut state, *nid)).collect();
+        let paths: Vec<_> = allowed.map(|nid| self.path(&mut state, *nid)).collect();
+        paths.iter().for_each(|path| path.meet(&paths));
         // So that clients which each send little do not all start on the same rail.
         let turn = AtomicUsize::new(self.dialler.env.random::<u8>().into());
         let peer = Arc::new(Peer { paths, turn, fallen_back: AtomicBool::new(false) });
@@ -152,7 +159,7 @@ impl Peer {
             .flatten();
         let best = rails::choose(&candidates, here, self.turn.fetch_add(1, Ordering::Relaxed))?;
         let (chosen, path) = (candidates.remove(best), untried.remove(best));
-        untried.iter().for_each(|path| path.probe());
+        untried.iter().for_each(|path| path.probe(false));
         let last_hope = !chosen.down && candidates.iter().all(|other| other.down);
         Some((path, if last_hope { Patience::Long } else { Patience::Short }))
     }

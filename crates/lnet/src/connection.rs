@@ -24,13 +24,15 @@ pub(crate) const TICK: Duration = Duration::from_millis(500);
 const QUIET_TICKS: u32 = 2;
 
 /// How many ticks of silence end a connection.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Patience {
     /// There is another way to the server, and a lease may depend on taking it in time.
     Short = 6,
-    #[default]
     Long = 36,
 }
+
+/// Called at each tick while a ping goes unanswered.
+pub(crate) type OnSilence = Box<dyn Fn() -> Patience + Send + Sync>;
 
 pub(crate) struct Connection {
     shared: Arc<Shared>,
@@ -43,6 +45,7 @@ struct Shared {
     state: Mutex<State>,
     /// Wakes the watch.
     busy: Notify,
+    on_silence: OnSilence,
 }
 
 #[derive(Default)]
@@ -50,7 +53,6 @@ struct State {
     next_id: u64,
     pending: BTreeMap<u64, Pending>,
     silent_ticks: u32,
-    patience: Patience,
     watching: bool,
     failure: Option<Error>,
 }
@@ -62,12 +64,19 @@ struct Pending {
 }
 
 impl Connection {
-    pub(crate) fn start(env: &Env, link: Arc<dyn Link>, inbox: Box<dyn Inbox>, credits: usize) -> Self {
+    pub(crate) fn start(
+        env: &Env,
+        link: Arc<dyn Link>,
+        inbox: Box<dyn Inbox>,
+        credits: usize,
+        on_silence: OnSilence,
+    ) -> Self {
         let shared = Arc::new(Shared {
             link,
             credits: Arc::new(Semaphore::new(credits)),
             state: Mutex::default(),
             busy: Notify::new(),
+            on_silence,
         });
         Self { _receiver: env.task(shared.clone().run(inbox)), shared }
     }
@@ -86,9 +95,8 @@ impl Connection {
         kind: Kind,
         body: &[u8],
         bulk: &mut Option<Bulk>,
-        patience: Patience,
     ) -> Result<Bytes, Error> {
-        let Shared { link, credits, state, busy } = &*self.shared;
+        let Shared { link, credits, state, busy, .. } = &*self.shared;
         let credit = credits.clone().acquire_owned().await;
         let (answer, answered) = oneshot::channel();
         let mut header;
@@ -97,7 +105,7 @@ impl Connection {
             let (Ok(credit), None) = (credit, &state.failure) else {
                 return Err(state.failure.clone().unwrap_or(Error::Closed));
             };
-            (state.next_id, state.patience) = (state.next_id + 1, patience);
+            state.next_id += 1;
             header = Header::new(kind, state.next_id);
             let window =
                 bulk.as_ref().is_some_and(|bulk| !bulk.is_empty()).then(|| link.expose(bulk)).transpose()?;
@@ -185,9 +193,11 @@ impl Shared {
         let mut state = self.state.lock();
         state.watching = !state.pending.is_empty();
         state.silent_ticks = if state.watching { state.silent_ticks + 1 } else { 0 };
-        if state.silent_ticks > state.patience as u32 {
+        let silent_ticks = state.silent_ticks;
+        drop(state);
+        if silent_ticks > QUIET_TICKS + 1 && silent_ticks > (self.on_silence)() as u32 {
             self.link.close(Error::TimedOut);
-        } else if state.silent_ticks > QUIET_TICKS {
+        } else if silent_ticks > QUIET_TICKS {
             let _ = self.link.send(Header::new(Kind::Ping, 0).with_body(&[]));
         }
     }

@@ -10,6 +10,8 @@ use crate::Nid;
 pub enum Error {
     #[error("{0}")]
     Io(String),
+    #[error("{0}")]
+    NoMemory(String),
     #[error("the connection was closed")]
     Closed,
     #[error("the peer did not answer in time")]
@@ -53,6 +55,7 @@ impl From<io::Error> for Error {
             io::ErrorKind::UnexpectedEof | io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => {
                 Self::Closed
             }
+            io::ErrorKind::OutOfMemory => Self::NoMemory(error.to_string()),
             io::ErrorKind::AddrInUse => Self::InUse,
             _ => Self::Io(error.to_string()),
         }

@@ -23,6 +23,9 @@ const UNTRUSTED_LIMIT: usize = 256;
 const CLIENT_PROOF: &str = "sheen 1 client proof";
 const SERVER_PROOF: &str = "sheen 1 server proof";
 
+/// Tells a server which connections belong together.
+pub(crate) type CallerId = [u8; 16];
+
 /// Its first two fields stay the same in every version.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -30,12 +33,13 @@ struct Greeting {
     magic: [u8; 8],
     version: U16,
     role: u8,
+    caller: CallerId,
     nonce: [u8; 32],
 }
 
 impl Greeting {
-    fn new(env: &Env, role: Role) -> Self {
-        Self { magic: MAGIC, version: VERSION.into(), role: role as u8, nonce: env.random() }
+    fn new(env: &Env, role: Role, caller: CallerId) -> Self {
+        Self { magic: MAGIC, version: VERSION.into(), role: role as u8, caller, nonce: env.random() }
     }
 
     async fn exchange(&self, link: &dyn Link, inbox: &mut dyn Inbox) -> Result<Self, Error> {
@@ -57,11 +61,11 @@ fn proof(key: &Key, side: &str, client: &Greeting, server: &Greeting) -> blake3:
 /// The connecting side. Returns the credits that the server grants.
 pub(crate) async fn connect(
     env: &Env,
-    (role, key): (Role, &Key),
+    (role, key, id): (Role, &Key, CallerId),
     link: &dyn Link,
     inbox: &mut dyn Inbox,
 ) -> Result<usize, Error> {
-    let ours = Greeting::new(env, role);
+    let ours = Greeting::new(env, role, id);
     let theirs = ours.exchange(link, inbox).await?;
     link.send(Bytes::copy_from_slice(proof(key, CLIENT_PROOF, &ours, &theirs).as_bytes()))?;
     let welcome = inbox.receive(UNTRUSTED_LIMIT).await?;
@@ -79,8 +83,8 @@ pub(crate) async fn accept(
     server_key: &Key,
     link: &dyn Link,
     inbox: &mut dyn Inbox,
-) -> Result<Role, Error> {
-    let ours = Greeting::new(env, Role::Server);
+) -> Result<(Role, CallerId), Error> {
+    let ours = Greeting::new(env, Role::Server, CallerId::default());
     let theirs = ours.exchange(link, inbox).await?;
     let role = [Role::Client, Role::Server].into_iter().find(|role| *role as u8 == theirs.role);
     let role = role.ok_or(Error::Protocol("an unknown role"))?;
@@ -92,5 +96,5 @@ pub(crate) async fn accept(
     }
     let credits = U32::new(u32::try_from(CREDITS).expect("a small constant"));
     link.send([credits.as_bytes(), proof(&key, SERVER_PROOF, &theirs, &ours).as_bytes()].concat().into())?;
-    Ok(role)
+    Ok((role, theirs.caller))
 }

@@ -1,7 +1,7 @@
 //! The connections to one NID. They are made when first needed, and again after they fail.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -12,6 +12,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::connection::{Connection, Patience, TICK};
 use crate::driver::Driver;
+use crate::handshake::CallerId;
 use crate::packet::Kind;
 use crate::rails::{Candidate, Health, PathReport};
 use crate::{Error, Key, Lane, Nid, Role, handshake};
@@ -22,6 +23,8 @@ const BULK_STREAMS: usize = 4;
 const CALLS_PER_STREAM: usize = 16;
 /// After this many ticks of dialling, calls that have another way take it.
 const SLOW_TICKS: u128 = 4;
+/// A path is down once the server has hung up on this many connections' transfers, with none done between.
+const MAX_HANG_UPS: u32 = 3;
 
 /// What it takes to make a connection.
 pub(crate) struct Dialler {
@@ -29,6 +32,7 @@ pub(crate) struct Dialler {
     pub(crate) driver: Arc<dyn Driver>,
     pub(crate) role: Role,
     pub(crate) key: Key,
+    pub(crate) id: CallerId,
 }
 
 pub(crate) struct Path {
@@ -40,7 +44,11 @@ pub(crate) struct Path {
 #[derive(Default)]
 struct State {
     streams: BTreeMap<(Lane, usize), Arc<Stream>>,
+    /// The server's other NIDs.
+    siblings: BTreeMap<Nid, Weak<Path>>,
     probe: Stream,
+    /// How many connections in a row, and the last of them.
+    hang_ups: (u32, Weak<Connection>),
     health: Health,
     numa_node: Option<NumaNode>,
     requests: u64,
@@ -72,6 +80,25 @@ impl Stream {
 impl Path {
     pub(crate) fn new(nid: Nid, dialler: Arc<Dialler>) -> Arc<Self> {
         Arc::new(Self { nid, dialler, state: Mutex::default() })
+    }
+
+    pub(crate) fn meet(&self, paths: &[Arc<Self>]) {
+        let others = paths.iter().filter(|path| path.nid != self.nid);
+        self.state.lock().siblings.extend(others.map(|path| (path.nid, Arc::downgrade(path))));
+    }
+
+    fn siblings(&self) -> Vec<Arc<Self>> {
+        self.state.lock().siblings.values().filter_map(Weak::upgrade).collect()
+    }
+
+    fn has_way_round(&self) -> bool {
+        self.siblings().iter().any(|path| !path.candidate().down)
+    }
+
+    /// Rails often fail together. Finding that out from each in turn would outlast a lease.
+    fn on_silence(&self) -> Patience {
+        self.siblings().iter().for_each(|path| path.probe(true));
+        if self.has_way_round() { Patience::Short } else { Patience::Long }
     }
 
     pub(crate) fn candidate(&self) -> Candidate {
@@ -110,18 +137,32 @@ impl Path {
     ) -> Result<Bytes, Error> {
         let stream = self.pick(lane);
         let connection = self.connect(&stream, patience).await?;
-        let outcome = connection.call(kind, body, bulk, patience).await;
+        let outcome = connection.call(kind, body, bulk).await;
         match &outcome {
             Ok(_) => {
                 let mut state = self.state.lock();
                 state.requests += 1;
-                state.bulk_bytes += bulk.as_ref().map_or(0, |bulk| bulk.len() as u64);
+                if let Some(bulk) = bulk {
+                    (state.bulk_bytes, state.hang_ups.0) = (state.bulk_bytes + bulk.len() as u64, 0);
+                }
             }
-            // The server hung up, so the rail works. Whether the server does, the next dial shows.
-            Err(Error::Closed) => {}
+            Err(Error::Closed) if bulk.is_some() && self.keeps_hanging_up(&connection) => {
+                self.fail(&Error::Closed)
+            }
+            // The rail works. Whether the server does, the next dial shows.
+            Err(Error::Closed | Error::NoMemory(_)) => {}
             Err(cause) => self.fail(cause),
         }
         outcome
+    }
+
+    /// A server whose NIC fails every transfer still takes connections.
+    fn keeps_hanging_up(&self, connection: &Arc<Connection>) -> bool {
+        let ((count, last), connection) = (&mut self.state.lock().hang_ups, Arc::downgrade(connection));
+        if !last.ptr_eq(&connection) {
+            (*count, *last) = (count.saturating_add(1), connection);
+        }
+        *count >= MAX_HANG_UPS
     }
 
     /// The other connections are on the same rail, so their calls need not find out for themselves.
@@ -179,7 +220,11 @@ impl Path {
                     break;
                 }
                 if tick == SLOW_TICKS {
-                    path.state.lock().health.failed(Error::TimedOut, Instant::now());
+                    if path.has_way_round() {
+                        path.fail(&Error::TimedOut);
+                    } else {
+                        path.state.lock().health.failed(Error::TimedOut, Instant::now());
+                    }
                     progress.send_replace(Dial::Slow);
                 }
             }
@@ -189,11 +234,13 @@ impl Path {
         dial
     }
 
-    async fn dial(&self) -> Result<Arc<Connection>, Error> {
-        let Dialler { env, driver, role, key } = &*self.dialler;
+    async fn dial(self: &Arc<Self>) -> Result<Arc<Connection>, Error> {
+        let Dialler { env, driver, role, key, id } = &*self.dialler;
         let (link, mut inbox) = driver.connect(self.nid).await?;
-        let credits = handshake::connect(env, (*role, key), &*link, &mut *inbox).await?;
-        Ok(Arc::new(Connection::start(env, link, inbox, credits)))
+        let credits = handshake::connect(env, (*role, key, *id), &*link, &mut *inbox).await?;
+        let path = Arc::downgrade(self);
+        let on_silence = move || path.upgrade().map_or(Patience::Long, |path| path.on_silence());
+        Ok(Arc::new(Connection::start(env, link, inbox, credits, Box::new(on_silence))))
     }
 
     fn note(&self, dialled: &Result<Arc<Connection>, Error>) {
@@ -211,12 +258,14 @@ impl Path {
         }
     }
 
-    /// If the path is down and its pause is over, tries it in the background, at no cost to any call.
-    pub(crate) fn probe(self: &Arc<Self>) {
+    /// Dials in the background, at no cost to any call, if the path is down and its pause is over, or
+    /// if it seems up and is in `doubt`.
+    pub(crate) fn probe(self: &Arc<Self>, doubt: bool) {
         let mut state = self.state.lock();
-        if state.health.outage.is_some()
+        let down = state.health.outage.is_some();
+        if (down || doubt)
             && !matches!(state.probe.dial(), Some(Dial::Begun | Dial::Slow))
-            && state.health.probe(Instant::now())
+            && (!down || state.health.probe(Instant::now()))
         {
             state.probe = Stream(Mutex::new(Some(self.start_dial())));
         }

@@ -1,6 +1,8 @@
 //! The listening end: admits peers, holds them to their credits, and hands their requests on.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,6 +15,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use crate::driver::{Connected, Driver, Inbox, Link, Listener, STALL_LIMIT, Window};
+use crate::handshake::CallerId;
 use crate::packet::{Header, Kind};
 use crate::query::Queries;
 use crate::{CREDITS, Error, Failure, Key, MAX_BULK, MAX_REPLY, MAX_REQUEST, Nid, Nids, Role, handshake};
@@ -21,6 +24,8 @@ use crate::{CREDITS, Error, Failure, Key, MAX_BULK, MAX_REPLY, MAX_REQUEST, Nid,
 const MAX_STRANGERS: usize = 1024;
 /// The server memory that one connection's transfers may hold, so that a stalled peer cannot take it all.
 const BULK_BYTES_PER_CONNECTION: usize = 8 * MAX_BULK;
+/// The same for all of a caller's connections. It is more than those of one rail can hold.
+const BULK_BYTES_PER_CALLER: usize = 40 * MAX_BULK;
 /// How often a NID that cannot be listened at is tried again.
 const LISTEN_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -41,6 +46,8 @@ struct Service {
     key: Key,
     queries: Rc<Queries>,
     strangers: Arc<Semaphore>,
+    /// Each caller's connections, and its share of the memory.
+    callers: RefCell<BTreeMap<CallerId, (usize, Arc<Semaphore>)>>,
     handle: Box<dyn Fn(Request)>,
 }
 
@@ -48,7 +55,8 @@ struct Peer {
     link: Arc<dyn Link>,
     role: Role,
     unanswered: Cell<usize>,
-    bulk_blocks: Arc<Semaphore>,
+    /// The connection's, and the caller's.
+    bulk_blocks: [Arc<Semaphore>; 2],
 }
 
 /// A request that awaits its reply. Dropping it unanswered closes the connection.
@@ -60,7 +68,9 @@ pub struct Request {
 }
 
 /// A share of the connection's bulk memory. Take it before the buffer, and keep it as long.
-pub struct BulkPermit(#[expect(dead_code, reason = "dropping it returns the share")] OwnedSemaphorePermit);
+pub struct BulkPermit(
+    #[expect(dead_code, reason = "dropping it returns the share")] [OwnedSemaphorePermit; 2],
+);
 
 impl Server {
     /// Listens at `nids`, on a free port where the port is 0. `key` is the server key.
@@ -106,7 +116,15 @@ impl Server {
         let Self { env, driver, key, nids, listeners } = self;
         let (queries, strangers) =
             (Rc::new(Queries::new(nids.clone(), driver.clone())), Arc::new(Semaphore::new(MAX_STRANGERS)));
-        let service = Rc::new(Service { env, driver, key, queries, strangers, handle: Box::new(handle) });
+        let service = Rc::new(Service {
+            env,
+            driver,
+            key,
+            queries,
+            strangers,
+            callers: RefCell::default(),
+            handle: Box::new(handle),
+        });
         join_all(nids.iter().zip(listeners).map(|(nid, listener)| service.listen(*nid, listener))).await;
     }
 }
@@ -134,11 +152,13 @@ impl Service {
         let greeted =
             timeout(handshake::DEADLINE, handshake::accept(&self.env, &self.key, &*link, &mut *inbox)).await;
         let failure = match greeted.unwrap_or(Err(Error::TimedOut)) {
-            Ok(role) => {
+            Ok((role, caller)) => {
                 drop(stranger);
-                let bulk_blocks = Arc::new(Semaphore::new(BULK_BYTES_PER_CONNECTION / BLOCK));
+                let bulk_blocks =
+                    [Arc::new(Semaphore::new(BULK_BYTES_PER_CONNECTION / BLOCK)), self.join(caller)];
                 let peer = Rc::new(Peer { link: link.clone(), role, unanswered: Cell::new(0), bulk_blocks });
                 let Err(failure) = self.receive(&peer, &mut *inbox).await;
+                self.leave(caller);
                 failure
             }
             Err(failure) => {
@@ -151,6 +171,24 @@ impl Service {
             tracing::warn!("dropped the connection from {}: {failure}", link.peer());
         }
         link.close(failure);
+    }
+
+    fn join(&self, caller: CallerId) -> Arc<Semaphore> {
+        let mut callers = self.callers.borrow_mut();
+        let (connections, blocks) = callers
+            .entry(caller)
+            .or_insert_with(|| (0, Arc::new(Semaphore::new(BULK_BYTES_PER_CALLER / BLOCK))));
+        *connections += 1;
+        blocks.clone()
+    }
+
+    fn leave(&self, caller: CallerId) {
+        if let Entry::Occupied(mut entry) = self.callers.borrow_mut().entry(caller) {
+            entry.get_mut().0 -= 1;
+            if entry.get().0 == 0 {
+                entry.remove();
+            }
+        }
     }
 
     async fn receive(
@@ -196,9 +234,11 @@ impl Request {
         // An arena rounds up like this.
         let blocks =
             u32::try_from(len.min(MAX_BULK).div_ceil(BLOCK).next_power_of_two()).expect("at most MAX_BULK");
-        BulkPermit(
-            self.peer.bulk_blocks.clone().acquire_many_owned(blocks).await.expect("it is never closed"),
-        )
+        let take = async |share: &Arc<Semaphore>| {
+            share.clone().acquire_many_owned(blocks).await.expect("it is never closed")
+        };
+        let [connection, caller] = &self.peer.bulk_blocks;
+        BulkPermit([take(connection).await, take(caller).await])
     }
 
     pub(crate) fn bulk_len(&self) -> usize {

@@ -59,6 +59,9 @@ pub(super) fn check_host(nids: &Nids, osts: u16, arguments: &Arguments) -> Resul
     if let Some(fault) = rdma::explain(None) {
         bail!("the folder is set up for o2ib, and {fault}. With --net tcp it runs without RDMA");
     }
+    if let Some(faults) = rdma::ports().iter().map(rdma::Port::trial).collect::<Option<Vec<_>>>() {
+        bail!("cannot use o2ib: {}", faults.join("; "));
+    }
     let (core, client) =
         (memlock::oss_core(rails), if arguments.no_mount { 0 } else { memlock::client(rails) });
     // The limit is on each process. The MGS, the MDS and `up` itself have queues too.

@@ -1,5 +1,6 @@
 //! rdma_cm: from an IP address to a device, a GID, an MTU and a connection, on any kind of fabric.
 
+use std::ffi::CStr;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -178,6 +179,22 @@ impl Id {
     /// Tells devices apart, once the id has one. A device that is removed and added counts as new.
     pub fn device(&self) -> io::Result<usize> {
         self.context().map(|context| context.addr().get())
+    }
+
+    /// The name of the id's device, and the number of its port.
+    pub fn port(&self) -> io::Result<(String, u16)> {
+        let context = self.context()?;
+        // SAFETY: the id is alive and locked, and keeps the context, and so the device and its name.
+        unsafe {
+            let name = CStr::from_ptr(library().ibv_get_device_name((*context.as_ptr()).device));
+            Ok((name.to_string_lossy().into_owned(), (*self.lock().as_ptr()).port_num.into()))
+        }
+    }
+
+    /// Tells the peer that the connection is over. Dropping the id does so too.
+    pub fn disconnect(&self) {
+        // SAFETY: the id is alive and locked.
+        unsafe { library().rdma_disconnect(self.lock().as_ptr()) };
     }
 
     /// This end's address and port.

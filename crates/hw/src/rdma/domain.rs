@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use super::{Counters, Id, Owned, check, library, sys};
+use super::{Counters, Id, Owned, check, library, operations, sys};
 use crate::Memory;
 
 pub(super) struct Domain {
@@ -20,6 +20,8 @@ pub(super) struct Domain {
     regions: Mutex<BTreeMap<usize, Keys>>,
     pub(super) counters: Arc<Counters>,
     pub(super) limits: sys::ibv_device_attr,
+    /// Whether the device has type 2 memory windows, and can close a peer's with a SEND.
+    pub(super) has_windows: bool,
     pd: Owned<sys::ibv_pd>,
     /// rdma_cm keeps a device's context open only while some id uses it.
     _anchor: Id,
@@ -74,7 +76,13 @@ impl Domain {
                 library().ibv_dealloc_pd,
             )?
         };
-        Ok(Arc::new(Self { regions: Mutex::default(), counters, limits, pd, _anchor: anchor }))
+        let mut domain =
+            Self { regions: Mutex::default(), counters, limits, has_windows: false, pd, _anchor: anchor };
+        // Broadcom's kernel driver claims windows that its library lacks, so one is made to be sure.
+        let claims = sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+        // SAFETY: the window is dropped at once.
+        domain.has_windows = limits.device_cap_flags & claims != 0 && unsafe { domain.window() }.is_ok();
+        Ok(Arc::new(domain))
     }
 
     pub(super) fn pd(&self) -> *mut sys::ibv_pd {
@@ -86,11 +94,16 @@ impl Domain {
         unsafe { (*self.pd()).context }
     }
 
-    /// Whether the device has type 2 memory windows, which a peer's SEND can close.
-    pub(super) fn has_windows(&self) -> bool {
-        self.limits.device_cap_flags
-            & (sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B)
-            != 0
+    /// # Safety
+    /// The window is dropped before the domain.
+    pub(super) unsafe fn window(&self) -> io::Result<Owned<sys::ibv_mw>> {
+        // SAFETY: the window is new, and the rest is the caller's promise.
+        unsafe {
+            let operations = operations(self.context());
+            let (allocate, free) =
+                operations.alloc_mw.zip(operations.dealloc_mw).ok_or(io::ErrorKind::Unsupported)?;
+            Owned::new("make a memory window", allocate(self.pd(), sys::IBV_MW_TYPE_2), free)
+        }
     }
 
     /// # Safety
@@ -117,18 +130,21 @@ impl Domain {
         }
     }
 
-    /// Registers `memory` for as long as it lives.
-    pub(super) fn register(self: &Arc<Self>, memory: &Memory) -> io::Result<()> {
-        let addresses = memory.addresses();
-        if addresses.is_empty() || self.find(&addresses).is_some() {
-            return Ok(());
+    /// Registers each of `memories` for as long as it lives, or after an error none of them.
+    pub(super) fn register(self: &Arc<Self>, memories: &[Memory]) -> io::Result<()> {
+        let access = sys::IBV_ACCESS_LOCAL_WRITE | if self.has_windows { sys::IBV_ACCESS_MW_BIND } else { 0 };
+        let mut regions = BTreeMap::new();
+        for memory in memories {
+            let addresses = memory.addresses();
+            if !addresses.is_empty() && self.find(&addresses).is_none() {
+                // SAFETY: the memory drops the region before it is freed, and peers get no access.
+                regions.insert(addresses.start, (memory, unsafe { self.region(addresses, access)? }));
+            }
         }
-        let access =
-            sys::IBV_ACCESS_LOCAL_WRITE | if self.has_windows() { sys::IBV_ACCESS_MW_BIND } else { 0 };
-        // SAFETY: the memory drops the region before it is freed, and peers get no access.
-        let region = unsafe { self.region(addresses.clone(), access)? };
-        self.regions.lock().insert(addresses.start, region.keys);
-        memory.keep(Listed(region, addresses.start));
+        for (start, (memory, region)) in regions {
+            self.regions.lock().insert(start, region.keys);
+            memory.keep(Listed(region, start));
+        }
         Ok(())
     }
 

@@ -32,7 +32,7 @@ use std::sync::atomic::AtomicU64;
 
 pub use cm::{Event, Id, Offer};
 pub use nic::{Completion, FRAGMENT, Nic};
-pub use ports::{Port, explain, ports};
+pub use ports::{Port, explain, is_down, ports};
 pub use queue_pair::{Fragment, QueuePair, Remote};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
@@ -121,14 +121,17 @@ impl<T> Drop for Owned<T> {
 fn creation_failed(what: &str) -> io::Error {
     let error = io::Error::last_os_error();
     let limit = rustix::process::getrlimit(rustix::process::Resource::Memlock).current;
-    io::Error::other(match (error.raw_os_error(), limit) {
-        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => format!(
-            "cannot {what}, since the memlock limit of {} KiB is too low; raise it with `ulimit -l unlimited`, \
-             or with LimitMEMLOCK=infinity under systemd",
-            limit >> 10
+    match (error.raw_os_error(), limit) {
+        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            format!(
+                "cannot {what}, since the memlock limit of {} KiB is too low; raise it with `ulimit -l unlimited`, \
+                 or with LimitMEMLOCK=infinity under systemd",
+                limit >> 10
+            ),
         ),
-        _ => format!("cannot {what}: {error}"),
-    })
+        _ => io::Error::other(format!("cannot {what}: {error}")),
+    }
 }
 
 /// Checks a verb that returns 0, an error number, or -1 with the number in `errno`.

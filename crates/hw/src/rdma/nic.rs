@@ -1,6 +1,5 @@
 //! One user's share of a device: a domain, a shared receive queue, and completion queues.
 
-use std::ffi::CStr;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
@@ -79,12 +78,10 @@ impl Nic {
     /// Sets up the device of `id`. The current runtime watches for its completions.
     pub fn open(id: &Id, counters: Arc<Counters>) -> io::Result<Arc<Self>> {
         let domain = Domain::new(id, counters)?;
-        // SAFETY: the domain keeps the context, and so the device and its name.
-        let name = unsafe { CStr::from_ptr(library().ibv_get_device_name((*domain.context()).device)) };
-        let name = name.to_string_lossy().into_owned();
+        let name = id.port()?.0;
         let count = within(SLOTS, domain.limits.max_srq_wr)
             .min(within(COMPLETION_QUEUE_ENTRIES, domain.limits.max_cqe) / 2);
-        if count == 0 || domain.limits.max_qp_wr < 16 {
+        if count == 0 || domain.limits.max_srq == 0 || domain.limits.max_qp_wr < 16 {
             return Err(io::Error::other(format!(
                 "{name} lacks reliable connections with a shared receive queue; use tcp"
             )));
@@ -134,13 +131,12 @@ impl Nic {
 
     /// Whether a SEND from this device can close a peer's memory window.
     pub fn closes_windows(&self) -> bool {
-        self.domain.has_windows()
-            || self.domain.limits.device_cap_flags & sys::IBV_DEVICE_MEM_MGT_EXTENSIONS != 0
+        self.domain.has_windows
     }
 
-    /// Pins `memory` for as long as it lives, so that transfers need not. Peers get no access.
-    pub fn register(&self, memory: &Memory) -> io::Result<()> {
-        self.domain.register(memory)
+    /// Pins all of `memories` or none, for as long as they live, so that transfers need not. Peers get no access.
+    pub fn register(&self, memories: &[Memory]) -> io::Result<()> {
+        self.domain.register(memories)
     }
 
     pub(super) fn send_depth(&self) -> u32 {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::path::Path;
 
+use super::{Id, Nic};
 use crate::topology::{self, NumaNode, attribute, names, numbered};
 
 const CLASS: &str = "/sys/class/infiniband";
@@ -27,6 +28,18 @@ pub struct Port {
     pub interfaces: BTreeSet<String>,
     /// Their addresses, by which rdma_cm knows the port.
     pub addresses: Vec<IpAddr>,
+    /// The first address of the subnet of the first of them.
+    pub subnet: Option<IpAddr>,
+}
+
+fn state(device: &str, number: u16) -> Option<String> {
+    let text = attribute(&Path::new(CLASS).join(device).join(format!("ports/{number}/state")))?;
+    text.rsplit(' ').next().map(str::to_lowercase)
+}
+
+/// Whether the port exists, and has no link.
+pub fn is_down(device: &str, number: u16) -> bool {
+    state(device, number).is_some_and(|state| state == "down")
 }
 
 impl Port {
@@ -43,14 +56,20 @@ impl Port {
             names(&gids).iter().filter_map(|gid| attribute(&gids.join(gid))).collect();
         interfaces.extend(names(&siblings).into_iter().filter(on_this_port));
         interfaces.extend(attribute(&folder.join("parent")));
+        let bond = |name: &String| {
+            let master = Path::new("/sys/class/net").join(name).join("master").read_link().ok()?;
+            Some(master.file_name()?.to_string_lossy().into_owned())
+        };
+        interfaces.extend(interfaces.iter().filter_map(bond).collect::<Vec<_>>());
         let own = addresses.iter().filter(|address| interfaces.contains(&address.interface));
         Self {
             device: device.to_owned(),
             number,
-            state: text("state").rsplit(' ').next().unwrap_or_default().to_lowercase(),
+            state: state(device, number).unwrap_or_default(),
             link_layer: text("link_layer"),
             rate: text("rate"),
             numa_node: topology::device_node("infiniband", device),
+            subnet: own.clone().next().map(|address| address.subnet),
             addresses: own.map(|address| address.ip).collect(),
             interfaces,
         }
@@ -72,6 +91,23 @@ impl Port {
             _ => format!("is {state}; check its cable, and run `ip link set {interface} up`"),
         };
         Some(format!("port {number} of {device} {fault}"))
+    }
+
+    /// As [`Port::fault`], but it also sets the device up once, and so needs a runtime.
+    pub fn trial(&self) -> Option<String> {
+        let open = |address: IpAddr| {
+            let id = Id::new()?;
+            id.bind((address, 0).into())?;
+            Nic::open(&id, Default::default())
+        };
+        self.fault().or_else(|| {
+            let error = open(*self.addresses.first()?).err()?;
+            let remedy = match error.raw_os_error() {
+                Some(_) => "; install ibverbs-providers, and check the rights to /dev/infiniband/uverbs*",
+                None => "",
+            };
+            Some(format!("{} cannot be used: {error}{remedy}", self.device))
+        })
     }
 }
 

@@ -243,7 +243,7 @@ impl QueuePair {
         Ok(None)
     }
 
-    /// Has the NIC abandon all work, and tells the peer.
+    /// Has the NIC abandon all work.
     pub fn stop(&mut self) {
         if let (Some(live), Phase::Connecting | Phase::Open { .. }) = (&self.live, self.phase) {
             self.phase = Phase::Stopped;
@@ -252,8 +252,6 @@ impl QueuePair {
                 sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() },
                 sys::IBV_QP_STATE,
             );
-            // SAFETY: the id is alive and locked.
-            unsafe { library().rdma_disconnect(live.id.lock().as_ptr()) };
         }
     }
 

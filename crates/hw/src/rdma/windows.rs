@@ -9,7 +9,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::domain::{Domain, Keys, Region, addresses};
-use super::{Owned, Remote, operations, sys};
+use super::{Owned, Remote, sys};
 use crate::Bulk;
 
 pub(super) struct Windows {
@@ -53,21 +53,22 @@ impl Windows {
             Some(source) => (addresses(source), access(source)),
             None => return Err(io::ErrorKind::InvalidInput.into()),
         };
-        let (key, way) =
-            match self.domain.find(&addresses).filter(|_| peer_closes && self.domain.has_windows()) {
-                Some(keys) => {
-                    let window = self.spare.pop().map_or_else(|| self.allocate(), Ok)?;
-                    // SAFETY: the window is alive.
-                    let last = unsafe { (*window.as_ptr()).rkey };
-                    // The low byte is ours to choose. A new one makes the previous request's key useless.
-                    (last & !0xff | last.wrapping_add(1) & 0xff, Way::Window(window, keys))
-                }
-                None => {
-                    // SAFETY: `Exposed` owns the buffer, and drops the region first.
-                    let region = unsafe { self.domain.region(addresses.clone(), access)? };
-                    (region.keys.remote, Way::Region(region))
-                }
-            };
+        let (key, way) = match self.domain.find(&addresses).filter(|_| peer_closes && self.domain.has_windows)
+        {
+            Some(keys) => {
+                // SAFETY: the domain is declared after all that hold windows.
+                let window = self.spare.pop().map_or_else(|| unsafe { self.domain.window() }, Ok)?;
+                // SAFETY: the window is alive.
+                let last = unsafe { (*window.as_ptr()).rkey };
+                // The low byte is ours to choose. A new one makes the previous request's key useless.
+                (last & !0xff | last.wrapping_add(1) & 0xff, Way::Window(window, keys))
+            }
+            None => {
+                // SAFETY: `Exposed` owns the buffer, and drops the region first.
+                let region = unsafe { self.domain.region(addresses.clone(), access)? };
+                (region.keys.remote, Way::Region(region))
+            }
+        };
         // A closed window is spare at once, and only a peer that closes it 256 times gets here.
         if self.exposed.contains_key(&key) {
             return Err(io::Error::other("the peer closes memory windows without answering"));
@@ -75,16 +76,6 @@ impl Windows {
         let closable = matches!(way, Way::Window(..));
         self.exposed.insert(key, Exposed { way, bulk: bulk.take().expect("matched above") });
         Ok(Remote { address: addresses.start as u64, key, closable })
-    }
-
-    fn allocate(&self) -> io::Result<Owned<sys::ibv_mw>> {
-        // SAFETY: the window is new, and the domain is declared after all that hold windows.
-        unsafe {
-            let operations = operations(self.domain.context());
-            let (allocate, free) =
-                operations.alloc_mw.zip(operations.dealloc_mw).ok_or(io::ErrorKind::Unsupported)?;
-            Owned::new("make a memory window", allocate(self.domain.pd(), sys::IBV_MW_TYPE_2), free)
-        }
     }
 
     /// The part of a work request that opens the window `key`.

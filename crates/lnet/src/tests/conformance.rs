@@ -183,20 +183,25 @@ async fn a_peer_reaches_only_the_buffer_of_an_open_request(rig: Rig) {
 }
 
 async fn a_stalled_or_dead_peer_costs_only_its_own_requests(rig: Rig) {
-    let (link, mut inbox) = rig.driver.connect(rig.server.nids[0]).await.unwrap();
-    let key = server_key().for_role(Role::Client);
-    handshake::connect(&rig.env, (Role::Client, &key), &*link, &mut *inbox).await.unwrap();
-    // It asks for more than the server has memory for, and then never listens.
-    for id in 0..40 {
+    let (key, mut inboxes) = (server_key().for_role(Role::Client), Vec::new());
+    let data = rig.buffer(MAX_BULK, true).await.freeze();
+    // It asks for more than the server has memory for, on as many connections as two rails have, and never listens.
+    for _ in 0..8 {
+        let (link, mut inbox) = rig.driver.connect(rig.server.nids[0]).await.unwrap();
+        handshake::connect(&rig.env, (Role::Client, &key, [1; 16]), &*link, &mut *inbox).await.unwrap();
+        inboxes.push((link, inbox));
+    }
+    for (id, (link, _)) in (0..80).zip(inboxes.iter().cycle()) {
         let mut header = Header::new(Kind::Request, id);
-        header.window = link.expose(&mut Some(Bulk::Source(pattern(MAX_BULK).into()))).unwrap();
+        header.window = link.expose(&mut Some(Bulk::Source(data.clone()))).unwrap();
         link.send(header.with_body(format!("w{MAX_BULK}").as_bytes())).unwrap();
     }
     let arena = &rig.server.service.arena;
     until(|| arena.used_bytes() > 0).await;
     let mut sink = Some(Bulk::Sink(rig.buffer(MAX_BULK, true).await));
     rig.bulk(&format!("r{MAX_BULK}"), &mut sink).await.unwrap();
-    drop(inbox);
+    assert!(arena.used_bytes() <= 41 * MAX_BULK);
+    drop(inboxes);
     until(|| arena.used_bytes() == 0).await;
     assert_eq!(rig.call(Lane::Bulk, "echo").await.unwrap(), "echo");
 }

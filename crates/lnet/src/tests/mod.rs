@@ -40,7 +40,7 @@ fn pattern(len: usize) -> Vec<u8> {
 }
 
 fn registered_arena(driver: &dyn Driver) -> Arena {
-    let arena = Arena::new(24 * MAX_BULK).unwrap();
+    let arena = Arena::new(48 * MAX_BULK).unwrap();
     driver.register(arena.memory()).unwrap();
     arena
 }

@@ -3,7 +3,8 @@
 use futures_util::future::join_all;
 
 use super::*;
-use crate::driver::MemoryNetwork;
+use crate::driver::{Connected, MemoryNetwork};
+use crate::packet::{Header, Kind};
 
 const ALL: &str = "10.0.0.1:1@o2ib,10.0.1.1:1@o2ib1,10.0.2.1:1@tcp";
 
@@ -67,5 +68,79 @@ fn one_nid_of_a_server_tells_of_the_others() {
         let served = Served::start(&env, network.driver(&env), &ALL.parse().unwrap());
         let net = caller(&env, &network.driver(&env), Networks::Any);
         assert_eq!(net.discover(&served.nids[2..]).await.unwrap().to_string(), ALL);
+    });
+}
+
+/// Answers every request at `nid` with nothing, except while `silent` is set.
+fn fickle_rail(env: &Env, network: &MemoryNetwork, nid: Nid, silent: &Rc<Cell<bool>>) {
+    let (mut listener, shared) = (network.driver(env).listen(nid).unwrap(), (env.clone(), silent.clone()));
+    let converse = async |(env, silent): (Env, Rc<Cell<bool>>), (link, mut inbox): Connected| {
+        let hush = async || {
+            if silent.get() {
+                std::future::pending().await
+            }
+        };
+        hush().await;
+        handshake::accept(&env, &server_key(), &*link, &mut *inbox).await.unwrap();
+        while let Ok(message) = inbox.receive(100).await {
+            hush().await;
+            let id = Header::split(&message).unwrap().0.id.get();
+            link.send(Header::new(Kind::Reply, id).with_body(&[])).unwrap();
+        }
+    };
+    env.spawn_local(async move {
+        while let Ok(connected) = listener.accept().await {
+            shared.0.spawn_local(converse(shared.clone(), connected));
+        }
+    });
+}
+
+#[test]
+fn rails_that_fall_silent_together_are_left_within_a_lease() {
+    simulate(async |env, network| {
+        let nids: Nids = format!("10.0.3.1:1@o2ib,10.0.4.1:1@o2ib,{ALL}").parse().unwrap();
+        let (net, silent) = (caller(&env, &network.driver(&env), Networks::Any), Rc::default());
+        nids[..4].iter().for_each(|nid| fickle_rail(&env, &network, *nid, &silent));
+        let _tcp = Served::start(&env, network.driver(&env), &nids[4].into());
+        let call = async || net.call(&nids, Lane::Urgent, b"echo", &mut None).await.unwrap();
+        for _ in 0..4 {
+            assert_eq!(call().await, "");
+        }
+        silent.set(true);
+        assert_eq!(tokio::time::timeout(Duration::from_secs(5), call()).await.unwrap(), "echo");
+    });
+}
+
+#[test]
+fn a_call_on_the_last_rail_moves_to_one_that_returns() {
+    simulate(async |env, network| {
+        let nids: Nids = ALL.parse().unwrap();
+        let (net, silent) = (caller(&env, &network.driver(&env), Networks::Any), Rc::default());
+        fickle_rail(&env, &network, nids[2], &silent);
+        let call = async || net.call(&nids, Lane::Urgent, b"echo", &mut None).await.unwrap();
+        assert_eq!(call().await, "");
+        silent.set(true);
+        let revive = async {
+            sleep(Duration::from_secs(1)).await;
+            Served::start(&env, network.driver(&env), &nids[0].into())
+        };
+        let (answer, _served) = tokio::join!(tokio::time::timeout(Duration::from_secs(5), call()), revive);
+        assert_eq!(answer.unwrap(), "echo");
+    });
+}
+
+#[test]
+fn a_rail_whose_server_hangs_up_on_every_transfer_is_left() {
+    simulate(async |env, network| {
+        let (nids, net): (Nids, _) =
+            (ALL.parse().unwrap(), caller(&env, &network.driver(&env), Networks::Any));
+        let broken = Server::bind(env.clone(), network.driver(&env), &nids[1].into(), server_key()).unwrap();
+        let _servers =
+            (env.local_task(broken.serve(drop)), Served::start(&env, network.driver(&env), &nids[2].into()));
+        let (mut sink, mut answered) = (Some(Bulk::Sink(sheen_hw::IoBuf::zeroed(9))), Vec::new());
+        for _ in 0..3 {
+            answered.push(net.call(&nids[1..], Lane::Bulk, b"r9", &mut sink).await.is_ok());
+        }
+        assert_eq!((answered, net.route(&nids[1..]).is_fallback()), (vec![false, false, true], true));
     });
 }

@@ -20,13 +20,14 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::closes_windows;
 use super::device::Device;
+use super::{closes_windows, port_is_down};
 use crate::driver::{Connected, Inbox, Link, MAX_BACKLOG, STALL_LIMIT, Window};
 use crate::{CREDITS, Error, MAX_REPLY};
 
 /// Time for the NIC to flush a receive that was under way, before the last request is posted.
 const FLUSH_PAUSE: Duration = Duration::from_millis(10);
+const PORT_INTERVAL: Duration = Duration::from_millis(500);
 const DRAIN_PATIENCE: Duration = Duration::from_secs(1);
 /// What a fragment costs in the inbox, beside its bytes.
 const FRAGMENT_OVERHEAD: usize = 64;
@@ -87,8 +88,19 @@ pub(super) fn start(
         link.destroy();
         return Err(error.into());
     }
-    env.spawn(link.clone().run(id, side));
+    env.spawn(link.clone().run(env.clone(), id, side));
     Ok((link.clone(), Box::new(Receiver(link))))
+}
+
+/// Tells the peer, as soon as the port is up. A link that `broke` may have done so before its port shows it.
+async fn hang_up(env: &Env, id: &Id, broke: bool) {
+    if broke {
+        sleep(PORT_INTERVAL).await;
+    }
+    while port_is_down(env, id).await {
+        sleep(PORT_INTERVAL).await;
+    }
+    id.disconnect();
 }
 
 impl From<Window> for Remote {
@@ -98,12 +110,17 @@ impl From<Window> for Remote {
 }
 
 impl RdmaLink {
-    async fn run(self: Arc<Self>, id: Arc<Id>, side: Side) {
+    async fn run(self: Arc<Self>, env: Env, id: Arc<Id>, side: Side) {
         tokio::select! {
             () = self.closed.cancelled() => {}
             Err(failure) = self.follow(&id, side) => self.close(failure),
             Err(failure) = self.watch() => self.close(failure),
         }
+        let broke = matches!(self.state.lock().failure, Some(Error::Io(_)));
+        tokio::join!(self.wind_down(), hang_up(&env, &id, broke));
+    }
+
+    async fn wind_down(self: Arc<Self>) {
         if self.state.lock().established {
             sleep(FLUSH_PAUSE).await;
             if self.state.lock().queue_pair.drain().is_ok() {
@@ -233,7 +250,12 @@ impl Link for RdmaLink {
 
     fn expose(&self, bulk: &mut Option<Bulk>) -> Result<Window, Error> {
         let len = u32::try_from(bulk.as_deref().map_or(0, <[u8]>::len)).map_err(|_| Error::TooLarge)?;
-        let Remote { address, key, closable } = self.queue(|queue_pair| queue_pair.expose(bulk))?;
+        // A buffer that cannot be pinned just now is no fault of the connection.
+        let Remote { address, key, closable } =
+            self.queue(|queue_pair| match queue_pair.expose(bulk) {
+                Err(error) if error.kind() != io::ErrorKind::OutOfMemory => Err(error),
+                exposed => Ok(exposed),
+            })??;
         Ok(Window { address: address.into(), key: key.into(), len: len.into(), closable: closable.into() })
     }
 

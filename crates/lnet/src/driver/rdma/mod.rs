@@ -61,6 +61,13 @@ fn closes_windows(offer: &Offer) -> Result<bool, Error> {
     }
 }
 
+/// Nothing is asked of rdma_cm on a port that is down: one message that SoftRoCE fails to send leaves
+/// that device unable ever to connect again.
+async fn port_is_down(env: &Env, id: &Id) -> bool {
+    let Ok((device, number)) = id.port() else { return false };
+    env.blocking(move || rdma::is_down(&device, number)).await
+}
+
 impl Rdma {
     pub(super) fn new(env: Env) -> Self {
         Self(Arc::new(Shared {
@@ -79,14 +86,17 @@ impl Rdma {
             return Ok(device.clone());
         }
         let nic = Nic::open(id, self.0.counters.clone())?;
-        state.memories.iter().filter_map(WeakMemory::upgrade).try_for_each(|memory| nic.register(&memory))?;
+        nic.register(&state.memories.iter().filter_map(WeakMemory::upgrade).collect::<Vec<_>>())?;
         Ok(state.devices.entry(key).or_insert(Device::start(&self.0.env, nic)).clone())
     }
 
-    async fn resolve(nid: Nid) -> io::Result<Id> {
+    async fn resolve(&self, nid: Nid) -> io::Result<Id> {
         let id = Id::new()?;
         id.resolve_address(nid.address, RESOLVE_PATIENCE)?;
         id.event().await?;
+        if port_is_down(&self.0.env, &id).await {
+            return Err(io::Error::other(format!("the port of {} is down", id.port()?.0)));
+        }
         id.resolve_route(RESOLVE_PATIENCE)?;
         id.event().await?;
         Ok(id)
@@ -118,7 +128,7 @@ impl Rdma {
 impl Driver for Rdma {
     fn connect(&self, nid: Nid) -> BoxFuture<'_, Result<Connected, Error>> {
         Box::pin(async move {
-            let id = match Self::resolve(nid).await {
+            let id = match self.resolve(nid).await {
                 Ok(id) => Arc::new(id),
                 Err(error) => return Err(self.diagnose(error).await),
             };
@@ -147,7 +157,7 @@ impl Driver for Rdma {
             .devices
             .values()
             .filter(|device| device.works())
-            .try_for_each(|device| device.nic.register(memory))?;
+            .try_for_each(|device| device.nic.register(std::slice::from_ref(memory)))?;
         // Only when the list would otherwise grow, which keeps the cost constant on average.
         if state.memories.len() == state.memories.capacity() {
             state.memories.retain(|memory| memory.upgrade().is_some());
