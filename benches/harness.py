@@ -79,6 +79,7 @@ def fio(
     """MiB/s of streaming `mib` in 1 MiB blocks, split over `jobs` files. Writes count until fsync returns."""
     command = ["fio", f"--name=stream{jobs}", f"--directory={directory}", f"--rw={direction}", "--bs=1m"]
     command += [f"--numjobs={jobs}", f"--size={mib // jobs}m", "--end_fsync=1", "--group_reporting"]
+    command += ["--iomem_align=4096"]
     text = run(*command, "--output-format=json", *options)
     return float(json.loads(text[text.index("{") :])["jobs"][0][direction]["bw_bytes"]) / MIB
 

@@ -58,7 +58,9 @@ class Server:
     def serving(self, ready: str, *arguments: str | Path) -> Iterator[None]:
         """Ending ssh would leave the process running, so it is stopped by its id."""
         pid_file = self.folder / f"{arguments[0]}.pid"
-        script = f"echo $$ >{shlex.quote(str(pid_file))}; exec {shlex.join(map(str, (self.sheen, *arguments)))}"
+        script = (
+            f"echo $$ >{shlex.quote(str(pid_file))}; exec {shlex.join(map(str, (self.sheen, *arguments)))}"
+        )
         with running(ready, *self.shell, script) as process:
             try:
                 yield
@@ -121,10 +123,14 @@ class Testbed:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("address", help="the IPv4 address of the server's RDMA port")
-    arguments.add_argument("--ssh", metavar="HOST", help="how ssh reaches the server; without it, this host serves")
+    arguments.add_argument(
+        "--ssh", metavar="HOST", help="how ssh reaches the server; without it, this host serves"
+    )
     arguments.add_argument("--rounds", type=int, default=5)
     arguments.add_argument("--mib", type=int, default=16384, help="data in each measurement of files")
-    arguments.add_argument("--seconds", type=int, default=3, help="the length of each measurement of the network")
+    arguments.add_argument(
+        "--seconds", type=int, default=3, help="the length of each measurement of the network"
+    )
     arguments.add_argument("--depth", type=int, default=16, help="transfers of 1 MiB in flight")
     args = arguments.parse_args()
 

@@ -77,6 +77,7 @@ macro_rules! same_flags {
     )*)*};
 }
 
+/// `rdma-sys` lacks the `RDMA_OPTION_ID` constants.
 #[test]
 fn every_constant_in_use_has_the_value_of_rdma_sys() {
     same_values! {
@@ -92,8 +93,6 @@ fn every_constant_in_use_has_the_value_of_rdma_sys() {
             RDMA_CM_EVENT_DISCONNECTED, RDMA_CM_EVENT_ESTABLISHED, RDMA_CM_EVENT_REJECTED,
             RDMA_CM_EVENT_ROUTE_ERROR, RDMA_CM_EVENT_ROUTE_RESOLVED, RDMA_CM_EVENT_TIMEWAIT_EXIT,
             RDMA_CM_EVENT_UNREACHABLE];
-        theirs [RDMA_OPTION_ID];
-        theirs [RDMA_OPTION_ID_ACK_TIMEOUT];
         theirs::rdma_port_space [RDMA_PS_TCP];
     }
     same_flags! {

@@ -71,9 +71,10 @@ enum Command {
 
 fn start_log() -> Result<()> {
     let filter = std::env::var("SHEEN_LOG").unwrap_or_else(|_| "info".into());
-    // `openraft` narrates every step at `info`.
-    let filter: Targets =
-        format!("openraft=error,{filter}").parse().context("cannot understand SHEEN_LOG")?;
+    // `openraft` narrates every step at `info`, and logs an error for a request that arrives as it stops.
+    let filter: Targets = format!("openraft=error,openraft::raft::raft_inner=off,{filter}")
+        .parse()
+        .context("cannot understand SHEEN_LOG")?;
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_target(false)
