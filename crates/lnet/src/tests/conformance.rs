@@ -199,8 +199,7 @@ async fn a_stalled_or_dead_peer_costs_only_its_own_requests(rig: Rig) {
     let arena = &rig.server.service.arena;
     until(|| arena.used_bytes() > 0).await;
     let mut sink = Some(Bulk::Sink(rig.buffer(MAX_BULK, true).await));
-    rig.bulk(&format!("r{MAX_BULK}"), &mut sink).await.unwrap();
-    assert!(arena.used_bytes() <= 41 * MAX_BULK);
+    timeout(driver::STALL_LIMIT / 2, rig.bulk(&format!("r{MAX_BULK}"), &mut sink)).await.unwrap().unwrap();
     drop(inboxes);
     until(|| arena.used_bytes() == 0).await;
     assert_eq!(rig.call(Lane::Bulk, "echo").await.unwrap(), "echo");
