@@ -11,6 +11,7 @@ mod mount;
 mod net;
 mod output;
 mod reach;
+mod relaxed;
 mod serve;
 mod servers;
 mod signals;
@@ -59,6 +60,9 @@ enum Command {
     Df(lfs::df::Arguments),
     /// List the OSTs
     Osts(lfs::osts::Arguments),
+    /// Trade strict coherence for speed on files that many clients write at once
+    #[command(subcommand)]
+    Relaxed(relaxed::Command),
     /// Measure a file system
     #[command(subcommand)]
     Bench(bench::Command),
@@ -107,6 +111,7 @@ fn run(command: Command) -> Result<()> {
             Command::Getstripe(arguments) => lfs::getstripe::run(&arguments),
             Command::Df(arguments) => lfs::df::run(arguments).await,
             Command::Osts(arguments) => lfs::osts::run(arguments).await,
+            Command::Relaxed(command) => relaxed::run(&command),
             Command::Bench(command) => bench::run(command).await,
             Command::Net(command) => net::run(command).await,
             Command::Doctor(arguments) => doctor::run(&arguments),

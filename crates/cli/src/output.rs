@@ -59,3 +59,17 @@ pub(crate) fn kind_and_index(target: Target) -> (&'static str, u16) {
         Target::Ost(index) => ("ost", index.0),
     }
 }
+
+/// Goes on after a path that failed, as `lfs` does, and fails at the end.
+#[derive(Default)]
+pub(crate) struct Failures(Option<anyhow::Error>);
+
+impl Failures {
+    pub(crate) fn note(&mut self, outcome: anyhow::Result<()>) {
+        outcome.err().and_then(|error| self.0.replace(error)).iter().for_each(complain);
+    }
+
+    pub(crate) fn finish(self) -> anyhow::Result<()> {
+        self.0.map_or(Ok(()), Err)
+    }
+}

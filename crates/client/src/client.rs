@@ -1,6 +1,6 @@
 //! The handle to a file system.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -11,7 +11,7 @@ use sheen_lnet::driver::{self, Driver};
 use sheen_lnet::{Net, Role, Route};
 use sheen_proto::inode::Credentials;
 use sheen_proto::status::Health;
-use sheen_proto::{Error, Result, Target};
+use sheen_proto::{Error, Fid, Result, Target};
 use tokio::time::Instant;
 
 use crate::session::Session;
@@ -48,6 +48,7 @@ pub(crate) struct Base {
     driver: Arc<dyn Driver>,
     pub(crate) read_memory: Arena,
     pub(crate) write_memory: Arena,
+    pub(crate) drop_pages: OnceLock<Arc<dyn Fn(Fid) + Send + Sync>>,
 }
 
 /// What a file system is made of.
@@ -100,7 +101,8 @@ impl Client {
                 Err(failure) => return Err(unreachable(&failure)),
             }
         }
-        let base = Arc::new(Base { env, cluster, driver, read_memory, write_memory });
+        let base =
+            Arc::new(Base { env, cluster, driver, read_memory, write_memory, drop_pages: OnceLock::new() });
         let (session, connecting) = Default::default();
         Ok(Self(Arc::new(Inner { base, credentials, owner: config.owner, session, connecting })))
     }
@@ -112,7 +114,14 @@ impl Client {
 
     /// The namespace by FID, on behalf of another user. This is what a gateway needs.
     pub fn namespace_for(&self, credentials: Credentials) -> Namespace {
-        Namespace { client: self.clone(), credentials }
+        Namespace { client: self.clone(), credentials, umask: 0 }
+    }
+
+    /// For a gateway whose kernel keeps pages: `drop_pages`, which may block, is called when another
+    /// client has synced or closed a file after [`File::note_paged`](crate::File::note_paged).
+    #[doc(hidden)]
+    pub fn on_stale_pages(&self, drop_pages: impl Fn(Fid) + Send + Sync + 'static) {
+        self.0.base.drop_pages.get_or_init(|| Arc::new(drop_pages));
     }
 
     /// Lists the targets, as the MGS knows them now or, if it is away, last did.

@@ -9,6 +9,7 @@
 //! ```
 
 mod buffer;
+mod cache;
 mod client;
 mod config;
 mod file;
@@ -26,6 +27,9 @@ pub use options::OpenOptions;
 pub use sheen_lnet::{Network, Nid, PathReport, PathState, Route};
 pub use sheen_proto::inode::{Attr, Credentials, DirEntry, FileKind, Listing, RenameMode, SetAttr, SetTime};
 pub use sheen_proto::layout::{Layout, StripeCount, StripeSpec};
+pub use sheen_proto::lock::{Lock, LockMode, LockOwner};
 pub use sheen_proto::mds::{Node, Striping};
+pub use sheen_proto::oss::Seek;
 pub use sheen_proto::status::Health;
+pub use sheen_proto::xattr::XattrMode;
 pub use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target, Timestamp};

@@ -87,13 +87,13 @@ impl Client {
     /// Removes a name that is not a directory's.
     pub async fn remove_file(&self, path: impl AsRef<Path>) -> Result<()> {
         let (parent, name) = self.locate(path.as_ref(), LastLink::Keep).await?;
-        self.namespace().unlink(parent, &name).await
+        self.namespace().unlink(parent, &name).await.map(drop)
     }
 
     /// Removes an empty directory.
     pub async fn remove_dir(&self, path: impl AsRef<Path>) -> Result<()> {
         let (parent, name) = self.locate(path.as_ref(), LastLink::Keep).await?;
-        self.namespace().remove_dir(parent, &name).await
+        self.namespace().remove_dir(parent, &name).await.map(drop)
     }
 
     /// Moves a name atomically, replacing what `to` names.

@@ -13,11 +13,13 @@ use serde::de::DeserializeOwned;
 use sheen_cluster::Numbers;
 use sheen_hw::{Env, Task};
 use sheen_lnet::Lane;
-use sheen_proto::mds::{BATCH, Demand, LEASE_TIME, Notice, Polled, Request, first_serial};
+use sheen_proto::mds::{BATCH, Demand, LEASE_TIME, Name, Notice, Polled, Request, first_serial};
+use sheen_proto::view::Facts;
 use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, SessionId, Target};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::cache::Cache;
 use crate::client::Base;
 use crate::file::{OpenFile, OstAccount};
 
@@ -28,6 +30,7 @@ pub(crate) struct Session {
     pub(crate) base: Arc<Base>,
     pub(crate) numbers: Arc<Numbers>,
     pub(crate) state: Mutex<State>,
+    pub(crate) cache: Mutex<Cache>,
     renewed: Notify,
     keeper: Mutex<Option<Task>>,
 }
@@ -82,6 +85,7 @@ impl Session {
             base,
             numbers: Numbers::new(id),
             state,
+            cache: Mutex::default(),
             renewed: Notify::new(),
             keeper: Mutex::default(),
         });
@@ -92,6 +96,41 @@ impl Session {
 
     pub(crate) async fn call<T: DeserializeOwned>(&self, lane: Lane, request: &Request) -> Result<T> {
         self.base.cluster.call(MDT, lane, request).await.inspect_err(|error| self.note(error))
+    }
+
+    /// Sends a request whose answer comes with facts, and caches those.
+    pub(crate) async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let sent = self.cache.lock().now();
+        let (answer, facts) = self.call(Lane::Normal, request).await?;
+        self.cache.lock().learn(facts, sent);
+        Ok(answer)
+    }
+
+    /// As [`Session::ask`], for a request that changes `inodes` and `names` with no notice to this
+    /// session. It must be run [`Session::to_the_end`].
+    pub(crate) async fn change<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        inodes: &[Fid],
+        names: &[&Name],
+    ) -> Result<T> {
+        let sent = self.cache.lock().begin_change(inodes);
+        let (answer, facts) = match self.call(Lane::Normal, request).await {
+            Ok((answer, facts)) => (Ok(answer), facts),
+            Err(error) => (Err(error), Facts::default()),
+        };
+        self.cache.lock().end_change((inodes, names), facts, sent);
+        answer
+    }
+
+    /// Runs `work` to its end even if the caller gives up.
+    pub(crate) async fn to_the_end<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        let (done, outcome) = oneshot::channel();
+        self.base.env.spawn(async move { drop(done.send(work.await)) });
+        outcome.await.unwrap_or_else(|_| Err(Error::Io("the runtime is shutting down".into())))
     }
 
     /// Learns of an eviction from any server's answer.
@@ -137,6 +176,11 @@ impl Session {
         })
     }
 
+    /// That state, if the file is open.
+    pub(crate) fn open_file(&self, fid: Fid) -> Option<Arc<OpenFile>> {
+        self.state.lock().files.get(&fid).and_then(Weak::upgrade)
+    }
+
     pub(crate) fn files(&self) -> Vec<Arc<OpenFile>> {
         self.state.lock().files.values().filter_map(Weak::upgrade).collect()
     }
@@ -161,27 +205,44 @@ impl Session {
             }
             file
         };
-        let written = match (file, notice.demand) {
-            (Some(file), Demand::Recall) => {
-                file.recall(notice.id).await;
-                None
-            }
-            (Some(file), Demand::Glimpse) => file.glimpse().await,
-            (None, _) => None,
-        };
+        let mut written = None;
+        match (notice.demand, file) {
+            (Demand::Forget, _) => self.cache.lock().forget(notice.fid),
+            (Demand::ForgetAll, _) => self.cache.lock().forget_all(),
+            (Demand::Recall, Some(file)) => file.recall(notice.id).await,
+            (Demand::Glimpse, Some(file)) => written = file.glimpse().await,
+            (Demand::Unlocked, Some(file)) => file.unlocked.notify_waiters(),
+            (Demand::DropPages, Some(_)) => self.drop_pages(notice.fid).await,
+            (_, None) => {}
+        }
         let _ = self
             .call::<()>(Lane::Urgent, &Request::Acknowledge { session: self.id, id: notice.id, written })
             .await;
     }
 
+    async fn drop_pages(&self, fid: Fid) {
+        if let Some(drop_pages) = self.base.drop_pages.get().cloned() {
+            self.base.env.blocking(move || drop_pages(fid)).await;
+        }
+    }
+
     async fn reclaim(&self, incarnation: u64) -> Result<()> {
         // Grants of the old MDS that arrive after this point are not in the claims, so they are void.
         self.state.lock().lowest_serial = first_serial(incarnation);
-        let claims: Vec<_> = self.files().iter().filter_map(|file| file.claim()).collect();
-        let batches = claims.chunks(BATCH).map(|claims| (claims.to_vec(), false)).chain([(Vec::new(), true)]);
-        for (claims, last) in batches {
-            self.call::<()>(Lane::Urgent, &Request::Reclaim { session: self.id, incarnation, claims, last })
-                .await?;
+        self.cache.lock().forget_all();
+        let files = self.files();
+        let claims: Vec<_> = files.iter().filter_map(|file| file.claim()).collect();
+        let locks: Vec<_> = files.iter().flat_map(|file| file.held_locks()).collect();
+        let claims = claims.chunks(BATCH).map(|claims| (claims, &[][..], false));
+        let locks = locks.chunks(BATCH).map(|locks| (&[][..], locks, false));
+        for (claims, locks, last) in claims.chain(locks).chain([(&[][..], &[][..], true)]).collect::<Vec<_>>()
+        {
+            let (claims, locks) = (claims.to_vec(), locks.to_vec());
+            self.call::<()>(
+                Lane::Urgent,
+                &Request::Reclaim { session: self.id, incarnation, claims, locks, last },
+            )
+            .await?;
         }
         Ok(())
     }

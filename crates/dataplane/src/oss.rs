@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 use futures_util::FutureExt;
@@ -12,9 +13,10 @@ use sheen_hw::Arena;
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Nids, Request, Role, Server};
 use sheen_proto::capability::{Access, Capability};
-use sheen_proto::cell::{CELL, Span, cells};
+use sheen_proto::cell::{CELL, CHUNK, Span, cells, packed};
+use sheen_proto::inode::MAX_FILE_SIZE;
 use sheen_proto::oss::{self, INLINE_BELOW, ReadReply};
-use sheen_proto::{Envelope, Epoch, Error, Result, Target};
+use sheen_proto::{Envelope, Epoch, Error, Fid, RequestId, Result, Target, Timestamp};
 use sheen_volume::Superblock;
 
 use crate::store::{Origin, Parent, Store};
@@ -130,6 +132,23 @@ impl Core {
                     &allowed.and_then(|_| store.grant(capability.rights.session, *buffered_bytes)),
                 );
             }
+            Punch { id, capability, stripe, bytes, size, stamp } => {
+                let punch = async {
+                    let (object, origin) = self.admit(*id, capability, *stripe, *stamp)?;
+                    if bytes.start > bytes.end || bytes.end.max(*size) > MAX_FILE_SIZE {
+                        return Err(Error::TooLarge);
+                    }
+                    store.punch(object, bytes.clone(), *size, origin).await
+                };
+                reply(request, &Box::pin(punch).await);
+            }
+            Seek { capability, stripe, from, what } => {
+                let seek = async {
+                    let object = verify(capability, *stripe, Access::Read)?;
+                    store.seek(capability.rights.session, object, MAX_FILE_SIZE.min(*from), *what).await
+                };
+                reply(request, &Box::pin(seek).await);
+            }
             Inspect { .. } | Truncate { .. } | Destroy { .. } | Fence { .. } if !from_server => {
                 reply::<()>(request, &Err(Error::NotPermitted))
             }
@@ -170,36 +189,60 @@ impl Core {
     }
 
     async fn write(&self, request: &Request, store: &Store, write: &oss::Write, epoch: Epoch) -> Result<u64> {
-        let oss::Write { id, capability, stripe, span, checksums, stamp, buffered_bytes, inline } = write;
-        let (rights, verify) = (&capability.rights, || {
-            self.node.signer.verify(capability, *stripe, Access::Write, self.node.now())
-        });
-        let (object, len) = (verify()?, buffer_len(span)?);
-        if id.session != rights.session {
-            return Err(Error::Access);
-        }
-        let start = span.bytes.start % CELL;
-        let payload = start..start + span.bytes.len();
+        let oss::Write { id, capability, stripe, chunk, parts, stamp, buffered_bytes, inline } = write;
+        let admit = || self.admit(*id, capability, *stripe, *stamp);
+        let ((object, origin), places) = (admit()?, places(*chunk, parts)?);
+        let payload = places[0].start..places[places.len() - 1].end;
+        let len = payload.end.next_multiple_of(CELL);
         let permit = request.reserve(len).await;
         let mut buffer = self.arena.alloc(len).await;
         if inline.len() == payload.len() && inline.len() < INLINE_BELOW {
-            buffer[payload.clone()].copy_from_slice(inline);
+            buffer[payload].copy_from_slice(inline);
             store.counters.copied_bytes.update(|count| count + inline.len() as u64);
         } else {
-            buffer = request.fetch(buffer, payload.clone()).await.map_err(transfer_failed)?;
+            buffer = request.fetch(buffer, payload).await.map_err(transfer_failed)?;
         }
         // From here on the buffer waits only for this server, never for the peer.
         drop(permit);
-        if !checksums.verify(span.bytes.start, &buffer[payload]) {
+        if !parts
+            .iter()
+            .zip(places)
+            .all(|(part, place)| part.checksums.verify(part.bytes.start, &buffer[place]))
+        {
             return Err(Error::Corrupt("the data was damaged on its way to the OSS".into()));
         }
         // The transfer may have taken long, and the MDS counts on an expired capability being useless.
-        verify()?;
-        let parent = Parent { file: rights.file, stripe: *stripe };
-        let origin = Origin { id: *id, parent, generation: rights.generation, stamp: *stamp };
-        store.write((object, span), (origin, epoch), (buffer, checksums)).await?;
+        admit()?;
+        store.write((object, *chunk), (origin, epoch), (buffer, parts)).await?;
         Ok(store.grant(id.session, *buffered_bytes).unwrap_or(0))
     }
+
+    /// The object that a client's change is for, if its capability allows it.
+    fn admit(
+        &self,
+        id: RequestId,
+        capability: &Capability,
+        stripe: u16,
+        stamp: Timestamp,
+    ) -> Result<(Fid, Origin)> {
+        let (rights, object) = (
+            &capability.rights,
+            self.node.signer.verify(capability, stripe, Access::Write, self.node.now())?,
+        );
+        let origin =
+            Origin { id, parent: Parent { file: rights.file, stripe }, generation: rights.generation, stamp };
+        if id.session == rights.session { Ok((object, origin)) } else { Err(Error::Access) }
+    }
+}
+
+/// Where each part of a write lies in its buffer. There is at least one.
+fn places(chunk: u64, parts: &[oss::Part]) -> Result<Vec<Range<usize>>> {
+    let sound = parts.iter().all(|part| Span { chunk, bytes: part.bytes.clone() }.is_valid())
+        && parts.is_sorted_by(|a, b| a.bytes.end <= b.bytes.start);
+    sound
+        .then(|| packed(parts.iter().map(|part| &part.bytes)).collect::<Vec<_>>())
+        .filter(|places| places.last().is_some_and(|last| last.end <= CHUNK))
+        .ok_or_else(|| Error::invalid("the parts are not in order within one chunk"))
 }
 
 fn buffer_len(span: &Span) -> Result<usize> {

@@ -50,6 +50,20 @@ pub fn cells(bytes: &Range<usize>) -> Range<usize> {
     bytes.start / CELL..if bytes.is_empty() { bytes.start / CELL } else { bytes.end.div_ceil(CELL) }
 }
 
+/// `bytes`, rounded up to whole cells.
+pub fn whole_cells(bytes: u64) -> u64 {
+    bytes.div_ceil(CELL as u64).saturating_mul(CELL as u64)
+}
+
+/// Where each of `ranges` lies in a buffer that has a block for each cell of each, in turn.
+pub fn packed<'a>(ranges: impl IntoIterator<Item = &'a Range<usize>>) -> impl Iterator<Item = Range<usize>> {
+    ranges.into_iter().scan(0, |used: &mut usize, bytes| {
+        let start = used.next_multiple_of(CELL) + bytes.start % CELL;
+        *used = start + bytes.len();
+        Some(start..*used)
+    })
+}
+
 /// The part of `bytes` that lies in `cell`.
 pub fn part(bytes: &Range<usize>, cell: usize) -> Range<usize> {
     intersect(bytes, &(cell * CELL..(cell + 1) * CELL))

@@ -36,6 +36,18 @@ pub enum Error {
     NoSpace,
     #[error("the file is not open for this kind of access")]
     BadHandle,
+    #[error("no such extended attribute")]
+    NoXattr,
+    #[error("the name of the extended attribute is empty or too long")]
+    XattrName,
+    #[error("the value of the extended attribute is too large")]
+    XattrTooLarge,
+    #[error("operation not supported")]
+    Unsupported,
+    #[error("someone else holds a conflicting lock")]
+    WouldBlock,
+    #[error("the file has too many locks")]
+    TooManyLocks,
     #[error("the file no longer exists")]
     Stale,
     #[error("this client was evicted after it lost contact with the MDS")]
@@ -74,6 +86,12 @@ impl Error {
             Self::TooLarge => libc::EFBIG,
             Self::NoSpace => libc::ENOSPC,
             Self::BadHandle => libc::EBADF,
+            Self::NoXattr => libc::ENODATA,
+            Self::XattrName => libc::ERANGE,
+            Self::XattrTooLarge => libc::E2BIG,
+            Self::Unsupported => libc::EOPNOTSUPP,
+            Self::WouldBlock => libc::EAGAIN,
+            Self::TooManyLocks => libc::ENOLCK,
             Self::Stale => libc::ESTALE,
             Self::Invalid(_) => libc::EINVAL,
             Self::Evicted | Self::StaleCapability | Self::NotReady | Self::Corrupt(_) | Self::Io(_) => {

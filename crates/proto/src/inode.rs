@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::cell::whole_cells;
+use crate::oss::ObjectStat;
 use crate::{Error, Fid, Result, Timestamp};
 
 /// The largest file, as on Linux.
@@ -46,6 +48,11 @@ pub struct Attr {
     pub rdev: u32,
     /// The length in bytes.
     pub size: u64,
+    /// The bytes that the data takes on the OSTs, which leaves out holes.
+    pub allocated: u64,
+    /// Whether clients that share the file may buffer writes until they sync, close or unlock it.
+    /// A directory passes this on to what is made in it.
+    pub relaxed: bool,
     /// The access time. Reading does not change it.
     pub atime: Timestamp,
     /// When the contents last changed.
@@ -70,10 +77,22 @@ impl Attr {
             nlink,
             rdev: 0,
             size: 0,
+            allocated: 0,
+            relaxed: false,
             atime: now,
             mtime: now,
             ctime: now,
             btime: now,
+        }
+    }
+
+    /// Takes in what a lease holder or the objects know. A write counts for the mtime only if its
+    /// stamp is above `counted`, so a time that was set after it stays.
+    #[doc(hidden)]
+    pub fn absorb(&mut self, written: ObjectStat, counted: Timestamp) {
+        (self.size, self.allocated) = (written.size, written.allocated.min(whole_cells(written.size)));
+        if written.stamp > counted {
+            (self.mtime, self.ctime) = (written.stamp, self.ctime.max(written.stamp));
         }
     }
 }
@@ -87,6 +106,22 @@ pub struct Credentials {
     pub gid: u32,
     /// The supplementary groups.
     pub groups: Vec<u32>,
+}
+
+impl Credentials {
+    pub(crate) fn is_root(&self) -> bool {
+        self.uid == 0
+    }
+
+    #[doc(hidden)]
+    pub fn in_group(&self, gid: u32) -> bool {
+        self.gid == gid || self.groups.contains(&gid)
+    }
+
+    #[doc(hidden)]
+    pub fn owns(&self, attr: &Attr) -> bool {
+        self.is_root() || self.uid == attr.uid
+    }
 }
 
 /// A new value for a time.
@@ -109,6 +144,7 @@ pub struct SetAttr {
     pub size: Option<u64>,
     pub atime: Option<SetTime>,
     pub mtime: Option<SetTime>,
+    pub relaxed: Option<bool>,
     /// Clear setuid and setgid, as a write by an unprivileged user does.
     pub drop_privileges: bool,
 }
@@ -134,6 +170,8 @@ pub struct DirEntry {
     pub fid: Fid,
     /// Its type.
     pub kind: FileKind,
+    /// Its attributes, unless it is being written or the caller may not search the directory.
+    pub attr: Option<Attr>,
     /// Continues the listing after this entry, even once the entry is gone.
     pub cursor: u64,
 }
@@ -152,7 +190,7 @@ pub struct Listing {
 impl DirEntry {
     #[doc(hidden)]
     pub fn new(name: Vec<u8>, fid: Fid, kind: FileKind, cursor: u64) -> Self {
-        Self { name, fid, kind, cursor }
+        Self { name, fid, kind, attr: None, cursor }
     }
 }
 

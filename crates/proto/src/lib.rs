@@ -4,6 +4,7 @@
 //! Messages are `postcard`, so the order of fields and variants is the wire format. Types that a
 //! target stores are part of the disk format too. See `docs/format.md`.
 
+pub mod acl;
 pub mod capability;
 pub mod cell;
 mod error;
@@ -11,11 +12,14 @@ mod fid;
 mod ids;
 pub mod inode;
 pub mod layout;
+pub mod lock;
 pub mod map;
 pub mod mds;
 pub mod mgs;
 pub mod oss;
 pub mod status;
+pub mod view;
+pub mod xattr;
 
 pub use error::{Error, Result};
 pub use fid::Fid;

@@ -7,12 +7,14 @@ use serde::{Deserialize, Serialize};
 use crate::capability::{Access, Capability};
 use crate::inode::{Attr, Credentials, RenameMode, SetAttr};
 use crate::layout::{Layout, StripeSpec};
+use crate::lock::Lock;
 use crate::oss::ObjectStat;
+use crate::xattr::XattrMode;
 use crate::{Fid, RequestId, SessionId, Timestamp};
 
 /// A session's leases end this long after the MDS last heard from it.
 pub const LEASE_TIME: Duration = Duration::from_secs(10);
-/// The most notices in one answer, and the most claims in one request.
+/// The most notices in one answer, and the most claims or locks in one request.
 pub const BATCH: usize = 1024;
 /// The permission bit for reading.
 pub const MAY_READ: u16 = 4;
@@ -21,7 +23,8 @@ pub const MAY_WRITE: u16 = 2;
 /// The permission bit for executing or searching.
 pub const MAY_EXECUTE: u16 = 1;
 
-/// A request to an MDT.
+/// A request to an MDT. The answer to a query, a change, an open or a create is followed by
+/// [`Facts`](crate::view::Facts).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Request {
@@ -37,32 +40,45 @@ pub enum Request {
     /// Reports that notice `id` has been acted on, with the holder's view of the file if it was
     /// asked for and has one. Answered by `()`.
     Acknowledge { session: SessionId, id: u64, written: Option<ObjectStat> },
-    /// Tells a restarted MDS what the session has open. `last` ends the list. Answered by `()`.
-    Reclaim { session: SessionId, incarnation: u64, claims: Vec<Claim>, last: bool },
+    /// Tells a restarted MDS what the session has open and locked. `last` ends the list. Answered by `()`.
+    Reclaim { session: SessionId, incarnation: u64, claims: Vec<Claim>, locks: Vec<(Fid, Lock)>, last: bool },
     /// Renews the capability of a file that is open. Answered by the [`Capability`].
     Capability { session: SessionId, fid: Fid },
     /// Reads the namespace.
     Query { session: SessionId, credentials: Credentials, query: Query },
-    /// Changes the namespace. Answered by the [`Attr`] of the inode that it concerns.
-    Change { id: RequestId, credentials: Credentials, change: Change },
+    /// Changes the namespace. The sender has stopped using what it knows of the inodes `aware`.
+    /// Answered by the [`Attr`] of the inode that it concerns.
+    Change { id: RequestId, credentials: Credentials, change: Change, aware: Vec<Fid> },
     /// Opens `fid`, or asks again for a lease on it. `check` holds the permission bits that the
-    /// caller must have, and may be 0 only for a file that is already open. Answered by an [`Opened`].
+    /// caller must have, and may be 0 only for a file that is already open. A writer has stopped using
+    /// what it knows of the inode. Answered by an [`Opened`].
     Open { id: RequestId, credentials: Credentials, fid: Fid, intent: Intent, check: u16 },
-    /// Makes a regular file, which must not exist, and opens it. Answered by an [`Opened`].
+    /// Makes a regular file, which must not exist, and opens it. The sender has stopped using what it
+    /// knows of the directory. Answered by an [`Opened`].
     Create {
         id: RequestId,
         credentials: Credentials,
         at: Name,
         mode: u16,
+        umask: u16,
         stripe: StripeSpec,
         intent: Intent,
     },
     /// Lowers the session's access to `keep`, or closes the file. Answered by `()`.
     Close { id: RequestId, fid: Fid, keep: Option<Access>, written: Option<ObjectStat> },
+    /// Takes or drops a lock on an open file, without waiting. After a conflict the session is told
+    /// when to try again. Answered by a serial, as in [`Opened`].
+    Lock { id: RequestId, fid: Fid, lock: Lock },
+    /// Answered by the [`Lock`] that stands in the way of `lock`, if any.
+    TestLock { session: SessionId, fid: Fid, lock: Lock },
+    /// Says that the session's kernel keeps pages of an open file. Answered by a serial, as in [`Opened`].
+    Page { session: SessionId, fid: Fid },
+    /// Has every other session that keeps pages of the file drop them. Answered by `()`.
+    Publish { session: SessionId, fid: Fid },
 }
 
 /// A name in a directory.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Name {
     /// The directory.
     pub parent: Fid,
@@ -74,7 +90,7 @@ pub struct Name {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Query {
-    /// Answered by the [`Attr`]. The name may be `.` or `..`.
+    /// Answered by the [`Attr`], if there is such a name. It may be `.` or `..`.
     Lookup(Name),
     /// Answered by the [`Attr`], if the caller has the permission bits `check`.
     GetAttr { fid: Fid, check: u16 },
@@ -84,6 +100,10 @@ pub enum Query {
     ReadLink(Fid),
     /// Answered by a [`Striping`].
     Striping(Fid),
+    /// Answered by the value, if there is one.
+    GetXattr { fid: Fid, name: Vec<u8> },
+    /// Answered by the names.
+    ListXattrs(Fid),
 }
 
 /// A change to the namespace.
@@ -93,6 +113,7 @@ pub enum Change {
     Make {
         at: Name,
         mode: u16,
+        umask: u16,
         node: Node,
     },
     Link {
@@ -117,6 +138,38 @@ pub enum Change {
         fid: Fid,
         stripe: StripeSpec,
     },
+    /// Without a value, it removes the attribute.
+    SetXattr {
+        fid: Fid,
+        name: Vec<u8>,
+        value: Option<Vec<u8>>,
+        mode: XattrMode,
+    },
+}
+
+impl Change {
+    /// The names that it adds, removes or moves.
+    pub fn names(&self) -> Vec<&Name> {
+        match self {
+            Self::Make { at, .. } | Self::Link { at, .. } | Self::Unlink(at) | Self::RemoveDir(at) => {
+                vec![at]
+            }
+            Self::Rename { from, to, .. } => vec![from, to],
+            Self::SetAttr { .. } | Self::SetDefault { .. } | Self::SetXattr { .. } => Vec::new(),
+        }
+    }
+
+    /// The inodes that it changes, apart from those that its names stand for.
+    pub fn inodes(&self) -> Vec<Fid> {
+        let own = match self {
+            Self::Link { fid, .. }
+            | Self::SetAttr { fid, .. }
+            | Self::SetDefault { fid, .. }
+            | Self::SetXattr { fid, .. } => Some(*fid),
+            _ => None,
+        };
+        self.names().iter().map(|at| at.parent).chain(own).collect()
+    }
 }
 
 /// What to make.
@@ -175,6 +228,8 @@ pub enum Lease {
     None,
     /// As `None`, but no other client appends.
     Append,
+    /// As `None`, but write behind until a sync, a close or an unlock.
+    Relaxed,
     /// Nobody writes: cache and read ahead.
     Shared,
     /// Nobody else has the file open: also write behind.
@@ -185,6 +240,11 @@ impl Lease {
     /// Whether the holder may cache data and the size.
     pub fn caches(self) -> bool {
         matches!(self, Self::Shared | Self::Exclusive)
+    }
+
+    /// Whether the holder may buffer writes.
+    pub fn writes_behind(self) -> bool {
+        matches!(self, Self::Relaxed | Self::Exclusive)
     }
 
     /// What is left of the lease when its holder stops writing.
@@ -225,6 +285,8 @@ pub struct Claim {
     pub access: Access,
     /// The lease held.
     pub lease: Lease,
+    /// Whether the session's kernel keeps pages of it.
+    pub paged: bool,
 }
 
 /// The answer to a poll.
@@ -254,4 +316,12 @@ pub enum Demand {
     Recall,
     /// Report the size and stamp, and keep the lease.
     Glimpse,
+    /// Forget the inode and its names.
+    Forget,
+    /// Forget every inode and name.
+    ForgetAll,
+    /// Have the kernel drop its pages of the file.
+    DropPages,
+    /// A lock has gone, so try again. Nobody waits for this one.
+    Unlocked,
 }

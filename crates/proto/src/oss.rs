@@ -1,5 +1,6 @@
 //! Requests to an OST.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -29,6 +30,18 @@ pub enum Request {
     Stat { capability: Capability, stripe: u16 },
     /// Answered by the sender's new grant in bytes.
     Grant { capability: Capability, buffered_bytes: u64 },
+    /// Makes a hole of the end of `bytes`, and grows the object to at least `size`. Answered, once
+    /// durable, by where what is still to do ends.
+    Punch {
+        id: RequestId,
+        capability: Capability,
+        stripe: u16,
+        bytes: Range<u64>,
+        size: u64,
+        stamp: Timestamp,
+    },
+    /// Looks for `what` in an object, from an offset on. Answered by a [`Sought`].
+    Seek { capability: Capability, stripe: u16, from: u64, what: Seek },
     /// Servers only: answered by the [`ObjectStat`].
     Inspect { object: Fid },
     /// Servers only: sets the size of `object`, stripe `stripe` of `file`, and refuses writes of
@@ -49,16 +62,44 @@ pub struct Write {
     pub capability: Capability,
     /// Which of the file's objects.
     pub stripe: u16,
-    /// Where in it.
-    pub span: Span,
-    /// Computed by the writing client.
-    pub checksums: Checksums,
+    /// Which chunk of it.
+    pub chunk: u64,
+    /// What is written, in order and apart. The data is [`packed`](crate::cell::packed), into at most
+    /// a chunk's worth of blocks, and starts with the first byte of the first part.
+    pub parts: Vec<Part>,
     /// When the application wrote, for the file's mtime.
     pub stamp: Timestamp,
     /// How much the sender holds in write-behind for this OST.
     pub buffered_bytes: u64,
     /// The data if it is short, else empty and in the bulk buffer.
     pub inline: Bytes,
+}
+
+/// Some of the bytes of a write.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Part {
+    /// Offsets from the start of the chunk.
+    pub bytes: Range<usize>,
+    /// Computed by the writing client.
+    pub checksums: Checksums,
+}
+
+/// What to look for in a file. A cell that holds any data counts as data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Seek {
+    /// Data.
+    Data,
+    /// A hole. The end of the file counts as one.
+    Hole,
+}
+
+/// How far a search got.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sought {
+    /// What was looked for is not before this offset.
+    pub offset: u64,
+    /// Whether it is right there.
+    pub found: bool,
 }
 
 /// The answer to a read.
@@ -77,6 +118,8 @@ pub struct ReadReply {
 pub struct ObjectStat {
     /// The length in bytes.
     pub size: u64,
+    /// The bytes of the blocks that hold the data.
+    pub allocated: u64,
     /// The highest stamp of any write.
     pub stamp: Timestamp,
 }
@@ -86,6 +129,7 @@ impl ObjectStat {
     pub fn of_file(layout: &crate::layout::Layout, objects: &[Self]) -> Self {
         (0..).zip(objects).fold(Self::default(), |file, (stripe, object)| Self {
             size: file.size.max(layout.file_size(stripe, object.size)),
+            allocated: file.allocated.saturating_add(object.allocated),
             stamp: file.stamp.max(object.stamp),
         })
     }

@@ -64,18 +64,17 @@ impl Arguments {
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let (spec, mut failures) = (arguments.spec()?, Failures::default());
-    let umask = rustix::process::umask(Mode::empty());
-    let mode = u16::try_from(0o666 & !umask.bits()).expect("nine bits");
+    let umask = u16::try_from(rustix::process::umask(Mode::empty()).bits()).expect("nine bits");
     for path in &arguments.paths {
         failures.note(
-            apply(path, &spec, mode, arguments.delete)
+            apply(path, &spec, umask, arguments.delete)
                 .with_context(|| format!("cannot set the layout of {}", text(path))),
         );
     }
     failures.finish()
 }
 
-fn apply(path: &Path, spec: &StripeSpec, mode: u16, delete: bool) -> Result<()> {
+fn apply(path: &Path, spec: &StripeSpec, umask: u16, delete: bool) -> Result<()> {
     // The mount can answer only with an error number, so the cause is found here first.
     let validate = |directory| anyhow::Ok(spec.validate(&osts_of(&control::targets(directory)?))?);
     if path.is_dir() {
@@ -86,7 +85,7 @@ fn apply(path: &Path, spec: &StripeSpec, mode: u16, delete: bool) -> Result<()> 
     ensure!(!path.as_os_str().as_encoded_bytes().ends_with(b"/"), "there is no such directory");
     let directory = path.with_file_name(".");
     validate(&directory)?;
-    match control::create(&directory, path.file_name().context("it is not a file's name")?, mode, spec) {
+    match control::create(&directory, path.file_name().context("it is not a file's name")?, umask, spec) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("the file exists, and its layout was fixed when it was made")
         }

@@ -1,19 +1,19 @@
 //! The public handle to an open file.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use sheen_hw::Env;
-use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, SetAttr};
 use sheen_proto::layout::Layout;
+use sheen_proto::lock::{Lock, LockMode, LockOwner};
 use sheen_proto::mds::{Name, Opened, Request};
+use sheen_proto::oss::Seek;
 use sheen_proto::{Error, Fid, Result};
-use tokio::sync::oneshot;
 
 use super::OpenFile;
 use super::read_ahead::Pattern;
@@ -35,22 +35,22 @@ pub struct File {
     /// How many of the file's lost writes this handle has reported, or is too young to.
     failures_seen: AtomicU64,
     pattern: Mutex<Pattern>,
-}
-
-/// Runs `work` to its end even if the caller gives up, so that what it opened is closed again.
-async fn to_the_end<T: Send + 'static>(
-    env: Env,
-    work: impl Future<Output = Result<T>> + Send + 'static,
-) -> Result<T> {
-    let (done, outcome) = oneshot::channel();
-    env.spawn(async move { drop(done.send(work.await)) });
-    outcome.await.unwrap_or_else(|_| Err(Error::Io("the runtime is shutting down".into())))
+    /// Those whose locks go when this handle does.
+    lock_owners: Mutex<BTreeSet<LockOwner>>,
 }
 
 impl File {
     fn new(shared: Arc<OpenFile>, namespace: Namespace, access: Access) -> Self {
         let failures_seen = AtomicU64::new(shared.state.lock().failures());
-        Self { shared, namespace, access, released: false, failures_seen, pattern: Mutex::default() }
+        Self {
+            shared,
+            namespace,
+            access,
+            released: false,
+            failures_seen,
+            pattern: Mutex::default(),
+            lock_owners: Mutex::default(),
+        }
     }
 
     pub(crate) async fn open(
@@ -60,14 +60,16 @@ impl File {
         options: &OpenOptions,
     ) -> Result<(Attr, Self)> {
         let (intent, check) = (options.intent(), options.permission_bits());
-        to_the_end(session.base.env.clone(), async move {
-            let shared = session.file(fid);
-            let mut handles = shared.handles.lock().await;
-            let attr = shared.request(&handles, intent, &namespace.credentials, check).await?;
-            *handles.count(intent.access()) += 1;
-            Ok((attr, Self::new(shared.clone(), namespace, intent.access())))
-        })
-        .await
+        session
+            .clone()
+            .to_the_end(async move {
+                let shared = session.file(fid);
+                let mut handles = shared.handles.lock().await;
+                let attr = shared.request(&handles, intent, &namespace.credentials, check).await?;
+                *handles.count(intent.access()) += 1;
+                Ok((attr, Self::new(shared.clone(), namespace, intent.access())))
+            })
+            .await
     }
 
     pub(crate) async fn create(
@@ -78,28 +80,38 @@ impl File {
     ) -> Result<(Attr, Self)> {
         let (intent, check, mode, stripe) =
             (options.intent(), options.permission_bits(), options.mode, options.stripe.clone());
-        to_the_end(session.base.env.clone(), async move {
-            let (ticket, who) = (session.numbers.take(), &namespace.credentials);
-            let request =
-                Request::Create { id: ticket.id(), credentials: who.clone(), at, mode, stripe, intent };
-            let opened: Opened = session.call(Lane::Normal, &request).await?;
-            drop(ticket);
-            let shared = session.file(opened.attr.fid);
-            let mut handles = shared.handles.lock().await;
-            // Meanwhile another task may have found the file by its name, opened it and closed it.
-            let overtaken = opened.serial <= session.state.lock().closed_serial;
-            let attr = match if overtaken { None } else { shared.install(opened, Some(0)).await } {
-                Some(attr) => attr,
-                // The new file's mode does not bind its creator, as long as the MDS has it open.
-                None => match shared.request(&handles, intent, who, 0).await {
-                    Err(Error::Access) => shared.request(&handles, intent, who, check).await?,
-                    outcome => outcome?,
-                },
-            };
-            *handles.count(intent.access()) += 1;
-            Ok((attr, Self::new(shared.clone(), namespace, intent.access())))
-        })
-        .await
+        session
+            .clone()
+            .to_the_end(async move {
+                let (ticket, who) = (session.numbers.take(), &namespace.credentials);
+                let (credentials, umask) = (who.clone(), namespace.umask);
+                let request = Request::Create {
+                    id: ticket.id(),
+                    credentials,
+                    at: at.clone(),
+                    mode,
+                    umask,
+                    stripe,
+                    intent,
+                };
+                let opened: Opened = session.change(&request, &[at.parent], &[&at]).await?;
+                drop(ticket);
+                let shared = session.file(opened.attr.fid);
+                let mut handles = shared.handles.lock().await;
+                // Meanwhile another task may have found the file by its name, opened it and closed it.
+                let overtaken = opened.serial <= session.state.lock().closed_serial;
+                let attr = match if overtaken { None } else { shared.install(opened, Some(0)).await } {
+                    Some(attr) => attr,
+                    // The new file's mode does not bind its creator, as long as the MDS has it open.
+                    None => match shared.request(&handles, intent, who, 0).await {
+                        Err(Error::Access) => shared.request(&handles, intent, who, check).await?,
+                        outcome => outcome?,
+                    },
+                };
+                *handles.count(intent.access()) += 1;
+                Ok((attr, Self::new(shared.clone(), namespace, intent.access())))
+            })
+            .await
     }
 
     /// The file's identity.
@@ -163,8 +175,8 @@ impl File {
         self.shared.read_into(&mut buffer.0, range, offset).await
     }
 
-    /// Writes all of `data` at `offset`. Once it returns, every client reads it; it is durable
-    /// after [`File::sync`]. It also reports an earlier write that has failed since.
+    /// Writes all of `data` at `offset`. Once it returns, every client reads it, unless the file is
+    /// [relaxed](Attr::relaxed). It is durable after [`File::sync`]. It also reports an earlier write that has failed since.
     pub async fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
         self.check_writable()?;
         self.shared.write(data, offset).await.inspect_err(|_| drop(self.report_failure()))
@@ -197,40 +209,101 @@ impl File {
         self.namespace.set_attr(self.fid(), set, Some(self)).await.map(drop)
     }
 
-    /// Makes all of this client's writes to the file durable, or reports one that was lost.
+    /// Makes the file at least `size` bytes long, durably. It reserves no space.
+    pub async fn grow(&self, size: u64) -> Result<()> {
+        self.punch(0..0, size).await
+    }
+
+    /// Makes `bytes` read as zeros and frees their space, durably. The size stays.
+    pub async fn punch_hole(&self, bytes: Range<u64>) -> Result<()> {
+        self.punch(bytes.start.min(bytes.end)..bytes.end, 0).await
+    }
+
+    async fn punch(&self, bytes: Range<u64>, size: u64) -> Result<()> {
+        self.check_writable()?;
+        let shared = self.shared.clone();
+        self.shared.session.to_the_end(async move { shared.punch(bytes, size).await }).await
+    }
+
+    /// Where the next data or hole begins, from `offset` on, as `lseek(2)` finds it. Holes are whole
+    /// blocks of 4 KiB. At or past the end there is neither.
+    pub async fn seek(&self, offset: u64, what: Seek) -> Result<Option<u64>> {
+        self.shared.seek(offset, what).await
+    }
+
+    /// Takes, changes or drops an advisory lock that holds across the cluster, until this handle is
+    /// closed. If another owner's is in the way, it waits for that to go, or until `give_up`
+    /// completes, and then fails with [`Error::WouldBlock`]. Pass `async {}` not to wait at all.
+    pub async fn lock(&self, lock: Lock, give_up: impl Future<Output = ()>) -> Result<()> {
+        if lock.mode != LockMode::Unlocked {
+            self.lock_owners.lock().insert(lock.owner);
+        }
+        self.shared.lock(lock, give_up).await
+    }
+
+    /// Drops every lock that `owner` holds on the file.
+    pub async fn unlock(&self, owner: LockOwner) -> Result<()> {
+        self.lock_owners.lock().remove(&owner);
+        self.shared.lock(Lock::new(owner, LockMode::Unlocked), async {}).await
+    }
+
+    /// A lock that stands in the way of `lock`, if there is one.
+    pub async fn conflicting_lock(&self, lock: Lock) -> Result<Option<Lock>> {
+        self.shared.test_lock(lock).await
+    }
+
+    /// Makes all of this client's writes to the file durable and visible, or reports one that was lost.
     pub async fn sync(&self) -> Result<()> {
-        self.shared.write_back().await;
+        self.shared.publish().await;
         self.report_failure()
     }
 
     /// As [`File::sync`], but a lost write is reported again by the next call. For a gateway's
     /// `close(2)`, which may be a child process's, and ignored.
     pub async fn flush(&self) -> Result<()> {
-        self.shared.write_back().await;
+        self.shared.publish().await;
         self.shared
             .failure_since(self.failures_seen.load(Ordering::Relaxed))
             .map_or(Ok(()), |(_, error)| Err(error))
     }
 
+    /// As [`File::sync`], but it leaves other clients' mappings alone, and so never waits for their kernels.
+    #[doc(hidden)]
+    pub async fn write_back(&self) -> Result<()> {
+        self.shared.write_back().await;
+        self.report_failure()
+    }
+
+    /// A gateway calls this before it reads into its kernel's page cache.
+    #[doc(hidden)]
+    pub async fn note_paged(&self) -> Result<()> {
+        self.shared.note_paged().await
+    }
+
     /// Syncs the file if it is open for writing, and closes it.
     pub async fn close(mut self) -> Result<()> {
         let synced = if self.is_writable() { self.sync().await } else { Ok(()) };
-        self.released = true;
-        let (shared, access) = (self.shared.clone(), self.access);
-        to_the_end(shared.session.base.env.clone(), async move {
-            shared.release(access).await;
+        let release = self.release();
+        let release = async move {
+            release.await;
             Ok(())
-        })
-        .await
-        .and(synced)
+        };
+        self.shared.session.to_the_end(release).await.and(synced)
+    }
+
+    fn release(&mut self) -> impl Future<Output = ()> + use<> {
+        self.released = true;
+        let (shared, access, owners) =
+            (self.shared.clone(), self.access, std::mem::take(self.lock_owners.get_mut()));
+        async move { shared.release(access, owners).await }
     }
 }
 
 impl Drop for File {
     fn drop(&mut self) {
         if !self.released {
-            let (shared, access) = (self.shared.clone(), self.access);
-            self.shared.session.base.env.spawn(async move { shared.release(access).await });
+            let release = self.release();
+            self.shared.session.base.env.spawn(release);
         }
     }
 }

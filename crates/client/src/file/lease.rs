@@ -1,11 +1,14 @@
 //! Getting, losing and giving back a file's lease.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
+use sheen_proto::cell::whole_cells;
 use sheen_proto::inode::{Attr, Credentials};
+use sheen_proto::lock::{Lock, LockMode, LockOwner};
 use sheen_proto::mds::{Claim, Intent, Lease, Opened, Request};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Result};
@@ -46,14 +49,16 @@ impl Handles {
 
 impl State {
     fn written(&self) -> Option<ObjectStat> {
-        self.size()
-            .filter(|_| self.lease == Lease::Exclusive)
-            .map(|size| ObjectStat { size, stamp: self.stamp })
+        self.size().filter(|_| self.lease == Lease::Exclusive && self.dense).map(|size| ObjectStat {
+            size,
+            allocated: whole_cells(size),
+            stamp: self.stamp,
+        })
     }
 
-    /// Nothing may be waiting in write-behind unless the new lease is exclusive.
+    /// Nothing may be waiting in write-behind unless the new lease allows that.
     fn set_lease(&mut self, lease: Lease) {
-        if !(self.lease.caches() && lease.caches()) {
+        if self.lease != lease && !(self.lease.caches() && lease.caches()) {
             (self.base_size, self.written_end) = (None, 0);
             self.blocks.clear();
         }
@@ -68,7 +73,8 @@ impl State {
 }
 
 impl OpenFile {
-    /// Asks the MDS to open the file, or for a better lease. The caller holds `handles`.
+    /// Asks the MDS to open the file, or for a better lease. The caller holds `handles`, and runs it
+    /// to its end.
     pub(super) async fn request(
         self: &Arc<Self>,
         _: &Handles,
@@ -83,7 +89,8 @@ impl OpenFile {
             let ticket = self.session.numbers.take();
             let request =
                 Request::Open { id: ticket.id(), credentials: who.clone(), fid: self.fid, intent, check };
-            let opened = self.session.call(Lane::Normal, &request).await?;
+            let changed = Some(self.fid).filter(|_| intent != Intent::Read);
+            let opened = self.session.change(&request, changed.as_slice(), &[]).await?;
             if let Some(attr) = self.install(opened, quiet_since).await {
                 return Ok(attr);
             }
@@ -106,7 +113,10 @@ impl OpenFile {
         }
         let fresh = !state.lease.caches() && opened.lease.caches() && quiet_since == Some(state.write_events);
         state.set_lease(opened.lease);
-        state.base_size = state.base_size.or(fresh.then_some(opened.attr.size));
+        if fresh && state.base_size.is_none() {
+            (state.base_size, state.dense) =
+                (Some(opened.attr.size), opened.attr.allocated >= opened.attr.size);
+        }
         (state.serial, state.access) = (opened.serial, Some(opened.capability.rights.access));
         state.stamp = state.stamp.max(opened.stamp);
         state.set_capability(opened.capability);
@@ -150,9 +160,14 @@ impl OpenFile {
         self.state.lock().set_lease(Lease::None);
     }
 
+    /// The file's size, space and stamp, if they are known here.
+    pub(crate) fn written(&self) -> Option<ObjectStat> {
+        self.state.lock().written()
+    }
+
     /// The size and stamp if they are known here, and otherwise makes the objects know them.
     pub(crate) async fn glimpse(self: &Arc<Self>) -> Option<ObjectStat> {
-        let written = self.state.lock().written();
+        let written = self.written();
         if written.is_none() {
             self.write_back().await;
         }
@@ -161,12 +176,23 @@ impl OpenFile {
 
     pub(crate) fn claim(&self) -> Option<Claim> {
         let state = self.state.lock();
-        state.access.map(|access| Claim { fid: self.fid, access, lease: state.lease })
+        state.access.map(|access| Claim {
+            fid: self.fid,
+            access,
+            lease: state.lease,
+            paged: state.pages.kept,
+        })
     }
 
-    /// Drops a handle, and tells the MDS if it was the last of its kind.
-    pub(super) async fn release(self: &Arc<Self>, access: Access) {
+    /// Drops a handle and the locks of `owners`, and tells the MDS if it was the last of its kind.
+    pub(super) async fn release(self: &Arc<Self>, access: Access, owners: BTreeSet<LockOwner>) {
         let mut handles = self.handles.lock().await;
+        if access == Access::Write {
+            self.publish().await;
+        }
+        for owner in owners {
+            let _ = self.set_lock(&handles, Lock::new(owner, LockMode::Unlocked)).await;
+        }
         *handles.count(access) -= 1;
         let keep = handles.access();
         if keep >= Some(access) {
@@ -179,6 +205,9 @@ impl OpenFile {
             let (written, lease) = (state.written(), keep.map_or(Lease::None, |_| state.lease.for_reading()));
             state.set_lease(lease);
             state.access = keep;
+            if keep.is_none() {
+                (state.pages.kept, state.locks) = Default::default();
+            }
             written
         };
         drop(gate);
@@ -194,7 +223,7 @@ impl OpenFile {
     pub(crate) async fn finish(self: &Arc<Self>) -> Result<()> {
         let before = self.state.lock().failures();
         let _handles = self.handles.lock().await;
-        self.write_back().await;
+        self.publish().await;
         self.failure_since(before).map_or(Ok(()), |(_, error)| Err(error))
     }
 

@@ -1,14 +1,17 @@
 //! Open files.
 //!
 //! All handles to one file share an [`OpenFile`]. Its locks, outermost first:
-//! - `handles` orders this client's opens and closes of the file. A recall never needs it.
+//! - `handles` orders this client's opens, closes and locks of the file. A recall never needs it.
 //! - `gate` is held shared by every read and write, and exclusively while the lease changes. So a
 //!   call sees one lease from start to end, and nothing under the gate waits for a lease.
 //! - `state` is never held across a wait.
 
 mod handle;
+mod holes;
 mod lease;
+mod locks;
 mod objects;
+mod pages;
 mod read;
 mod read_ahead;
 mod read_direct;
@@ -22,9 +25,10 @@ pub(crate) use objects::OstAccount;
 use parking_lot::Mutex;
 use sheen_proto::capability::{Access, Capability};
 use sheen_proto::layout::Layout;
+use sheen_proto::lock::Table;
 use sheen_proto::mds::Lease;
 use sheen_proto::{Error, Fid, Timestamp};
-use tokio::sync::RwLock;
+use tokio::sync::{Notify, RwLock};
 use tokio::time::Instant;
 
 use crate::session::Session;
@@ -33,13 +37,15 @@ use crate::session::Session;
 type ChunkId = (u16, u64);
 
 pub(crate) struct OpenFile {
-    session: Arc<Session>,
+    pub(crate) session: Arc<Session>,
     fid: Fid,
     layout: OnceLock<Layout>,
     handles: tokio::sync::Mutex<lease::Handles>,
     gate: RwLock<()>,
     appending: tokio::sync::Mutex<()>,
     renewing: tokio::sync::Mutex<()>,
+    /// Signalled when a lock that was in the way has gone.
+    pub(crate) unlocked: Notify,
     state: Mutex<State>,
 }
 
@@ -57,6 +63,8 @@ struct State {
     base_size: Option<u64>,
     /// The end of the furthest of those writes.
     written_end: u64,
+    /// Whether a file of that size is known to have no holes, so that its size gives its space.
+    dense: bool,
     /// The stamp of the latest write.
     stamp: Timestamp,
     /// Counts writes as they are sent and as they end.
@@ -65,6 +73,8 @@ struct State {
     /// How many writes have been lost, and why the last one was.
     failure: Option<(u64, Error)>,
     blocks: BTreeMap<ChunkId, read_ahead::Block>,
+    pages: pages::Pages,
+    locks: Table<()>,
 }
 
 impl State {
@@ -79,12 +89,19 @@ impl State {
 
 impl OpenFile {
     pub(crate) fn new(session: Arc<Session>, fid: Fid) -> Self {
-        let (layout, handles, gate, appending, renewing, state) = Default::default();
-        Self { session, fid, layout, handles, gate, appending, renewing, state }
+        let (layout, handles, gate, appending, renewing, unlocked, state) = Default::default();
+        Self { session, fid, layout, handles, gate, appending, renewing, unlocked, state }
     }
 
     fn layout(&self) -> &Layout {
         self.layout.get().expect("set by the open that made the handle")
+    }
+
+    /// Applies a grant to the state, unless the MDS that made it has restarted and not been told of it.
+    fn take_up(&self, serial: u64, apply: impl FnOnce(&mut State)) -> bool {
+        // Both locks, so that a reclaim either sees this grant or has voided it.
+        let session = self.session.state.lock();
+        (serial >= session.lowest_serial).then(|| apply(&mut self.state.lock())).is_some()
     }
 
     /// The lease that may be relied on now.

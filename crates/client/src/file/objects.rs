@@ -1,5 +1,6 @@
 //! Requests to a file's objects.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,13 +11,13 @@ use sheen_cluster::Numbers;
 use sheen_hw::IoBuf;
 use sheen_lnet::{Bulk, Lane};
 use sheen_proto::capability::{self, Access, Capability};
-use sheen_proto::cell::{Checksums, Span};
-use sheen_proto::oss::{GRANT_LIFETIME, INLINE_BELOW, ObjectStat, ReadReply, Request, Write};
+use sheen_proto::cell::{CELL, Checksums, Span, packed};
+use sheen_proto::oss::{GRANT_LIFETIME, INLINE_BELOW, ObjectStat, Part, ReadReply, Request, Write};
 use sheen_proto::{Error, Result, SessionId, Target, Timestamp, mds};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::{OpenFile, State};
+use super::{ChunkId, OpenFile, State};
 
 /// A checksum can fail on the wire, so a transfer is tried this often before the data is blamed.
 const ATTEMPTS: usize = 2;
@@ -25,7 +26,7 @@ const MAX_RENEWALS: usize = 100;
 
 /// A session's standing with one OST.
 pub(crate) struct OstAccount {
-    numbers: Arc<Numbers>,
+    pub(super) numbers: Arc<Numbers>,
     space: Mutex<Space>,
     released: Notify,
 }
@@ -90,7 +91,7 @@ impl OpenFile {
         Ok(capability)
     }
 
-    async fn call<T: DeserializeOwned>(
+    pub(super) async fn call<T: DeserializeOwned>(
         &self,
         (stripe, access): (u16, Access),
         bulk: &mut Option<Bulk>,
@@ -156,21 +157,32 @@ impl OpenFile {
         outcome
     }
 
-    /// Writes `span` durably.
-    pub(super) async fn store(&self, stripe: u16, span: &Span, data: Bytes, stamp: Timestamp) -> Result<()> {
-        let account = self.session.ost(self.layout().object(stripe).0);
-        let (ticket, checksums) = (account.numbers.take(), Checksums::of(span.bytes.start, &data));
+    /// Durably writes `ranges` of a chunk, whose bytes lie packed in `data`.
+    pub(super) async fn store(
+        &self,
+        (stripe, chunk): ChunkId,
+        ranges: &[Range<usize>],
+        data: Bytes,
+        stamp: Timestamp,
+    ) -> Result<()> {
+        let (account, lead) = (self.session.ost(self.layout().object(stripe).0), ranges[0].start % CELL);
+        let part = |(bytes, place): (&Range<usize>, Range<usize>)| Part {
+            bytes: bytes.clone(),
+            checksums: Checksums::of(bytes.start, &data[place.start - lead..place.end - lead]),
+        };
+        let (ticket, parts) =
+            (account.numbers.take(), ranges.iter().zip(packed(ranges)).map(part).collect::<Vec<_>>());
         let (inline, mut bulk) =
             if data.len() < INLINE_BELOW { (data, None) } else { (Bytes::new(), Some(Bulk::Source(data))) };
         let request = |capability| {
-            let (span, checksums, inline, buffered_bytes) =
-                (span.clone(), checksums.clone(), inline.clone(), account.space.lock().buffered_bytes);
+            let (parts, inline, buffered_bytes) =
+                (parts.clone(), inline.clone(), account.space.lock().buffered_bytes);
             Request::Write(Write {
                 id: ticket.id(),
                 capability,
                 stripe,
-                span,
-                checksums,
+                chunk,
+                parts,
                 stamp,
                 buffered_bytes,
                 inline,
@@ -216,8 +228,8 @@ impl OpenFile {
         }
     }
 
-    /// The file's size according to its objects.
-    pub(super) async fn stored_size(&self) -> Result<u64> {
+    /// The file according to its objects.
+    pub(super) async fn stored(&self) -> Result<ObjectStat> {
         let stat = async |stripe| {
             self.call((stripe, Access::Read), &mut None, |capability| Request::Stat { capability, stripe })
                 .await
@@ -225,7 +237,6 @@ impl OpenFile {
         Ok(ObjectStat::of_file(
             self.layout(),
             &try_join_all((0..self.layout().stripe_count()).map(stat)).await?,
-        )
-        .size)
+        ))
     }
 }

@@ -44,12 +44,13 @@ impl OpenFile {
             return Ok(size);
         }
         self.write_back().await;
-        let stored = Box::pin(self.stored_size()).await?;
+        let stored = Box::pin(self.stored()).await?;
         let mut state = self.state.lock();
         if caches && state.failures() == failures {
-            state.base_size = Some(stored);
+            state.base_size = Some(stored.size);
+            state.dense = stored.allocated >= stored.size && state.written_end <= stored.size;
         }
-        Ok(stored)
+        Ok(stored.size)
     }
 
     pub(super) async fn read(

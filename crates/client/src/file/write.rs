@@ -1,5 +1,6 @@
 //! Writing. Every write is copied into a buffer of its chunk and sent by a task of its own; a
-//! write-through merely waits for that task.
+//! write-through merely waits for that task. A buffer takes any writes that move forward through its
+//! chunk, so one rank's interleaved records travel together.
 //!
 //! Writes that overlap are sent in order, and a read first waits for the writes that it overlaps.
 
@@ -9,8 +10,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use sheen_hw::IoBuf;
-use sheen_proto::cell::{CELL, CHUNK, Span, intersect};
-use sheen_proto::inode::{Credentials, MAX_FILE_SIZE};
+use sheen_proto::cell::{CELL, CHUNK, intersect};
+use sheen_proto::inode::{Attr, Credentials, MAX_FILE_SIZE};
 use sheen_proto::layout::Piece;
 use sheen_proto::mds::{Intent, Lease};
 use sheen_proto::{Error, Result, Timestamp};
@@ -42,10 +43,51 @@ pub(super) struct WriteBehind {
 }
 
 struct Filling {
-    /// The buffer starts with these bytes of the chunk.
-    bytes: Range<usize>,
+    /// The bytes of the chunk that it holds, in order and apart. They lie packed, from the first byte on.
+    parts: Vec<Range<usize>>,
     buffer: IoBuf,
+    /// Where in the buffer the last part ends.
+    used: usize,
+    /// Without one, every write in the buffer is waited for.
     reservation: Option<Reservation>,
+    done: Done,
+}
+
+/// Sends a chunk's open buffer when dropped.
+struct Due<'a>(&'a Arc<OpenFile>, ChunkId);
+
+impl Drop for Due<'_> {
+    fn drop(&mut self) {
+        self.0.send(&mut self.0.state.lock(), self.1);
+    }
+}
+
+impl Filling {
+    /// From its first byte to its last.
+    fn extent(&self) -> Range<usize> {
+        self.parts[0].start..self.parts[self.parts.len() - 1].end
+    }
+
+    /// Takes `data` for `bytes`, unless they start before its last part or do not fit.
+    fn add(&mut self, bytes: &Range<usize>, data: &[u8]) -> bool {
+        let lead = self.parts[0].start % CELL;
+        let last = self.parts.last_mut().expect("it is never empty");
+        let at = match bytes.start {
+            start if start < last.start => return false,
+            start if start <= last.end => self.used - (last.end - start),
+            start => (self.used + lead).next_multiple_of(CELL) + start % CELL - lead,
+        };
+        let Some(place) = self.buffer.get_mut(at..at + data.len()) else { return false };
+        place.copy_from_slice(data);
+        if bytes.start <= last.end {
+            last.end = last.end.max(bytes.end);
+        } else {
+            self.buffer[self.used..at].fill(0);
+            self.parts.push(bytes.clone());
+        }
+        self.used = self.used.max(at + data.len());
+        true
+    }
 }
 
 impl WriteBehind {
@@ -71,6 +113,20 @@ impl Session {
     fn send_unsent(&self) {
         let files = std::mem::take(&mut self.state.lock().unsent);
         files.values().filter_map(Weak::upgrade).for_each(|file| drop(file.send_all()));
+    }
+
+    /// Adds to what the MDS says of a file the writes that this client has buffered unseen.
+    pub(crate) fn with_own_writes(&self, mut attr: Attr) -> Attr {
+        if let Some(file) = self.open_file(attr.fid)
+            && let state = file.state.lock()
+            && state.lease == Lease::Relaxed
+        {
+            attr.size = attr.size.max(state.written_end);
+            if !state.writes.is_empty() {
+                (attr.mtime, attr.ctime) = (state.stamp, attr.ctime.max(state.stamp));
+            }
+        }
+        attr
     }
 
     /// Awaits something that unfilled buffers may be holding.
@@ -104,7 +160,11 @@ impl OpenFile {
             }
             drop(gate);
             self.session.until_valid().await?;
-            self.request(&*self.handles.lock().await, Intent::Append, &Credentials::default(), 0).await?;
+            let file = self.clone();
+            let ask = async move {
+                file.request(&*file.handles.lock().await, Intent::Append, &Credentials::default(), 0).await
+            };
+            self.session.to_the_end(ask).await?;
         }
     }
 
@@ -113,75 +173,88 @@ impl OpenFile {
             .checked_add(data.len() as u64)
             .filter(|end| *end <= MAX_FILE_SIZE)
             .ok_or(Error::TooLarge)?;
-        let (behind, failures, mut awaited) =
-            (self.lease() == Lease::Exclusive, self.state.lock().failures(), Vec::new());
+        let (behind, failures) = (self.lease().writes_behind(), self.state.lock().failures());
+        let (mut awaited, mut due) = (Vec::new(), None);
         for piece in self.layout().pieces(offset..end) {
-            let part;
-            (part, data) = data.split_at(piece.span.bytes.len());
-            if !(behind && self.extend(&piece, part)) {
-                awaited.extend(self.start_buffer(&piece, part, behind).await);
-            }
+            let (chunk, part);
+            (chunk, (part, data)) = ((piece.stripe, piece.span.chunk), data.split_at(piece.span.bytes.len()));
+            drop(due.take());
+            let wait = match self.extend(&piece, part, behind) {
+                Some(wait) => wait,
+                None => self.start_buffer(&piece, part, behind).await,
+            };
+            due = wait.is_some().then(|| Due(self, chunk));
+            awaited.extend(wait);
         }
+        if due.is_some() {
+            // The caller's other writes that are ready now get to join this one.
+            tokio::task::yield_now().await;
+        }
+        drop(due);
         wait_for(awaited).await;
         self.failure_since(failures).map_or(Ok(()), |(_, error)| Err(error))
     }
 
-    /// Makes a write that is about to be buffered show in the size and the stamp, and in no stale block.
-    fn account(&self, state: &mut State, piece: &Piece) {
-        let end = piece.file_offset + piece.span.bytes.len() as u64;
+    /// Returns the stamp of a change that is about to be made.
+    pub(super) fn note_change(&self, state: &mut State) -> Timestamp {
+        let now = Timestamp::from(self.session.base.env.wall_clock());
+        (state.stamp, state.pages.changes) =
+            (state.stamp.plus(Duration::from_nanos(1)).max(now), state.pages.changes + 1);
+        state.stamp
+    }
+
+    /// Makes a piece that has just been buffered show in the size and the stamp, and in no stale
+    /// block. Returns what to wait for if it cannot be written `behind`.
+    fn account(self: &Arc<Self>, state: &mut State, piece: &Piece, behind: bool) -> Option<Done> {
+        let (chunk, end) =
+            ((piece.stripe, piece.span.chunk), piece.file_offset + piece.span.bytes.len() as u64);
+        state.dense &= state.size().is_some_and(|size| piece.file_offset <= size);
         (state.written_end, state.writes.last_end) = (state.written_end.max(end), end);
-        state.stamp = state
-            .stamp
-            .plus(Duration::from_nanos(1))
-            .max(Timestamp::from(self.session.base.env.wall_clock()));
-        state.blocks.remove(&(piece.stripe, piece.span.chunk));
+        self.note_change(state);
+        state.blocks.remove(&chunk);
+        let open = &state.writes.filling[&chunk];
+        let wait = (!behind || open.reservation.is_none()).then(|| open.done.clone());
+        if piece.span.bytes.end == CHUNK {
+            self.send(state, chunk);
+        }
+        wait
     }
 
-    /// Adds to the chunk's open buffer, if the piece touches what is there and fits.
-    fn extend(self: &Arc<Self>, piece: &Piece, data: &[u8]) -> bool {
-        let (chunk, bytes, mut state) =
-            ((piece.stripe, piece.span.chunk), &piece.span.bytes, self.state.lock());
-        let Some(open) = state.writes.filling.get_mut(&chunk) else { return false };
-        if !(open.bytes.start..=open.bytes.end).contains(&bytes.start)
-            || bytes.end - open.bytes.start > open.buffer.len()
-        {
-            return false;
-        }
-        open.buffer[bytes.start - open.bytes.start..][..data.len()].copy_from_slice(data);
-        open.bytes.end = open.bytes.end.max(bytes.end);
-        let full = open.bytes.end == CHUNK;
-        self.account(&mut state, piece);
-        if full {
-            self.send(&mut state, chunk);
-        }
-        true
+    /// Adds to the chunk's open buffer, if that can take the piece.
+    fn extend(self: &Arc<Self>, piece: &Piece, data: &[u8], behind: bool) -> Option<Option<Done>> {
+        let mut state = self.state.lock();
+        let open = state.writes.filling.get_mut(&(piece.stripe, piece.span.chunk))?;
+        open.add(&piece.span.bytes, data).then(|| self.account(&mut state, piece, behind))
     }
 
-    /// Puts a piece in a new buffer. Returns what to wait for if it cannot be written `behind`.
+    /// Puts a piece in a new buffer.
     async fn start_buffer(self: &Arc<Self>, piece: &Piece, data: &[u8], behind: bool) -> Option<Done> {
         let (chunk, bytes) = ((piece.stripe, piece.span.chunk), piece.span.bytes.clone());
+        let gap = piece.file_offset.checked_sub(self.state.lock().writes.last_end);
         let roomy = match piece.file_offset {
             0 => data.len().max(FIRST_BUFFER),
-            offset if offset == self.state.lock().writes.last_end => CHUNK - bytes.start,
+            _ if gap.is_some_and(|gap| gap < CHUNK as u64) => CHUNK - bytes.start,
             _ => data.len().next_multiple_of(CELL).min(CHUNK - bytes.start),
         };
         let reservation =
             if behind { self.reserve(piece.stripe, (roomy + 2 * CELL) as u64).await } else { None };
-        let through = reservation.is_none();
-        let buffer = self.session.base.write_memory.alloc(if through { data.len() } else { roomy });
-        let mut buffer = self.session.sending_meanwhile(buffer).await;
+        let mut buffer = self.session.sending_meanwhile(self.session.base.write_memory.alloc(roomy)).await;
         buffer[..data.len()].copy_from_slice(data);
 
         let mut state = self.state.lock();
-        self.send(&mut state, chunk);
-        self.account(&mut state, piece);
-        state.writes.filling.insert(chunk, Filling { bytes, buffer, reservation });
-        if through || piece.span.bytes.end == CHUNK {
-            return self.send(&mut state, chunk).filter(|_| through);
-        }
+        // A writer with gaps may never reach the end of a chunk, and shows that it is done by moving on.
+        [chunk.1.wrapping_sub(1), chunk.1]
+            .into_iter()
+            .for_each(|number| self.send(&mut state, (chunk.0, number)));
+        let filling =
+            Filling { parts: vec![bytes], buffer, used: data.len(), reservation, done: Done::new() };
+        state.writes.filling.insert(chunk, filling);
+        let wait = self.account(&mut state, piece, behind);
         drop(state);
-        self.send_later();
-        None
+        if wait.is_none() && piece.span.bytes.end < CHUNK {
+            self.send_later();
+        }
+        wait
     }
 
     fn send_later(self: &Arc<Self>) {
@@ -199,17 +272,16 @@ impl OpenFile {
     }
 
     /// Sends the chunk's open buffer, if it has one.
-    fn send(self: &Arc<Self>, state: &mut State, chunk: ChunkId) -> Option<Done> {
-        let Filling { bytes, buffer, reservation } = state.writes.filling.remove(&chunk)?;
+    fn send(self: &Arc<Self>, state: &mut State, chunk: ChunkId) {
+        let Some(open) = state.writes.filling.remove(&chunk) else { return };
+        let (bytes, Filling { parts, buffer, used, reservation, done }) = (open.extent(), open);
         state.write_events += 1;
-        let (key, earlier, done) =
-            ((chunk, state.write_events), state.writes.overlapping(chunk, &bytes), Done::new());
-        state.writes.in_flight.insert(key, (bytes.clone(), done.clone()));
-        let (file, stamp, signal) = (self.clone(), state.stamp, done.clone());
+        let (key, earlier) = ((chunk, state.write_events), state.writes.overlapping(chunk, &bytes));
+        state.writes.in_flight.insert(key, (bytes, done.clone()));
+        let (file, stamp) = (self.clone(), state.stamp);
         self.session.base.env.spawn(async move {
             wait_for(earlier).await;
-            let data = buffer.freeze().slice(..bytes.len());
-            let outcome = file.store(chunk.0, &Span { chunk: chunk.1, bytes }, data, stamp).await;
+            let outcome = file.store(chunk, &parts, buffer.freeze().slice(..used), stamp).await;
             drop(reservation);
             let mut state = file.state.lock();
             state.writes.in_flight.remove(&key);
@@ -223,9 +295,8 @@ impl OpenFile {
                 (state.base_size, state.written_end) = (None, 0);
             }
             drop(state);
-            signal.cancel();
+            done.cancel();
         });
-        Some(done)
     }
 
     /// Sends what overlaps `bytes` of `chunk`, and returns what a read of them has to wait for.
@@ -235,7 +306,7 @@ impl OpenFile {
         chunk: ChunkId,
         bytes: &Range<usize>,
     ) -> Vec<Done> {
-        if state.writes.filling.get(&chunk).is_some_and(|open| !intersect(&open.bytes, bytes).is_empty()) {
+        if state.writes.filling.get(&chunk).is_some_and(|open| !intersect(&open.extent(), bytes).is_empty()) {
             self.send(state, chunk);
         }
         state.writes.overlapping(chunk, bytes)
@@ -252,5 +323,12 @@ impl OpenFile {
     /// Waits until every write so far is durable, or has failed.
     pub(super) async fn write_back(self: &Arc<Self>) {
         wait_for(self.send_all()).await;
+    }
+
+    /// Writes back what no recall would make other clients see.
+    pub(crate) async fn send_relaxed(self: &Arc<Self>) {
+        if self.state.lock().lease == Lease::Relaxed {
+            self.write_back().await;
+        }
     }
 }

@@ -14,9 +14,9 @@ use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Target};
 
 use super::Service;
 use super::leases::Opener;
-use super::locks::Locked;
+use super::turns::Locked;
+use crate::mdt::Command;
 use crate::mdt::tables::{Inode, Mark};
-use crate::mdt::{Command, permission};
 
 /// What entitles a session to open a file.
 pub(super) enum Right<'a> {
@@ -38,11 +38,11 @@ impl Service {
         self.check_order(id)?;
         let (mut inode, before) = (self.tables().inode(fid)?, self.leases.borrow().opener(fid, session));
         inode.file()?;
-        if inode.attr.nlink == 0 && !self.leases.borrow().is_open(fid) {
+        if inode.attr.nlink == 0 && !self.is_in_use(fid) {
             return Err(Error::Stale);
         }
         if let Right::Permission(who, bits) = right {
-            permission::check(who, &inode.attr, bits)?;
+            inode.check(who, bits)?;
             let needed = if intent == Intent::Read { MAY_READ | MAY_WRITE | MAY_EXECUTE } else { MAY_WRITE };
             if bits & needed == 0 && before.is_none_or(|before| before.access < intent.access()) {
                 return Err(Error::Access);
@@ -57,14 +57,15 @@ impl Service {
             session,
             Some(Opener {
                 access: opener.access.max(intent.access()),
-                opened_by: opener.opened_by.max(id.number),
+                latest: opener.latest.max(id.number),
                 ..opener
             }),
         );
         // The session's other open may be closing, so a create's answer only tells it to ask again.
         let void = matches!(right, Right::Creator) && before.is_some();
+        let aware = intent != Intent::Read && matches!(right, Right::Permission(..));
         let granted = self
-            .grant(&locked, session, intent, untouched)
+            .grant(&locked, session, (intent, aware), untouched)
             .await
             .map(|opened| if void { Opened { serial: 0, ..opened } } else { opened });
         granted
@@ -75,11 +76,12 @@ impl Service {
         &self,
         locked: &Locked<'_>,
         session: SessionId,
-        intent: Intent,
+        (intent, aware): (Intent, bool),
         untouched: bool,
     ) -> Result<Opened> {
-        let fid = locked.fid;
-        let (lease, recalled) = self.leases.borrow().plan(fid, session, intent);
+        let fid = locked.key;
+        let relaxed = self.tables().inode(fid)?.attr.relaxed;
+        let (lease, recalled) = self.leases.borrow().plan(fid, session, intent, relaxed);
         self.recall(locked, recalled).await;
         let mut inode = self.tables().inode(fid)?;
         let mark = inode.mark();
@@ -91,6 +93,9 @@ impl Service {
         }
         let access = self.leases.borrow().opener(fid, session).ok_or(Error::Evicted)?.access;
         if access == Access::Write && mark != Mark::Open && mark != Mark::Creator(session) {
+            // A watcher trusts the size only while the mark is clear.
+            let trusted = (mark == Mark::Clear).then_some((fid, aware.then_some(session)));
+            let _changing = self.before_change(trusted.into_iter().collect()).await;
             self.group.propose::<()>(&Command::MarkOpen(fid)).await?;
         }
         self.check_session(session)?;
@@ -103,8 +108,8 @@ impl Service {
     pub(super) async fn recall(&self, locked: &Locked<'_>, holders: Vec<SessionId>) {
         self.counters.recalls.update(|count| count + holders.len() as u64);
         let recall = async |holder| {
-            self.demand(holder, locked.fid, Demand::Recall).await;
-            self.leases.borrow_mut().set_lease(locked.fid, holder, Lease::None);
+            self.demand(holder, locked.key, Demand::Recall).await;
+            self.leases.borrow_mut().set_lease(locked.key, holder, Lease::None);
         };
         join_all(holders.into_iter().map(recall)).await;
     }
@@ -131,13 +136,16 @@ impl Service {
         keep: Option<Access>,
         written: Option<ObjectStat>,
     ) -> Result<()> {
-        let locked = self.locks.lock(fid).await;
+        let locked = self.busy_files.take(fid).await;
         self.check_order(id)?;
         let opener = self.leases.borrow().opener(fid, id.session).unwrap_or(Opener::NEW);
-        if id.number < opener.opened_by {
+        if id.number < opener.latest {
             return Ok(());
         }
         self.leases.borrow_mut().close(fid, id.session, keep);
+        if keep.is_none() {
+            self.drop_locks(id.session, fid);
+        }
         if self.tables().inode(fid)?.attr.nlink == 0 {
             self.wake_reaper.notify_one();
             return Ok(());
@@ -147,14 +155,14 @@ impl Service {
 
     /// Clears the mark if nobody can write. `known` saves asking the objects.
     async fn settle(&self, locked: &Locked<'_>, known: Option<ObjectStat>) -> Result<()> {
-        let inode = self.tables().inode(locked.fid)?;
+        let inode = self.tables().inode(locked.key)?;
         if matches!(inode.mark(), Mark::Clear | Mark::Truncating)
-            || self.leases.borrow().has_writer(locked.fid)
+            || self.leases.borrow().has_writer(locked.key)
         {
             return Ok(());
         }
         let written = if let Some(known) = known { known } else { self.written(&inode).await? };
-        self.group.propose(&Command::Settle { fid: locked.fid, written, mark: Mark::Clear }).await
+        self.group.propose(&Command::Settle { fid: locked.key, written, mark: Mark::Clear }).await
     }
 
     /// The true size and stamp of a marked file.
@@ -183,22 +191,22 @@ impl Service {
     }
 
     /// An inode's attributes as they are now, writes included.
-    pub(super) async fn attr(&self, fid: Fid) -> Result<Attr> {
-        let mut inode = self.tables().inode(fid)?;
+    pub(super) async fn attr(&self, mut inode: Inode) -> Result<Attr> {
+        let fid = inode.attr.fid;
         if matches!(inode.mark(), Mark::Clear | Mark::Truncating) {
             return Ok(inode.attr);
         }
         inode.absorb(self.written(&inode).await?);
         if !self.leases.borrow().has_writer(fid) {
             // Its writer crashed. Settling spares later calls the trip to the OSTs.
-            self.settle(&self.locks.lock(fid).await, None).await?;
+            self.settle(&self.busy_files.take(fid).await, None).await?;
         }
         Ok(inode.attr)
     }
 
     /// Locks a file, with any truncate finished.
     pub(super) async fn lock(&self, fid: Fid) -> Result<Locked<'_>> {
-        let locked = self.locks.lock(fid).await;
+        let locked = self.busy_files.take(fid).await;
         self.finish_truncate(&locked).await?;
         Ok(locked)
     }
@@ -206,7 +214,7 @@ impl Service {
     /// Cuts every object. No capability of the new generation exists until this is done, and each
     /// object refuses older ones from when it is cut, so afterwards the size is exact.
     pub(super) async fn finish_truncate(&self, locked: &Locked<'_>) -> Result<()> {
-        let (file, mut inode) = (locked.fid, self.tables().inode(locked.fid)?);
+        let (file, mut inode) = (locked.key, self.tables().inode(locked.key)?);
         if inode.mark() != Mark::Truncating {
             return Ok(());
         }
@@ -218,8 +226,10 @@ impl Service {
             size: layout.object_size(stripe, size),
             generation: layout.generation(),
         };
-        let stamp = self.ask_objects(layout, cut).await.inspect_err(|_| self.wake_reaper.notify_one())?.stamp;
+        let objects = self.ask_objects(layout, cut).await.inspect_err(|_| self.wake_reaper.notify_one())?;
         let mark = if self.leases.borrow().has_writer(file) { Mark::Open } else { Mark::Clear };
-        self.group.propose(&Command::Settle { fid: file, written: ObjectStat { size, stamp }, mark }).await
+        self.group
+            .propose(&Command::Settle { fid: file, written: ObjectStat { size, ..objects }, mark })
+            .await
     }
 }

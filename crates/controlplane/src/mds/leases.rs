@@ -10,13 +10,15 @@ use sheen_proto::{Fid, SessionId};
 pub(super) struct Opener {
     pub(super) access: Access,
     pub(super) lease: Lease,
-    /// The number of the latest request that opened it. A close with a lower one is a late copy.
-    pub(super) opened_by: u64,
+    /// Whether its kernel keeps pages of the file.
+    pub(super) paged: bool,
+    /// The number of the latest request that opened or locked it. A close or a lock with a lower one is a late copy.
+    pub(super) latest: u64,
 }
 
 impl Opener {
     /// An opener that has been given nothing yet.
-    pub(super) const NEW: Self = Self { access: Access::Read, lease: Lease::None, opened_by: 0 };
+    pub(super) const NEW: Self = Self { access: Access::Read, lease: Lease::None, paged: false, latest: 0 };
 }
 
 #[derive(Default)]
@@ -48,6 +50,10 @@ impl Leases {
 
     pub(super) fn holders(&self, fid: Fid, wanted: impl Fn(Lease) -> bool) -> Vec<SessionId> {
         self.of(fid).filter(|(_, opener)| wanted(opener.lease)).map(|(session, _)| session).collect()
+    }
+
+    pub(super) fn pagers(&self, fid: Fid) -> Vec<SessionId> {
+        self.of(fid).filter(|(_, opener)| opener.paged).map(|(session, _)| session).collect()
     }
 
     /// Sets or removes an opener.
@@ -90,7 +96,13 @@ impl Leases {
     }
 
     /// The lease for `session`, which is among the openers, and whose leases must go first.
-    pub(super) fn plan(&self, fid: Fid, session: SessionId, intent: Intent) -> (Lease, Vec<SessionId>) {
+    pub(super) fn plan(
+        &self,
+        fid: Fid,
+        session: SessionId,
+        intent: Intent,
+        relaxed: bool,
+    ) -> (Lease, Vec<SessionId>) {
         if !self.has_writer(fid) {
             return (Lease::Shared, Vec::new());
         }
@@ -100,7 +112,12 @@ impl Leases {
         let appending = self.opener(fid, session).is_some_and(|opener| opener.lease == Lease::Append);
         let takes_turn = intent == Intent::Append && !appending;
         let recalled = self.holders(fid, |lease| lease.caches() || (takes_turn && lease == Lease::Append));
-        (if appending || takes_turn { Lease::Append } else { Lease::None }, recalled)
+        let writes = self.opener(fid, session).is_some_and(|opener| opener.access == Access::Write);
+        match (appending || takes_turn, relaxed && writes) {
+            (true, _) => (Lease::Append, recalled),
+            (_, true) => (Lease::Relaxed, recalled),
+            _ => (Lease::None, recalled),
+        }
     }
 }
 
@@ -127,7 +144,7 @@ mod tests {
                         session,
                         Some(Opener { access: before.access.max(intent.access()), ..before }),
                     );
-                    let (lease, recalled) = leases.plan(fid, session, intent);
+                    let (lease, recalled) = leases.plan(fid, session, intent, env.random());
                     assert!(lease.caches() || !before.lease.caches() || recalled.contains(&session));
                     recalled.into_iter().for_each(|holder| leases.set_lease(fid, holder, Lease::None));
                     leases.set_lease(fid, session, lease);
@@ -140,7 +157,7 @@ mod tests {
             assert!(count(Lease::Append) <= 1);
         }
         assert!(
-            [Lease::None, Lease::Append, Lease::Shared, Lease::Exclusive]
+            [Lease::None, Lease::Append, Lease::Relaxed, Lease::Shared, Lease::Exclusive]
                 .iter()
                 .all(|lease| seen.contains(lease))
         );

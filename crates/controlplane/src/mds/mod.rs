@@ -1,13 +1,17 @@
 //! The metadata server of one MDT.
 
 mod allocator;
+mod changes;
 mod files;
 mod leases;
 mod locks;
-mod names;
+mod pages;
+mod queries;
 mod reaper;
 mod sessions;
 mod survey;
+mod turns;
+mod watchers;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -17,13 +21,15 @@ use serde::Serialize;
 use sheen_cluster::{Node, unpack};
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Nids, Server};
-use sheen_proto::mds::{Query, Request, first_serial};
+use sheen_proto::inode::Credentials;
+use sheen_proto::mds::{Change, Intent, Name, Node as Make, Query, Request, first_serial};
 use sheen_proto::status::Health;
-use sheen_proto::{Error, Result, SessionId, Target, encode};
+use sheen_proto::{Error, Fid, Result, SessionId, Target, encode};
 use sheen_volume::Superblock;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use self::changes::Asked;
 use self::files::Right;
 use crate::mdt::tables::Tables;
 use crate::mdt::{self, Command};
@@ -50,11 +56,15 @@ struct Service {
     /// Signalled when the grace period, a fence or a survey ends.
     progress: Notify,
     leases: RefCell<leases::Leases>,
-    locks: locks::Locks,
+    watchers: RefCell<watchers::Watchers>,
+    locks: RefCell<locks::Locks>,
+    busy_files: turns::Turns<Fid>,
+    busy_names: turns::Turns<Name>,
     allocator: RefCell<allocator::Allocator>,
     surveyed: Cell<Option<Instant>>,
     wake_survey: Notify,
     wake_reaper: Notify,
+    replaced: RefCell<reaper::Replaced>,
     counters: Counters,
 }
 
@@ -64,6 +74,7 @@ struct Counters {
     received_bytes: Cell<u64>,
     sent_bytes: Cell<u64>,
     recalls: Cell<u64>,
+    forgets: Cell<u64>,
     evictions: Cell<u64>,
 }
 
@@ -102,36 +113,27 @@ impl Mds {
             tokio::time::sleep(std::time::Duration::from_millis(100)).await;
         }
         let incarnation = group.propose(&Command::Start { index, root_owner, now: node.now() }).await?;
-        let (
-            sessions,
-            fences,
-            progress,
-            leases,
-            locks,
-            allocator,
-            surveyed,
-            wake_survey,
-            wake_reaper,
-            counters,
-        ) = Default::default();
-        let (env, last_serial, in_grace) =
-            (node.env.clone(), Cell::new(first_serial(incarnation)), Cell::new(true));
+        let env = node.env.clone();
         let service = Rc::new(Service {
             node,
             group,
             incarnation,
-            last_serial,
-            sessions,
-            in_grace,
-            fences,
-            progress,
-            leases,
-            locks,
-            allocator,
-            surveyed,
-            wake_survey,
-            wake_reaper,
-            counters,
+            last_serial: Cell::new(first_serial(incarnation)),
+            sessions: Default::default(),
+            in_grace: Cell::new(true),
+            fences: Default::default(),
+            progress: Default::default(),
+            leases: Default::default(),
+            watchers: Default::default(),
+            locks: Default::default(),
+            busy_files: Default::default(),
+            busy_names: Default::default(),
+            allocator: Default::default(),
+            surveyed: Default::default(),
+            wake_survey: Default::default(),
+            wake_reaper: Default::default(),
+            replaced: Default::default(),
+            counters: Default::default(),
         });
         service.load_sessions()?;
         let _background = [
@@ -184,13 +186,15 @@ impl Service {
 
     async fn answer(self: &Rc<Self>, request: Request) -> Result<Vec<u8>> {
         match &request {
-            Request::Query { session, .. } => self.admit(*session).await?,
+            Request::Query { session, .. }
+            | Request::TestLock { session, .. }
+            | Request::Page { session, .. }
+            | Request::Publish { session, .. } => self.admit(*session).await?,
             Request::Change { id, .. }
             | Request::Open { id, .. }
             | Request::Create { id, .. }
-            | Request::Close { id, .. } => {
-                self.admit(id.session).await?;
-            }
+            | Request::Close { id, .. }
+            | Request::Lock { id, .. } => self.admit(id.session).await?,
             _ => {}
         }
         match request {
@@ -201,25 +205,40 @@ impl Service {
                 self.poll(session, incarnation, after).await.map(ok)
             }
             Request::Acknowledge { session, id, written } => self.acknowledge(session, id, written).map(ok),
-            Request::Reclaim { session, incarnation, claims, last } => {
-                self.reclaim(session, incarnation, &claims, last).map(ok)
+            Request::Reclaim { session, incarnation, claims, locks, last } => {
+                self.reclaim(session, incarnation, (&claims, &locks), last).map(ok)
             }
             Request::Capability { session, fid } => self.capability(session, fid).map(ok),
-            Request::Query { credentials: who, query, .. } => match query {
-                Query::Lookup(at) => self.lookup(&who, &at).await.map(ok),
-                Query::GetAttr { fid, check } => self.get_attr(&who, fid, check).await.map(ok),
-                Query::ReadDir { fid, cursor } => self.read_dir(&who, fid, cursor).map(ok),
-                Query::ReadLink(fid) => self.read_link(fid).map(ok),
-                Query::Striping(fid) => self.striping(fid).map(ok),
-            },
-            Request::Change { id, credentials, change } => {
-                Box::pin(self.change(id, &credentials, change)).await.map(ok)
+            Request::Query { session, credentials, query } => self.query(session, &credentials, query).await,
+            Request::Change { id, credentials, change, aware } => {
+                let (mut teller, asked) = (
+                    self.teller(id.session),
+                    Asked { id, who: &credentials, aware: &aware, will_write: false },
+                );
+                Ok(ok((Box::pin(self.change(&mut teller, asked, change)).await?, teller.facts)))
             }
             Request::Open { id, credentials, fid, intent, check } => {
-                Box::pin(self.open(id, fid, intent, Right::Permission(&credentials, check))).await.map(ok)
+                let opened =
+                    Box::pin(self.open(id, fid, intent, Right::Permission(&credentials, check))).await?;
+                let mut teller = self.teller(id.session);
+                self.tables().inode(fid).iter().for_each(|inode| _ = teller.inode(inode));
+                Ok(ok((opened, teller.facts)))
             }
-            Request::Create { id, credentials, at, mode, stripe, intent } => {
-                Box::pin(self.create(id, &credentials, (at, mode, stripe), intent)).await.map(ok)
+            Request::Create { id, credentials, at, mode, umask, stripe, intent } => {
+                let (mut teller, will_write) = (self.teller(id.session), intent != Intent::Read);
+                let asked = Asked { id, who: &credentials, aware: &[at.parent], will_write };
+                let make = Change::Make { at, mode, umask, node: Make::File(stripe) };
+                let fid = Box::pin(self.change(&mut teller, asked, make)).await?.fid;
+                Ok(ok((Box::pin(self.open(id, fid, intent, Right::Creator)).await?, teller.facts)))
+            }
+            Request::Lock { id, fid, lock } => Box::pin(self.set_lock(id, fid, lock)).await.map(ok),
+            Request::TestLock { session, fid, lock } => {
+                Box::pin(self.conflict(session, fid, lock)).await.map(ok)
+            }
+            Request::Page { session, fid } => self.page(session, fid).map(ok),
+            Request::Publish { session, fid } => {
+                self.publish(session, fid).await;
+                Ok(ok(()))
             }
             Request::Close { id, fid, keep, written } => {
                 Box::pin(self.close(id, fid, keep, written)).await.map(ok)
@@ -227,8 +246,23 @@ impl Service {
         }
     }
 
+    async fn query(self: &Rc<Self>, session: SessionId, who: &Credentials, query: Query) -> Result<Vec<u8>> {
+        let mut teller = self.teller(session);
+        let answer = match query {
+            Query::Lookup(at) => self.lookup(&mut teller, who, at).await.map(ok),
+            Query::GetAttr { fid, check } => self.get_attr(&mut teller, who, fid, check).await.map(ok),
+            Query::ReadDir { fid, cursor } => self.read_dir(&mut teller, who, fid, cursor).map(ok),
+            Query::ReadLink(fid) => self.read_link(fid).map(ok),
+            Query::Striping(fid) => self.striping(fid).map(ok),
+            Query::GetXattr { fid, name } => self.get_xattr(&mut teller, who, fid, &name).map(ok),
+            Query::ListXattrs(fid) => self.list_xattrs(&mut teller, who, fid).map(ok),
+        };
+        // A pair is encoded as its halves in turn.
+        Ok([answer?, encode(&teller.facts)].concat())
+    }
+
     fn health(&self) -> Result<Health> {
-        let (mut health, Counters { requests, received_bytes, sent_bytes, recalls, evictions }) =
+        let (mut health, Counters { requests, received_bytes, sent_bytes, recalls, forgets, evictions }) =
             (self.group.health(), &self.counters);
         health.inodes = self.tables().counters()?.map_or(0, |counters| counters.inodes);
         health.free_inodes = health.available_bytes / BYTES_PER_INODE;
@@ -237,6 +271,9 @@ impl Service {
             ("received_bytes", received_bytes.get()),
             ("sent_bytes", sent_bytes.get()),
             ("recalls", recalls.get()),
+            ("forgets", forgets.get()),
+            ("watches", self.watchers.borrow().count() as u64),
+            ("locks", self.locks.borrow().values().map(|locks| locks.table.count() as u64).sum()),
             ("evictions", evictions.get()),
             ("sessions", self.sessions.borrow().len() as u64),
             ("open_files", self.leases.borrow().open_files() as u64),

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use sheen_lnet::Lane;
 use sheen_proto::{Error, Fid, OstIndex, Result, Target, Timestamp, capability, oss};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Service;
 use crate::mdt::Command;
@@ -29,7 +29,23 @@ const RETRY: Duration = Duration::from_secs(1);
 /// After that they need none.
 type Refused = RefCell<BTreeMap<Fid, Timestamp>>;
 
+/// A file that a rename replaces can be opened for this much longer, by whoever has just looked it
+/// up. Otherwise a name that is replaced often could seem to be missing.
+const AFTERLIFE: Duration = Duration::from_secs(1);
+
+/// When each such file's time is up.
+pub(super) type Replaced = BTreeMap<Fid, Instant>;
+
 impl Service {
+    pub(super) fn note_replaced(&self, fid: Fid) {
+        self.replaced.borrow_mut().insert(fid, Instant::now() + AFTERLIFE);
+    }
+
+    /// Whether an orphan may still be opened. Once it may not, that stays so.
+    pub(super) fn is_in_use(&self, fid: Fid) -> bool {
+        self.leases.borrow().is_open(fid) || self.replaced.borrow().contains_key(&fid)
+    }
+
     pub(super) async fn reap(self: Rc<Self>) {
         self.after_grace().await;
         let refused = Refused::default();
@@ -50,7 +66,7 @@ impl Service {
     /// Returns whether none was left to resume.
     fn resume_truncates(self: &Rc<Self>) -> Result<bool> {
         let fids = self.tables().fids(TRUNCATES, None, PAGE)?;
-        for &fid in fids.iter().filter(|fid| !self.locks.is_locked(**fid)) {
+        for &fid in fids.iter().filter(|fid| !self.busy_files.is_taken(fid)) {
             let service = self.clone();
             self.node.env.spawn_local(async move { drop(service.lock(fid).await) });
         }
@@ -59,13 +75,14 @@ impl Service {
 
     /// Returns whether every orphan that is closed is gone.
     async fn reap_orphans(&self, refused: &Refused) -> Result<bool> {
-        let (mut after, absent, mut all_gone) = (None, RefCell::new(BTreeSet::new()), true);
+        self.replaced.borrow_mut().retain(|_, ends| *ends > Instant::now());
+        let (mut after, absent, mut all_gone) =
+            (None, RefCell::new(BTreeSet::new()), self.replaced.borrow().is_empty());
         while let page = self.tables().fids(ORPHANS, after, PAGE)?
             && !page.is_empty()
         {
             after = page.last().copied();
-            // Nobody can open an orphan that nobody has open, so this stays true.
-            let closed: Vec<_> = page.into_iter().filter(|fid| !self.leases.borrow().is_open(*fid)).collect();
+            let closed: Vec<_> = page.into_iter().filter(|fid| !self.is_in_use(*fid)).collect();
             let outcomes =
                 stream::iter(&closed).map(|fid| self.destroy(*fid, &absent, refused)).buffered(AT_ONCE);
             let gone = outcomes

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sheen_lnet::Lane;
+use sheen_proto::lock::Lock;
 use sheen_proto::mds::{BATCH, Claim, Demand, LEASE_TIME, Notice, Polled};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Fid, OstIndex, RequestId, Result, SessionId, Target, capability, oss};
@@ -34,6 +35,7 @@ pub(super) struct Session {
     owner: Option<u128>,
     phase: Phase,
     lease_ends: Instant,
+    lapsed: bool,
     floor: u64,
     notices: BTreeMap<u64, (Notice, oneshot::Sender<Option<ObjectStat>>)>,
     noticed: Rc<Notify>,
@@ -57,6 +59,7 @@ impl Session {
             owner,
             phase,
             lease_ends: Instant::now() + LEASE_TIME,
+            lapsed: false,
             floor: 0,
             notices: BTreeMap::new(),
             noticed: Rc::default(),
@@ -134,13 +137,13 @@ impl Service {
         row.filter(|row| !row.evicted).ok_or(Error::Evicted)?;
         // A retry may find the session awaiting reclaim, if the MDS restarted. It has nothing open.
         self.sessions.borrow_mut().entry(id).or_insert_with(|| Session::new(owner, Phase::Live));
-        self.reclaim(id, self.incarnation, &[], true)?;
+        self.reclaim(id, self.incarnation, (&[], &[]), true)?;
         Ok(self.incarnation)
     }
 
     pub(super) async fn poll(&self, id: SessionId, incarnation: u64, after: u64) -> Result<Polled> {
         let noticed = self.with_session(id, |session| {
-            session.lease_ends = Instant::now() + LEASE_TIME;
+            (session.lease_ends, session.lapsed) = (Instant::now() + LEASE_TIME, false);
             session.noticed.clone()
         })?;
         if incarnation != self.incarnation {
@@ -164,15 +167,23 @@ impl Service {
 
     /// Sends a notice, and waits until the session has acted on it or is evicted.
     pub(super) async fn demand(&self, id: SessionId, fid: Fid, demand: Demand) -> Option<ObjectStat> {
+        self.notify(id, fid, demand).await.ok().flatten()
+    }
+
+    /// Sends a notice. The receiver completes as [`Service::demand`] does.
+    pub(super) fn notify(
+        &self,
+        id: SessionId,
+        fid: Fid,
+        demand: Demand,
+    ) -> oneshot::Receiver<Option<ObjectStat>> {
         let (done, answer) = oneshot::channel();
         let notice = Notice { id: self.next_serial(), fid, demand };
         if let Some(session) = self.sessions.borrow_mut().get_mut(&id) {
             session.notices.insert(notice.id, (notice, done));
             session.noticed.notify_waiters();
-        } else {
-            return None;
         }
-        answer.await.ok().flatten()
+        answer
     }
 
     pub(super) fn acknowledge(&self, id: SessionId, notice: u64, written: Option<ObjectStat>) -> Result<()> {
@@ -186,14 +197,24 @@ impl Service {
         &self,
         id: SessionId,
         incarnation: u64,
-        claims: &[Claim],
+        (claims, locks): (&[Claim], &[(Fid, Lock)]),
         last: bool,
     ) -> Result<()> {
         self.with_session(id, |session| {
             if incarnation == self.incarnation && session.phase == Phase::Reclaiming {
                 session.lease_ends = Instant::now() + LEASE_TIME;
-                for &Claim { fid, access, lease } in claims {
-                    self.leases.borrow_mut().set(fid, id, Some(Opener { access, lease, ..Opener::NEW }));
+                for &Claim { fid, access, lease, paged } in claims {
+                    self.leases.borrow_mut().set(
+                        fid,
+                        id,
+                        Some(Opener { access, lease, paged, ..Opener::NEW }),
+                    );
+                }
+                for (fid, lock) in locks
+                    .iter()
+                    .filter(|(fid, lock)| lock.is_valid() && self.leases.borrow().opener(*fid, id).is_some())
+                {
+                    self.locks.borrow_mut().entry(*fid).or_default().table.set(id, *lock);
                 }
                 session.phase = if last { Phase::Live } else { Phase::Reclaiming };
             }
@@ -209,6 +230,21 @@ impl Service {
         self.see_off(id).await
     }
 
+    /// Whether the session has missed its renewal by more than this server's own stalls could explain.
+    pub(super) fn has_lapsed(&self, id: SessionId) -> bool {
+        self.with_session(id, |session| session.lapsed).unwrap_or(false)
+    }
+
+    pub(super) async fn evict_lapsed(self: &Rc<Self>, id: SessionId) -> Result<()> {
+        self.log_eviction(id);
+        self.evict(id).await
+    }
+
+    fn log_eviction(&self, id: SessionId) {
+        tracing::warn!("evicting client {id}, which has not renewed its lease");
+        self.counters.evictions.update(|count| count + 1);
+    }
+
     async fn see_off(self: &Rc<Self>, id: SessionId) -> Result<()> {
         // Durable first, or after a restart the session could reclaim what others were given.
         self.group.propose::<()>(&Command::Evict(id)).await?;
@@ -218,7 +254,9 @@ impl Service {
             .remove(&id)
             .into_iter()
             .for_each(|session| session.noticed.notify_waiters());
-        self.leases.borrow_mut().drop_session(id);
+        let files = self.leases.borrow_mut().drop_session(id);
+        files.into_iter().for_each(|fid| self.drop_locks(id, fid));
+        self.watchers.borrow_mut().drop_session(id);
         self.check_grace();
         self.wake_reaper.notify_one();
         Ok(())
@@ -270,11 +308,12 @@ impl Service {
             let stalled = (now - asleep).saturating_sub(2 * WATCH_INTERVAL);
             for (&id, session) in self.sessions.borrow_mut().iter_mut() {
                 session.lease_ends += stalled;
-                let in_the_way = session.phase == Phase::Reclaiming || !session.notices.is_empty();
+                session.lapsed = now > session.lease_ends;
+                let in_the_way = session.phase == Phase::Reclaiming
+                    || session.notices.values().any(|(_, awaited)| !awaited.is_closed());
                 let deadline = session.lease_ends + if in_the_way { Duration::ZERO } else { LENIENCE };
                 if session.phase != Phase::Leaving && now > deadline {
-                    tracing::warn!("evicting client {id}, which has not renewed its lease");
-                    self.counters.evictions.update(|count| count + 1);
+                    self.log_eviction(id);
                     // Now, before a poll that is already queued can renew the lease.
                     session.phase = Phase::Leaving;
                     let service = self.clone();

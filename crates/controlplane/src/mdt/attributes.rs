@@ -1,20 +1,21 @@
 //! The changes to an inode itself.
 
-use sheen_proto::inode::{Attr, MAX_FILE_SIZE, SetAttr, SetTime};
+use sheen_proto::inode::{Attr, FileKind, MAX_FILE_SIZE, SetAttr, SetTime};
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::MAY_WRITE;
+use sheen_proto::xattr::XattrMode;
 use sheen_proto::{Error, Fid, Result};
 use sheen_volume::Key;
 
 use super::Call;
-use super::permission::{SETGID, check, in_group, owns, require, without_privileges};
+use super::permission::{allowed_mode, require, without_privileges};
 use super::tables::{Inode, Mark, TRUNCATES};
 
 impl Call<'_> {
     pub(super) fn set_attr(&self, fid: Fid, set: &SetAttr) -> Result<Attr> {
         let (mut inode, who) = (self.tables.inode(fid)?, self.who);
-        let before = inode.attr.clone();
-        let may_write = || if self.prepared.open_for_write { Ok(()) } else { check(who, &before, MAY_WRITE) };
+        let (before, writable) = (inode.attr.clone(), inode.check(who, MAY_WRITE));
+        let may_write = || if self.prepared.open_for_write { Ok(()) } else { writable.clone() };
         self.prepared.written.into_iter().for_each(|written| inode.absorb(written));
 
         if let Some(size) = set.size {
@@ -25,32 +26,43 @@ impl Call<'_> {
         let attr = &mut inode.attr;
         if set.uid.is_some() || set.gid.is_some() {
             (attr.uid, attr.gid) = (set.uid.unwrap_or(attr.uid), set.gid.unwrap_or(attr.gid));
-            let own_group = attr.gid == before.gid || in_group(who, attr.gid);
+            let own_group = attr.gid == before.gid || who.in_group(attr.gid);
             require(who.uid == 0 || (who.uid == before.uid && attr.uid == before.uid && own_group))?;
             attr.mode = without_privileges(attr);
         }
         if set.drop_privileges && attr.mode != without_privileges(attr) {
-            if !owns(who, &before) {
+            if !who.owns(&before) {
                 may_write()?;
             }
             attr.mode = without_privileges(attr);
         }
         if let Some(mode) = set.mode {
-            require(owns(who, &before))?;
-            attr.mode = mode & 0o7777 & !if who.uid == 0 || in_group(who, attr.gid) { 0 } else { SETGID };
+            require(who.owns(&before))?;
+            attr.mode = allowed_mode(who, attr.gid, mode);
+            inode.acls.access = inode.acls.access.take().and_then(|acl| acl.with_mode(mode));
+        }
+        if let Some(relaxed) = set.relaxed {
+            require(who.owns(&before))?;
+            if !matches!(attr.kind, FileKind::File | FileKind::Directory) {
+                return Err(Error::invalid("only a regular file or a directory can be relaxed"));
+            }
+            attr.relaxed = relaxed;
         }
         for (time, new) in [(&mut attr.atime, set.atime), (&mut attr.mtime, set.mtime)] {
             match new {
                 Some(SetTime::To(new)) if new.nanos >= 1_000_000_000 => {
                     return Err(Error::invalid("too many nanoseconds"));
                 }
-                Some(SetTime::To(new)) => *time = require(owns(who, &before)).map(|()| new)?,
-                Some(SetTime::Now) if owns(who, &before) => *time = self.now,
+                Some(SetTime::To(new)) => *time = require(who.owns(&before)).map(|()| new)?,
+                Some(SetTime::Now) if who.owns(&before) => *time = self.now,
                 Some(SetTime::Now) => *time = may_write().map(|()| self.now)?,
                 None => {}
             }
         }
         attr.ctime = self.now;
+        if attr.kind == FileKind::File && (set.size.is_some() || set.uid.or(set.gid).is_some()) {
+            self.put_xattr(&mut inode, b"security.capability", None, XattrMode::Any)?;
+        }
         self.tables.put_inode(&inode);
         Ok(inode.attr)
     }
@@ -74,7 +86,7 @@ impl Call<'_> {
     pub(super) fn set_default(&self, fid: Fid, stripe: StripeSpec) -> Result<Attr> {
         let mut inode = self.tables.inode(fid)?;
         inode.directory()?.default = stripe;
-        require(owns(self.who, &inode.attr))?;
+        require(self.who.owns(&inode.attr))?;
         inode.attr.ctime = self.now;
         self.tables.put_inode(&inode);
         Ok(inode.attr)

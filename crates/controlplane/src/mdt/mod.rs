@@ -3,8 +3,9 @@
 
 mod attributes;
 mod namespace;
-pub(crate) mod permission;
+mod permission;
 pub(crate) mod tables;
+mod xattrs;
 
 use serde::{Deserialize, Serialize};
 use sheen_proto::inode::{Attr, Credentials, FileKind};
@@ -119,9 +120,7 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
             inode.absorb(written);
             tables.put_inode(&inode);
         }
-        Command::Reap(fids) => {
-            fids.into_iter().try_for_each(|fid| tables.inode(fid).and_then(|_| tables.remove_inode(fid)))?
-        }
+        Command::Reap(fids) => fids.into_iter().try_for_each(|fid| tables.remove_inode(fid))?,
     }
     Ok(encode(&()))
 }
@@ -190,13 +189,14 @@ fn drop_answers(rows: &Rows, session: SessionId, numbers: std::ops::Range<u64>) 
 impl Call<'_> {
     fn change(&self, change: Change) -> Result<Attr> {
         match change {
-            Change::Make { at, mode, node } => self.make(&at, mode, node),
+            Change::Make { at, mode, umask, node } => self.make(&at, (mode, umask), node),
             Change::Link { fid, at } => self.link(fid, &at),
             Change::Unlink(at) => self.remove(&at, FileKind::File),
             Change::RemoveDir(at) => self.remove(&at, FileKind::Directory),
             Change::Rename { from, to, mode } => self.rename(&from, &to, mode),
             Change::SetAttr { fid, set, .. } => self.set_attr(fid, &set),
             Change::SetDefault { fid, stripe } => self.set_default(fid, stripe),
+            Change::SetXattr { fid, name, value, mode } => self.set_xattr(fid, &name, value.as_deref(), mode),
         }
     }
 }

@@ -6,7 +6,7 @@ use sheen_proto::mds::{MAY_EXECUTE, MAY_WRITE, Name, Node};
 use sheen_proto::{Error, Fid, Result, Timestamp};
 use sheen_volume::Key;
 
-use super::permission::{SETGID, check, check_remove, in_group, require};
+use super::permission::{SETGID, allowed_mode, check_remove, require};
 use super::tables::{Body, Directory, File, Inode, Mark, ORPHANS};
 use super::{Call, Placement};
 
@@ -15,7 +15,7 @@ const DIRECTORY_SIZE: u64 = 4096;
 
 pub(super) fn new_directory(mut attr: Attr, parent: Fid, default: StripeSpec) -> Inode {
     attr.size = DIRECTORY_SIZE;
-    Inode { attr, body: Body::Directory(Directory { parent, default, last_cursor: 0 }) }
+    Inode::new(attr, Body::Directory(Directory { parent, default, last_cursor: 0 }))
 }
 
 impl Call<'_> {
@@ -23,7 +23,7 @@ impl Call<'_> {
     fn resolve(&self, at: &Name) -> Result<(Inode, Option<Inode>)> {
         let mut parent = self.tables.inode(at.parent)?;
         parent.directory()?;
-        check(self.who, &parent.attr, MAY_EXECUTE)?;
+        parent.check(self.who, MAY_EXECUTE)?;
         check_name(&at.name)?;
         Ok((parent, self.tables.entry(at)?.map(|entry| self.tables.inode(entry.fid)).transpose()?))
     }
@@ -31,11 +31,11 @@ impl Call<'_> {
     /// The directory of `at`, if the caller may add that name.
     fn vacancy(&self, at: &Name) -> Result<Inode> {
         let (parent, None) = self.resolve(at)? else { return Err(Error::Exists) };
-        check(self.who, &parent.attr, MAY_WRITE)?;
+        parent.check(self.who, MAY_WRITE)?;
         if self.prepared.has_room { Ok(parent) } else { Err(Error::NoSpace) }
     }
 
-    pub(super) fn make(&self, at: &Name, mode: u16, node: Node) -> Result<Attr> {
+    pub(super) fn make(&self, at: &Name, (mode, umask): (u16, u16), node: Node) -> Result<Attr> {
         let mut parent = self.vacancy(at)?;
         let fid = self.tables.count(|counters| {
             counters.inodes += 1;
@@ -43,16 +43,15 @@ impl Call<'_> {
         })?;
         let inherits_group = parent.attr.mode & SETGID != 0;
         let gid = if inherits_group { parent.attr.gid } else { self.who.gid };
-        let foreign_group = self.who.uid != 0 && !in_group(self.who, gid);
-        let mode = mode & 0o7777 & !if foreign_group { SETGID } else { 0 };
+        let mode = allowed_mode(self.who, gid, mode);
         let attr = |kind| Attr::new(fid, kind, mode, (self.who.uid, gid), self.now);
         let special = |kind, rdev| {
             let mut attr = attr(kind);
             attr.rdev = rdev;
-            Inode { attr, body: Body::Special }
+            Inode::new(attr, Body::Special)
         };
-        let inode = match node {
-            Node::File(_) => Inode { attr: attr(FileKind::File), body: Body::File(self.new_file()?) },
+        let mut inode = match node {
+            Node::File(_) => Inode::new(attr(FileKind::File), Body::File(self.new_file()?)),
             Node::Directory => {
                 let mut attr = attr(FileKind::Directory);
                 attr.mode = mode & 0o1777 | if inherits_group { SETGID } else { 0 };
@@ -68,7 +67,7 @@ impl Call<'_> {
             Node::Symlink(target) => {
                 let mut attr = attr(FileKind::Symlink);
                 (attr.mode, attr.size) = (0o777, target.len() as u64);
-                Inode { attr, body: Body::Symlink(target) }
+                Inode::new(attr, Body::Symlink(target))
             }
             Node::Fifo => special(FileKind::Fifo, 0),
             Node::Socket => special(FileKind::Socket, 0),
@@ -80,6 +79,11 @@ impl Call<'_> {
             }
             _ => return Err(Error::invalid("an unknown kind of file")),
         };
+        let kind = inode.attr.kind;
+        if kind != FileKind::Symlink {
+            (inode.acls, inode.attr.mode) = parent.acls.inherit(kind, inode.attr.mode, umask);
+        }
+        inode.attr.relaxed = parent.attr.relaxed && matches!(kind, FileKind::File | FileKind::Directory);
         self.tables.put_inode(&inode);
         self.tables.add_entry(at, &inode.attr, None, self.now)?;
         Ok(inode.attr)
@@ -112,7 +116,7 @@ impl Call<'_> {
     /// Removes the name `at`, which must be a directory's exactly if `kind` says so.
     pub(super) fn remove(&self, at: &Name, kind: FileKind) -> Result<Attr> {
         let (parent, Some(mut victim)) = self.resolve(at)? else { return Err(Error::NotFound) };
-        check_remove(self.who, &parent.attr, &victim.attr)?;
+        check_remove(self.who, &parent, &victim.attr)?;
         let fid = victim.attr.fid;
         victim.attr.nlink = match (victim.attr.kind == FileKind::Directory, kind == FileKind::Directory) {
             (true, false) => return Err(Error::IsDirectory),
@@ -141,16 +145,16 @@ impl Call<'_> {
             (Some(existing), _) if existing.attr.fid == moved.attr.fid => return Ok(moved.attr),
             _ => {}
         }
-        check_remove(self.who, &source_parent.attr, &moved.attr)?;
-        check(self.who, &target_parent.attr, MAY_WRITE)?;
-        self.check_move(&moved.attr, from, to)?;
+        check_remove(self.who, &source_parent, &moved.attr)?;
+        target_parent.check(self.who, MAY_WRITE)?;
+        self.check_move(&moved, from, to)?;
         let cursor = |at| self.tables.entry(at).map(|entry| entry.map(|entry| entry.cursor));
         let (source_cursor, target_cursor) = (cursor(from)?, cursor(to)?);
         // The target first, while a directory that holds only the source is still not empty.
         let returning = match existing {
             Some(other) if mode == RenameMode::Exchange => {
-                check_remove(self.who, &target_parent.attr, &other.attr)?;
-                self.check_move(&other.attr, to, from)?;
+                check_remove(self.who, &target_parent, &other.attr)?;
+                self.check_move(&other, to, from)?;
                 self.tables.remove_entry(to, &other.attr, self.now)?;
                 Some(other.attr.fid)
             }
@@ -164,18 +168,18 @@ impl Call<'_> {
     }
 
     /// A directory that changes its parent must be writable, and must not end up inside itself.
-    fn check_move(&self, moved: &Attr, from: &Name, to: &Name) -> Result<()> {
-        if moved.kind != FileKind::Directory || from.parent == to.parent {
+    fn check_move(&self, moved: &Inode, from: &Name, to: &Name) -> Result<()> {
+        if moved.attr.kind != FileKind::Directory || from.parent == to.parent {
             return Ok(());
         }
         let mut ancestor = to.parent;
         while ancestor != Fid::ROOT {
-            if ancestor == moved.fid {
+            if ancestor == moved.attr.fid {
                 return Err(Error::invalid("a directory cannot be moved into itself"));
             }
             ancestor = self.tables.inode(ancestor)?.directory()?.parent;
         }
-        check(self.who, moved, MAY_WRITE)
+        moved.check(self.who, MAY_WRITE)
     }
 
     fn arrive(&self, fid: Fid, at: &Name, cursor: Option<u64>) -> Result<Attr> {

@@ -1,10 +1,12 @@
 //! The rows of an MDT, and typed access to them.
 
 use serde::{Deserialize, Serialize};
-use sheen_proto::inode::{Attr, DirEntry, FileKind};
+use sheen_proto::acl::Acls;
+use sheen_proto::inode::{Attr, Credentials, DirEntry, FileKind};
 use sheen_proto::layout::{Layout, StripeSpec};
 use sheen_proto::mds::Name;
 use sheen_proto::oss::ObjectStat;
+use sheen_proto::view::View;
 use sheen_proto::{Error, Fid, Result, SessionId, Timestamp};
 use sheen_volume::Key;
 
@@ -20,6 +22,8 @@ const NAMES: u8 = b'd';
 const LISTING: u8 = b'e';
 /// FID, directory, name: the linkEA.
 const LINKS: u8 = b'l';
+/// FID, name → the value of an extended attribute.
+const XATTRS: u8 = b'x';
 /// FID: files that have lost their last name, and whose objects may still exist.
 pub(crate) const ORPHANS: u8 = b'o';
 /// FID: files whose truncate has not reached every object.
@@ -42,6 +46,9 @@ pub(crate) struct Counters {
 pub(crate) struct Inode {
     pub(crate) attr: Attr,
     pub(crate) body: Body,
+    pub(crate) acls: Acls,
+    /// What the names of its extended attributes take, each with a NUL, and what their values take.
+    pub(super) xattr_bytes: (usize, usize),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -97,6 +104,29 @@ pub(crate) struct SessionRow {
 }
 
 impl Inode {
+    pub(super) fn new(attr: Attr, body: Body) -> Self {
+        Self { attr, body, acls: Acls::default(), xattr_bytes: (0, 0) }
+    }
+
+    pub(crate) fn check(&self, who: &Credentials, wanted: u16) -> Result<()> {
+        self.acls.check(&self.attr, who, wanted)
+    }
+
+    pub(crate) fn view(&self) -> View {
+        let (parent, unsettled) = match &self.body {
+            Body::Directory(directory) => (Some(directory.parent), None),
+            Body::File(file) if file.mark != Mark::Clear => (None, Some(file.stamp)),
+            _ => (None, None),
+        };
+        View {
+            attr: self.attr.clone(),
+            acls: self.acls.clone(),
+            has_xattrs: self.xattr_bytes.0 > 0,
+            parent,
+            unsettled,
+        }
+    }
+
     pub(crate) fn file(&mut self) -> Result<&mut File> {
         match &mut self.body {
             Body::File(file) => Ok(file),
@@ -113,17 +143,16 @@ impl Inode {
         if let Body::File(file) = &self.body { file.mark } else { Mark::Clear }
     }
 
-    /// Takes in what a lease holder or the objects know. A write counts for the mtime only once,
-    /// so a time that was set after it stays.
     pub(crate) fn absorb(&mut self, written: ObjectStat) {
         if let Body::File(file) = &mut self.body {
-            self.attr.size = written.size;
-            if written.stamp > file.stamp {
-                (file.stamp, self.attr.mtime) = (written.stamp, written.stamp);
-                self.attr.ctime = self.attr.ctime.max(written.stamp);
-            }
+            self.attr.absorb(written, file.stamp);
+            file.stamp = file.stamp.max(written.stamp);
         }
     }
+}
+
+pub(super) fn xattr_key(fid: Fid, name: &[u8]) -> Key {
+    Key::new(XATTRS).fid(fid).bytes(name)
 }
 
 fn name_key(at: &Name) -> Key {
@@ -162,7 +191,18 @@ impl Tables<'_> {
         self.0.put(Key::new(INODES).fid(inode.attr.fid), inode);
     }
 
+    pub(crate) fn xattr(self, inode: &Inode, name: &[u8]) -> Result<Option<Vec<u8>>> {
+        if inode.xattr_bytes.0 == 0 { Ok(None) } else { self.0.get(&xattr_key(inode.attr.fid, name)) }
+    }
+
+    pub(crate) fn xattr_names(self, inode: &Inode) -> Result<Vec<Vec<u8>>> {
+        let (all, limit) = (xattr_key(inode.attr.fid, b"").and_extensions(), inode.xattr_bytes.0);
+        let skip = all.start.suffix().len();
+        Ok(self.0.scan::<()>(all, limit)?.iter().map(|(key, ())| key.suffix()[skip..].to_vec()).collect())
+    }
+
     pub(super) fn remove_inode(self, fid: Fid) -> Result<()> {
+        self.xattr_names(&self.inode(fid)?)?.iter().for_each(|name| self.0.remove(xattr_key(fid, name)));
         [INODES, ORPHANS, TRUNCATES].into_iter().for_each(|table| self.0.remove(Key::new(table).fid(fid)));
         self.count(|counters| counters.inodes -= 1)
     }

@@ -4,12 +4,13 @@
 //! within the cell. So a block belongs to one cell of one chunk, and only that chunk's extents can
 //! refer to it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use sheen_proto::Epoch;
 use sheen_proto::cell::{CELL, CHUNK, Checksums, cells, intersect};
+use sheen_proto::oss::Seek;
 
 /// This many needless extents are as bad as one wasted block.
 const EXTENTS_PER_BLOCK: usize = 32;
@@ -45,22 +46,33 @@ pub(crate) struct Freed {
 }
 
 impl Extent {
-    /// The extents of a write of `bytes` to `runs`, which have one block for each of its cells.
+    /// The extents of a write of `bytes`, which takes a block for each of its cells from the front of `runs`.
     pub(crate) fn of_write(
         bytes: &Range<usize>,
         checksums: &Checksums,
-        runs: &[Blocks],
+        runs: &mut VecDeque<Blocks>,
         epoch: Epoch,
     ) -> Vec<Self> {
-        let mut done = 0;
-        let extent = |run: &Blocks| {
-            let (first, count) = (bytes.start / CELL + done, run.clone().count());
-            let live = intersect(bytes, &(first * CELL..(first + count) * CELL));
-            let checksums = Checksums(checksums.0[done..done + count].to_vec());
-            done += count;
-            Self { stored: live.clone(), live, first_block: run.start, checksums, epoch, version: 0 }
-        };
-        runs.iter().map(extent).collect()
+        let (mut extents, mut sums, mut first) = (Vec::new(), &checksums.0[..], bytes.start / CELL);
+        while !sums.is_empty() {
+            let run = runs.pop_front().expect("a block for each cell");
+            let (taken, rest) = sums.split_at(sums.len().min(run.clone().count()));
+            let live = intersect(bytes, &(first * CELL..(first + taken.len()) * CELL));
+            let checksums = Checksums(taken.to_vec());
+            extents.push(Self {
+                stored: live.clone(),
+                live,
+                first_block: run.start,
+                checksums,
+                epoch,
+                version: 0,
+            });
+            (sums, first) = (rest, first + taken.len());
+            if run.start + (taken.len() as u64) < run.end {
+                runs.push_front(run.start + taken.len() as u64..run.end);
+            }
+        }
+        extents
     }
 
     pub(crate) fn cells(&self) -> Range<usize> {
@@ -116,6 +128,19 @@ impl Chunk {
     /// The extents within `bytes`, clipped to it.
     pub(crate) fn within(&self, bytes: &Range<usize>) -> Vec<Extent> {
         self.extents[self.overlap(bytes)].iter().filter_map(|extent| extent.clip(bytes)).collect()
+    }
+
+    /// The first cell from `cell` on that holds any data, or none, as `what` says.
+    pub(crate) fn find(&self, mut cell: usize, what: Seek) -> Option<usize> {
+        let ahead = self.extents[self.overlap(&(cell * CELL..CHUNK))].iter().map(Extent::cells);
+        for cells in ahead {
+            match what {
+                Seek::Data => return Some(cells.start.max(cell)),
+                Seek::Hole if cells.start > cell => break,
+                Seek::Hole => cell = cells.end,
+            }
+        }
+        (what == Seek::Hole && cell < CHUNK / CELL).then_some(cell)
     }
 
     /// Makes `bytes` a hole.
@@ -201,7 +226,7 @@ mod tests {
                 } else {
                     let run = next..next + cells(&bytes).len() as u64;
                     let checksums = Checksums(vec![[0; 4]; cells(&bytes).len()]);
-                    let extent = Extent::of_write(&bytes, &checksums, std::slice::from_ref(&run), Epoch(0)).remove(0);
+                    let extent = Extent::of_write(&bytes, &checksums, &mut [run.clone()].into(), Epoch(0)).remove(0);
                     chunk.overwrite(extent, &mut freed);
                     bytes.clone().for_each(|at| model[at] = Some(next + (at / CELL - bytes.start / CELL) as u64));
                     next = run.end;

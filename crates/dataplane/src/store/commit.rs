@@ -5,9 +5,10 @@
 //! decides the same.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use sheen_proto::cell::{CHUNK, Span};
+use sheen_proto::cell::{CELL, CHUNK, Span};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Timestamp, encode};
 use sheen_volume::{Change, Flushed, Key, Owner, fill_batch};
 use tokio::sync::oneshot;
@@ -41,6 +42,14 @@ pub(super) enum Record {
     },
     Fence {
         session: SessionId,
+    },
+    /// Makes a hole of `bytes`, whose data is all in `chunks`, and grows the object to at least `size`.
+    Punch {
+        object: Fid,
+        bytes: Range<u64>,
+        chunks: Vec<u64>,
+        size: u64,
+        origin: Origin,
     },
 }
 
@@ -91,7 +100,9 @@ impl Store {
     pub(super) async fn load(&self, record: Record) -> Result<Loaded> {
         let (fid, numbers) = match &record {
             Record::Write { object, chunk, .. } => (*object, std::slice::from_ref(chunk)),
-            Record::Cut { object, chunks, .. } => (*object, &chunks[..]),
+            Record::Cut { object, chunks, .. } | Record::Punch { object, chunks, .. } => {
+                (*object, &chunks[..])
+            }
             Record::Destroy { object, .. } => (*object, &[][..]),
             Record::Fence { .. } => return Ok(Loaded { record, object: None, chunks: Vec::new() }),
         };
@@ -136,9 +147,49 @@ impl Store {
         object.parent = parent;
     }
 
+    /// Notes a client's request that is being applied, and that reaches to `end`.
+    fn accept(&self, object: &Held<Object>, origin: Origin, end: u64) {
+        self.sessions.borrow_mut().note_applied(origin.id, self.now());
+        self.objects.update(object, |object| {
+            self.set_parent(object, Some(origin.parent));
+            object.stat.size = object.stat.size.max(end);
+            object.stat.stamp = object.stat.stamp.max(origin.stamp);
+        });
+    }
+
+    fn drop_data(&self, bytes: Range<u64>, numbers: Vec<u64>, chunks: &[Held<Chunk>], effects: &mut Effects) {
+        for (number, chunk) in numbers.into_iter().zip(chunks) {
+            let start = bytes.start.max(number * CHUNK as u64);
+            let dropped = Span::starting_at(start, bytes.end.saturating_sub(start)).bytes;
+            if !dropped.is_empty() {
+                self.chunks.update(chunk, |chunk| chunk.punch(&dropped, &mut effects.freed));
+            }
+        }
+    }
+
     pub(super) fn apply(&self, loaded: Loaded, version: u64, effects: &mut Effects) -> Result<()> {
+        let (written, freed) = (effects.written.len(), effects.freed.len());
         let Loaded { record, object, chunks } = loaded;
-        let object = || object.as_ref().expect("loaded with the record");
+        let outcome = self.apply_record(record, (object.as_ref(), &chunks), version, effects);
+        let bytes = |blocks: &Blocks| (blocks.end - blocks.start) * CELL as u64;
+        let gained: u64 = effects.written[written..].iter().map(bytes).sum();
+        let lost: u64 = effects.freed[freed..].iter().map(|freed| bytes(&freed.blocks)).sum();
+        if let Some(object) = object.filter(|_| gained != lost) {
+            self.objects.update(&object, |object| {
+                object.stat.allocated = (object.stat.allocated + gained).saturating_sub(lost);
+            });
+        }
+        outcome
+    }
+
+    fn apply_record(
+        &self,
+        record: Record,
+        (object, chunks): (Option<&Held<Object>>, &[Held<Chunk>]),
+        version: u64,
+        effects: &mut Effects,
+    ) -> Result<()> {
+        let object = || object.expect("loaded with the record");
         match record {
             Record::Write { chunk, extents, origin, .. } => {
                 effects.written.extend(extents.iter().map(Extent::blocks));
@@ -150,15 +201,10 @@ impl Store {
                             .extend(extents.iter().map(|extent| Freed { blocks: extent.blocks(), version }));
                         return verdict.map(drop);
                     }
-                    self.sessions.borrow_mut().note_applied(origin.id, self.now());
                     let end = extents
                         .last()
                         .map_or(0, |last| Span { chunk, bytes: last.live.clone() }.object_end());
-                    self.objects.update(object(), |object| {
-                        self.set_parent(object, Some(origin.parent));
-                        object.stat.size = object.stat.size.max(end);
-                        object.stat.stamp = object.stat.stamp.max(origin.stamp);
-                    });
+                    self.accept(object(), origin, end);
                 }
                 self.chunks.update(&chunks[0], |chunk| {
                     extents
@@ -167,11 +213,7 @@ impl Store {
                 });
             }
             Record::Cut { size, chunks: numbers, completes, .. } => {
-                let last = Span::starting_at(size, u64::MAX);
-                for (number, chunk) in numbers.into_iter().zip(&chunks) {
-                    let dropped = if number == last.chunk { last.bytes.clone() } else { 0..CHUNK };
-                    self.chunks.update(chunk, |chunk| chunk.punch(&dropped, &mut effects.freed));
-                }
+                self.drop_data(size..u64::MAX, numbers, chunks, effects);
                 self.objects.update(object(), |object| {
                     object.stat.size = size;
                     if let Some((parent, generation)) = completes {
@@ -179,6 +221,12 @@ impl Store {
                         object.generation = generation;
                     }
                 });
+            }
+            Record::Punch { bytes, chunks: numbers, size, origin, .. } => {
+                if self.judge(&object().row(), &origin)? {
+                    self.accept(object(), origin, size);
+                    self.drop_data(bytes, numbers, chunks, effects);
+                }
             }
             Record::Destroy { until, .. } => self.objects.update(object(), |object| {
                 self.set_parent(object, None);

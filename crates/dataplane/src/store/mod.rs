@@ -1,11 +1,12 @@
 //! One OST: objects on a device that is never overwritten in place.
 //!
 //! It lives on one core. A write goes to fresh blocks and is then mapped by a journal record
-//! (`write`, `commit`); a read gathers the newest extents (`read`); `reclaim` wins back the space
+//! (`write`, `commit`); a read gathers the newest extents (`read`); `holes` makes and finds gaps; `reclaim` wins back the space
 //! that partly overwritten blocks waste.
 
 mod chunk;
 mod commit;
+mod holes;
 mod read;
 mod reclaim;
 mod recover;

@@ -21,7 +21,7 @@ use super::table::Held;
 const SCRATCH_BLOCKS: usize = 64;
 
 impl Store {
-    async fn readable(&self, session: Option<SessionId>, object: Fid) -> Result<Held<Object>> {
+    pub(super) async fn readable(&self, session: Option<SessionId>, object: Fid) -> Result<Held<Object>> {
         self.check_healthy()?;
         session.map_or(Ok(()), |session| self.sessions.borrow().check_not_fenced(session))?;
         let object = self.objects.load(object_key(object)).await?;

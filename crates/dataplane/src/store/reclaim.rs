@@ -124,9 +124,9 @@ impl Store {
             }
             let runs = self.space.allocate(count as u64).await?;
             let epoch = old.iter().map(|extent| extent.epoch).max().unwrap_or_default();
-            let extents = Extent::of_write(&bytes, &checksums, &runs, epoch);
+            let extents = Extent::of_write(&bytes, &checksums, &mut runs.clone().into(), epoch);
             let record = Record::Write { object: fid, chunk: number, extents, origin: None };
-            self.commit(self.place(record, buffer, &bytes, &runs).await?).await?;
+            self.commit(self.place(record, buffer, [&bytes], &runs).await?).await?;
             self.counters.relocated_bytes.update(|count| count + bytes.len() as u64);
         }
         Ok(chunk.row().gain() < before)

@@ -167,9 +167,19 @@ impl<R: Row> Table<R> {
         result
     }
 
-    /// The keys of `range` whose rows may differ from the index's.
-    pub(crate) fn cached_keys(&self, range: Range<Key>, limit: usize) -> Vec<Key> {
-        self.entries.borrow().range(range).rev().take(limit).map(|(key, _)| key.clone()).collect()
+    /// The first `limit` keys of `range` that may have a row. It leaves out none before the last.
+    pub(crate) async fn keys(&self, range: Range<Key>, order: Order, limit: usize) -> Result<Vec<Key>> {
+        fn first<T>(all: impl DoubleEndedIterator<Item = T>, order: Order, limit: usize) -> Vec<T> {
+            match order {
+                Order::Ascending => all.take(limit).collect(),
+                Order::Descending => all.rev().take(limit).collect(),
+            }
+        }
+        // The cache first: a row that leaves it meanwhile is in the index by then.
+        let cached =
+            first(self.entries.borrow().range(range.clone()).map(|(key, _)| key.clone()), order, limit);
+        let stored = self.backing.scan(range, order, limit).await?.into_iter().map(|(key, _)| key);
+        Ok(first(stored.chain(cached).collect::<std::collections::BTreeSet<_>>().into_iter(), order, limit))
     }
 
     pub(crate) fn dirty_pages(&self) -> usize {

@@ -80,7 +80,8 @@ impl Rig {
         let span = Span::starting_at(offset as u64, data.len() as u64);
         let mut buffer = IoBuf::zeroed(cells(&span.bytes).len() * CELL);
         buffer[offset % CELL..][..data.len()].copy_from_slice(data);
-        self.store.write((fid, &span), (origin, Epoch(0)), (buffer, &Checksums::of(offset, data))).await
+        let part = sheen_proto::oss::Part { bytes: span.bytes, checksums: Checksums::of(offset, data) };
+        self.store.write((fid, span.chunk), (origin, Epoch(0)), (buffer, &[part])).await
     }
 
     async fn write(&self, fid: Fid, offset: usize, data: &[u8]) -> Result<()> {

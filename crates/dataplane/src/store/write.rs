@@ -1,61 +1,64 @@
 //! Everything that changes objects.
 //!
 //! A client's write holds its object's lock shared, from after its data is on the disk until it is
-//! applied. Truncate, destroy and reclaim hold it exclusively, and so see no chunk change under them.
+//! applied. Truncate, punch, destroy and reclaim hold it exclusively, and so see no chunk change under them.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use sheen_hw::IoBuf;
 use sheen_hw::disk::Segment;
-use sheen_proto::cell::{CELL, CHUNK, Checksums, Span, cells};
-use sheen_proto::oss::ObjectStat;
+use sheen_proto::cell::{CELL, packed};
+use sheen_proto::oss::{ObjectStat, Part};
 use sheen_proto::{Epoch, Error, Fid, Result, SessionId, Timestamp};
-use sheen_volume::{Order, device_error};
+use sheen_volume::device_error;
 use tokio::time::Instant;
 
 use super::Store;
 use super::chunk::{Blocks, Extent};
 use super::commit::{Loaded, Origin, Record};
-use super::rows::{Object, Parent, chunk_key, object_key};
+use super::rows::{Object, Parent, object_key};
 use super::table::Held;
 
 /// A chunk with more extents than this is rewritten before it takes another write.
 const MAX_EXTENTS: usize = 1024;
-/// How many chunks one record of a truncate drops.
-const CHUNKS_PER_CUT: usize = 256;
 /// The most that one client may hold in write-behind for one OST.
 const MAX_GRANT_BLOCKS: u64 = (64 << 20) / CELL as u64;
 
 impl Store {
-    /// Stores `span`, whose bytes lie in `buffer` as they will in their cells, and were verified.
+    /// Stores `parts` of a chunk, which lie packed in `buffer`, and were verified.
     pub(crate) async fn write(
         &self,
-        (fid, span): (Fid, &Span),
+        (fid, number): (Fid, u64),
         (origin, epoch): (Origin, Epoch),
-        (buffer, checksums): (IoBuf, &Checksums),
+        (buffer, parts): (IoBuf, &[Part]),
     ) -> Result<()> {
         self.check_healthy()?;
         let object = self.objects.load(object_key(fid)).await?;
         if !self.judge(&object.row(), &origin)? {
             return Ok(());
         }
-        let chunk = self.load_chunk(&object, fid, span.chunk).await?;
+        let chunk = self.load_chunk(&object, fid, number).await?;
         if chunk.row().extents().len() > MAX_EXTENTS {
             // Whole cells add few extents, and may be what replaces the damage.
-            let whole_cells = (span.bytes.start | span.bytes.end).is_multiple_of(CELL);
-            match self.rewrite(fid, span.chunk).await {
+            let whole_cells =
+                parts.iter().all(|part| (part.bytes.start | part.bytes.end).is_multiple_of(CELL));
+            match self.rewrite(fid, number).await {
                 Err(Error::Corrupt(_)) if whole_cells => {}
                 outcome => drop(outcome?),
             }
         }
-        let runs = self.admit(origin.id.session, cells(&span.bytes).len() as u64).await?;
-        let extents = Extent::of_write(&span.bytes, checksums, &runs, epoch);
-        let record = Record::Write { object: fid, chunk: span.chunk, extents, origin: Some(origin) };
-        let loaded = self.place(record, buffer, &span.bytes, &runs).await?;
+        let runs = self.admit(origin.id.session, (buffer.len() / CELL) as u64).await?;
+        let mut unused = runs.clone().into();
+        let extents =
+            parts.iter().flat_map(|part| Extent::of_write(&part.bytes, &part.checksums, &mut unused, epoch));
+        let record =
+            Record::Write { object: fid, chunk: number, extents: extents.collect(), origin: Some(origin) };
+        let loaded = self.place(record, buffer, parts.iter().map(|part| &part.bytes), &runs).await?;
         let _shared = object.lock.read().await;
         self.commit(loaded).await?;
-        self.counters.written_bytes.update(|count| count + span.bytes.len() as u64);
+        self.counters
+            .written_bytes
+            .update(|count| count + parts.iter().map(|part| part.bytes.len() as u64).sum::<u64>());
         Ok(())
     }
 
@@ -64,13 +67,16 @@ impl Store {
         &self,
         record: Record,
         mut buffer: IoBuf,
-        bytes: &Range<usize>,
+        ranges: impl IntoIterator<Item = &Range<usize>>,
         runs: &[Blocks],
     ) -> Result<Loaded> {
         // The buffer's last user may have been another file.
-        let start = bytes.start % CELL;
-        buffer[..start].fill(0);
-        buffer[start + bytes.len()..].fill(0);
+        let mut filled_to = 0;
+        for data in packed(ranges) {
+            buffer[filled_to..data.start].fill(0);
+            filled_to = data.end;
+        }
+        buffer[filled_to..].fill(0);
         let mut at = 0;
         let segments = runs.iter().map(|run| {
             let start = at;
@@ -144,32 +150,12 @@ impl Store {
         completes: Option<(Parent, u32)>,
     ) -> Result<()> {
         loop {
-            let (first, end) = (size / CHUNK as u64, object.row().stat.size.div_ceil(CHUNK as u64));
-            let doomed = chunk_key(fid, first)..chunk_key(fid, end.max(first));
-            // The cache first: a row that leaves it meanwhile is in the index by then.
-            let mut keys = BTreeSet::from_iter(self.chunks.cached_keys(doomed.clone(), CHUNKS_PER_CUT));
-            keys.extend(
-                self.backing
-                    .scan(doomed, Order::Descending, CHUNKS_PER_CUT)
-                    .await?
-                    .into_iter()
-                    .map(|row| row.0),
-            );
-            let numbers = keys.iter().rev().take(CHUNKS_PER_CUT).map(|key| {
-                let mut fields = key.fields();
-                fields.fid().and_then(|_| fields.u64())
-            });
-            let chunks = numbers.collect::<Result<Vec<_>>>()?;
-            let step = chunks
-                .get(CHUNKS_PER_CUT - 1)
-                .filter(|lowest| **lowest > first)
-                .map(|lowest| lowest * CHUNK as u64);
-            let completes = completes.filter(|_| step.is_none());
-            self.commit(
-                self.load(Record::Cut { object: fid, size: step.unwrap_or(size), chunks, completes }).await?,
-            )
-            .await?;
-            if step.is_none() {
+            let doomed = size..object.row().stat.size;
+            let (chunks, start) = self.last_step(fid, &doomed).await?;
+            let completes = completes.filter(|_| start == size);
+            self.commit(self.load(Record::Cut { object: fid, size: start, chunks, completes }).await?)
+                .await?;
+            if start == size {
                 return Ok(());
             }
         }

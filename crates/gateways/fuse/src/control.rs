@@ -13,8 +13,8 @@ use rustix::io::Errno;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sheen_client::{
-    Client, Error, Fid, Health, MdtIndex, Namespace, Node, OstIndex, Result, Route, StripeSpec, Striping,
-    Target, Targets,
+    Client, Error, Fid, Health, MdtIndex, Namespace, Node, OstIndex, Result, Route, SetAttr, StripeSpec,
+    Striping, Target, Targets,
 };
 
 /// Under `system.` the kernel checks no permission, for which it would need the MDS to be up.
@@ -68,9 +68,19 @@ pub fn set_default(directory: &Path, stripe: &StripeSpec) -> io::Result<()> {
     set(directory, "default", stripe)
 }
 
+/// Whether the file or directory at `path` is relaxed.
+pub fn is_relaxed(path: &Path) -> io::Result<bool> {
+    get(path, "relaxed")
+}
+
+/// Makes it so, or strict.
+pub fn set_relaxed(path: &Path, relaxed: bool) -> io::Result<()> {
+    set(path, "relaxed", &relaxed)
+}
+
 /// Makes the empty file `name` in `directory`.
-pub fn create(directory: &Path, name: &OsStr, mode: u16, stripe: &StripeSpec) -> io::Result<()> {
-    set(directory, "create", &(name.as_bytes(), mode, stripe))
+pub fn create(directory: &Path, name: &OsStr, umask: u16, stripe: &StripeSpec) -> io::Result<()> {
+    set(directory, "create", &(name.as_bytes(), umask, stripe))
 }
 
 pub(crate) fn verb(name: &OsStr) -> Option<String> {
@@ -84,6 +94,7 @@ fn unknown() -> Error {
 pub(crate) async fn answer_get(client: &Client, fid: Fid, verb: &str) -> Result<Vec<u8>> {
     let target = match verb.split('.').collect::<Vec<_>>()[..] {
         ["striping"] => return Ok(encode(&(fid, client.namespace().striping(fid).await?))),
+        ["relaxed"] => return Ok(encode(&client.namespace().attr(fid).await?.relaxed)),
         ["targets"] => return Ok(encode(&client.targets().await)),
         ["health", "mgt", _] => Target::Mgt,
         ["health", "mdt", index] => Target::Mdt(MdtIndex(index.parse().map_err(|_| unknown())?)),
@@ -98,9 +109,14 @@ pub(crate) async fn answer_set(namespace: &Namespace, fid: Fid, verb: &str, valu
         "default" => {
             namespace.set_default_stripe(fid, postcard::from_bytes(value).map_err(|_| unknown())?).await
         }
+        "relaxed" => {
+            let mut set = SetAttr::default();
+            set.relaxed = Some(postcard::from_bytes(value).map_err(|_| unknown())?);
+            namespace.set_attr(fid, set, None).await.map(drop)
+        }
         "create" => {
-            let (name, mode, stripe) = postcard::from_bytes(value).map_err(|_| unknown())?;
-            namespace.make(fid, name, mode, Node::File(stripe)).await.map(drop)
+            let (name, umask, stripe) = postcard::from_bytes(value).map_err(|_| unknown())?;
+            namespace.clone().with_umask(umask).make(fid, name, 0o666, Node::File(stripe)).await.map(drop)
         }
         _ => Err(unknown()),
     }

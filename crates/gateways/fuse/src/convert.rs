@@ -1,8 +1,10 @@
 //! Between the kernel's types and the client's.
 
 use fuser::{Errno, FileAttr, FileType, INodeNo, Request, TimeOrNow};
-use rustix::fs::OFlags;
-use sheen_client::{Attr, Credentials, Error, Fid, FileKind, Node, OpenOptions, Result, SetTime, StripeSpec};
+use rustix::fs::{OFlags, XattrFlags};
+use sheen_client::{
+    Attr, Credentials, Error, Fid, FileKind, Node, OpenOptions, Result, SetTime, StripeSpec, XattrMode,
+};
 
 /// Tools size their buffers by this, and a request of this size costs the least per byte.
 const PREFERRED_IO: u32 = 1 << 20;
@@ -41,7 +43,7 @@ pub(crate) fn file_attr(attr: &Attr) -> FileAttr {
     FileAttr {
         ino: INodeNo(attr.fid.inode_number()),
         size: attr.size,
-        blocks: attr.size.div_ceil(512),
+        blocks: attr.allocated.div_ceil(512),
         atime: attr.atime.into(),
         mtime: attr.mtime.into(),
         ctime: attr.ctime.into(),
@@ -73,6 +75,14 @@ pub(crate) fn node(mode: u32, rdev: u32) -> Result<Node> {
         CharacterDevice => Ok(Node::CharDevice(rdev)),
         BlockDevice => Ok(Node::BlockDevice(rdev)),
         _ => Err(Error::invalid("mknod cannot make this kind of file")),
+    }
+}
+
+pub(crate) fn xattr_mode(raw: i32) -> XattrMode {
+    match XattrFlags::from_bits_retain(raw.cast_unsigned()) {
+        XattrFlags::CREATE => XattrMode::Create,
+        XattrFlags::REPLACE => XattrMode::Replace,
+        _ => XattrMode::Any,
     }
 }
 

@@ -7,19 +7,21 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
-    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request,
-    TimeOrNow, WriteFlags,
+    AccessFlags, BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation,
+    INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
+    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs,
+    ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 use futures_util::future::join_all;
-use rustix::fs::OFlags;
-use sheen_client::{Attr, Error, Health, Node, RenameMode, Result, SetAttr, Target};
+use rustix::fs::{FallocateFlags, OFlags};
+use sheen_client::LockOwner::{Flock, Record};
+use sheen_client::{Attr, Error, Health, LockMode, Node, RenameMode, Result, Seek, SetAttr, Target};
 
-use crate::control;
 use crate::convert::{self, errno, fid, file_attr, permission_bits};
 use crate::directory::OpenDirectory;
-use crate::gateway::{Gateway, Write};
+use crate::file::{OpenFile, Write};
+use crate::gateway::Gateway;
+use crate::{control, locks};
 
 const UNCACHED: &Duration = &Duration::ZERO;
 /// FIDs are never reused, so one generation does for all.
@@ -48,16 +50,25 @@ fn entry(reply: ReplyEntry, attr: &Attr) {
     reply.entry(UNCACHED, &file_attr(attr), GENERATION);
 }
 
+/// A `size` of 0 asks only for the length.
+fn xattr(reply: ReplyXattr, value: &[u8], size: u32) {
+    match u32::try_from(value.len()) {
+        Ok(len) if size == 0 => reply.size(len),
+        Ok(len) if len <= size => reply.data(value),
+        _ => reply.error(Errno::ERANGE),
+    }
+}
+
 impl Gateway {
     fn make(
         &self,
         request: &Request,
         (parent, name): (INodeNo, &OsStr),
-        mode: u32,
+        (mode, umask): (u32, u32),
         node: Result<Node>,
         reply: ReplyEntry,
     ) {
-        let (namespace, name) = (self.namespace(request), bytes(name));
+        let (namespace, name) = (self.namespace(request).with_umask(permission_bits(umask)), bytes(name));
         answer!(
             self,
             reply,
@@ -70,12 +81,18 @@ impl Gateway {
 impl Filesystem for Gateway {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         // Not `FUSE_ASYNC_DIO`: the pieces of one append would then arrive in any order.
-        let wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
+        let mut wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
+            | InitFlags::FUSE_DONT_MASK
+            | InitFlags::FUSE_POSIX_LOCKS
+            | InitFlags::FUSE_FLOCK_LOCKS
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_AUTO_INVAL_DATA
             | InitFlags::FUSE_CACHE_SYMLINKS
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
             | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
+        // Only on root's mount does the kernel check permissions.
+        wanted.set(InitFlags::FUSE_POSIX_ACL, crate::mount::is_root());
+        self.maps_direct_files = config.capabilities().contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
         let refused = |what| io::Error::other(format!("the kernel's FUSE refused {what}"));
         config
             .add_capabilities(wanted & config.capabilities())
@@ -91,9 +108,19 @@ impl Filesystem for Gateway {
     }
 
     fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let namespace = self.client.namespace();
-        answer!(self, reply, namespace.attr(fid(inode)).await, |attr| reply
+        let (namespace, removed) = (self.client.namespace(), self.removed.clone());
+        let last_seen = move |error| removed.0.lock().get(&fid(inode)).cloned().ok_or(error);
+        answer!(self, reply, namespace.attr(fid(inode)).await.or_else(last_seen), |attr| reply
             .attr(UNCACHED, &file_attr(&attr)));
+    }
+
+    fn forget(&self, _: &Request, inode: INodeNo, _: u64) {
+        self.removed.0.lock().remove(&fid(inode));
+    }
+
+    fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {
+        self.waiters.interrupt(request);
+        Ok(())
     }
 
     fn setattr(
@@ -150,12 +177,12 @@ impl Filesystem for Gateway {
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
-        _: u32,
+        umask: u32,
         rdev: u32,
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, (parent, name), mode, convert::node(mode, rdev), reply);
+        self.make(request, (parent, name), (mode, umask), convert::node(mode, rdev), reply);
     }
 
     fn mkdir(
@@ -164,11 +191,11 @@ impl Filesystem for Gateway {
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
-        _: u32,
+        umask: u32,
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, (parent, name), mode, Ok(Node::Directory), reply);
+        self.make(request, (parent, name), (mode, umask), Ok(Node::Directory), reply);
     }
 
     fn symlink(
@@ -180,7 +207,7 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, (parent, name), 0o777, Ok(Node::Symlink(bytes(target.as_os_str()))), reply);
+        self.make(request, (parent, name), (0o777, 0), Ok(Node::Symlink(bytes(target.as_os_str()))), reply);
     }
 
     fn link(&self, request: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
@@ -191,13 +218,23 @@ impl Filesystem for Gateway {
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let (namespace, name) = (self.namespace(request), bytes(name));
-        answer!(self, reply, namespace.unlink(fid(parent), &name).await, |()| reply.ok());
+        let (namespace, name, removed) = (self.namespace(request), bytes(name), self.removed.clone());
+        answer!(
+            self,
+            reply,
+            namespace.unlink(fid(parent), &name).await.map(|attr| removed.note(attr)),
+            |()| reply.ok()
+        );
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let (namespace, name) = (self.namespace(request), bytes(name));
-        answer!(self, reply, namespace.remove_dir(fid(parent), &name).await, |()| reply.ok());
+        let (namespace, name, removed) = (self.namespace(request), bytes(name), self.removed.clone());
+        answer!(
+            self,
+            reply,
+            namespace.remove_dir(fid(parent), &name).await.map(|attr| removed.note(attr)),
+            |()| reply.ok()
+        );
     }
 
     fn rename(
@@ -229,12 +266,9 @@ impl Filesystem for Gateway {
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let (namespace, files, flags) =
             (self.namespace(request), self.files.clone(), convert::flags(flags.0));
-        answer!(self, reply, namespace.open(fid(inode), &convert::open_options(flags)).await, |(
-            attr,
-            file,
-        )| {
-            let (handle, mode) = files.opened(namespace, &attr, file, flags);
-            reply.opened(handle, mode);
+        let (options, how) = (convert::open_options(flags), self.open_mode(flags));
+        answer!(self, reply, namespace.open(fid(inode), &options).await, |(attr, file)| {
+            reply.opened(files.insert(OpenFile::new(namespace, &attr, file, flags)), how);
         });
     }
 
@@ -244,7 +278,7 @@ impl Filesystem for Gateway {
         parent: INodeNo,
         name: &OsStr,
         mode: u32,
-        _: u32,
+        umask: u32,
         flags: i32,
         _: bool,
         _: Owner,
@@ -252,6 +286,7 @@ impl Filesystem for Gateway {
     ) {
         let (namespace, files, name, flags) =
             (self.namespace(request), self.files.clone(), bytes(name), convert::flags(flags));
+        let (namespace, how) = (namespace.with_umask(permission_bits(umask)), self.open_mode(flags));
         let options = convert::open_options(flags)
             .create(true)
             .create_new(flags.contains(OFlags::EXCL))
@@ -263,8 +298,8 @@ impl Filesystem for Gateway {
             reply,
             namespace.open_at(fid(parent), &name, &options).await.map_err(look_again),
             |(attr, file)| {
-                let (handle, mode) = files.opened(namespace, &attr, file, flags);
-                reply.created(UNCACHED, &file_attr(&attr), GENERATION, handle, mode);
+                let handle = files.insert(OpenFile::new(namespace, &attr, file, flags));
+                reply.created(UNCACHED, &file_attr(&attr), GENERATION, handle, how);
             }
         );
     }
@@ -277,11 +312,19 @@ impl Filesystem for Gateway {
         offset: u64,
         size: u32,
         _: OpenFlags,
-        _: Option<LockOwner>,
+        process: Option<LockOwner>,
         reply: ReplyData,
     ) {
         let open = self.files.get(handle);
-        answer!(self, reply, open?.file.read_parts(size as usize, offset).await, |parts| {
+        let read = async move {
+            let file = &open?.file;
+            // A read that names no process fills the page cache.
+            if process.is_none() {
+                Box::pin(file.note_paged()).await?;
+            }
+            file.read_parts(size as usize, offset).await
+        };
+        answer!(self, reply, read.await, |parts| {
             reply.data_vectored(&parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>());
         });
     }
@@ -315,12 +358,123 @@ impl Filesystem for Gateway {
         });
     }
 
-    /// Every `close(2)` comes here, and it is the last chance to report a failed write.
-    fn flush(&self, _: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        match self.files.get(handle) {
-            Ok(open) if open.writable => answer!(self, reply, open.file.flush().await, |()| reply.ok()),
-            _ => reply.ok(),
-        }
+    /// Every `close(2)` comes here. It drops the process's record locks, and is the last chance to report
+    /// a failed write.
+    fn flush(&self, _: &Request, _: INodeNo, handle: FileHandle, process: LockOwner, reply: ReplyEmpty) {
+        let open = self.files.get(handle);
+        let close = async move {
+            let open = open?;
+            let flushed = if open.writable { open.file.flush().await } else { Ok(()) };
+            flushed.and(open.file.unlock(Record(process.0)).await)
+        };
+        answer!(self, reply, close.await, |()| reply.ok());
+    }
+
+    fn getlk(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        reply: ReplyLock,
+    ) {
+        let (open, lock) =
+            (self.files.get(handle), locks::lock(Record(owner.0), kind, pid, Some((first, last))));
+        answer!(self, reply, open?.file.conflicting_lock(lock?).await, |found| match found {
+            Some(lock) => reply.locked(lock.first, lock.last, locks::kind(lock.mode), lock.pid),
+            None => reply.locked(first, last, locks::kind(LockMode::Unlocked), 0),
+        });
+    }
+
+    fn setlk(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        first: u64,
+        last: u64,
+        kind: i32,
+        pid: u32,
+        waits: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.set_lock(
+            request,
+            handle,
+            locks::lock(Record(owner.0), kind, pid, Some((first, last))),
+            waits,
+            reply,
+        );
+    }
+
+    fn flock(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        owner: LockOwner,
+        kind: i32,
+        pid: u32,
+        waits: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.set_lock(request, handle, locks::lock(Flock(owner.0), kind, pid, None), waits, reply);
+    }
+
+    fn fallocate(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let (open, mode) = (self.files.get(handle), FallocateFlags::from_bits_retain(mode.cast_unsigned()));
+        let unprivileged = request.uid() != Some(0);
+        answer!(self, reply, open?.allocate(offset, len, mode, unprivileged).await, |()| reply.ok());
+    }
+
+    fn lseek(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: i64,
+        whence: i32,
+        reply: ReplyLseek,
+    ) {
+        let (open, what) =
+            (self.files.get(handle), if whence == libc::SEEK_DATA { Seek::Data } else { Seek::Hole });
+        answer!(self, reply, open?.file.seek(offset.cast_unsigned(), what).await, |found| match found {
+            Some(offset) => reply.offset(offset.cast_signed()),
+            None => reply.error(Errno::ENXIO),
+        });
+    }
+
+    fn copy_file_range(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        source: FileHandle,
+        from: u64,
+        _: INodeNo,
+        target: FileHandle,
+        to: u64,
+        len: u64,
+        _: CopyFileRangeFlags,
+        reply: ReplyWrite,
+    ) {
+        let (source, target, unprivileged) =
+            (self.files.get(source), self.files.get(target), request.uid() != Some(0));
+        answer!(self, reply, target?.copy((&*source?, from), to, len, unprivileged).await, |copied| reply
+            .written(copied));
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
@@ -396,16 +550,21 @@ impl Filesystem for Gateway {
         });
     }
 
-    fn getxattr(&self, _: &Request, inode: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
-        let Some(verb) = control::verb(name) else { return reply.error(Errno::EOPNOTSUPP) };
-        let client = self.client.clone();
-        answer!(self, reply, control::answer_get(&client, fid(inode), &verb).await, |value| {
-            match u32::try_from(value.len()) {
-                Ok(len) if size == 0 => reply.size(len),
-                Ok(len) if len <= size => reply.data(&value),
-                _ => reply.error(Errno::ERANGE),
-            }
-        });
+    fn getxattr(&self, request: &Request, inode: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
+        let (client, verb) = (self.client.clone(), control::verb(name));
+        // The kernel asks for these at every turn, and they are open to all.
+        let public = name.as_bytes().starts_with(b"system.") || name.as_bytes().starts_with(b"security.");
+        let (namespace, name) =
+            (if public { client.namespace() } else { self.namespace(request) }, bytes(name));
+        answer!(
+            self,
+            reply,
+            match verb {
+                Some(verb) => Box::pin(control::answer_get(&client, fid(inode), &verb)).await,
+                None => namespace.xattr(fid(inode), &name).await,
+            },
+            |value| xattr(reply, &value, size)
+        );
     }
 
     fn setxattr(
@@ -414,17 +573,36 @@ impl Filesystem for Gateway {
         inode: INodeNo,
         name: &OsStr,
         value: &[u8],
-        _: i32,
+        flags: i32,
         _: u32,
         reply: ReplyEmpty,
     ) {
-        let Some(verb) = control::verb(name) else { return reply.error(Errno::EOPNOTSUPP) };
-        let (namespace, value) = (self.namespace(request), value.to_vec());
-        answer!(self, reply, control::answer_set(&namespace, fid(inode), &verb, &value).await, |()| reply
-            .ok());
+        let (namespace, verb, name, value) =
+            (self.namespace(request), control::verb(name), bytes(name), value.to_vec());
+        answer!(
+            self,
+            reply,
+            match verb {
+                Some(verb) => control::answer_set(&namespace, fid(inode), &verb, &value).await,
+                None => namespace.set_xattr(fid(inode), &name, &value, convert::xattr_mode(flags)).await,
+            },
+            |()| reply.ok()
+        );
     }
 
-    fn listxattr(&self, _: &Request, _: INodeNo, size: u32, reply: ReplyXattr) {
-        if size == 0 { reply.size(0) } else { reply.data(&[]) }
+    fn removexattr(&self, request: &Request, inode: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let (namespace, name) = (self.namespace(request), bytes(name));
+        answer!(self, reply, namespace.remove_xattr(fid(inode), &name).await, |()| reply.ok());
+    }
+
+    fn listxattr(&self, request: &Request, inode: INodeNo, size: u32, reply: ReplyXattr) {
+        let namespace = self.namespace(request);
+        answer!(self, reply, namespace.xattr_names(fid(inode)).await, |names| {
+            xattr(
+                reply,
+                &names.into_iter().flat_map(|name| name.into_iter().chain([0])).collect::<Vec<_>>(),
+                size,
+            );
+        });
     }
 }

@@ -1,26 +1,30 @@
 //! The mount's state, and how its requests are run without tying up the threads that read them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use fuser::{FileHandle, FopenFlags, Request};
 use futures_util::FutureExt;
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::OFlags;
-use sheen_client::{Attr, Client, Error, File, Namespace, Result, SetAttr};
+use sheen_client::{Attr, Client, Error, Fid, FileKind, Namespace, Result};
 use slab::Slab;
 use tokio::runtime::Handle;
 
 use crate::convert::credentials;
 use crate::directory::OpenDirectory;
-use crate::rollback::Rollback;
-
-const SETUID_OR_SETGID: u16 = 0o6000;
+use crate::file::{OpenFile, Write};
+use crate::locks::Waiters;
 
 pub(crate) struct Gateway {
     pub(crate) client: Client,
     pub(crate) files: Arc<Handles<OpenFile>>,
     pub(crate) directories: Arc<Handles<OpenDirectory>>,
+    pub(crate) removed: Removed,
+    pub(crate) waiters: Waiters,
+    /// Whether the kernel lets a file that bypasses the page cache be mapped shared, as from Linux 6.6.
+    pub(crate) maps_direct_files: bool,
     runtime: Handle,
     /// How many more threads may wait inside a write. One always stays free for other requests.
     spare_threads: AtomicUsize,
@@ -28,23 +32,17 @@ pub(crate) struct Gateway {
 
 pub(crate) struct Handles<T>(RwLock<Slab<Arc<T>>>);
 
-pub(crate) struct OpenFile {
-    pub(crate) file: File,
-    /// The file is setuid or setgid, which an unprivileged write must clear.
-    privileged: AtomicBool,
-    namespace: Namespace,
-    pub(crate) writable: bool,
-    rollback: Mutex<Rollback>,
-}
+/// Directories and special files that this mount has removed, for as long as the kernel remembers
+/// them. The MDS keeps only regular files for those who have them open.
+#[derive(Clone, Default)]
+pub(crate) struct Removed(pub(crate) Arc<Mutex<BTreeMap<Fid, Attr>>>);
 
-/// A write, apart from its data.
-#[derive(Clone, Copy)]
-pub(crate) struct Write {
-    pub(crate) offset: u64,
-    /// Ignore the offset: the kernel's idea of the end may be out of date.
-    pub(crate) append: bool,
-    pub(crate) durable: bool,
-    pub(crate) unprivileged: bool,
+impl Removed {
+    pub(crate) fn note(&self, attr: Attr) {
+        if attr.nlink == 0 && attr.kind != FileKind::File {
+            self.0.lock().insert(attr.fid, attr);
+        }
+    }
 }
 
 impl<T> Handles<T> {
@@ -62,67 +60,10 @@ impl<T> Handles<T> {
 }
 
 impl Handles<OpenFile> {
-    pub(crate) fn opened(
-        &self,
-        namespace: Namespace,
-        attr: &Attr,
-        file: File,
-        flags: OFlags,
-    ) -> (FileHandle, FopenFlags) {
-        let (privileged, writable) =
-            (AtomicBool::new(attr.mode & SETUID_OR_SETGID != 0), flags & OFlags::ACCMODE != OFlags::RDONLY);
-        let handle = self.insert(OpenFile {
-            file,
-            privileged,
-            namespace,
-            writable,
-            rollback: Mutex::new(Rollback::new(attr.size)),
-        });
-        let mode =
-            if writable { FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES } else { FopenFlags::FOPEN_NOFLUSH };
-        (handle, FopenFlags::FOPEN_DIRECT_IO | mode)
-    }
-
     pub(crate) fn mode_changed(&self, attr: &Attr) {
-        if attr.mode & SETUID_OR_SETGID != 0 {
-            let handles = self.0.read();
-            let same = handles.iter().filter(|(_, open)| open.file.fid() == attr.fid);
-            same.for_each(|(_, open)| open.privileged.store(true, Ordering::Relaxed));
+        if OpenFile::is_privileged(attr) {
+            self.0.read().iter().for_each(|(_, open)| open.note_mode(attr));
         }
-    }
-}
-
-impl OpenFile {
-    pub(crate) async fn set_attr(&self, namespace: &Namespace, set: SetAttr) -> Result<Attr> {
-        let failed = set.size.and_then(|size| self.rollback.lock().undoes(size));
-        if let (Some(failed), Some(size)) = (failed, set.size)
-            && failed.would_cut_more(size, self.file.metadata().await?.size)
-        {
-            return Err(Error::Io("refusing to undo a failed write by cutting off other data".into()));
-        }
-        let attr = namespace.set_attr(self.file.fid(), set, Some(&self.file)).await?;
-        self.rollback.lock().resized(attr.size);
-        Ok(attr)
-    }
-
-    async fn write(&self, write: Write, data: &[u8]) -> Result<()> {
-        let outcome = self.store(write, data).await;
-        self.rollback.lock().wrote(write.offset..write.offset.saturating_add(data.len() as u64), &outcome);
-        outcome
-    }
-
-    async fn store(&self, write: Write, data: &[u8]) -> Result<()> {
-        if write.unprivileged && self.privileged.load(Ordering::Relaxed) {
-            let mut set = SetAttr::default();
-            set.drop_privileges = true;
-            Box::pin(self.namespace.set_attr(self.file.fid(), set, Some(&self.file))).await?;
-            self.privileged.store(false, Ordering::Relaxed);
-        }
-        match write.append {
-            false => self.file.write_at(data, write.offset).await?,
-            true => drop(Box::pin(self.file.append(data)).await?),
-        }
-        if write.durable { self.file.sync().await } else { Ok(()) }
     }
 }
 
@@ -134,6 +75,9 @@ impl Gateway {
             client,
             files,
             directories,
+            removed: Removed::default(),
+            waiters: Waiters::default(),
+            maps_direct_files: false,
             runtime: Handle::current(),
             spare_threads: AtomicUsize::new(threads - 1),
         }
@@ -141,6 +85,17 @@ impl Gateway {
 
     pub(crate) fn namespace(&self, request: &Request) -> Namespace {
         self.client.namespace_for(credentials(request))
+    }
+
+    /// How the kernel is to treat a file that is opened with `flags`.
+    pub(crate) fn open_mode(&self, flags: OFlags) -> FopenFlags {
+        let never_mapped =
+            flags & OFlags::ACCMODE == OFlags::WRONLY || flags.intersects(OFlags::DIRECT | OFlags::APPEND);
+        match self.maps_direct_files || never_mapped {
+            true => FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES,
+            // The kernel then checks the size and the mtime before each read.
+            false => FopenFlags::empty(),
+        }
     }
 
     /// Starts `work` on this thread, which finishes whatever the client's caches can answer, and

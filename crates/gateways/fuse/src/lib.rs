@@ -1,13 +1,16 @@
 //! The FUSE gateway: a thin translation of the kernel's requests onto the client library.
 //!
-//! File data bypasses the page cache, and the kernel caches no names or attributes. All caching is
-//! the client's, under its leases, so there is nothing in the kernel to invalidate.
+//! The kernel caches no names or attributes, and reads and writes bypass its page cache. All that
+//! caching is the client's, under its leases, so a recall never waits for the kernel. Only mappings
+//! and `splice` use pages, which are dropped when another client syncs or closes the file.
 
 pub mod control;
 mod convert;
 mod directory;
+mod file;
 mod filesystem;
 mod gateway;
+mod locks;
 mod mount;
 mod rollback;
 

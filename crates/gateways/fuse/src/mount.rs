@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use fuser::{Config, MountOption, Session, SessionACL};
+use fuser::{Config, INodeNo, MountOption, Session, SessionACL};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use sheen_client::Client;
@@ -23,7 +23,7 @@ pub struct Mount {
     ended: Option<oneshot::Receiver<io::Result<()>>>,
 }
 
-fn is_root() -> bool {
+pub(crate) fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
@@ -113,7 +113,10 @@ impl Mount {
         config.mount_options.extend(is_root().then_some(MountOption::DefaultPermissions));
         config.acl = if is_root() { SessionACL::All } else { SessionACL::Owner };
         (config.n_threads, config.clone_fd) = (Some(threads), true);
-        let session = Session::new(Gateway::new(client, threads), &path, &config)?;
+        let session = Session::new(Gateway::new(client.clone(), threads), &path, &config)?;
+        let notifier = session.notifier();
+        // It fails only if the kernel has already dropped the inode.
+        client.on_stale_pages(move |fid| drop(notifier.inval_inode(INodeNo(fid.inode_number()), 0, 0)));
         let (done, ended) = oneshot::channel();
         std::thread::Builder::new().name("fuse".into()).spawn(move || drop(done.send(session.run())))?;
         Ok(Self { path, ended: Some(ended) })

@@ -13,20 +13,11 @@ use serde_json::json;
 use sheen_client::OpenOptions;
 use tokio::runtime::Handle;
 
+use super::{MAX_BUFFER_BYTES, MAX_IN_FLIGHT, scratch_name};
 use crate::latency::Latencies;
 use crate::output::{self, say, text};
 use crate::reach::Reach;
 use crate::size::Size;
-
-/// Each request in flight has a thread and a block of memory.
-const MAX_IN_FLIGHT: u64 = 1024;
-const MAX_BUFFER_BYTES: u64 = 4 << 30;
-
-#[derive(clap::Subcommand)]
-pub(crate) enum Command {
-    /// Measure the throughput and latency of reads or writes
-    Io(Io),
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -82,7 +73,7 @@ enum Scratch {
 
 impl Scratch {
     fn new(reach: &Reach, directory: &Path) -> Result<Self> {
-        let name = format!(".sheen-bench.{:x}", rand::random::<u64>());
+        let name = scratch_name();
         let Reach::Library(client) = reach else {
             let path = directory.join(name);
             let file =
@@ -216,7 +207,7 @@ impl Io {
     }
 }
 
-pub(crate) async fn run(Command::Io(io): Command) -> Result<()> {
+pub(super) async fn run(io: Io) -> Result<()> {
     ensure!((1..=io.size.0).contains(&io.block_size.0), "--block-size must be between 1 and --size");
     ensure!(io.jobs * io.depth <= MAX_IN_FLIGHT, "--jobs times --depth must be at most {MAX_IN_FLIGHT}");
     ensure!(

@@ -1,0 +1,83 @@
+//! Growing a file without writing, punching holes in it, and finding them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures_util::future::{join_all, try_join_all};
+use sheen_proto::capability::Access;
+use sheen_proto::inode::MAX_FILE_SIZE;
+use sheen_proto::oss::{Request, Seek, Sought};
+use sheen_proto::{Error, Result};
+
+use super::OpenFile;
+
+impl OpenFile {
+    /// Makes a hole of `bytes`, and the file at least `size` long. It must be run to its end.
+    pub(super) async fn punch(self: &Arc<Self>, bytes: Range<u64>, size: u64) -> Result<()> {
+        if bytes.end.max(size) > MAX_FILE_SIZE {
+            return Err(Error::TooLarge);
+        }
+        // Exclusively, so that no read brings back into the cache what is about to go.
+        let _gate = self.gate.write().await;
+        self.write_back().await;
+        let stamp = {
+            let mut state = self.state.lock();
+            state.blocks.clear();
+            (state.dense, state.write_events) = (false, state.write_events + 1);
+            self.note_change(&mut state)
+        };
+        let punch = async |stripe| {
+            let [start, mut end, size] =
+                [bytes.start, bytes.end, size].map(|at| self.layout().object_size(stripe, at));
+            let (numbers, mut grown) =
+                (self.session.ost(self.layout().object(stripe).0).numbers.clone(), size == 0);
+            while start < end || !grown {
+                let ticket = numbers.take();
+                let request = |capability| Request::Punch {
+                    id: ticket.id(),
+                    capability,
+                    stripe,
+                    bytes: start..end,
+                    size,
+                    stamp,
+                };
+                (end, grown) = (self.call((stripe, Access::Write), &mut None, request).await?, true);
+            }
+            Ok(())
+        };
+        let outcome: Result<()> =
+            join_all((0..self.layout().stripe_count()).map(punch)).await.into_iter().collect();
+        let mut state = self.state.lock();
+        state.write_events += 1;
+        match outcome {
+            Ok(()) => state.written_end = state.written_end.max(size),
+            Err(_) => (state.base_size, state.written_end) = (None, 0),
+        }
+        outcome
+    }
+
+    pub(super) async fn seek(self: &Arc<Self>, mut from: u64, what: Seek) -> Result<Option<u64>> {
+        let _gate = self.gate.read().await;
+        self.write_back().await;
+        let (size, layout) = (self.size().await?, self.layout());
+        if from >= size {
+            return Ok(None);
+        }
+        while from < size {
+            let ask = async |stripe| {
+                let from = layout.object_size(stripe, from);
+                let request = |capability| Request::Seek { capability, stripe, from, what };
+                let Sought { offset, found } = self.call((stripe, Access::Read), &mut None, request).await?;
+                let in_file = (offset < layout.object_size(stripe, size))
+                    .then(|| layout.file_size(stripe, offset + 1) - 1);
+                Result::<_>::Ok(in_file.map_or((size, false), |offset| (offset, found)))
+            };
+            // No stripe has it before the lowest answer.
+            match try_join_all((0..layout.stripe_count()).map(ask)).await?.into_iter().min() {
+                Some((offset, true)) => return Ok(Some(offset)),
+                nearest => from = nearest.map_or(size, |(offset, _)| offset),
+            }
+        }
+        Ok((what == Seek::Hole).then_some(size))
+    }
+}

@@ -1,0 +1,87 @@
+//! Advisory locks. The MDS decides, and the client keeps a copy of its own to reclaim them from.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sheen_lnet::Lane;
+use sheen_proto::lock::{Lock, LockMode, LockOwner};
+use sheen_proto::mds::Request;
+use sheen_proto::{Error, Fid, Result};
+use tokio::time::timeout;
+
+use super::OpenFile;
+use super::lease::Handles;
+
+/// A waiter asks again this often even without a notice: that is how the MDS learns that a dead
+/// holder is in the way, and how waiting outlasts a restart.
+const RETRY: Duration = Duration::from_millis(500);
+
+impl OpenFile {
+    pub(crate) fn held_locks(&self) -> Vec<(Fid, Lock)> {
+        self.state.lock().locks.locks().map(|lock| (self.fid, lock)).collect()
+    }
+
+    fn changes_nothing(&self, lock: &Lock) -> bool {
+        lock.mode == LockMode::Unlocked && self.state.lock().locks.own((), lock).next().is_none()
+    }
+
+    /// The caller holds `handles`.
+    pub(super) async fn set_lock(self: &Arc<Self>, _: &Handles, lock: Lock) -> Result<()> {
+        if self.changes_nothing(&lock) {
+            return Ok(());
+        }
+        if lock.mode != LockMode::Exclusive {
+            self.send_relaxed().await;
+        }
+        loop {
+            let ticket = self.session.numbers.take();
+            let serial = self
+                .session
+                .call(Lane::Normal, &Request::Lock { id: ticket.id(), fid: self.fid, lock })
+                .await?;
+            if self.take_up(serial, |state| state.locks.set((), lock)) {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn try_lock(self: &Arc<Self>, lock: Lock) -> Result<()> {
+        let file = self.clone();
+        let attempt = async move {
+            let handles = file.handles.lock().await;
+            let outcome = file.set_lock(&handles, lock).await;
+            // As on Linux, a conversion that has to wait lets go first, or two of them would deadlock.
+            if let (Err(Error::WouldBlock), LockOwner::Flock(_)) = (&outcome, lock.owner) {
+                file.set_lock(&handles, Lock::new(lock.owner, LockMode::Unlocked)).await?;
+            }
+            outcome
+        };
+        self.session.to_the_end(attempt).await
+    }
+
+    pub(super) async fn lock(self: &Arc<Self>, lock: Lock, give_up: impl Future<Output = ()>) -> Result<()> {
+        if !lock.is_valid() {
+            return Err(Error::invalid("the range of the lock is empty or too large"));
+        }
+        let mut give_up = pin!(give_up);
+        while !self.changes_nothing(&lock) {
+            let unlocked = self.unlocked.notified();
+            match self.try_lock(lock).await {
+                Err(Error::WouldBlock) => tokio::select! {
+                    biased;
+                    () = &mut give_up => return Err(Error::WouldBlock),
+                    _ = timeout(RETRY, unlocked) => {}
+                },
+                outcome => return outcome,
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn test_lock(&self, lock: Lock) -> Result<Option<Lock>> {
+        self.session
+            .call(Lane::Normal, &Request::TestLock { session: self.session.id, fid: self.fid, lock })
+            .await
+    }
+}

@@ -1,0 +1,136 @@
+//! An open file: what the kernel's requests mean beyond one call of the client.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, OFlags};
+use sheen_client::{Attr, Error, File, Namespace, Result, SetAttr};
+
+use crate::rollback::Rollback;
+
+const SETUID_OR_SETGID: u16 = 0o6000;
+/// One request copies at most this much, in steps of the second size.
+const MAX_COPY: u64 = 256 << 20;
+const COPY_STEP: usize = 1 << 20;
+
+pub(crate) struct OpenFile {
+    pub(crate) file: File,
+    /// The file is setuid or setgid, which an unprivileged write must clear.
+    privileged: AtomicBool,
+    namespace: Namespace,
+    pub(crate) writable: bool,
+    rollback: Mutex<Rollback>,
+}
+
+/// A write, apart from its data.
+#[derive(Clone, Copy)]
+pub(crate) struct Write {
+    pub(crate) offset: u64,
+    /// Ignore the offset: the kernel's idea of the end may be out of date.
+    pub(crate) append: bool,
+    pub(crate) durable: bool,
+    pub(crate) unprivileged: bool,
+}
+
+impl OpenFile {
+    pub(crate) fn new(namespace: Namespace, attr: &Attr, file: File, flags: OFlags) -> Self {
+        let (privileged, writable) = (AtomicBool::new(false), flags & OFlags::ACCMODE != OFlags::RDONLY);
+        let open =
+            Self { file, privileged, namespace, writable, rollback: Mutex::new(Rollback::new(attr.size)) };
+        open.note_mode(attr);
+        open
+    }
+
+    pub(crate) fn is_privileged(attr: &Attr) -> bool {
+        attr.mode & SETUID_OR_SETGID != 0
+    }
+
+    pub(crate) fn note_mode(&self, attr: &Attr) {
+        self.privileged.fetch_or(self.file.fid() == attr.fid && Self::is_privileged(attr), Ordering::Relaxed);
+    }
+
+    pub(crate) async fn set_attr(&self, namespace: &Namespace, set: SetAttr) -> Result<Attr> {
+        let failed = set.size.and_then(|size| self.rollback.lock().undoes(size));
+        if let (Some(failed), Some(size)) = (failed, set.size)
+            && failed.would_cut_more(size, self.file.metadata().await?.size)
+        {
+            return Err(Error::Io("refusing to undo a failed write by cutting off other data".into()));
+        }
+        let attr = namespace.set_attr(self.file.fid(), set, Some(&self.file)).await?;
+        self.rollback.lock().resized(attr.size);
+        Ok(attr)
+    }
+
+    async fn drop_privileges(&self, unprivileged: bool) -> Result<()> {
+        if unprivileged && self.privileged.load(Ordering::Relaxed) {
+            let mut set = SetAttr::default();
+            set.drop_privileges = true;
+            Box::pin(self.namespace.set_attr(self.file.fid(), set, Some(&self.file))).await?;
+            self.privileged.store(false, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn write(&self, write: Write, data: &[u8]) -> Result<()> {
+        let outcome = self.store(write, data).await;
+        self.rollback.lock().wrote(write.offset..write.offset.saturating_add(data.len() as u64), &outcome);
+        outcome
+    }
+
+    async fn store(&self, write: Write, data: &[u8]) -> Result<()> {
+        self.drop_privileges(write.unprivileged).await?;
+        match write.append {
+            false => self.file.write_at(data, write.offset).await?,
+            true => drop(Box::pin(self.file.append(data)).await?),
+        }
+        if write.durable { self.file.write_back().await } else { Ok(()) }
+    }
+
+    /// The kernel has checked that the range ends within the largest file.
+    pub(crate) async fn allocate(
+        &self,
+        offset: u64,
+        len: u64,
+        mode: FallocateFlags,
+        unprivileged: bool,
+    ) -> Result<()> {
+        let (end, clears) =
+            (offset.saturating_add(len), FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE);
+        if !(clears | FallocateFlags::KEEP_SIZE).contains(mode) {
+            return Err(Error::Unsupported);
+        }
+        self.drop_privileges(unprivileged).await?;
+        if mode.intersects(clears) {
+            self.file.punch_hole(offset..end).await?;
+        }
+        if mode.contains(FallocateFlags::KEEP_SIZE) { Ok(()) } else { self.file.grow(end).await }
+    }
+
+    /// Left to itself the kernel would copy from its page cache, which may be behind another client's writes.
+    pub(crate) async fn copy(
+        &self,
+        (source, from): (&Self, u64),
+        to: u64,
+        len: u64,
+        unprivileged: bool,
+    ) -> Result<u32> {
+        self.drop_privileges(unprivileged).await?;
+        let (mut copied, len) = (0, len.min(MAX_COPY));
+        let copy = async {
+            while let left @ 1.. = len - copied
+                && let step = usize::try_from(left).map_or(COPY_STEP, |left| left.min(COPY_STEP))
+                && let parts = source.file.read_parts(step, from.saturating_add(copied)).await?
+                && !parts.is_empty()
+            {
+                for part in parts {
+                    self.file.write_at(&part, to.saturating_add(copied)).await?;
+                    copied += part.len() as u64;
+                }
+            }
+            Result::<()>::Ok(())
+        };
+        // An error may be that of an earlier write, which is reported only once.
+        copy.await?;
+        Ok(u32::try_from(copied).expect("at most MAX_COPY"))
+    }
+}

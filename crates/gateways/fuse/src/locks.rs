@@ -1,0 +1,79 @@
+//! `flock` and `fcntl` locks, and interrupting a wait for one.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fuser::{Errno, FileHandle, ReplyEmpty, Request, RequestId};
+use parking_lot::Mutex;
+use sheen_client::{Error, Lock, LockMode, LockOwner, Result};
+use tokio::sync::oneshot;
+
+use crate::convert::errno;
+use crate::gateway::Gateway;
+
+/// The kernel reports a file's last close only after `close(2)` has returned. A program that takes
+/// its turn right then must not find the old `flock` still in place.
+const CLOSE_LAG: Duration = Duration::from_millis(50);
+const MODES: [(i32, LockMode); 3] = [
+    (libc::F_UNLCK, LockMode::Unlocked),
+    (libc::F_RDLCK, LockMode::Shared),
+    (libc::F_WRLCK, LockMode::Exclusive),
+];
+
+/// The requests that may be waiting. Removing one ends its wait.
+#[derive(Clone, Default)]
+pub(crate) struct Waiters(Arc<Mutex<BTreeMap<u64, oneshot::Sender<()>>>>);
+
+impl Waiters {
+    pub(crate) fn interrupt(&self, request: RequestId) {
+        self.0.lock().remove(&request.0);
+    }
+}
+
+pub(crate) fn lock(owner: LockOwner, kind: i32, pid: u32, bytes: Option<(u64, u64)>) -> Result<Lock> {
+    let (_, mode) = MODES
+        .iter()
+        .find(|(raw, _)| *raw == kind)
+        .ok_or_else(|| Error::invalid("an unknown kind of lock"))?;
+    let mut lock = Lock::new(owner, *mode);
+    ((lock.first, lock.last), lock.pid) = (bytes.unwrap_or((lock.first, lock.last)), pid);
+    Ok(lock)
+}
+
+pub(crate) fn kind(mode: LockMode) -> i32 {
+    MODES.iter().find(|(_, known)| *known == mode).expect("every mode is listed").0
+}
+
+impl Gateway {
+    pub(crate) fn set_lock(
+        &self,
+        request: &Request,
+        handle: FileHandle,
+        lock: Result<Lock>,
+        waits: bool,
+        reply: ReplyEmpty,
+    ) {
+        let (open, waiters, id) = (self.files.get(handle), self.waiters.clone(), request.request_id());
+        let (waiter, interrupted) = oneshot::channel();
+        waiters.0.lock().insert(id.0, waiter);
+        self.run(async move {
+            let give_up = async |owner| match (waits, owner) {
+                (true, _) => drop(interrupted.await),
+                (_, LockOwner::Flock(_)) => tokio::time::sleep(CLOSE_LAG).await,
+                (_, LockOwner::Record(_)) => {}
+            };
+            let outcome = async {
+                let (open, lock) = (open?, lock?);
+                open.file.lock(lock, give_up(lock.owner)).await
+            };
+            let outcome = outcome.await;
+            waiters.interrupt(id);
+            match outcome {
+                Ok(()) => reply.ok(),
+                Err(Error::WouldBlock) if waits => reply.error(Errno::EINTR),
+                Err(error) => reply.error(errno(&error)),
+            }
+        });
+    }
+}
