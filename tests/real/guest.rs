@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::process::{Pid, Signal, kill_process};
 use sheen_client::{Client, Config, OstIndex, Target};
 
-use super::{Lab, Running, available, in_guest, wait_until};
+use super::{Lab, PROGRAMS, Running, available, in_guest, wait_until};
 use crate::noise;
 
 const MIB: usize = 1 << 20;
@@ -138,6 +138,12 @@ fn data_goes_between_raw_drives_and_clients_by_rdma_with_no_copy() {
         .unwrap();
     drop(runtime);
 
+    let second = lab.mount();
+    for clusters in ["c/client.toml", "c/client.toml --relaxed", "m"] {
+        assert_eq!(lab.json(&format!("sheen bench shared {clusters} --size 8M --json"))["verified"], true);
+    }
+    second.stop();
+
     // A client that freezes, and then dies, with transfers under way.
     let busy = || {
         lab.status("ost", "/counters/rdma_bulk_bytes")
@@ -218,6 +224,21 @@ fn a_write_outlives_one_rail_and_then_both_and_returns_to_rdma() {
     let up = lab.up("--net tcp");
     lab.run("cmp expected c/mnt/f; ! grep -q o2ib c/*.toml");
     up.stop();
+    lab.run("umount c");
+}
+
+/// This kernel cannot map a file that bypasses the page cache, so its mounts use that cache.
+#[test]
+fn two_mounts_agree_on_a_kernel_before_6_6() {
+    let Some(lab) = lab() else { return };
+    lab.run("mkdir c; modprobe ext4; mkfs.ext4 -q -E lazy_itable_init=1,nodiscard /dev/nvme0n1; mount /dev/nvme0n1 c");
+    let (up, second) = (lab.up("--osts 2 --ost-size 64M --mdt-size 32M"), lab.mount());
+    let run =
+        |program, cases| lab.run(&format!("/usr/bin/python3 -B {PROGRAMS}/{program}.py c/mnt m {cases}"));
+    let cases = "weights_map_shared_and_private a_write_is_seen_through_an_open_descriptor a_range_lock_guards_a_counter";
+    assert_eq!(run("two_mounts", cases), "3 passed, 0 failed\n");
+    assert_eq!(run("system_calls", "mappings_see_each_other_at_msync_and_close"), "1 passed, 0 failed\n");
+    [second, up].into_iter().for_each(Running::stop);
     lab.run("umount c");
 }
 

@@ -6,6 +6,7 @@ mod everyday;
 mod guest;
 mod hosts;
 mod network;
+mod posix;
 
 use std::fs::File;
 use std::io::Write;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
+const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/programs");
 const SMALL: &str = "--ost-size 96M --mdt-size 64M";
 const DEADLINE: Duration = Duration::from_secs(60);
 /// A process that lives longer is killed, which also frees any call that hangs in its mount.

@@ -8,12 +8,8 @@ use sheen_client::{Error, OpenOptions};
 use sheen_proto::mds::LEASE_TIME;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{MDS, MDT, OSTS, SERVERS, simulate};
+use super::{MDS, MDT, OSTS, SERVERS, simulate, writing};
 use crate::noise;
-
-fn writing() -> OpenOptions {
-    OpenOptions::new().write(true).create(true)
-}
 
 #[test]
 fn all_that_was_synced_survives_a_power_cut_of_everything() {

@@ -2,7 +2,9 @@
 
 mod faults;
 mod model;
+mod names;
 mod rules;
+mod sharing;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -10,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use sheen_client::{Client, Config, Credentials, Health, MdtIndex, OstIndex, Target};
+use sheen_client::{Client, Config, Credentials, Health, MdtIndex, OpenOptions, OstIndex, Target};
 use sheen_cluster::{Identity, Node};
 use sheen_controlplane::{Mds, Mgs};
 use sheen_dataplane::Oss;
@@ -75,6 +77,17 @@ fn nid(server: usize) -> Nid {
 
 fn server_key() -> Key {
     Key::new([1; 32])
+}
+
+/// `SHEEN_SEEDS=100..2000` runs other seeds.
+fn seeds() -> std::ops::Range<u64> {
+    let seeds = std::env::var("SHEEN_SEEDS").unwrap_or("0..40".into());
+    let (first, end) = seeds.split_once("..").expect("SHEEN_SEEDS is FIRST..END");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+fn writing() -> OpenOptions {
+    OpenOptions::new().write(true).create(true)
 }
 
 fn simulate<T>(seed: u64, test: impl AsyncFnOnce(&World) -> T) -> T {
@@ -209,6 +222,6 @@ impl Host {
             );
         }
         let Health { inodes, counters, .. } = self.health(MDT).await;
-        assert_eq!([inodes, counters["open_files"]], [1, 0]);
+        assert_eq!([inodes, counters["open_files"], counters["locks"]], [1, 0, 0]);
     }
 }

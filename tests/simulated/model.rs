@@ -6,10 +6,11 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use sheen_client::{Error, File, OpenOptions, StripeCount, StripeSpec};
+use futures_util::future::try_join_all;
+use sheen_client::{Error, File, OpenOptions, Seek, StripeCount, StripeSpec};
 use tokio::time::{Instant, sleep};
 
-use super::{Host, MDT, SERVERS, World, simulate};
+use super::{Host, MDT, SERVERS, World, seeds, simulate};
 use crate::noise;
 
 const MAX_SIZE: usize = 2_500_000;
@@ -79,7 +80,7 @@ impl Run<'_> {
         let offset =
             if world.below(2) == 0 { *position } else { world.below(size + 100_000) }.min(MAX_SIZE - len);
         *position = offset + len;
-        match world.below(20) {
+        match world.below(24) {
             0..7 if *writable => {
                 let data = noise(world.env.random(), len);
                 file.write_at(&data, offset as u64).await.expect(what);
@@ -101,6 +102,44 @@ impl Run<'_> {
             kind @ 13..17 if kind == 13 || crowded => {
                 self.handles.swap_remove(chosen).file.close().await.expect(what)
             }
+            17 if *writable => {
+                file.punch_hole(offset as u64..(offset + len) as u64).await.expect(what);
+                contents.borrow_mut()[offset.min(size)..size.min(offset + len)].fill(0);
+            }
+            18 if *writable => {
+                file.grow(offset as u64).await.expect(what);
+                contents.borrow_mut().resize(size.max(offset), 0);
+            }
+            // Records with gaps between them, all at once.
+            19 if *writable => {
+                let (data, step) = (noise(world.env.random(), len), 1 + len / (1 + world.below(40)));
+                let records = || data.chunks(step).zip((offset..).step_by(step)).step_by(2);
+                try_join_all(records().map(|(record, at)| file.write_at(record, at as u64)))
+                    .await
+                    .expect(what);
+                for (record, at) in records() {
+                    contents.borrow_mut().resize(size.max(at + record.len()), 0);
+                    contents.borrow_mut()[at..][..record.len()].copy_from_slice(record);
+                }
+            }
+            // Zeros may count as data, but data never counts as a hole, and each byte is one or the other.
+            20 => {
+                let data = file
+                    .seek(offset as u64, Seek::Data)
+                    .await
+                    .expect(what)
+                    .map(|at| usize::try_from(at).unwrap());
+                let hole = file.seek(offset as u64, Seek::Hole).await.expect(what);
+                assert!(
+                    contents.borrow()[offset.min(size)..data.unwrap_or(size)].iter().all(|byte| *byte == 0),
+                    "{what}"
+                );
+                assert_eq!(
+                    hole.map(|hole| hole == offset as u64),
+                    (offset < size).then_some(data != Some(offset)),
+                    "{what}"
+                );
+            }
             _ => {
                 let mut found = vec![0xee; len];
                 let count = file.read_at(&mut found, offset as u64).await.expect(what);
@@ -113,7 +152,7 @@ impl Run<'_> {
     }
 }
 
-async fn misbehave(world: &World, done: &Cell<bool>) {
+pub(super) async fn misbehave(world: &World, done: &Cell<bool>) {
     while !done.get() {
         sleep(Duration::from_millis(world.env.below(600))).await;
         let server = world.below(SERVERS.len());
@@ -168,12 +207,9 @@ fn run(seed: u64) -> (blake3::Hash, u64) {
     })
 }
 
-/// `SHEEN_SEEDS=100..2000` runs other seeds.
 #[test]
 fn every_call_agrees_with_the_model() {
-    let seeds = std::env::var("SHEEN_SEEDS").unwrap_or("0..40".into());
-    let (first, end) = seeds.split_once("..").expect("SHEEN_SEEDS is FIRST..END");
-    let recalls: u64 = (first.parse().unwrap()..end.parse().unwrap()).map(|seed| run(seed).1).sum();
+    let recalls: u64 = seeds().map(|seed| run(seed).1).sum();
     assert!(recalls > 0, "no lease was ever recalled");
 }
 

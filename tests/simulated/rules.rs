@@ -12,14 +12,10 @@ use sheen_proto::capability::{Access, Signer};
 use sheen_proto::{SessionId, oss};
 use tokio::time::sleep;
 
-use super::{MDT, OSTS, nid, server_key, simulate};
+use super::{MDT, OSTS, nid, server_key, simulate, writing};
 use crate::noise;
 
 const ROOT: Fid = Fid::ROOT;
-
-fn writing() -> OpenOptions {
-    OpenOptions::new().write(true).create(true)
-}
 
 #[test]
 fn an_oss_refuses_a_client_without_the_mdss_word() {
@@ -60,7 +56,7 @@ fn an_oss_refuses_a_client_without_the_mdss_word() {
         // Nonsense after a good envelope gets an answer, and harms nobody.
         for (seed, target) in (0..3000).zip([Target::Mgt, MDT, OSTS[0]].into_iter().cycle()) {
             let mut nonsense: [u8; 32] = noise(seed, 32).try_into().unwrap();
-            nonsense[0] %= 14;
+            nonsense[0] %= 17;
             let _ = cluster.call::<()>(target, Lane::Normal, &nonsense).await;
         }
         assert_eq!(host.read("f").await.unwrap(), b"secret");

@@ -1,0 +1,142 @@
+//! Other people's test suites and programs, and ordinary system calls, on two mounts.
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::{Lab, PROGRAMS, Running, SMALL, available, can_mount, is_root};
+
+/// A cluster that is mounted at `c/mnt` and `m`, if it can be and the host has `tools`.
+fn two_mounts(tools: &[&str]) -> Option<(Running, Running, Lab)> {
+    let lab = Lab::new();
+    let has = |tool: &&str| {
+        available(&format!("{tool}; use tests/run"), lab.attempt(&format!("command -v {tool}")).0 == Some(0))
+    };
+    (can_mount() && tools.iter().all(has)).then(|| {
+        let up = lab.up(SMALL);
+        (lab.mount(), up, lab)
+    })
+}
+
+#[test]
+fn faults_reported_against_other_file_systems_are_absent() {
+    let Some((_second, _up, lab)) = &two_mounts(&["python3"]) else { return };
+    assert_eq!(lab.run(&format!("python3 -B {PROGRAMS}/two_mounts.py c/mnt m")), "12 passed, 0 failed\n");
+}
+
+#[test]
+fn system_calls_behave_as_on_a_local_file_system() {
+    let Some((_second, _up, lab)) = &two_mounts(&["python3", "setfacl"]).filter(|_| is_root()) else {
+        return;
+    };
+    let report = lab.run(&format!("umask 022; python3 -B {PROGRAMS}/system_calls.py $PWD/c/mnt $PWD/m"));
+    assert_eq!(report, "15 passed, 0 failed\n");
+}
+
+#[test]
+fn pjdfstest_passes() {
+    let Some((_second, _up, lab)) = &two_mounts(&["pjdfstest"]).filter(|_| is_root()) else { return };
+    // Its other users must be able to reach the mount by its whole path. It remounts, which no helper must be asked to do.
+    lab.run(r#"mkdir bin; printf '#!/bin/sh\nexec /bin/mount -i "$@"' > bin/mount; chmod +x bin/mount"#);
+    let script = format!(
+        "mount --bind m /mnt; mount -t tmpfs tmpfs /media; pjdfstest -c {PROGRAMS}/pjdfstest.toml -p /mnt -s /media"
+    );
+    let report = lab.run(&format!("PATH=$PWD/bin:$PATH NO_COLOR=1 unshare --mount sh -ec '{script}'"));
+    let skipped: Vec<_> =
+        report.lines().filter_map(|line| line.strip_suffix(" skipped")).map(str::trim).collect();
+    // The C library knows no limit on links for FUSE.
+    assert!(report.contains(" 0 failed") && skipped == ["link::link_count_max"], "{report}");
+}
+
+/// `SHEEN_FSX_OPERATIONS` makes it longer, in runs of 20,000 with a seed each.
+#[test]
+fn fsx_passes_on_three_layouts() {
+    let operations: u32 = std::env::var("SHEEN_FSX_OPERATIONS").map_or(5000, |count| count.parse().unwrap());
+    for run in 0..operations.div_ceil(20_000) {
+        let Some((_second, _up, lab)) = &two_mounts(&["fsx"]) else { return };
+        let fsx = format!("fsx -f {PROGRAMS}/fsx.toml -N {} -P .", operations.min(20_000));
+        // With the last file open on another mount, its writer has no lease.
+        lab.run(&format!(
+            "sheen setstripe -c 1 m/0; sheen setstripe -c 4 -S 64k m/1; sheen setstripe -c 3 -S 192k m/2; exec 3< c/mnt/2
+            for n in 0 1 2; do {fsx} -S $((3 * {run} + n)) m/$n & jobs[n]=$!; done
+            for n in 0 1 2; do wait ${{jobs[n]}}; cmp m/$n c/mnt/$n; done"
+        ));
+    }
+}
+
+#[test]
+fn mpi_io_and_parallel_hdf5_verify_across_two_mounts() {
+    let Some((_second, _up, lab)) = &two_mounts(&["mpirun", "h5pcc"]) else { return };
+    lab.run(&format!("h5pcc -shlib -o ranks {PROGRAMS}/ranks.c"));
+    for (component, relaxed) in [("ompio", "off"), ("romio321", "off"), ("ompio", "on"), ("romio321", "on")] {
+        let folder = format!("{component}.{relaxed}");
+        let local = "--mca plm isolated --mca btl self,vader --mca pml ob1 --mca oob_tcp_if_include lo";
+        let report = lab.run(&format!(
+            "mkdir m/{folder}; sheen relaxed {relaxed} m/{folder}
+            mpirun --allow-run-as-root --oversubscribe {local} --mca io {component} -n 4 ./ranks m/{folder} c/mnt/{folder}"
+        ));
+        assert_eq!(report, "verified\n".repeat(4));
+    }
+}
+
+#[test]
+fn cargo_builds_a_program_that_runs_from_the_other_mount() {
+    let Some((_second, _up, lab)) = &two_mounts(&["cargo"]) else { return };
+    let report = lab.run(
+        r#"cd c/mnt; unset CARGO_TARGET_DIR; mkdir -p user/src; cd user
+        printf '%s\n' '[workspace]' '[package]' 'name = "user"' 'edition = "2024"' '[dependencies]' 'libc = "0.2"' 'shlex = "1"' > Cargo.toml
+        echo 'fn main() { println!("{:?} {}", shlex::split("a \"b c\"").unwrap(), libc::ENOENT) }' > src/main.rs
+        cargo vendor -q --offline > vendored.toml; cargo build -q --offline --config vendored.toml
+        ../../../m/user/target/debug/user"#,
+    );
+    assert_eq!(report, "[\"a\", \"b c\"] 2\n");
+}
+
+#[test]
+fn a_frozen_mount_delays_others_by_its_lease_and_then_overwrites_nothing() {
+    let Some((second, _up, lab)) = &two_mounts(&["flock"]) else { return };
+    let frozen = Pid::from_child(&second.child);
+    // It stops the mount while a write is buffered, a lock is held and a name is known to be absent.
+    let script = format!(
+        r#"mkfifo ready go
+        (exec 3<> m/f; flock 3; test ! -e m/later; printf 'old old old' >&3; echo > ready; read -r < go; ! printf more >&3) &
+        read -r < ready; kill -STOP {frozen}; began=$SECONDS
+        flock c/mnt/f true; printf new > c/mnt/f; touch c/mnt/later; echo $((SECONDS - began <= 12))
+        kill -CONT {frozen}; echo > go; wait $!; test -e m/later; cat m/f c/mnt/f"#,
+        frozen = frozen.as_raw_pid()
+    );
+    let outcome = lab.attempt(&script);
+    kill_process(frozen, Signal::CONT).unwrap();
+    assert_eq!((outcome.0, &*outcome.1), (Some(0), "1\nnewnew"), "{}", outcome.2);
+}
+
+#[test]
+fn bench_shared_verifies_and_costs_no_mds_request_per_write_and_no_read() {
+    let Some((_second, _up, lab)) = &two_mounts(&[]) else { return };
+    let count = |kind, counter: &str| -> u64 {
+        lab.status(kind, &format!("/counters/{counter}")).iter().map(|count| count.as_u64().unwrap()).sum()
+    };
+    let counts =
+        || [count("mdt", "requests"), count("ost", "data_read_bytes"), count("ost", "relocated_bytes")];
+    assert_eq!(
+        lab.run("mkdir m/r; sheen relaxed on m/r; mkdir m/r/sub; sheen relaxed show m c/mnt/r/sub"),
+        "off m\non  c/mnt/r/sub\n"
+    );
+    for (clusters, relaxed) in [
+        ("c/mnt m", false),
+        ("c/mnt/r m/r", true),
+        ("c/client.toml", false),
+        ("c/client.toml --relaxed", true),
+    ] {
+        let before = counts();
+        let report = lab.json(&format!("sheen bench shared {clusters} --size 64M --json"));
+        assert_eq!((&report["verified"], &report["relaxed"]), (&true.into(), &relaxed.into()));
+        let [requests, read, relocated] = std::array::from_fn(|at| counts()[at] - before[at]);
+        // There are 1,427 records, and verifying reads each once.
+        assert!(
+            requests < 200 && report["bytes"] == read && relocated == 0,
+            "{clusters}: {requests} {read} {relocated}"
+        );
+    }
+    lab.refuses("sheen bench shared c/mnt m/r", "is not the same directory");
+    lab.refuses("sheen bench shared m --record-size 0", "--record-size");
+    lab.refuses("sheen relaxed on .", "not on a Sheen mount");
+}

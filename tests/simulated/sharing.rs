@@ -1,0 +1,151 @@
+//! Several clients in one file: relaxed writes, and locks.
+
+use std::cell::Cell;
+use std::future::pending;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use sheen_client::{Error, File, Lock, LockMode, LockOwner, SetAttr};
+use sheen_proto::mds::LEASE_TIME;
+use tokio::time::{Instant, sleep};
+
+use super::model::misbehave;
+use super::{Host, MDS, OSTS, seeds, simulate, writing};
+use crate::noise;
+
+const OWNER: LockOwner = LockOwner::Record(1);
+
+fn exclusive() -> Lock {
+    Lock::new(OWNER, LockMode::Exclusive)
+}
+
+async fn relax(host: &Host, path: &str, relaxed: bool) {
+    let mut set = SetAttr::default();
+    set.relaxed = Some(relaxed);
+    host.client.namespace().set_attr(host.client.metadata(path).await.unwrap().fid, set, None).await.unwrap();
+}
+
+async fn open_all(hosts: &[Host]) -> Vec<File> {
+    let mut files = Vec::new();
+    for host in hosts {
+        files.push(host.client.open("f", &writing()).await.unwrap());
+    }
+    files
+}
+
+#[test]
+fn interleaved_relaxed_writes_keep_every_byte_and_travel_together() {
+    for seed in 0..8 {
+        simulate(seed, async |world| {
+            let hosts = [world.host().await, world.host().await, world.host().await];
+            relax(&hosts[0], "/", true).await;
+            let (files, record) = (open_all(&hosts).await, [47_008, 4096, 1001, 300_000][world.below(4)]);
+            let (data, done) = (noise(seed, 3 << 20), Cell::new(seed < 4));
+            let write = async |(rank, file): (usize, &File)| {
+                for (at, record) in (0..).step_by(record).zip(data.chunks(record)).skip(rank).step_by(3) {
+                    file.write_at(record, at).await.unwrap();
+                }
+                file.sync().await.unwrap();
+            };
+            let work = async {
+                join_all(files.iter().enumerate().map(write)).await;
+                done.set(true);
+            };
+            tokio::join!(biased; work, misbehave(world, &done));
+            assert!(hosts[0].read("f").await.unwrap() == data, "seed {seed}");
+            if seed < 4 {
+                let writes = join_all(OSTS.map(|ost| hosts[0].health(ost))).await;
+                assert!(
+                    writes.iter().map(|health| health.counters["commits"]).sum::<u64>() < 40,
+                    "seed {seed}"
+                );
+            }
+        });
+    }
+}
+
+#[test]
+fn a_relaxed_write_shows_to_its_writer_at_once_and_to_others_when_the_mark_goes() {
+    simulate(1, async |world| {
+        let hosts = [world.host().await, world.host().await];
+        relax(&hosts[0], "/", true).await;
+        let files = open_all(&hosts).await;
+        files[1].write_at(b"buffered", 0).await.unwrap();
+        assert_eq!(
+            [files[1].metadata().await.unwrap().size, files[0].metadata().await.unwrap().size],
+            [8, 0]
+        );
+        relax(&hosts[0], "f", false).await;
+        files[1].write_at(b" and not", 8).await.unwrap();
+        assert_eq!(hosts[0].read("f").await.unwrap(), b"buffered and not");
+    });
+}
+
+#[test]
+fn a_lock_guards_a_counter_through_crashes_of_every_server() {
+    for seed in seeds() {
+        simulate(seed, async |world| {
+            let hosts = [world.host().await, world.host().await, world.host().await];
+            relax(&hosts[0], "/", seed % 2 == 0).await;
+            let (files, done) = (open_all(&hosts).await, Cell::new(false));
+            let count = async |file: &File| {
+                for _ in 0..30 {
+                    let mut counter = [0];
+                    file.lock(exclusive(), pending()).await.unwrap();
+                    file.read_at(&mut counter, 0).await.unwrap();
+                    sleep(Duration::from_millis(world.env.below(60))).await;
+                    file.write_at(&[counter[0] + 1], 0).await.unwrap();
+                    file.unlock(OWNER).await.unwrap();
+                }
+            };
+            let work = async {
+                join_all(files.iter().map(count)).await;
+                done.set(true);
+            };
+            tokio::join!(biased; work, misbehave(world, &done));
+            assert_eq!(hosts[0].read("f").await.unwrap(), [90], "seed {seed}");
+            drop(files);
+            hosts[0].assert_nothing_leaks().await;
+        });
+    }
+}
+
+#[test]
+fn a_lock_passes_on_at_once_when_freed_and_within_a_lease_when_its_holder_is_lost() {
+    simulate(1, async |world| {
+        let hosts = [world.host().await, world.host().await];
+        let files = open_all(&hosts).await;
+        files[0].lock(exclusive(), async {}).await.unwrap();
+        assert_eq!(files[1].lock(exclusive(), sleep(Duration::from_secs(99))).await, Err(Error::WouldBlock));
+
+        let (began, free) = (Instant::now(), async {
+            sleep(Duration::from_millis(10)).await;
+            files[0].unlock(OWNER).await
+        });
+        assert_eq!(tokio::join!(files[1].lock(exclusive(), pending()), free), (Ok(()), Ok(())));
+        assert!(began.elapsed() < Duration::from_millis(50));
+
+        world.isolate(&hosts[1], &[MDS]);
+        files[0].lock(exclusive(), sleep(LEASE_TIME + Duration::from_secs(1))).await.unwrap();
+        assert_eq!(files[1].write_at(b"under a lock that is gone", 0).await, Err(Error::Evicted));
+    });
+}
+
+#[test]
+fn a_hole_may_span_any_number_of_chunks() {
+    simulate(1, async |world| {
+        use sheen_client::Seek;
+        let (host, mib) = (world.host().await, 1 << 20);
+        let file = host.client.open("f", &writing()).await.unwrap();
+        for number in 0..1000 {
+            file.write_at(b"x", number * mib).await.unwrap();
+        }
+        file.punch_hole(1..999 * mib).await.unwrap();
+        assert_eq!(file.seek(4096, Seek::Data).await, Ok(Some(999 * mib)));
+        assert_eq!(file.metadata().await.map(|attr| (attr.size, attr.allocated)), Ok((999 * mib + 1, 8192)));
+        assert_eq!(file.grow(1 << 63).await, Err(Error::TooLarge));
+        file.grow((1 << 63) - 1).await.unwrap();
+        assert_eq!(file.seek(1000 * mib, Seek::Data).await, Ok(None));
+        assert_eq!(file.append(b"x").await, Err(Error::TooLarge));
+    });
+}
