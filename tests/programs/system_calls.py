@@ -175,6 +175,28 @@ def a_write_by_a_stranger_clears_setuid(a, b):
         assert (a / "f").stat().st_mode == 0o100777
 
 
+def a_write_clears_privileges_that_another_mount_set_after_the_open(a, b):
+    _, fd = open_both(a, b, b"x")
+    os.write(fd, b"y")
+    (a / "f").chmod(0o4777)
+    as_user(b, 1001, [], lambda: os.write(fd, b"y"))
+    assert (a / "f").stat().st_mode == 0o100777
+    os.setxattr(a / "f", "security.capability", struct.pack("5I", 0x2000001, 1 << 13, 0, 0, 0))
+    os.write(fd, b"y")
+    fails(errno.ENODATA, os.getxattr, a / "f", "security.capability")
+
+
+def a_dirty_mapping_does_not_undo_a_truncate(a, b):
+    first, second = open_both(a, b, bytes(2 * MIB))
+    there = mmap.mmap(second, 0)
+    there[5], there[MIB] = 1, 1
+    os.ftruncate(first, 10)
+    os.pwrite(first, b"new", 4)
+    there.flush(0, 4 * KIB)
+    os.fsync(second)
+    assert (a / "f").read_bytes() == b"\0\0\0\0new\0\0\0"
+
+
 def holes_are_punched_found_and_not_counted(a, b):
     data = bytearray(os.urandom(9 * MIB))
     first, second = open_both(a, b, data)
@@ -301,6 +323,8 @@ if __name__ == "__main__":
             extended_attributes_keep_their_rules,
             acls_grant_mask_and_are_inherited,
             a_write_by_a_stranger_clears_setuid,
+            a_write_clears_privileges_that_another_mount_set_after_the_open,
+            a_dirty_mapping_does_not_undo_a_truncate,
             holes_are_punched_found_and_not_counted,
             copies_read_what_the_other_mount_wrote,
             mappings_see_each_other_at_msync_and_close,

@@ -224,7 +224,12 @@ fn a_write_outlives_one_rail_and_then_both_and_returns_to_rdma() {
     let up = lab.up("--net tcp");
     lab.run("cmp expected c/mnt/f; ! grep -q o2ib c/*.toml");
     up.stop();
-    lab.run("umount c");
+    unmount_drive(&lab);
+}
+
+/// The kernel lets go of a ring's files a moment after its process has ended.
+fn unmount_drive(lab: &Lab) {
+    wait_until("the drive is unmounted", || lab.attempt("umount c").0 == Some(0));
 }
 
 /// This kernel cannot map a file that bypasses the page cache, so its mounts use that cache.
@@ -239,7 +244,7 @@ fn two_mounts_agree_on_a_kernel_before_6_6() {
     assert_eq!(run("two_mounts", cases), "3 passed, 0 failed\n");
     assert_eq!(run("system_calls", "mappings_see_each_other_at_msync_and_close"), "1 passed, 0 failed\n");
     [second, up].into_iter().for_each(Running::stop);
-    lab.run("umount c");
+    unmount_drive(&lab);
 }
 
 #[test]

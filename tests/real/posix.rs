@@ -28,7 +28,7 @@ fn system_calls_behave_as_on_a_local_file_system() {
         return;
     };
     let report = lab.run(&format!("umask 022; python3 -B {PROGRAMS}/system_calls.py $PWD/c/mnt $PWD/m"));
-    assert_eq!(report, "15 passed, 0 failed\n");
+    assert_eq!(report, "17 passed, 0 failed\n");
 }
 
 #[test]
@@ -36,14 +36,26 @@ fn pjdfstest_passes() {
     let Some((_second, _up, lab)) = &two_mounts(&["pjdfstest"]).filter(|_| is_root()) else { return };
     // Its other users must be able to reach the mount by its whole path. It remounts, which no helper must be asked to do.
     lab.run(r#"mkdir bin; printf '#!/bin/sh\nexec /bin/mount -i "$@"' > bin/mount; chmod +x bin/mount"#);
-    let script = format!(
-        "mount --bind m /mnt; mount -t tmpfs tmpfs /media; pjdfstest -c {PROGRAMS}/pjdfstest.toml -p /mnt -s /media"
-    );
-    let report = lab.run(&format!("PATH=$PWD/bin:$PATH NO_COLOR=1 unshare --mount sh -ec '{script}'"));
-    let skipped: Vec<_> =
-        report.lines().filter_map(|line| line.strip_suffix(" skipped")).map(str::trim).collect();
+    let skipped_in = |remount: bool, cases: &str| -> Vec<String> {
+        lab.run(&format!(
+            "sed 's/^allow_remount.*/allow_remount = {remount}/' {PROGRAMS}/pjdfstest.toml > pjd.toml"
+        ));
+        let script = format!(
+            "mount --bind m /mnt; mount -t tmpfs tmpfs /media; pjdfstest -c pjd.toml -p /mnt -s /media {cases}"
+        );
+        let report = lab.run(&format!("PATH=$PWD/bin:$PATH NO_COLOR=1 unshare --mount sh -ec '{script}'"));
+        assert!(report.contains(" 0 failed") && !report.contains(" 0 passed"), "{report}");
+        report
+            .lines()
+            .filter_map(|line| line.strip_suffix(" skipped"))
+            .map(|name| name.trim().into())
+            .collect()
+    };
+    // Some of its cases leave a file open, after which no file system can be made read-only.
+    assert_eq!(skipped_in(true, "erofs"), [""; 0]);
+    let skipped: Vec<_> = skipped_in(false, "").into_iter().filter(|name| !name.contains("erofs")).collect();
     // The C library knows no limit on links for FUSE.
-    assert!(report.contains(" 0 failed") && skipped == ["link::link_count_max"], "{report}");
+    assert_eq!(skipped, ["link::link_count_max"]);
 }
 
 /// `SHEEN_FSX_OPERATIONS` makes it longer, in runs of 20,000 with a seed each.

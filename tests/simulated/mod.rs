@@ -91,19 +91,23 @@ fn writing() -> OpenOptions {
 }
 
 fn simulate<T>(seed: u64, test: impl AsyncFnOnce(&World) -> T) -> T {
+    simulate_on_disks(MIN_SIZE, seed, test)
+}
+
+fn simulate_on_disks<T>(disk_size: u64, seed: u64, test: impl AsyncFnOnce(&World) -> T) -> T {
     let mut builder = Builder::new_current_thread();
     builder.enable_time().start_paused(true).rng_seed(RngSeed::from_bytes(&seed.to_le_bytes()));
     builder.build_local(Default::default()).unwrap().block_on(async {
-        let world = World::new(seed);
+        let world = World::new(disk_size, seed);
         timeout(Duration::from_secs(3600), test(&world)).await.unwrap_or_else(|_| panic!("seed {seed} hung"))
     })
 }
 
 impl World {
-    fn new(seed: u64) -> Self {
+    fn new(disk_size: u64, seed: u64) -> Self {
         let env = Env::simulated(seed);
         let format = |target: &Target| {
-            let disk = FakeDisk::new(&env, MIN_SIZE);
+            let disk = FakeDisk::new(&env, disk_size);
             let label = Label {
                 cluster: 1,
                 name: "sim".into(),

@@ -10,7 +10,7 @@ use sheen_proto::mds::LEASE_TIME;
 use tokio::time::{Instant, sleep};
 
 use super::model::misbehave;
-use super::{Host, MDS, OSTS, seeds, simulate, writing};
+use super::{Host, MDS, OSTS, seeds, simulate, simulate_on_disks, writing};
 use crate::noise;
 
 const OWNER: LockOwner = LockOwner::Record(1);
@@ -36,10 +36,13 @@ async fn open_all(hosts: &[Host]) -> Vec<File> {
 #[test]
 fn interleaved_relaxed_writes_keep_every_byte_and_travel_together() {
     for seed in 0..8 {
-        simulate(seed, async |world| {
+        // The smallest OST would grant three writers too little space to buffer in.
+        simulate_on_disks(128 << 20, seed, async |world| {
             let hosts = [world.host().await, world.host().await, world.host().await];
             relax(&hosts[0], "/", true).await;
             let (files, record) = (open_all(&hosts).await, [47_008, 4096, 1001, 300_000][world.below(4)]);
+            // The first to open lost its lease to the second, and asks for another after a pause.
+            sleep(Duration::from_millis(50)).await;
             let (data, done) = (noise(seed, 3 << 20), Cell::new(seed < 4));
             let write = async |(rank, file): (usize, &File)| {
                 for (at, record) in (0..).step_by(record).zip(data.chunks(record)).skip(rank).step_by(3) {
@@ -55,10 +58,8 @@ fn interleaved_relaxed_writes_keep_every_byte_and_travel_together() {
             assert!(hosts[0].read("f").await.unwrap() == data, "seed {seed}");
             if seed < 4 {
                 let writes = join_all(OSTS.map(|ost| hosts[0].health(ost))).await;
-                assert!(
-                    writes.iter().map(|health| health.counters["commits"]).sum::<u64>() < 40,
-                    "seed {seed}"
-                );
+                let commits: u64 = writes.iter().map(|health| health.counters["commits"]).sum();
+                assert!(commits < 40, "seed {seed}: {commits}");
             }
         });
     }
@@ -78,6 +79,51 @@ fn a_relaxed_write_shows_to_its_writer_at_once_and_to_others_when_the_mark_goes(
         relax(&hosts[0], "f", false).await;
         files[1].write_at(b" and not", 8).await.unwrap();
         assert_eq!(hosts[0].read("f").await.unwrap(), b"buffered and not");
+    });
+}
+
+#[test]
+fn a_relaxed_writer_that_was_cut_off_overwrites_nothing_afterwards() {
+    simulate(1, async |world| {
+        let hosts = [world.host().await, world.host().await];
+        relax(&hosts[0], "/", true).await;
+        let files = open_all(&hosts).await;
+        files[1].write_at(b"old", 0).await.unwrap();
+        world.isolate(&hosts[1], &[0, 1, 2, 3]);
+        sleep(LEASE_TIME + Duration::from_secs(3)).await;
+        files[0].write_at(b"new", 0).await.unwrap();
+        files[0].sync().await.unwrap();
+        world.isolate(&hosts[1], &[]);
+        assert_eq!(files[1].sync().await, Err(Error::Evicted));
+        assert_eq!(hosts[0].read("f").await.unwrap(), b"new");
+    });
+}
+
+#[test]
+fn a_late_close_leaves_the_lock_that_its_owner_took_through_a_newer_handle() {
+    simulate(1, async |world| {
+        let hosts = [world.host().await, world.host().await];
+        let (mut files, newer) = (open_all(&hosts).await, open_all(&hosts[..1]).await.remove(0));
+        for file in [&files[0], &newer] {
+            file.lock(exclusive(), async {}).await.unwrap();
+        }
+        files.remove(0).close().await.unwrap();
+        assert_eq!(files[0].lock(exclusive(), async {}).await, Err(Error::WouldBlock));
+        newer.close().await.unwrap();
+        assert_eq!(files[0].lock(exclusive(), async {}).await, Ok(()));
+    });
+}
+
+#[test]
+fn mapped_pages_never_extend_a_file() {
+    simulate(1, async |world| {
+        let hosts = [world.host().await, world.host().await];
+        let files = open_all(&hosts).await;
+        files[0].set_len(3).await.unwrap();
+        for offset in [0, 4096] {
+            files[1].write_pages(&[7; 4096], offset).await.unwrap();
+        }
+        assert_eq!(hosts[0].read("f").await.unwrap(), [7; 3]);
     });
 }
 
@@ -123,10 +169,11 @@ fn a_lock_passes_on_at_once_when_freed_and_within_a_lease_when_its_holder_is_los
             files[0].unlock(OWNER).await
         });
         assert_eq!(tokio::join!(files[1].lock(exclusive(), pending()), free), (Ok(()), Ok(())));
-        assert!(began.elapsed() < Duration::from_millis(50));
+        assert!(began.elapsed() < Duration::from_millis(50), "{:?}", began.elapsed());
 
         world.isolate(&hosts[1], &[MDS]);
         files[0].lock(exclusive(), sleep(LEASE_TIME + Duration::from_secs(1))).await.unwrap();
+        world.isolate(&hosts[1], &[]);
         assert_eq!(files[1].write_at(b"under a lock that is gone", 0).await, Err(Error::Evicted));
     });
 }

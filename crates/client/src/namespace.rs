@@ -195,7 +195,7 @@ impl Namespace {
 
     /// Changes an inode. If `through` is that file, open for writing, it stands in for write permission.
     pub async fn set_attr(&self, fid: Fid, set: SetAttr, through: Option<&File>) -> Result<Attr> {
-        let takes_lease = set.size.is_some() || set.relaxed.is_some();
+        let (truncates, takes_lease) = (set.size.is_some(), set.size.is_some() || set.relaxed.is_some());
         let through_handle = through.is_some_and(|file| file.fid() == fid && file.is_writable());
         through.map_or(Ok(()), File::check_session)?;
         let open = self.client.session().await?.open_file(fid);
@@ -204,6 +204,9 @@ impl Namespace {
         }
         let attr = self.change(Change::SetAttr { fid, set, through_handle }).await?;
         if let Some(file) = open.filter(|_| takes_lease) {
+            if truncates {
+                file.note_truncate();
+            }
             let session = file.session.clone();
             let ask = async move {
                 file.ask_again().await;

@@ -138,6 +138,9 @@ impl Session {
         if *error == Error::Evicted && self.state.lock().lease.take().is_some() {
             tracing::warn!("this client was evicted; files that it had open now give errors");
             self.renewed.notify_waiters();
+            // No notice will come for them any more.
+            let paged = self.files().into_iter().filter_map(|file| file.claim()).filter(|claim| claim.paged);
+            paged.for_each(|claim| self.base.env.spawn(drop_pages(self.base.clone(), claim.fid)));
         }
     }
 
@@ -212,18 +215,12 @@ impl Session {
             (Demand::Recall, Some(file)) => file.recall(notice.id).await,
             (Demand::Glimpse, Some(file)) => written = file.glimpse().await,
             (Demand::Unlocked, Some(file)) => file.unlocked.notify_waiters(),
-            (Demand::DropPages, Some(_)) => self.drop_pages(notice.fid).await,
+            (Demand::DropPages, Some(_)) => drop_pages(self.base.clone(), notice.fid).await,
             (_, None) => {}
         }
         let _ = self
             .call::<()>(Lane::Urgent, &Request::Acknowledge { session: self.id, id: notice.id, written })
             .await;
-    }
-
-    async fn drop_pages(&self, fid: Fid) {
-        if let Some(drop_pages) = self.base.drop_pages.get().cloned() {
-            self.base.env.blocking(move || drop_pages(fid)).await;
-        }
     }
 
     async fn reclaim(&self, incarnation: u64) -> Result<()> {
@@ -245,6 +242,12 @@ impl Session {
             .await?;
         }
         Ok(())
+    }
+}
+
+async fn drop_pages(base: Arc<Base>, fid: Fid) {
+    if let Some(drop_pages) = base.drop_pages.get().cloned() {
+        base.env.blocking(move || drop_pages(fid)).await;
     }
 }
 

@@ -64,6 +64,11 @@ pub struct Attr {
 }
 
 impl Attr {
+    /// Whether running it changes the user or the group. Without group execute, setgid does not.
+    pub fn is_set_id(&self) -> bool {
+        self.mode & 0o4000 != 0 || self.mode & 0o2010 == 0o2010
+    }
+
     /// The attributes of an empty inode with one link, made at `now`.
     #[doc(hidden)]
     pub fn new(fid: Fid, kind: FileKind, mode: u16, (uid, gid): (u32, u32), now: Timestamp) -> Self {
@@ -147,6 +152,8 @@ pub struct SetAttr {
     pub relaxed: Option<bool>,
     /// Clear setuid and setgid, as a write by an unprivileged user does.
     pub drop_privileges: bool,
+    /// Remove `security.capability`, as any write does.
+    pub drop_capabilities: bool,
 }
 
 /// What a rename does about an existing destination.

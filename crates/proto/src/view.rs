@@ -20,6 +20,8 @@ pub struct View {
     pub acls: Acls,
     /// Whether it has extended attributes besides them.
     pub has_xattrs: bool,
+    /// Whether [`xattr::CAPABILITIES`] is among those, which matters to every write.
+    pub has_capabilities: bool,
     /// A directory's parent.
     pub parent: Option<Fid>,
     /// If the file may be being written, the stamp that the mtime accounts for. Its size and times
@@ -47,6 +49,7 @@ impl View {
         let acl = match xattr::check(name, (&self.attr, &self.acls), who, MAY_READ)? {
             Kind::AccessAcl => &self.acls.access,
             Kind::DefaultAcl => &self.acls.default,
+            Kind::Plain if name == xattr::CAPABILITIES && !self.has_capabilities => &None,
             Kind::Plain if self.has_xattrs => return Ok(None),
             Kind::Plain => &None,
         };

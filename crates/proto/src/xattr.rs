@@ -19,6 +19,8 @@ pub const MAX_VALUE_BYTES: usize = 1 << 20;
 pub const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 /// The name of the default ACL.
 pub const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
+/// The name of a program's capabilities.
+pub const CAPABILITIES: &[u8] = b"security.capability";
 const STICKY: u16 = 0o1000;
 
 /// What setting an extended attribute expects to find.

@@ -1,6 +1,5 @@
 //! The public handle to an open file.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,9 +12,11 @@ use sheen_proto::layout::Layout;
 use sheen_proto::lock::{Lock, LockMode, LockOwner};
 use sheen_proto::mds::{Name, Opened, Request};
 use sheen_proto::oss::Seek;
+use sheen_proto::xattr::CAPABILITIES;
 use sheen_proto::{Error, Fid, Result};
 
 use super::OpenFile;
+use super::lease::{HandleId, Handles};
 use super::read_ahead::Pattern;
 use crate::session::Session;
 use crate::{Buffer, Namespace, OpenOptions};
@@ -30,26 +31,25 @@ const READ_STEP: usize = 16 << 20;
 pub struct File {
     shared: Arc<OpenFile>,
     namespace: Namespace,
+    id: HandleId,
     access: Access,
     released: bool,
     /// How many of the file's lost writes this handle has reported, or is too young to.
     failures_seen: AtomicU64,
     pattern: Mutex<Pattern>,
-    /// Those whose locks go when this handle does.
-    lock_owners: Mutex<BTreeSet<LockOwner>>,
 }
 
 impl File {
-    fn new(shared: Arc<OpenFile>, namespace: Namespace, access: Access) -> Self {
+    fn new(shared: Arc<OpenFile>, handles: &mut Handles, namespace: Namespace, access: Access) -> Self {
         let failures_seen = AtomicU64::new(shared.state.lock().failures());
         Self {
             shared,
             namespace,
+            id: handles.add(access),
             access,
             released: false,
             failures_seen,
             pattern: Mutex::default(),
-            lock_owners: Mutex::default(),
         }
     }
 
@@ -66,8 +66,7 @@ impl File {
                 let shared = session.file(fid);
                 let mut handles = shared.handles.lock().await;
                 let attr = shared.request(&handles, intent, &namespace.credentials, check).await?;
-                *handles.count(intent.access()) += 1;
-                Ok((attr, Self::new(shared.clone(), namespace, intent.access())))
+                Ok((attr, Self::new(shared.clone(), &mut handles, namespace, intent.access())))
             })
             .await
     }
@@ -108,8 +107,7 @@ impl File {
                         outcome => outcome?,
                     },
                 };
-                *handles.count(intent.access()) += 1;
-                Ok((attr, Self::new(shared.clone(), namespace, intent.access())))
+                Ok((attr, Self::new(shared.clone(), &mut handles, namespace, intent.access())))
             })
             .await
     }
@@ -231,20 +229,17 @@ impl File {
         self.shared.seek(offset, what).await
     }
 
-    /// Takes, changes or drops an advisory lock that holds across the cluster, until this handle is
-    /// closed. If another owner's is in the way, it waits for that to go, or until `give_up`
-    /// completes, and then fails with [`Error::WouldBlock`]. Pass `async {}` not to wait at all.
+    /// Takes, changes or drops an advisory lock that holds across the cluster, until the handle that
+    /// its owner last locked through is closed. If another owner's is in the way, it waits for that to
+    /// go, or until `give_up` completes, and then fails with [`Error::WouldBlock`]. Pass `async {}` not
+    /// to wait at all.
     pub async fn lock(&self, lock: Lock, give_up: impl Future<Output = ()>) -> Result<()> {
-        if lock.mode != LockMode::Unlocked {
-            self.lock_owners.lock().insert(lock.owner);
-        }
-        self.shared.lock(lock, give_up).await
+        self.shared.lock(self.id, lock, give_up).await
     }
 
     /// Drops every lock that `owner` holds on the file.
     pub async fn unlock(&self, owner: LockOwner) -> Result<()> {
-        self.lock_owners.lock().remove(&owner);
-        self.shared.lock(Lock::new(owner, LockMode::Unlocked), async {}).await
+        self.lock(Lock::new(owner, LockMode::Unlocked), async {}).await
     }
 
     /// A lock that stands in the way of `lock`, if there is one.
@@ -280,6 +275,44 @@ impl File {
         self.shared.note_paged().await
     }
 
+    /// As [`File::write_at`] for mapped pages, which never extend a file: another client may have cut it.
+    #[doc(hidden)]
+    pub async fn write_pages(&self, data: &[u8], offset: u64) -> Result<()> {
+        self.check_writable()?;
+        self.shared.overwrite(data, offset).await.inspect_err(|_| drop(self.report_failure()))
+    }
+
+    /// A gateway calls this before it changes the data. It removes the file's capabilities, and for
+    /// an `unprivileged` writer setuid and setgid, whichever client set them.
+    #[doc(hidden)]
+    pub async fn drop_privileges(&self, unprivileged: bool) -> Result<()> {
+        let privileges = || {
+            let cache = self.shared.session.cache.lock();
+            cache.view(self.fid()).map(|view| (view.attr.is_set_id(), view.has_capabilities))
+        };
+        let (set_id, capable) = match privileges() {
+            Some(known) => known,
+            None if self.shared.state.lock().nameless => return Ok(()),
+            None => {
+                let attr = Box::pin(self.metadata()).await?;
+                self.shared.state.lock().nameless = attr.nlink == 0;
+                match privileges() {
+                    Some(known) => known,
+                    None => (
+                        attr.is_set_id(),
+                        Box::pin(self.namespace.xattr(self.fid(), CAPABILITIES)).await.is_ok(),
+                    ),
+                }
+            }
+        };
+        let mut set = SetAttr::default();
+        (set.drop_privileges, set.drop_capabilities) = (set_id && unprivileged, capable);
+        if set.drop_privileges || set.drop_capabilities {
+            Box::pin(self.namespace.set_attr(self.fid(), set, Some(self))).await?;
+        }
+        Ok(())
+    }
+
     /// Syncs the file if it is open for writing, and closes it.
     pub async fn close(mut self) -> Result<()> {
         let synced = if self.is_writable() { self.sync().await } else { Ok(()) };
@@ -293,9 +326,8 @@ impl File {
 
     fn release(&mut self) -> impl Future<Output = ()> + use<> {
         self.released = true;
-        let (shared, access, owners) =
-            (self.shared.clone(), self.access, std::mem::take(self.lock_owners.get_mut()));
-        async move { shared.release(access, owners).await }
+        let (shared, id, access) = (self.shared.clone(), self.id, self.access);
+        async move { shared.release(id, access).await }
     }
 }
 

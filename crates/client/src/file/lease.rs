@@ -1,6 +1,6 @@
 //! Getting, losing and giving back a file's lease.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,12 +19,18 @@ use super::{OpenFile, State};
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LAST_RETRY: Duration = Duration::from_secs(2);
 
-/// How many handles there are of each kind.
+/// This client's handles to a file.
 #[derive(Default)]
 pub(super) struct Handles {
     readers: usize,
     writers: usize,
+    last_id: HandleId,
+    /// The handle that each owner last locked through, and with which its locks go. A kernel gives a
+    /// closed file's owner id to a new one before the close gets here.
+    pub(super) lock_owners: BTreeMap<LockOwner, HandleId>,
 }
+
+pub(super) type HandleId = u64;
 
 /// When a file that is used without a lease next asks for one.
 #[derive(Default)]
@@ -35,7 +41,13 @@ pub(super) struct Retry {
 }
 
 impl Handles {
-    pub(super) fn count(&mut self, access: Access) -> &mut usize {
+    pub(super) fn add(&mut self, access: Access) -> HandleId {
+        *self.count(access) += 1;
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn count(&mut self, access: Access) -> &mut usize {
         if access == Access::Write { &mut self.writers } else { &mut self.readers }
     }
 
@@ -184,13 +196,13 @@ impl OpenFile {
         })
     }
 
-    /// Drops a handle and the locks of `owners`, and tells the MDS if it was the last of its kind.
-    pub(super) async fn release(self: &Arc<Self>, access: Access, owners: BTreeSet<LockOwner>) {
-        let mut handles = self.handles.lock().await;
+    /// Drops a handle and its locks, and tells the MDS if it was the last of its kind.
+    pub(super) async fn release(self: &Arc<Self>, handle: HandleId, access: Access) {
         if access == Access::Write {
             self.publish().await;
         }
-        for owner in owners {
+        let mut handles = self.handles.lock().await;
+        for (owner, _) in handles.lock_owners.extract_if(.., |_, last| *last == handle).collect::<Vec<_>>() {
             let _ = self.set_lock(&handles, Lock::new(owner, LockMode::Unlocked)).await;
         }
         *handles.count(access) -= 1;
@@ -222,8 +234,8 @@ impl OpenFile {
     /// Waits for closes in progress and writes back, as the session ends.
     pub(crate) async fn finish(self: &Arc<Self>) -> Result<()> {
         let before = self.state.lock().failures();
-        let _handles = self.handles.lock().await;
         self.publish().await;
+        drop(self.handles.lock().await);
         self.failure_since(before).map_or(Ok(()), |(_, error)| Err(error))
     }
 

@@ -11,7 +11,7 @@ use sheen_proto::{Error, Fid, Result};
 use tokio::time::timeout;
 
 use super::OpenFile;
-use super::lease::Handles;
+use super::lease::{HandleId, Handles};
 
 /// A waiter asks again this often even without a notice: that is how the MDS learns that a dead
 /// holder is in the way, and how waiting outlasts a restart.
@@ -46,28 +46,38 @@ impl OpenFile {
         }
     }
 
-    async fn try_lock(self: &Arc<Self>, lock: Lock) -> Result<()> {
+    async fn try_lock(self: &Arc<Self>, handle: HandleId, lock: Lock) -> Result<()> {
         let file = self.clone();
         let attempt = async move {
-            let handles = file.handles.lock().await;
+            let mut handles = file.handles.lock().await;
             let outcome = file.set_lock(&handles, lock).await;
             // As on Linux, a conversion that has to wait lets go first, or two of them would deadlock.
             if let (Err(Error::WouldBlock), LockOwner::Flock(_)) = (&outcome, lock.owner) {
                 file.set_lock(&handles, Lock::new(lock.owner, LockMode::Unlocked)).await?;
+            }
+            if file.changes_nothing(&Lock::new(lock.owner, LockMode::Unlocked)) {
+                handles.lock_owners.remove(&lock.owner);
+            } else if lock.mode != LockMode::Unlocked {
+                handles.lock_owners.insert(lock.owner, handle);
             }
             outcome
         };
         self.session.to_the_end(attempt).await
     }
 
-    pub(super) async fn lock(self: &Arc<Self>, lock: Lock, give_up: impl Future<Output = ()>) -> Result<()> {
+    pub(super) async fn lock(
+        self: &Arc<Self>,
+        handle: HandleId,
+        lock: Lock,
+        give_up: impl Future<Output = ()>,
+    ) -> Result<()> {
         if !lock.is_valid() {
             return Err(Error::invalid("the range of the lock is empty or too large"));
         }
         let mut give_up = pin!(give_up);
         while !self.changes_nothing(&lock) {
             let unlocked = self.unlocked.notified();
-            match self.try_lock(lock).await {
+            match self.try_lock(handle, lock).await {
                 Err(Error::WouldBlock) => tokio::select! {
                     biased;
                     () = &mut give_up => return Err(Error::WouldBlock),

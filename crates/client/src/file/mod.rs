@@ -75,6 +75,8 @@ struct State {
     blocks: BTreeMap<ChunkId, read_ahead::Block>,
     pages: pages::Pages,
     locks: Table<()>,
+    /// Whether it is known to have lost its last name. The MDS then lets nobody cache its inode.
+    nameless: bool,
 }
 
 impl State {

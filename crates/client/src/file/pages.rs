@@ -27,7 +27,12 @@ impl OpenFile {
         Ok(())
     }
 
-    /// Writes back, and then has every other client's kernel drop its pages. The caller does not hold the gate.
+    /// Has the next sync or close wait until other kernels have seen a truncate.
+    pub(crate) fn note_truncate(&self) {
+        self.state.lock().pages.changes += 1;
+    }
+
+    /// Writes back, and then has every other client's kernel drop its pages. The caller holds no lock of the file.
     pub(super) async fn publish(self: &std::sync::Arc<Self>) {
         let changes = self.state.lock().pages.changes;
         self.write_back().await;

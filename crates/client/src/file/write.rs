@@ -148,6 +148,13 @@ impl OpenFile {
         self.write_gated(data, offset).await
     }
 
+    /// Writes those bytes that lie within the file.
+    pub(super) async fn overwrite(self: &Arc<Self>, data: &[u8], offset: u64) -> Result<()> {
+        let _gate = self.gate.read().await;
+        let room = self.size().await?.saturating_sub(offset).try_into().unwrap_or(usize::MAX);
+        self.write_gated(&data[..data.len().min(room)], offset).await
+    }
+
     /// Writes at the end, and returns where that was.
     pub(super) async fn append(self: &Arc<Self>, data: &[u8]) -> Result<u64> {
         self.hope_for_lease();

@@ -1,17 +1,23 @@
 //! Requests that change the namespace: what must happen before and after the MDT applies one.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials, SetAttr};
 use sheen_proto::mds::{Change, Lease, Name, Node};
 use sheen_proto::{Error, Fid, RequestId, Result};
+use tokio::time::timeout;
 
 use super::Service;
 use super::turns::Locked;
 use super::watchers::Teller;
 use crate::mdt::tables::Mark;
 use crate::mdt::{self, Command, Prepared};
+
+/// How long a truncate waits for other kernels to write out their mapped pages, so that they are cut
+/// too. It cannot wait for good, since those kernels may be in a truncate of their own.
+const DIRTY_PAGES_TIME: Duration = Duration::from_secs(1);
 
 /// A request for a change.
 pub(super) struct Asked<'a> {
@@ -34,6 +40,9 @@ impl Service {
         let mut prepared = Prepared { open_for_write: asked.will_write, ..Prepared::default() };
         match &change {
             Change::SetAttr { fid, set, through_handle } => {
+                if set.size.is_some() {
+                    let _ = timeout(DIRTY_PAGES_TIME, self.publish(session, *fid)).await;
+                }
                 let locked = locked.insert(self.lock(*fid).await?);
                 let opener = self.leases.borrow().opener(*fid, session).filter(|_| *through_handle);
                 prepared.open_for_write = opener.is_some_and(|opener| opener.access == Access::Write);

@@ -48,6 +48,13 @@ impl Leases {
         self.of(fid).any(|(_, opener)| opener.access == Access::Write)
     }
 
+    /// Whether `session` writes to a file that others can change without recalling anything from it.
+    pub(super) fn shares_writing(&self, session: SessionId) -> bool {
+        let mut openers =
+            self.files.get(&session).into_iter().flatten().filter_map(|fid| self.opener(*fid, session));
+        openers.any(|opener| opener.access == Access::Write && opener.lease != Lease::Exclusive)
+    }
+
     pub(super) fn holders(&self, fid: Fid, wanted: impl Fn(Lease) -> bool) -> Vec<SessionId> {
         self.of(fid).filter(|(_, opener)| wanted(opener.lease)).map(|(session, _)| session).collect()
     }

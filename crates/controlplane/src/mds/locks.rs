@@ -63,7 +63,8 @@ impl Service {
                 locks.refused.insert(session);
                 return Err(Error::WouldBlock);
             }
-            if takes && locks.table.count() >= MAX_LOCKS {
+            let splits = |held: Lock| held.first < lock.first && lock.last < held.last;
+            if locks.table.count() >= MAX_LOCKS && (takes || locks.table.own(session, &lock).any(splits)) {
                 return Err(Error::TooManyLocks);
             }
         }
@@ -75,7 +76,9 @@ impl Service {
         let serial = self.next_serial();
         if takes {
             // The last holder may have been evicted with writes on their way. A failed OST takes none.
-            let _ = self.fenced(self.tables().inode(fid)?.file()?.layout.osts()).await;
+            for ost in self.tables().inode(fid)?.file()?.layout.osts() {
+                let _ = self.fenced(&[*ost]).await;
+            }
         }
         Ok(serial)
     }

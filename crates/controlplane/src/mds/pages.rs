@@ -16,7 +16,7 @@ impl Service {
     }
 
     /// Sends the notices at once, and the result waits for them. Nothing that a client's kernel may
-    /// be waiting for with pages locked, such as a truncate, may await it.
+    /// be waiting for with pages locked, such as a truncate, may await it without a limit.
     pub(super) fn publish(&self, writer: SessionId, fid: Fid) -> impl Future + use<> {
         let others = self.leases.borrow().pagers(fid).into_iter().filter(|session| *session != writer);
         join_all(others.map(|session| self.notify(session, fid, Demand::DropPages)).collect::<Vec<_>>())

@@ -309,10 +309,14 @@ impl Service {
             for (&id, session) in self.sessions.borrow_mut().iter_mut() {
                 session.lease_ends += stalled;
                 session.lapsed = now > session.lease_ends;
-                let in_the_way = session.phase == Phase::Reclaiming
-                    || session.notices.values().any(|(_, awaited)| !awaited.is_closed());
-                let deadline = session.lease_ends + if in_the_way { Duration::ZERO } else { LENIENCE };
-                if session.phase != Phase::Leaving && now > deadline {
+                // What a writer without the exclusive lease has yet to send would land on newer data.
+                let in_the_way = || {
+                    session.phase == Phase::Reclaiming
+                        || session.notices.values().any(|(_, awaited)| !awaited.is_closed())
+                        || self.leases.borrow().shares_writing(id)
+                };
+                let due = session.lapsed && (now > session.lease_ends + LENIENCE || in_the_way());
+                if due && session.phase != Phase::Leaving {
                     self.log_eviction(id);
                     // Now, before a poll that is already queued can renew the lease.
                     session.phase = Phase::Leaving;

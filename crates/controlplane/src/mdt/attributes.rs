@@ -3,7 +3,7 @@
 use sheen_proto::inode::{Attr, FileKind, MAX_FILE_SIZE, SetAttr, SetTime};
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::MAY_WRITE;
-use sheen_proto::xattr::XattrMode;
+use sheen_proto::xattr::{CAPABILITIES, XattrMode};
 use sheen_proto::{Error, Fid, Result};
 use sheen_volume::Key;
 
@@ -60,8 +60,13 @@ impl Call<'_> {
             }
         }
         attr.ctime = self.now;
-        if attr.kind == FileKind::File && (set.size.is_some() || set.uid.or(set.gid).is_some()) {
-            self.put_xattr(&mut inode, b"security.capability", None, XattrMode::Any)?;
+        if set.drop_capabilities {
+            may_write()?;
+        }
+        if attr.kind == FileKind::File
+            && (set.drop_capabilities || set.size.is_some() || set.uid.or(set.gid).is_some())
+        {
+            self.put_xattr(&mut inode, CAPABILITIES, None, XattrMode::Any)?;
         }
         self.tables.put_inode(&inode);
         Ok(inode.attr)

@@ -49,6 +49,7 @@ pub(crate) struct Inode {
     pub(crate) acls: Acls,
     /// What the names of its extended attributes take, each with a NUL, and what their values take.
     pub(super) xattr_bytes: (usize, usize),
+    pub(super) has_capabilities: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -105,7 +106,7 @@ pub(crate) struct SessionRow {
 
 impl Inode {
     pub(super) fn new(attr: Attr, body: Body) -> Self {
-        Self { attr, body, acls: Acls::default(), xattr_bytes: (0, 0) }
+        Self { attr, body, acls: Acls::default(), xattr_bytes: (0, 0), has_capabilities: false }
     }
 
     pub(crate) fn check(&self, who: &Credentials, wanted: u16) -> Result<()> {
@@ -122,6 +123,7 @@ impl Inode {
             attr: self.attr.clone(),
             acls: self.acls.clone(),
             has_xattrs: self.xattr_bytes.0 > 0,
+            has_capabilities: self.has_capabilities,
             parent,
             unsettled,
         }

@@ -65,6 +65,9 @@ impl Call<'_> {
         if inode.xattr_bytes.0 > MAX_NAME_BYTES || inode.xattr_bytes.1 > MAX_VALUE_BYTES {
             return Err(Error::NoSpace);
         }
+        if name == xattr::CAPABILITIES {
+            inode.has_capabilities = value.is_some();
+        }
         match value {
             Some(value) => self.tables.0.put(key, &value),
             None if old.is_some() => self.tables.0.remove(key),

@@ -1,23 +1,17 @@
 //! An open file: what the kernel's requests mean beyond one call of the client.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, OFlags};
 use sheen_client::{Attr, Error, File, Namespace, Result, SetAttr};
 
 use crate::rollback::Rollback;
 
-const SETUID_OR_SETGID: u16 = 0o6000;
 /// One request copies at most this much, in steps of the second size.
 const MAX_COPY: u64 = 256 << 20;
 const COPY_STEP: usize = 1 << 20;
 
 pub(crate) struct OpenFile {
     pub(crate) file: File,
-    /// The file is setuid or setgid, which an unprivileged write must clear.
-    privileged: AtomicBool,
-    namespace: Namespace,
     pub(crate) writable: bool,
     rollback: Mutex<Rollback>,
 }
@@ -28,25 +22,16 @@ pub(crate) struct Write {
     pub(crate) offset: u64,
     /// Ignore the offset: the kernel's idea of the end may be out of date.
     pub(crate) append: bool,
+    /// It comes from the page cache.
+    pub(crate) mapped: bool,
     pub(crate) durable: bool,
     pub(crate) unprivileged: bool,
 }
 
 impl OpenFile {
-    pub(crate) fn new(namespace: Namespace, attr: &Attr, file: File, flags: OFlags) -> Self {
-        let (privileged, writable) = (AtomicBool::new(false), flags & OFlags::ACCMODE != OFlags::RDONLY);
-        let open =
-            Self { file, privileged, namespace, writable, rollback: Mutex::new(Rollback::new(attr.size)) };
-        open.note_mode(attr);
-        open
-    }
-
-    pub(crate) fn is_privileged(attr: &Attr) -> bool {
-        attr.mode & SETUID_OR_SETGID != 0
-    }
-
-    pub(crate) fn note_mode(&self, attr: &Attr) {
-        self.privileged.fetch_or(self.file.fid() == attr.fid && Self::is_privileged(attr), Ordering::Relaxed);
+    pub(crate) fn new(attr: &Attr, file: File, flags: OFlags) -> Self {
+        let writable = flags & OFlags::ACCMODE != OFlags::RDONLY;
+        Self { file, writable, rollback: Mutex::new(Rollback::new(attr.size)) }
     }
 
     pub(crate) async fn set_attr(&self, namespace: &Namespace, set: SetAttr) -> Result<Attr> {
@@ -61,16 +46,6 @@ impl OpenFile {
         Ok(attr)
     }
 
-    async fn drop_privileges(&self, unprivileged: bool) -> Result<()> {
-        if unprivileged && self.privileged.load(Ordering::Relaxed) {
-            let mut set = SetAttr::default();
-            set.drop_privileges = true;
-            Box::pin(self.namespace.set_attr(self.file.fid(), set, Some(&self.file))).await?;
-            self.privileged.store(false, Ordering::Relaxed);
-        }
-        Ok(())
-    }
-
     pub(crate) async fn write(&self, write: Write, data: &[u8]) -> Result<()> {
         let outcome = self.store(write, data).await;
         self.rollback.lock().wrote(write.offset..write.offset.saturating_add(data.len() as u64), &outcome);
@@ -78,7 +53,12 @@ impl OpenFile {
     }
 
     async fn store(&self, write: Write, data: &[u8]) -> Result<()> {
-        self.drop_privileges(write.unprivileged).await?;
+        if write.mapped {
+            Box::pin(self.file.write_pages(data, write.offset)).await?;
+            // A mapping may outlive its descriptor, and then no close is left to report an error.
+            return self.file.write_back().await;
+        }
+        self.file.drop_privileges(write.unprivileged).await?;
         match write.append {
             false => self.file.write_at(data, write.offset).await?,
             true => drop(Box::pin(self.file.append(data)).await?),
@@ -99,7 +79,7 @@ impl OpenFile {
         if !(clears | FallocateFlags::KEEP_SIZE).contains(mode) {
             return Err(Error::Unsupported);
         }
-        self.drop_privileges(unprivileged).await?;
+        self.file.drop_privileges(unprivileged).await?;
         if mode.intersects(clears) {
             self.file.punch_hole(offset..end).await?;
         }
@@ -114,7 +94,7 @@ impl OpenFile {
         len: u64,
         unprivileged: bool,
     ) -> Result<u32> {
-        self.drop_privileges(unprivileged).await?;
+        self.file.drop_privileges(unprivileged).await?;
         let (mut copied, len) = (0, len.min(MAX_COPY));
         let copy = async {
             while let left @ 1.. = len - copied

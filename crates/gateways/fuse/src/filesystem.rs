@@ -142,11 +142,11 @@ impl Filesystem for Gateway {
         drop_privileges: bool,
         reply: ReplyAttr,
     ) {
-        let (namespace, files, mut set) = (self.namespace(request), self.files.clone(), SetAttr::default());
+        let (namespace, mut set) = (self.namespace(request), SetAttr::default());
         (set.mode, set.uid, set.gid, set.size) = (mode.map(permission_bits), uid, gid, size);
         (set.atime, set.mtime, set.drop_privileges) =
             (atime.map(convert::set_time), mtime.map(convert::set_time), drop_privileges);
-        let open = handle.and_then(|handle| files.get(handle).ok());
+        let open = handle.and_then(|handle| self.files.get(handle).ok());
         answer!(
             self,
             reply,
@@ -154,10 +154,7 @@ impl Filesystem for Gateway {
                 Some(open) => open.set_attr(&namespace, set).await,
                 None => namespace.set_attr(fid(inode), set, None).await,
             },
-            |attr| {
-                files.mode_changed(&attr);
-                reply.attr(UNCACHED, &file_attr(&attr));
-            }
+            |attr| reply.attr(UNCACHED, &file_attr(&attr))
         );
     }
 
@@ -268,7 +265,7 @@ impl Filesystem for Gateway {
             (self.namespace(request), self.files.clone(), convert::flags(flags.0));
         let (options, how) = (convert::open_options(flags), self.open_mode(flags));
         answer!(self, reply, namespace.open(fid(inode), &options).await, |(attr, file)| {
-            reply.opened(files.insert(OpenFile::new(namespace, &attr, file, flags)), how);
+            reply.opened(files.insert(OpenFile::new(&attr, file, flags)), how);
         });
     }
 
@@ -298,7 +295,7 @@ impl Filesystem for Gateway {
             reply,
             namespace.open_at(fid(parent), &name, &options).await.map_err(look_again),
             |(attr, file)| {
-                let handle = files.insert(OpenFile::new(namespace, &attr, file, flags));
+                let handle = files.insert(OpenFile::new(&attr, file, flags));
                 reply.created(UNCACHED, &file_attr(&attr), GENERATION, handle, how);
             }
         );
@@ -344,12 +341,12 @@ impl Filesystem for Gateway {
         let (Ok(open), Ok(len)) = (self.files.get(handle), u32::try_from(data.len())) else {
             return reply.error(Errno::EBADF);
         };
-        let (flags, mapped) = (convert::flags(flags.0), how.contains(WriteFlags::FUSE_WRITE_CACHE));
+        let flags = convert::flags(flags.0);
         let write = Write {
             offset,
-            append: !mapped && flags.contains(OFlags::APPEND),
-            // A mapping may outlive its descriptor, and then no close is left to report an error.
-            durable: mapped || flags.intersects(OFlags::SYNC | OFlags::DSYNC),
+            append: flags.contains(OFlags::APPEND),
+            mapped: how.contains(WriteFlags::FUSE_WRITE_CACHE),
+            durable: flags.intersects(OFlags::SYNC | OFlags::DSYNC),
             unprivileged: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
         Gateway::write(self, open, write, data, move |outcome| match outcome {

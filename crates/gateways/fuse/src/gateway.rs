@@ -59,14 +59,6 @@ impl<T> Handles<T> {
     }
 }
 
-impl Handles<OpenFile> {
-    pub(crate) fn mode_changed(&self, attr: &Attr) {
-        if OpenFile::is_privileged(attr) {
-            self.0.read().iter().for_each(|(_, open)| open.note_mode(attr));
-        }
-    }
-}
-
 impl Gateway {
     pub(crate) fn new(client: Client, threads: usize) -> Self {
         let (files, directories) =

@@ -179,7 +179,7 @@ impl Device for Attachment {
 
     fn flush(&self) -> io::Result<()> {
         let mut state = self.powered()?;
-        self.flushes.judge_blocking(|| {
+        self.flushes.judge(|| {
             state.burn_fuse()?;
             state.unflushed.clear();
             let cache = std::mem::take(&mut state.cache);

@@ -124,6 +124,6 @@ impl Device for FileDevice {
     }
 
     fn flush(&self) -> io::Result<()> {
-        self.flushes.judge_blocking(|| self.file.sync_data())
+        self.flushes.judge(|| self.file.sync_data())
     }
 }

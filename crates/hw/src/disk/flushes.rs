@@ -2,18 +2,19 @@
 //!
 //! The kernel reports a lost write to only one flush. So a flush counts as a success only if none
 //! has failed before it or beside it, and it waits for those beside it to end.
+//!
+//! That is why every flush has a thread, and none goes through a ring: `redb` flushes with a lock
+//! held that its readers need, and a reactor that waits for the lock would never end its own flush.
 
 use std::collections::BTreeSet;
 use std::io;
 
 use parking_lot::{Condvar, Mutex};
-use tokio::sync::Notify;
 
 #[derive(Debug, Default)]
 pub(super) struct Flushes {
     state: Mutex<State>,
-    ended_for_threads: Condvar,
-    ended_for_tasks: Notify,
+    ended: Condvar,
 }
 
 #[derive(Debug, Default)]
@@ -23,87 +24,51 @@ struct State {
     failed: bool,
 }
 
-/// If it is dropped before it has a result, the flush counts as failed.
-struct Running<'a> {
-    flushes: &'a Flushes,
-    number: u64,
-    failed: bool,
-}
-
-impl State {
-    fn verdict(&self, begun: u64) -> Option<io::Result<()>> {
-        match self.running.first() {
-            _ if self.failed => Some(Err(io::Error::other("another flush failed"))),
-            Some(oldest) if *oldest <= begun => None,
-            _ => Some(Ok(())),
-        }
-    }
-}
-
-impl Running<'_> {
-    /// Returns how many flushes have begun.
-    fn end(mut self, result: io::Result<()>) -> io::Result<u64> {
-        self.failed = result.is_err();
-        result.map(|()| self.flushes.state.lock().begun)
-    }
-}
-
-impl Drop for Running<'_> {
-    fn drop(&mut self) {
-        let mut state = self.flushes.state.lock();
-        state.running.remove(&self.number);
-        state.failed |= self.failed;
-        self.flushes.ended_for_threads.notify_all();
-        self.flushes.ended_for_tasks.notify_waiters();
-    }
-}
-
 impl Flushes {
-    fn begin(&self) -> Running<'_> {
+    pub(super) fn judge(&self, flush: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         let mut state = self.state.lock();
         state.begun += 1;
         let number = state.begun;
         state.running.insert(number);
-        Running { flushes: self, number, failed: true }
-    }
-
-    pub(super) fn judge_blocking(&self, flush: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-        let begun = self.begin().end(flush())?;
-        let mut state = self.state.lock();
-        loop {
-            if let Some(verdict) = state.verdict(begun) {
-                return verdict;
-            }
-            self.ended_for_threads.wait(&mut state);
-        }
-    }
-
-    pub(super) async fn judge(&self, flush: impl Future<Output = io::Result<()>>) -> io::Result<()> {
-        let begun = self.begin().end(flush.await)?;
-        loop {
-            let ended = self.ended_for_tasks.notified();
-            if let Some(verdict) = self.state.lock().verdict(begun) {
-                return verdict;
-            }
-            ended.await;
-        }
+        let result = parking_lot::MutexGuard::unlocked(&mut state, flush);
+        state.running.remove(&number);
+        state.failed |= result.is_err();
+        self.ended.notify_all();
+        result?;
+        let begun = state.begun;
+        self.ended.wait_while(&mut state, |state| {
+            !state.failed && state.running.first().is_some_and(|oldest| *oldest <= begun)
+        });
+        if state.failed { Err(io::Error::other("another flush failed")) } else { Ok(()) }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use futures_util::FutureExt;
+    use std::sync::mpsc;
+    use std::time::{Duration, Instant};
 
     use super::*;
 
     #[test]
     fn a_flush_fails_with_one_beside_it_or_before_it() {
-        let flushes = Flushes::default();
-        flushes.judge_blocking(|| Ok(())).unwrap();
-        let (slow, mut quick) = (flushes.begin(), Box::pin(flushes.judge(async { Ok(()) })));
-        assert!((&mut quick).now_or_never().is_none());
-        slow.end(Err(io::Error::other("lost"))).unwrap_err();
-        quick.now_or_never().unwrap().unwrap_err();
-        flushes.judge_blocking(|| Ok(())).unwrap_err();
+        let (flushes, (judged, verdict)) = (Flushes::default(), mpsc::channel());
+        flushes.judge(|| Ok(())).unwrap();
+        std::thread::scope(|scope| {
+            let slow = || {
+                scope.spawn(|| judged.send(flushes.judge(|| Ok(()))));
+                let deadline = Instant::now() + Duration::from_secs(20);
+                while Some(flushes.state.lock())
+                    .is_none_or(|state| state.begun < 3 || state.running.len() > 1)
+                {
+                    assert!(Instant::now() < deadline);
+                    std::thread::yield_now();
+                }
+                Err(io::Error::other("lost"))
+            };
+            flushes.judge(slow).unwrap_err();
+        });
+        verdict.try_recv().unwrap().unwrap_err();
+        flushes.judge(|| Ok(())).unwrap_err();
     }
 }

@@ -31,6 +31,7 @@ const MAX_FILES: u32 = 256;
 
 /// The ring of the current thread.
 pub struct Ring {
+    env: Env,
     shared: Rc<Shared>,
     next_file: Cell<u32>,
     _driver: Task,
@@ -61,7 +62,6 @@ struct Operation {
 enum Held {
     Target(IoBuf),
     Source(#[expect(dead_code, reason = "held so that the kernel can read it")] Bytes),
-    Nothing,
 }
 
 struct RingDisk {
@@ -81,7 +81,7 @@ impl Ring {
         let state = State { uring, operations: Slab::new(), backlog: VecDeque::new(), in_kernel: 0 };
         let shared = Rc::new(Shared { state: RefCell::new(state), queued: Notify::new(), fixed });
         let driver = env.local_task(Driver { completions, shared: shared.clone() }.run());
-        Ok(Rc::new(Self { shared, next_file: Cell::new(0), _driver: driver }))
+        Ok(Rc::new(Self { env: env.clone(), shared, next_file: Cell::new(0), _driver: driver }))
     }
 
     /// Registers `device` as a fixed file.
@@ -254,7 +254,7 @@ impl Disk for RingDisk {
         Box::pin(async move {
             match self.perform(Held::Target(buffer), entries, bytes).await? {
                 Held::Target(buffer) => Ok(buffer),
-                _ => unreachable!("an operation returns the buffer that it was given"),
+                Held::Source(_) => unreachable!("an operation returns the buffer that it was given"),
             }
         })
     }
@@ -269,12 +269,9 @@ impl Disk for RingDisk {
     }
 
     fn flush(&self) -> LocalBoxFuture<'_, io::Result<()>> {
-        let entry = opcode::Fsync::new(self.file).flags(types::FsyncFlags::DATASYNC).build();
-        Box::pin(
-            self.device
-                .flushes
-                .judge(async move { self.perform(Held::Nothing, vec![entry], 0).await.map(drop) }),
-        )
+        // The kernel would hand it to a thread as well. `flushes` says why it must be one of ours.
+        let device = self.device();
+        Box::pin(self.ring.env.blocking(move || device.flush()))
     }
 
     fn device(&self) -> Arc<dyn Device> {

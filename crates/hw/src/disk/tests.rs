@@ -63,12 +63,29 @@ fn a_cancelled_read_keeps_its_buffer_until_it_completes() {
 }
 
 #[test]
+fn a_threads_flush_ends_while_the_reactor_is_held_up_in_its_own() {
+    on_a_core(async |env| {
+        let (folder, (flushed, outcome)) = (tempfile::tempdir().unwrap(), std::sync::mpsc::channel());
+        let device = Arc::new(FileDevice::create(&folder.path().join("disk"), SIZE).unwrap());
+        let disk = Ring::new(&env, None).unwrap().attach(device.clone()).unwrap();
+        let mut own = disk.flush();
+        let early = (&mut own).now_or_never();
+        std::thread::spawn(move || flushed.send(device.flush()));
+        outcome.recv_timeout(std::time::Duration::from_secs(20)).unwrap().unwrap();
+        match early {
+            Some(outcome) => outcome.unwrap(),
+            None => own.await.unwrap(),
+        }
+    });
+}
+
+#[test]
 fn a_device_has_one_owner_and_a_failed_flush_stays_failed() {
     let folder = tempfile::tempdir().unwrap();
     let device = FileDevice::create(&folder.path().join("disk"), SIZE).unwrap();
     assert!(matches!(FileDevice::open(&folder.path().join("disk")), Err(OpenError::InUse)));
     device.flush().unwrap();
-    device.flushes.judge_blocking(|| Err(io::Error::other("lost"))).unwrap_err();
+    device.flushes.judge(|| Err(io::Error::other("lost"))).unwrap_err();
     device.flush().unwrap_err();
 }
 
