@@ -115,6 +115,44 @@ fn a_late_close_leaves_the_lock_that_its_owner_took_through_a_newer_handle() {
 }
 
 #[test]
+fn a_late_close_frees_the_bytes_that_no_newer_handle_has_locked() {
+    simulate(1, async |world| {
+        let hosts = [world.host().await, world.host().await];
+        let (mut files, newer) = (open_all(&hosts).await, open_all(&hosts[..1]).await.remove(0));
+        let bytes = |first, last| {
+            let mut lock = exclusive();
+            (lock.first, lock.last) = (first, last);
+            lock
+        };
+        files[0].lock(bytes(5, 99), async {}).await.unwrap();
+        newer.lock(bytes(0, 9), async {}).await.unwrap();
+        files.remove(0).close().await.unwrap();
+        assert_eq!(files[0].lock(bytes(9, 9), async {}).await, Err(Error::WouldBlock));
+        assert_eq!(files[0].lock(bytes(10, 99), async {}).await, Ok(()));
+    });
+}
+
+#[test]
+fn a_gateways_shared_writes_go_on_while_the_mds_is_away() {
+    simulate(1, async |world| {
+        let hosts = [world.host().await, world.host().await];
+        let files = open_all(&hosts).await;
+        let write = async || {
+            files[0].drop_privileges(true).await.unwrap();
+            files[0].write_at(b"x", 0).await.unwrap();
+        };
+        write().await;
+        sleep(Duration::from_millis(1)).await;
+        write().await;
+        world.isolate(&hosts[0], &[MDS]);
+        for _ in 0..40 {
+            sleep(Duration::from_millis(100)).await;
+            tokio::time::timeout(Duration::from_secs(1), write()).await.unwrap();
+        }
+    });
+}
+
+#[test]
 fn mapped_pages_never_extend_a_file() {
     simulate(1, async |world| {
         let hosts = [world.host().await, world.host().await];
@@ -194,5 +232,24 @@ fn a_hole_may_span_any_number_of_chunks() {
         file.grow((1 << 63) - 1).await.unwrap();
         assert_eq!(file.seek(1000 * mib, Seek::Data).await, Ok(None));
         assert_eq!(file.append(b"x").await, Err(Error::TooLarge));
+    });
+}
+
+#[test]
+fn writes_in_any_order_travel_together_and_the_highest_sets_the_size() {
+    simulate_on_disks(128 << 20, 1, async |world| {
+        let (hosts, data) = ([world.host().await, world.host().await], noise(1, 40_000));
+        let file = hosts[0].client.open("f", &writing()).await.unwrap();
+        file.write_at(&data[..10_000], 0).await.unwrap();
+        for start in (10_000..40_000).step_by(10_000).rev() {
+            file.write_at(&data[start..][..10_000], start as u64).await.unwrap();
+        }
+        let commits = async || {
+            let healths = join_all(OSTS.map(|ost| hosts[0].health(ost))).await;
+            healths.iter().map(|health| health.counters["commits"]).sum::<u64>()
+        };
+        assert_eq!(commits().await, 0);
+        assert!(hosts[1].read("f").await.unwrap() == data);
+        assert_eq!(commits().await, 1);
     });
 }

@@ -51,7 +51,12 @@ impl Cache {
     }
 
     pub(crate) fn view(&self, fid: Fid) -> Option<&View> {
-        self.inodes.get(&fid).filter(|_| !self.changing.contains_key(&fid))?.view.as_ref()
+        self.view_before_own_changes(fid).filter(|_| !self.changing.contains_key(&fid))
+    }
+
+    /// It may lack this session's changes that are still under way.
+    pub(crate) fn view_before_own_changes(&self, fid: Fid) -> Option<&View> {
+        self.inodes.get(&fid)?.view.as_ref()
     }
 
     /// What a name stands for, if anything. It is true only while there is a view of its directory.

@@ -237,12 +237,14 @@ impl Core {
 
 /// Where each part of a write lies in its buffer. There is at least one.
 fn places(chunk: u64, parts: &[oss::Part]) -> Result<Vec<Range<usize>>> {
+    let mut sorted: Vec<_> = parts.iter().map(|part| &part.bytes).collect();
+    sorted.sort_unstable_by_key(|bytes| bytes.start);
     let sound = parts.iter().all(|part| Span { chunk, bytes: part.bytes.clone() }.is_valid())
-        && parts.is_sorted_by(|a, b| a.bytes.end <= b.bytes.start);
+        && sorted.is_sorted_by(|a, b| a.end <= b.start);
     sound
         .then(|| packed(parts.iter().map(|part| &part.bytes)).collect::<Vec<_>>())
         .filter(|places| places.last().is_some_and(|last| last.end <= CHUNK))
-        .ok_or_else(|| Error::invalid("the parts are not in order within one chunk"))
+        .ok_or_else(|| Error::invalid("the parts overlap, or are not within one chunk"))
 }
 
 fn buffer_len(span: &Span) -> Result<usize> {

@@ -132,6 +132,30 @@ impl<C: Copy + Ord> Table<C> {
         }
     }
 
+    /// As [`Table::set`], and takes those bytes from the same owner under any other client.
+    pub fn pass_to(&mut self, client: C, lock: Lock) {
+        for other in self.clients_of(lock.owner).collect::<Vec<_>>() {
+            self.set(other, Lock { mode: LockMode::Unlocked, ..lock });
+        }
+        self.set(client, lock);
+    }
+
+    fn clients_of(&self, owner: LockOwner) -> impl Iterator<Item = C> {
+        self.holders.keys().filter(move |holder| holder.1 == owner).map(|holder| holder.0)
+    }
+
+    /// Few unlocks that free all of `client`'s locks, and none that their owners hold under another.
+    pub fn unlocks(&self, client: C) -> Vec<Lock> {
+        let unlocks = |(&(_, owner), locks): (&(C, LockOwner), &BTreeMap<u64, Lock>)| match self
+            .clients_of(owner)
+            .count()
+        {
+            1 => vec![Lock::new(owner, LockMode::Unlocked)],
+            _ => locks.values().map(|lock| Lock { mode: LockMode::Unlocked, ..*lock }).collect(),
+        };
+        self.holders.iter().filter(|(holder, _)| holder.0 == client).flat_map(unlocks).collect()
+    }
+
     /// Drops every lock of `client`.
     pub fn drop_client(&mut self, client: C) {
         let all = (client, LockOwner::Flock(0))..=(client, LockOwner::Record(u64::MAX));

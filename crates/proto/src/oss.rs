@@ -64,7 +64,7 @@ pub struct Write {
     pub stripe: u16,
     /// Which chunk of it.
     pub chunk: u64,
-    /// What is written, in order and apart. The data is [`packed`](crate::cell::packed), into at most
+    /// What is written, with no byte twice. The data is [`packed`](crate::cell::packed), into at most
     /// a chunk's worth of blocks, and starts with the first byte of the first part.
     pub parts: Vec<Part>,
     /// When the application wrote, for the file's mtime.

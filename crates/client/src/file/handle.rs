@@ -18,6 +18,7 @@ use sheen_proto::{Error, Fid, Result};
 use super::OpenFile;
 use super::lease::{HandleId, Handles};
 use super::read_ahead::Pattern;
+use super::write::follows;
 use crate::session::Session;
 use crate::{Buffer, Namespace, OpenOptions};
 
@@ -37,6 +38,8 @@ pub struct File {
     /// How many of the file's lost writes this handle has reported, or is too young to.
     failures_seen: AtomicU64,
     pattern: Mutex<Pattern>,
+    /// Where its last write ended.
+    write_end: AtomicU64,
 }
 
 impl File {
@@ -48,6 +51,7 @@ impl File {
             id: handles.add(access),
             access,
             released: false,
+            write_end: AtomicU64::new(0),
             failures_seen,
             pattern: Mutex::default(),
         }
@@ -177,7 +181,11 @@ impl File {
     /// [relaxed](Attr::relaxed). It is durable after [`File::sync`]. It also reports an earlier write that has failed since.
     pub async fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
         self.check_writable()?;
-        self.shared.write(data, offset).await.inspect_err(|_| drop(self.report_failure()))
+        let last_end = self.write_end.swap(offset.saturating_add(data.len() as u64), Ordering::Relaxed);
+        self.shared
+            .write(data, offset, follows(last_end, offset))
+            .await
+            .inspect_err(|_| drop(self.report_failure()))
     }
 
     /// Writes all of `data` at the end, atomically among all who append, and returns its offset.
@@ -288,20 +296,24 @@ impl File {
     pub async fn drop_privileges(&self, unprivileged: bool) -> Result<()> {
         let privileges = || {
             let cache = self.shared.session.cache.lock();
-            cache.view(self.fid()).map(|view| (view.attr.is_set_id(), view.has_capabilities))
+            // The kernel lets no write overlap a `chmod`, and asking for a lease must not hold writes up.
+            cache
+                .view_before_own_changes(self.fid())
+                .map(|view| (view.attr.is_set_id(), view.has_capabilities))
         };
         let (set_id, capable) = match privileges() {
             Some(known) => known,
             None if self.shared.state.lock().nameless => return Ok(()),
             None => {
-                let attr = Box::pin(self.metadata()).await?;
-                self.shared.state.lock().nameless = attr.nlink == 0;
+                // This brings the inode too, and unlike its size needs no OST.
+                let capable = Box::pin(self.namespace.xattr(self.fid(), CAPABILITIES)).await.is_ok();
                 match privileges() {
                     Some(known) => known,
-                    None => (
-                        attr.is_set_id(),
-                        Box::pin(self.namespace.xattr(self.fid(), CAPABILITIES)).await.is_ok(),
-                    ),
+                    None => {
+                        let attr = Box::pin(self.metadata()).await?;
+                        self.shared.state.lock().nameless = attr.nlink == 0;
+                        (attr.is_set_id(), capable)
+                    }
                 }
             }
         };

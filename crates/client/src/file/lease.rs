@@ -1,6 +1,5 @@
 //! Getting, losing and giving back a file's lease.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +7,7 @@ use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
 use sheen_proto::cell::whole_cells;
 use sheen_proto::inode::{Attr, Credentials};
-use sheen_proto::lock::{Lock, LockMode, LockOwner};
+use sheen_proto::lock::Table;
 use sheen_proto::mds::{Claim, Intent, Lease, Opened, Request};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Result};
@@ -25,9 +24,9 @@ pub(super) struct Handles {
     readers: usize,
     writers: usize,
     last_id: HandleId,
-    /// The handle that each owner last locked through, and with which its locks go. A kernel gives a
+    /// The handle that each byte was last locked through, and with which its lock goes. A kernel gives a
     /// closed file's owner id to a new one before the close gets here.
-    pub(super) lock_owners: BTreeMap<LockOwner, HandleId>,
+    pub(super) locks: Table<HandleId>,
 }
 
 pub(super) type HandleId = u64;
@@ -198,12 +197,15 @@ impl OpenFile {
 
     /// Drops a handle and its locks, and tells the MDS if it was the last of its kind.
     pub(super) async fn release(self: &Arc<Self>, handle: HandleId, access: Access) {
-        if access == Access::Write {
-            self.publish().await;
-        }
         let mut handles = self.handles.lock().await;
-        for (owner, _) in handles.lock_owners.extract_if(.., |_, last| *last == handle).collect::<Vec<_>>() {
-            let _ = self.set_lock(&handles, Lock::new(owner, LockMode::Unlocked)).await;
+        for unlock in handles.locks.unlocks(handle) {
+            let _ = self.set_lock(&mut handles, handle, unlock).await;
+        }
+        handles.locks.drop_client(handle);
+        if access == Access::Write {
+            drop(handles);
+            self.publish().await;
+            handles = self.handles.lock().await;
         }
         *handles.count(access) -= 1;
         let keep = handles.access();

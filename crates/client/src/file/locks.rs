@@ -26,8 +26,12 @@ impl OpenFile {
         lock.mode == LockMode::Unlocked && self.state.lock().locks.own((), lock).next().is_none()
     }
 
-    /// The caller holds `handles`.
-    pub(super) async fn set_lock(self: &Arc<Self>, _: &Handles, lock: Lock) -> Result<()> {
+    pub(super) async fn set_lock(
+        self: &Arc<Self>,
+        handles: &mut Handles,
+        handle: HandleId,
+        lock: Lock,
+    ) -> Result<()> {
         if self.changes_nothing(&lock) {
             return Ok(());
         }
@@ -41,6 +45,7 @@ impl OpenFile {
                 .call(Lane::Normal, &Request::Lock { id: ticket.id(), fid: self.fid, lock })
                 .await?;
             if self.take_up(serial, |state| state.locks.set((), lock)) {
+                handles.locks.pass_to(handle, lock);
                 return Ok(());
             }
         }
@@ -50,15 +55,10 @@ impl OpenFile {
         let file = self.clone();
         let attempt = async move {
             let mut handles = file.handles.lock().await;
-            let outcome = file.set_lock(&handles, lock).await;
+            let outcome = file.set_lock(&mut handles, handle, lock).await;
             // As on Linux, a conversion that has to wait lets go first, or two of them would deadlock.
             if let (Err(Error::WouldBlock), LockOwner::Flock(_)) = (&outcome, lock.owner) {
-                file.set_lock(&handles, Lock::new(lock.owner, LockMode::Unlocked)).await?;
-            }
-            if file.changes_nothing(&Lock::new(lock.owner, LockMode::Unlocked)) {
-                handles.lock_owners.remove(&lock.owner);
-            } else if lock.mode != LockMode::Unlocked {
-                handles.lock_owners.insert(lock.owner, handle);
+                file.set_lock(&mut handles, handle, Lock::new(lock.owner, LockMode::Unlocked)).await?;
             }
             outcome
         };

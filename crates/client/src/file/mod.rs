@@ -12,6 +12,7 @@ mod lease;
 mod locks;
 mod objects;
 mod pages;
+mod parts;
 mod read;
 mod read_ahead;
 mod read_direct;

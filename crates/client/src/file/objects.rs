@@ -27,6 +27,8 @@ const MAX_RENEWALS: usize = 100;
 /// A session's standing with one OST.
 pub(crate) struct OstAccount {
     pub(super) numbers: Arc<Numbers>,
+    /// Keeps small writes in their order while one of them waits for a buffer that the others may join.
+    pub(super) starting: tokio::sync::Mutex<()>,
     space: Mutex<Space>,
     released: Notify,
 }
@@ -46,7 +48,8 @@ pub(super) struct Reservation {
 
 impl OstAccount {
     pub(crate) fn new(session: SessionId) -> Self {
-        Self { numbers: Numbers::new(session), space: Mutex::default(), released: Notify::new() }
+        let (starting, space, released) = Default::default();
+        Self { numbers: Numbers::new(session), starting, space, released }
     }
 
     fn granted(&self, bytes: u64, asked: Instant) {

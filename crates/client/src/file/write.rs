@@ -1,6 +1,6 @@
 //! Writing. Every write is copied into a buffer of its chunk and sent by a task of its own; a
-//! write-through merely waits for that task. A buffer takes any writes that move forward through its
-//! chunk, so one rank's interleaved records travel together.
+//! write-through merely waits for that task. A buffer takes writes to its chunk in any order, so the
+//! interleaved records of a client's ranks travel together.
 //!
 //! Writes that overlap are sent in order, and a read first waits for the writes that it overlaps.
 
@@ -9,7 +9,6 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use sheen_hw::IoBuf;
 use sheen_proto::cell::{CELL, CHUNK, intersect};
 use sheen_proto::inode::{Attr, Credentials, MAX_FILE_SIZE};
 use sheen_proto::layout::Piece;
@@ -19,6 +18,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::objects::Reservation;
+use super::parts::Parts;
 use super::{ChunkId, OpenFile, State};
 use crate::session::Session;
 
@@ -43,11 +43,7 @@ pub(super) struct WriteBehind {
 }
 
 struct Filling {
-    /// The bytes of the chunk that it holds, in order and apart. They lie packed, from the first byte on.
-    parts: Vec<Range<usize>>,
-    buffer: IoBuf,
-    /// Where in the buffer the last part ends.
-    used: usize,
+    parts: Parts,
     /// Without one, every write in the buffer is waited for.
     reservation: Option<Reservation>,
     done: Done,
@@ -62,32 +58,9 @@ impl Drop for Due<'_> {
     }
 }
 
-impl Filling {
-    /// From its first byte to its last.
-    fn extent(&self) -> Range<usize> {
-        self.parts[0].start..self.parts[self.parts.len() - 1].end
-    }
-
-    /// Takes `data` for `bytes`, unless they start before its last part or do not fit.
-    fn add(&mut self, bytes: &Range<usize>, data: &[u8]) -> bool {
-        let lead = self.parts[0].start % CELL;
-        let last = self.parts.last_mut().expect("it is never empty");
-        let at = match bytes.start {
-            start if start < last.start => return false,
-            start if start <= last.end => self.used - (last.end - start),
-            start => (self.used + lead).next_multiple_of(CELL) + start % CELL - lead,
-        };
-        let Some(place) = self.buffer.get_mut(at..at + data.len()) else { return false };
-        place.copy_from_slice(data);
-        if bytes.start <= last.end {
-            last.end = last.end.max(bytes.end);
-        } else {
-            self.buffer[self.used..at].fill(0);
-            self.parts.push(bytes.clone());
-        }
-        self.used = self.used.max(at + data.len());
-        true
-    }
+/// Whether a write at `offset` looks like the next of a series that has got to `last_end`.
+pub(super) fn follows(last_end: u64, offset: u64) -> bool {
+    offset.checked_sub(last_end).is_some_and(|gap| gap < CHUNK as u64)
 }
 
 impl WriteBehind {
@@ -142,17 +115,18 @@ impl Session {
 }
 
 impl OpenFile {
-    pub(super) async fn write(self: &Arc<Self>, data: &[u8], offset: u64) -> Result<()> {
+    /// `serial` says that it [`follows`] the caller's last write.
+    pub(super) async fn write(self: &Arc<Self>, data: &[u8], offset: u64, serial: bool) -> Result<()> {
         self.hope_for_lease();
         let _gate = self.gate.read().await;
-        self.write_gated(data, offset).await
+        self.write_gated(data, offset, serial).await
     }
 
     /// Writes those bytes that lie within the file.
     pub(super) async fn overwrite(self: &Arc<Self>, data: &[u8], offset: u64) -> Result<()> {
         let _gate = self.gate.read().await;
         let room = self.size().await?.saturating_sub(offset).try_into().unwrap_or(usize::MAX);
-        self.write_gated(&data[..data.len().min(room)], offset).await
+        self.write_gated(&data[..data.len().min(room)], offset, false).await
     }
 
     /// Writes at the end, and returns where that was.
@@ -163,7 +137,7 @@ impl OpenFile {
             let gate = self.gate.read().await;
             if matches!(self.lease(), Lease::Exclusive | Lease::Append) {
                 let offset = self.size().await?;
-                return self.write_gated(data, offset).await.map(|()| offset);
+                return self.write_gated(data, offset, false).await.map(|()| offset);
             }
             drop(gate);
             self.session.until_valid().await?;
@@ -175,7 +149,7 @@ impl OpenFile {
         }
     }
 
-    async fn write_gated(self: &Arc<Self>, mut data: &[u8], offset: u64) -> Result<()> {
+    async fn write_gated(self: &Arc<Self>, mut data: &[u8], offset: u64, serial: bool) -> Result<()> {
         let end = offset
             .checked_add(data.len() as u64)
             .filter(|end| *end <= MAX_FILE_SIZE)
@@ -188,7 +162,7 @@ impl OpenFile {
             drop(due.take());
             let wait = match self.extend(&piece, part, behind) {
                 Some(wait) => wait,
-                None => self.start_buffer(&piece, part, behind).await,
+                None => self.start_buffer(&piece, part, behind, serial).await,
             };
             due = wait.is_some().then(|| Due(self, chunk));
             awaited.extend(wait);
@@ -231,30 +205,38 @@ impl OpenFile {
     fn extend(self: &Arc<Self>, piece: &Piece, data: &[u8], behind: bool) -> Option<Option<Done>> {
         let mut state = self.state.lock();
         let open = state.writes.filling.get_mut(&(piece.stripe, piece.span.chunk))?;
-        open.add(&piece.span.bytes, data).then(|| self.account(&mut state, piece, behind))
+        open.parts.add(&piece.span.bytes, data).then(|| self.account(&mut state, piece, behind))
     }
 
-    /// Puts a piece in a new buffer.
-    async fn start_buffer(self: &Arc<Self>, piece: &Piece, data: &[u8], behind: bool) -> Option<Done> {
+    /// Puts a piece in a new buffer, unless another write makes one for it first.
+    async fn start_buffer(
+        self: &Arc<Self>,
+        piece: &Piece,
+        data: &[u8],
+        behind: bool,
+        serial: bool,
+    ) -> Option<Done> {
         let (chunk, bytes) = ((piece.stripe, piece.span.chunk), piece.span.bytes.clone());
-        let gap = piece.file_offset.checked_sub(self.state.lock().writes.last_end);
+        let serial = serial || follows(self.state.lock().writes.last_end, piece.file_offset);
         let roomy = match piece.file_offset {
             0 => data.len().max(FIRST_BUFFER),
-            _ if gap.is_some_and(|gap| gap < CHUNK as u64) => CHUNK - bytes.start,
+            _ if serial => CHUNK - bytes.start,
             _ => data.len().next_multiple_of(CELL).min(CHUNK - bytes.start),
         };
+        let account = self.session.ost(self.layout().object(piece.stripe).0);
+        let turn = if serial && data.len() < CHUNK { Some(account.starting.lock().await) } else { None };
+        if let Some(wait) = turn.as_ref().and_then(|_| self.extend(piece, data, behind)) {
+            return wait;
+        }
         let reservation =
             if behind { self.reserve(piece.stripe, (roomy + 2 * CELL) as u64).await } else { None };
-        let mut buffer = self.session.sending_meanwhile(self.session.base.write_memory.alloc(roomy)).await;
-        buffer[..data.len()].copy_from_slice(data);
+        let buffer = self.session.sending_meanwhile(self.session.base.write_memory.alloc(roomy)).await;
+        let filling = Filling { parts: Parts::new(buffer, bytes, data), reservation, done: Done::new() };
 
         let mut state = self.state.lock();
         // A writer with gaps may never reach the end of a chunk, and shows that it is done by moving on.
-        [chunk.1.wrapping_sub(1), chunk.1]
-            .into_iter()
-            .for_each(|number| self.send(&mut state, (chunk.0, number)));
-        let filling =
-            Filling { parts: vec![bytes], buffer, used: data.len(), reservation, done: Done::new() };
+        // One that trails it has moved on into its buffers, and so has left a chunk further back.
+        (chunk.1.saturating_sub(2)..=chunk.1).for_each(|number| self.send(&mut state, (chunk.0, number)));
         state.writes.filling.insert(chunk, filling);
         let wait = self.account(&mut state, piece, behind);
         drop(state);
@@ -281,14 +263,15 @@ impl OpenFile {
     /// Sends the chunk's open buffer, if it has one.
     fn send(self: &Arc<Self>, state: &mut State, chunk: ChunkId) {
         let Some(open) = state.writes.filling.remove(&chunk) else { return };
-        let (bytes, Filling { parts, buffer, used, reservation, done }) = (open.extent(), open);
+        let (bytes, Filling { parts, reservation, done }) = (open.parts.extent.clone(), open);
         state.write_events += 1;
         let (key, earlier) = ((chunk, state.write_events), state.writes.overlapping(chunk, &bytes));
         state.writes.in_flight.insert(key, (bytes, done.clone()));
         let (file, stamp) = (self.clone(), state.stamp);
         self.session.base.env.spawn(async move {
             wait_for(earlier).await;
-            let outcome = file.store(chunk, &parts, buffer.freeze().slice(..used), stamp).await;
+            let (ranges, data) = parts.finish();
+            let outcome = file.store(chunk, &ranges, data, stamp).await;
             drop(reservation);
             let mut state = file.state.lock();
             state.writes.in_flight.remove(&key);
@@ -313,7 +296,12 @@ impl OpenFile {
         chunk: ChunkId,
         bytes: &Range<usize>,
     ) -> Vec<Done> {
-        if state.writes.filling.get(&chunk).is_some_and(|open| !intersect(&open.extent(), bytes).is_empty()) {
+        if state
+            .writes
+            .filling
+            .get(&chunk)
+            .is_some_and(|open| !intersect(&open.parts.extent, bytes).is_empty())
+        {
             self.send(state, chunk);
         }
         state.writes.overlapping(chunk, bytes)

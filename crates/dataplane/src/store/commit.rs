@@ -201,10 +201,9 @@ impl Store {
                             .extend(extents.iter().map(|extent| Freed { blocks: extent.blocks(), version }));
                         return verdict.map(drop);
                     }
-                    let end = extents
-                        .last()
-                        .map_or(0, |last| Span { chunk, bytes: last.live.clone() }.object_end());
-                    self.accept(object(), origin, end);
+                    let ends =
+                        extents.iter().map(|extent| Span { chunk, bytes: extent.live.clone() }.object_end());
+                    self.accept(object(), origin, ends.max().unwrap_or(0));
                 }
                 self.chunks.update(&chunks[0], |chunk| {
                     extents
