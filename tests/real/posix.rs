@@ -59,6 +59,7 @@ fn pjdfstest_passes() {
 }
 
 /// `SHEEN_FSX_OPERATIONS` makes it longer, in runs of 20,000 with a seed each.
+/// `fsx` never unmaps what it has read through a mapping, so one long run would slow to a crawl.
 #[test]
 fn fsx_passes_on_three_layouts() {
     let operations: u32 = std::env::var("SHEEN_FSX_OPERATIONS").map_or(5000, |count| count.parse().unwrap());
