@@ -59,15 +59,15 @@ def output(*command: str | Path) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=DEADLINE).stdout
 
 
-def targets(cluster: Path) -> list[dict[str, Any]]:
-    return list(json.loads(output(SHEEN, "status", "--json", cluster))["targets"])
+def targets(cluster: Path, sheen: str = SHEEN) -> list[dict[str, Any]]:
+    return list(json.loads(output(sheen, "status", "--json", cluster))["targets"])
 
 
-def empty(mount: Path) -> None:
+def empty(mount: Path, sheen: str = SHEEN) -> None:
     """Deletes everything, and waits until the space is back."""
     output("find", mount, "-mindepth", "1", "-delete")
     deadline = time.monotonic() + DEADLINE
-    while any(target["used_bytes"] for target in targets(mount) if target["kind"] == "ost"):
+    while any(target["used_bytes"] for target in targets(mount, sheen) if target["kind"] == "ost"):
         if time.monotonic() > deadline:
             raise SystemExit("the space of deleted files did not come back")
         time.sleep(0.05)

@@ -114,6 +114,7 @@ class Testbed:
             server.serving("Ctrl-C", "up", cluster, "--net=o2ib", "--rdma-only", "--no-mount", *sizes),
         ):
             for name in ("client.toml", "client.key"):
+                (local / name).touch(mode=0o600)
                 (local / name).write_text(server.run("cat", cluster / name))
             (mount := local / "mount").mkdir()
             with running("mounted", SHEEN, "mount", "--rdma-only", local / "client.toml", mount):

@@ -30,7 +30,16 @@ fn a_bad_layout_makes_no_file() {
         ("-S lots c/mnt/f", "\"lots\" is not a size"),
         ("-i 4 c/mnt/f", "there is no OST 4"),
         ("-c 2001 c/mnt/f", "--stripe-count"),
-        ("-p flash c/mnt/f", "-p/--pool is not supported"),
+        ("-p flash c/mnt/f", "there is no pool \"flash\""),
+        ("-o 1,4 c/mnt/f", "there is no OST 4"),
+        ("-o 3-1 c/mnt/f", "is not an OST"),
+        ("-o 1,2 -c 3 c/mnt/f", "does not fit the 2 OSTs"),
+        ("-C 2001 c/mnt/f", "--overstripe-count"),
+        ("-E 1M -L mdt c/mnt", "at most 64 KiB"),
+        ("-E 1M -c 1 -E -1 -c 4 c/mnt", "the only layout with -E"),
+        ("-E 64k -L mdt -c 2 c/mnt", "go after `-E -1`"),
+        ("-E 64k -L mdt -S 64k -E -1 -c 4 c/mnt", "go after it"),
+        ("-E 64k -E -1 -L mdt c/mnt", "goes before `-E -1`"),
         ("-c 1 c/mnt/old", "the file exists"),
         ("-c 1 c/mnt/no/f", "No such file"),
         ("-c 1 c/mnt/new/", "no such directory"),
@@ -95,7 +104,7 @@ fn a_configuration_reads_as_people_save_it_or_names_its_fault() {
         ("s/^size/sise/", "unknown field `sise`"),
         ("s/96M/96 furlongs/", "is not a size"),
         ("s/:0@tcp/:0/", "is not a NID"),
-        ("s/server.key/up.toml/", "64 hexadecimal digits"),
+        ("s/server.key/up.toml/", "is not a Sheen key"),
     ] {
         lab.refuses(&format!("sed '{edit}' c/oss0.toml > c/bad.toml; sheen serve c/bad.toml"), cause);
     }
@@ -109,18 +118,23 @@ fn a_configuration_reads_as_people_save_it_or_names_its_fault() {
 fn a_wrong_key_and_garbage_on_a_port_are_named() {
     let lab = formatted();
     let up = lab.up("--no-mount");
-    lab.run("mkdir other; cp c/client.toml other; printf '%064d' 7 > other/client.key");
+    lab.run("mkdir other; cp c/client.toml other; sheen key server new other/client.key");
     lab.refuses("sheen status other/client.toml", "wrong key");
 
     let address = lab.run(r"grep -o '127[0-9.:]*' c/client.toml");
-    for seed in 0..20 {
+    let babble = |seed: u64| {
         let mut socket = TcpStream::connect(address.trim()).unwrap();
         socket.set_read_timeout(Some(DEADLINE)).unwrap();
         socket.write_all(&[&[u8::try_from(seed % 6).unwrap()][..], &noise(seed, 500)].concat()).unwrap();
         let hung_up = socket.read_to_end(&mut Vec::new());
         assert!(hung_up.err().is_none_or(|error| error.kind() == std::io::ErrorKind::ConnectionReset));
-    }
-    wait_until("the server logs it", || up.log().contains("does not speak Sheen's protocol"));
+    };
+    (0..20).for_each(babble);
+    // A server leaves out a complaint that comes right after another.
+    wait_until("the server logs it", || {
+        babble(0);
+        up.log().contains("does not speak Sheen's protocol")
+    });
     lab.run("sheen status c/client.toml");
 
     let stranger = TcpListener::bind("127.0.0.1:0").unwrap();

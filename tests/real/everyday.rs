@@ -70,10 +70,10 @@ fn layouts_inherit_from_the_directory() {
     let _up = lab.up(SMALL);
     let script = r#"cd c/mnt
         show() { echo "$(sheen getstripe -d -c "$1")x$(sheen getstripe -d -S "$1")"; }
-        touch plain; show plain
+        head -c 65537 /dev/zero > plain; show plain
         mkdir early d; sheen setstripe -c 2 -S 128k d; mkdir d/sub; touch d/f d/sub/f; show d/f; show d/sub/f
         sheen setstripe -c -1 d/wide; show d/wide
-        sheen setstripe -d d; touch d/g d/sub/g; show d/g; show d/sub/g
+        sheen setstripe -d d; cp plain d/g; touch d/sub/g; show d/g; show d/sub/g
         sheen setstripe -c 3 -S 64 .; touch early/f; show early/f
         sheen getstripe -d d/sub; sheen getstripe -d -F ."#;
     let directory = "stripe_count:  2 stripe_size:   131072 pattern:       raid0 stripe_offset: -1";

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use rustix::process::{Pid, Signal, kill_process};
 use sheen_client::{Client, Config, OstIndex, Target};
 
+use super::failover::Load;
 use super::{Lab, PROGRAMS, Running, available, in_guest, wait_until};
 use crate::noise;
 
@@ -34,7 +35,6 @@ fn device_counter(name: &str) -> [u64; 2] {
 
 /// One process on both rails and TCP, with the OSTs on the raw drives.
 fn serve_raw_drives(lab: &Lab) -> Running {
-    let key = sheen_lnet::Key::new([5; 32]);
     // This kernel's tmpfs has no O_DIRECT.
     let loops = lab
         .run("mkdir c; modprobe loop; for t in mgt mdt; do truncate -s 32M $t; losetup -f --show $t; done");
@@ -45,14 +45,10 @@ fn serve_raw_drives(lab: &Lab) -> Running {
          ost = [{{ index = 0, path = '/dev/nvme0n1' }}, {{ index = 1, path = '/dev/nvme1n1' }}]\n",
         1
     );
-    let client = "mgs = '192.0.2.1@o2ib'\nkey_file = 'client.key'\nrdma_only = true\n".to_owned();
-    let keys = [key.to_hex(), key.for_role(sheen_lnet::Role::Client).to_hex()];
-    for (name, contents) in ["node.toml", "client.toml", "server.key", "client.key"]
-        .iter()
-        .zip([node, client].iter().chain(&keys))
-    {
-        std::fs::write(lab.path(&format!("c/{name}")), contents).unwrap();
-    }
+    let client = "mgs = '192.0.2.1@o2ib'\nkey_file = 'server.key'\nrdma_only = true\n".to_owned();
+    std::fs::write(lab.path("c/node.toml"), node).unwrap();
+    std::fs::write(lab.path("c/client.toml"), client).unwrap();
+    lab.run("sheen key server new c/server.key");
     lab.run("sheen format c/node.toml");
     let server = lab.start("sheen serve c/node.toml", "serving");
     lab.wait_for_targets(4);
@@ -137,6 +133,8 @@ fn data_goes_between_raw_drives_and_clients_by_rdma_with_no_copy() {
         .block_on(async { tokio::time::timeout(super::DEADLINE, count_direct_reads(&lab, &data)).await })
         .unwrap();
     drop(runtime);
+    // `tests/run` has put the package on the path, and this `client.toml` forbids TCP.
+    lab.run(&format!("/usr/bin/python3 -B {PROGRAMS}/forked_readers.py c/client.toml f source"));
 
     let second = lab.mount();
     for clusters in ["c/client.toml", "c/client.toml --relaxed", "m"] {
@@ -266,4 +264,18 @@ fn a_port_that_is_down_and_a_low_memlock_limit_are_named() {
     lab.refuses("sheen net selftest --listen 127.0.0.1@o2ib", "no RDMA port has the address");
     lab.run("ip link set rail1 down");
     lab.refuses("sheen up c --net o2ib", "port 1 of rxe1 is down");
+}
+
+#[test]
+fn no_call_fails_while_each_server_is_killed_and_stopped_in_turn_with_tcp_forbidden() {
+    let Some(lab) = lab() else { return };
+    lab.run("modprobe ext4; mkfs.ext4 -q /dev/nvme0n1; mkdir c; mount /dev/nvme0n1 c");
+    let up = lab.up("--net o2ib --rdma-only --osts 1 --replicas 3 --ost-size 96M --mdt-size 32M --processes");
+    let (second, mut load) = (lab.mount(), Load::start(&lab));
+    // Under emulation each takes half a minute. These start as the leaders and as the head and tail.
+    let returned = load.lose_each(&lab, &["mgs0", "mds0", "oss0", "oss2"]);
+    load.finish();
+    assert_eq!(lab.status("ost", "/network"), ["o2ib"; 3]);
+    drop((second, up, returned));
+    lab.run("umount -l c");
 }

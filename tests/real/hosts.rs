@@ -80,7 +80,16 @@ fn everything_works_where_io_uring_is_forbidden() {
 }
 
 /// A loop device, detached when this is dropped.
-struct Loop<'a>(&'a Lab, String);
+pub(super) struct Loop<'a>(&'a Lab, pub(super) String);
+
+impl<'a> Loop<'a> {
+    pub(super) fn attach(lab: &'a Lab, file: &str, sector: u32) -> Self {
+        Self(
+            lab,
+            lab.run(&format!("truncate -s 64M {file}; losetup -f --show -b {sector} {file}")).trim().into(),
+        )
+    }
+}
 
 impl Drop for Loop<'_> {
     fn drop(&mut self) {
@@ -94,13 +103,7 @@ fn one_process_serves_every_role_on_block_devices() {
     if !is_root() || !available("loop devices", lab.attempt("losetup -f").0 == Some(0)) {
         return;
     }
-    let attach = |name: &str, sector: u32| {
-        Loop(
-            &lab,
-            lab.run(&format!("truncate -s 64M {name}; losetup -f --show -b {sector} {name}")).trim().into(),
-        )
-    };
-    let devices = [attach("small", 512), attach("large", 4096)];
+    let devices = [Loop::attach(&lab, "small", 512), Loop::attach(&lab, "large", 4096)];
     // `up` is only borrowed for its keys and a free port.
     lab.up(&format!("{SMALL} --no-mount")).stop();
     let osts: String = devices
@@ -118,6 +121,7 @@ fn one_process_serves_every_role_on_block_devices() {
         "blkid -p {0} | grep -q swap; dd if=/dev/zero of={0} bs=4k count=1 conv=fsync",
         devices[1].1
     ));
+    lab.run("sheen format c/node.toml c/mgt0.img c/m.img");
     lab.refuses("sheen serve c/node.toml", "never been formatted");
     lab.run("sheen format c/node.toml");
 

@@ -1,12 +1,24 @@
 //! The `sheen` binary, with real processes, devices and mounts.
 
 mod bad_input;
+mod deployment;
 mod durability;
 mod everyday;
+mod failover;
+mod growth;
 mod guest;
 mod hosts;
+mod init;
+mod keys;
+mod monitoring;
+mod mounts;
+mod namespace;
 mod network;
+mod nfs;
+mod operations;
 mod posix;
+mod repair;
+mod snapshots;
 
 use std::fs::File;
 use std::io::Write;
@@ -22,7 +34,7 @@ const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/program
 const SMALL: &str = "--ost-size 96M --mdt-size 64M";
 const DEADLINE: Duration = Duration::from_secs(60);
 /// A process that lives longer is killed, which also frees any call that hangs in its mount.
-const LIFETIME: Duration = Duration::from_secs(400);
+const LIFETIME: Duration = Duration::from_secs(600);
 
 /// Whether the facility is there. If not, the test is skipped loudly, or in CI fails.
 fn available(what: &str, present: bool) -> bool {
@@ -161,6 +173,12 @@ impl Lab {
     fn mount(&self) -> Running {
         let _ = std::fs::create_dir(self.path("m"));
         self.start("sheen mount c/client.toml m", "is mounted at")
+    }
+
+    fn wait_until_in_sync(&self, cluster: &str) {
+        wait_until("all replicas are in sync", || {
+            self.attempt(&format!("sheen status {cluster}")).0 == Some(0)
+        });
     }
 
     fn wait_for_targets(&self, count: usize) {

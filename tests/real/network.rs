@@ -59,7 +59,7 @@ fn a_host_without_the_rdma_library_or_a_device_is_told_so_and_runs_on_tcp() {
     assert!(!lab.path("c").exists());
 
     let up = lab.start(&format!("{no_library} up c {SMALL} --no-mount"), "Ctrl-C stops it");
-    lab.run("sed -i 's/^mgs = ./&\"127.0.0.1@o2ib\", /' c/client.toml");
+    lab.run("sed -i 's/^mgs = ../&127.0.0.1@o2ib,/' c/client.toml");
     let (_, shown, log) = lab.attempt(&format!("{no_library} status c/client.toml"));
     assert!(shown.contains("fallback to TCP") && log.contains("install librdmacm1"), "{shown}{log}");
     lab.run(&format!("{no_library} bench io c/client.toml --size 4M"));

@@ -6,34 +6,58 @@ use super::{Lab, PROGRAMS, Running, SMALL, available, can_mount, is_root};
 
 /// A cluster that is mounted at `c/mnt` and `m`, if it can be and the host has `tools`.
 fn two_mounts(tools: &[&str]) -> Option<(Running, Running, Lab)> {
+    two_mounts_of(1, tools)
+}
+
+/// With several MDTs, every directory but the root is striped over them all.
+fn two_mounts_of(mdts: u16, tools: &[&str]) -> Option<(Running, Running, Lab)> {
     let lab = Lab::new();
     let has = |tool: &&str| {
         available(&format!("{tool}; use tests/run"), lab.attempt(&format!("command -v {tool}")).0 == Some(0))
     };
     (can_mount() && tools.iter().all(has)).then(|| {
-        let up = lab.up(SMALL);
+        let up = lab.up(&format!("{SMALL} --mdts {mdts}"));
+        lab.run("sheen mkdir -D -c -1 c/mnt");
         (lab.mount(), up, lab)
     })
 }
 
 #[test]
 fn faults_reported_against_other_file_systems_are_absent() {
-    let Some((_second, _up, lab)) = &two_mounts(&["python3"]) else { return };
-    assert_eq!(lab.run(&format!("python3 -B {PROGRAMS}/two_mounts.py c/mnt m")), "12 passed, 0 failed\n");
+    for mdts in [1, 4] {
+        let Some((_second, _up, lab)) = &two_mounts_of(mdts, &["python3"]) else { return };
+        assert_eq!(lab.run(&format!("python3 -B {PROGRAMS}/two_mounts.py c/mnt m")), "12 passed, 0 failed\n");
+        lab.run("XDG_STATE_HOME=. sheen lfsck m");
+    }
 }
 
 #[test]
 fn system_calls_behave_as_on_a_local_file_system() {
-    let Some((_second, _up, lab)) = &two_mounts(&["python3", "setfacl"]).filter(|_| is_root()) else {
-        return;
-    };
-    let report = lab.run(&format!("umask 022; python3 -B {PROGRAMS}/system_calls.py $PWD/c/mnt $PWD/m"));
-    assert_eq!(report, "17 passed, 0 failed\n");
+    for mdts in [1, 4] {
+        let Some((_second, _up, lab)) = &two_mounts_of(mdts, &["python3", "setfacl"]).filter(|_| is_root())
+        else {
+            return;
+        };
+        let report = lab.run(&format!("umask 022; python3 -B {PROGRAMS}/system_calls.py $PWD/c/mnt $PWD/m"));
+        assert_eq!(report, "17 passed, 0 failed\n");
+        lab.run("XDG_STATE_HOME=. sheen lfsck m");
+    }
 }
 
 #[test]
 fn pjdfstest_passes() {
-    let Some((_second, _up, lab)) = &two_mounts(&["pjdfstest"]).filter(|_| is_root()) else { return };
+    pjdfstest(1);
+}
+
+#[test]
+fn pjdfstest_passes_in_striped_directories() {
+    pjdfstest(4);
+}
+
+fn pjdfstest(mdts: u16) {
+    let Some((_second, _up, lab)) = &two_mounts_of(mdts, &["pjdfstest"]).filter(|_| is_root()) else {
+        return;
+    };
     // Its other users must be able to reach the mount by its whole path. It remounts, which no helper must be asked to do.
     lab.run(r#"mkdir bin; printf '#!/bin/sh\nexec /bin/mount -i "$@"' > bin/mount; chmod +x bin/mount"#);
     let skipped_in = |remount: bool, cases: &str| -> Vec<String> {
@@ -61,16 +85,17 @@ fn pjdfstest_passes() {
 /// `SHEEN_FSX_OPERATIONS` makes it longer, in runs of 20,000 with a seed each.
 /// `fsx` never unmaps what it has read through a mapping, so one long run would slow to a crawl.
 #[test]
-fn fsx_passes_on_three_layouts() {
+fn fsx_passes_on_four_layouts() {
     let operations: u32 = std::env::var("SHEEN_FSX_OPERATIONS").map_or(5000, |count| count.parse().unwrap());
     for run in 0..operations.div_ceil(20_000) {
         let Some((_second, _up, lab)) = &two_mounts(&["fsx"]) else { return };
-        let fsx = format!("fsx -f {PROGRAMS}/fsx.toml -N {} -P .", operations.min(20_000));
-        // With the last file open on another mount, its writer has no lease.
+        let fsx = format!("fsx -N {} -P .", operations.min(20_000));
+        // With the third file open on another mount, its writer has no lease. The fourth fits in its inode.
         lab.run(&format!(
             "sheen setstripe -c 1 m/0; sheen setstripe -c 4 -S 64k m/1; sheen setstripe -c 3 -S 192k m/2; exec 3< c/mnt/2
-            for n in 0 1 2; do {fsx} -S $((3 * {run} + n)) m/$n & jobs[n]=$!; done
-            for n in 0 1 2; do wait ${{jobs[n]}}; cmp m/$n c/mnt/$n; done"
+            sed 's/^flen.*/flen = 65536/' {PROGRAMS}/fsx.toml > 3.toml; for n in 0 1 2; do cp {PROGRAMS}/fsx.toml $n.toml; done
+            for n in 0 1 2 3; do {fsx} -f $n.toml -S $((4 * {run} + n)) m/$n & jobs[n]=$!; done
+            for n in 0 1 2 3; do wait ${{jobs[n]}}; cmp m/$n c/mnt/$n; done"
         ));
     }
 }

@@ -8,7 +8,7 @@ use sheen_client::{Error, OpenOptions};
 use sheen_proto::mds::LEASE_TIME;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{MDS, MDT, OSTS, SERVERS, simulate, writing};
+use super::{MDS, MDT, OSTS, simulate, writing};
 use crate::noise;
 
 #[test]
@@ -41,8 +41,8 @@ fn all_that_was_synced_survives_a_power_cut_of_everything() {
                 let _ =
                     timeout(Duration::from_millis(world.env.below(80)), join_all((0..3).map(write))).await;
                 host.process.kill();
-                (0..SERVERS.len()).for_each(|server| world.cut_power(server));
-                (0..SERVERS.len()).for_each(|server| world.start(server));
+                world.all().for_each(|server| world.cut_power(server));
+                world.all().for_each(|server| world.start(server));
             }
             let host = world.host().await;
             for (name, data) in synced.take() {
@@ -226,8 +226,8 @@ fn a_write_lost_behind_the_callers_back_is_reported() {
         file.write_at(b"lost", 0).await.unwrap();
         world.servers[2..]
             .iter()
-            .flat_map(|server| &server.disks)
-            .for_each(|(_, disk)| disk.fail_next_flush());
+            .flat_map(|server| server.drives())
+            .for_each(|drive| drive.borrow().disk.fail_next_flush());
         sleep(Duration::from_secs(2)).await;
         assert!(matches!(file.flush().await, Err(Error::Io(_))));
         assert!(matches!(file.close().await, Err(Error::Io(_))));

@@ -1,93 +1,65 @@
 //! The real client, MGS, MDS and OSS on one thread: in-memory network, fake disks, paused time.
 
+mod access;
+mod activity;
+mod chains;
+mod damage;
+mod distributed;
 mod faults;
+mod fuzz;
+mod growth;
 mod model;
 mod names;
+mod nfs;
+mod replicas;
 mod rules;
 mod sharing;
+mod small;
+mod snapshots;
+mod storms;
+mod tree;
+mod weather;
+mod world;
 
-use std::cell::RefCell;
-use std::rc::Rc;
-use std::sync::{Arc, Mutex};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use sheen_client::{Client, Config, Credentials, Health, MdtIndex, OpenOptions, OstIndex, Target};
-use sheen_cluster::{Identity, Node};
-use sheen_controlplane::{Mds, Mgs};
-use sheen_dataplane::Oss;
-use sheen_hw::disk::{Disk, FakeDisk, ThreadedDisk};
-use sheen_hw::{Arena, Env};
-use sheen_lnet::driver::{Connected, Driver, Listener, MemoryNetwork};
-use sheen_lnet::{Key, Networks, Nid, Role};
-use sheen_volume::{Label, MIN_SIZE, Superblock};
+use sheen_client::{
+    Fid, FileKind, Health, MdtIndex, Node, OpenOptions, OstIndex, ShardSpec, StripeSpec, Target,
+};
+use sheen_proto::lfsck::{Finding, Order, Pass};
+use sheen_volume::MIN_SIZE;
 use tokio::runtime::{Builder, RngSeed};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
+
+use self::world::{Host, Shape, World};
 
 const MDT: Target = Target::Mdt(MdtIndex(0));
 const OSTS: [Target; 3] = [Target::Ost(OstIndex(0)), Target::Ost(OstIndex(1)), Target::Ost(OstIndex(2))];
-/// The targets of each server.
-const SERVERS: [&[Target]; 4] = [&[Target::Mgt], &[MDT], &[OSTS[0], OSTS[1]], &[OSTS[2]]];
+/// In a world without replicas, the servers are the MGS, the MDS, the OSS of OSTs 0 and 1, and that of OST 2.
 const MDS: usize = 1;
 
-struct World {
-    env: Env,
-    network: MemoryNetwork,
-    servers: Vec<Server>,
-}
-
-struct Server {
-    disks: Vec<(Superblock, FakeDisk)>,
-    process: RefCell<Env>,
-}
-
-/// A client's machine.
-struct Host {
-    client: Client,
-    process: Env,
-    link: Arc<Uplink>,
-}
-
-/// A driver that can be told to reach only some servers.
-struct Uplink {
-    driver: Arc<dyn Driver>,
-    blocked: Mutex<Vec<Nid>>,
-}
-
-impl Driver for Uplink {
-    fn connect(&self, nid: Nid) -> BoxFuture<'_, Result<Connected, sheen_lnet::Error>> {
-        match self.blocked.lock().unwrap().contains(&nid) {
-            true => Box::pin(async { Err(sheen_lnet::Error::TimedOut) }),
-            false => self.driver.connect(nid),
-        }
-    }
-
-    fn listen(&self, nid: Nid) -> Result<Box<dyn Listener>, sheen_lnet::Error> {
-        self.driver.listen(nid)
-    }
-
-    fn counters(&self) -> Vec<(&'static str, u64)> {
-        self.driver.counters()
-    }
-}
-
-fn nid(server: usize) -> Nid {
-    Nid::tcp(([127, 0, 0, 1], 1000 + u16::try_from(server).unwrap()))
-}
-
-fn server_key() -> Key {
-    Key::new([1; 32])
-}
-
 /// `SHEEN_SEEDS=100..2000` runs other seeds.
-fn seeds() -> std::ops::Range<u64> {
-    let seeds = std::env::var("SHEEN_SEEDS").unwrap_or("0..40".into());
+fn seeds(usual: &str) -> std::ops::Range<u64> {
+    let seeds = std::env::var("SHEEN_SEEDS").unwrap_or(usual.into());
     let (first, end) = seeds.split_once("..").expect("SHEEN_SEEDS is FIRST..END");
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-fn writing() -> OpenOptions {
+fn mdt(index: u16) -> Target {
+    Target::Mdt(MdtIndex(index))
+}
+
+/// A new file starts in its inode.
+fn small() -> OpenOptions {
     OpenOptions::new().write(true).create(true)
+}
+
+/// A new file is in objects from the start.
+fn writing() -> OpenOptions {
+    let mut stripe = StripeSpec::default();
+    stripe.small_limit = Some(0);
+    small().stripe(stripe)
 }
 
 fn simulate<T>(seed: u64, test: impl AsyncFnOnce(&World) -> T) -> T {
@@ -95,110 +67,60 @@ fn simulate<T>(seed: u64, test: impl AsyncFnOnce(&World) -> T) -> T {
 }
 
 fn simulate_on_disks<T>(disk_size: u64, seed: u64, test: impl AsyncFnOnce(&World) -> T) -> T {
+    simulate_shape(Shape { disk_size, ..Shape::PLAIN }, seed, test)
+}
+
+fn simulate_shape<T>(shape: Shape, seed: u64, test: impl AsyncFnOnce(&World) -> T) -> T {
     let mut builder = Builder::new_current_thread();
     builder.enable_time().start_paused(true).rng_seed(RngSeed::from_bytes(&seed.to_le_bytes()));
+    // A panic in a server's task must fail the test, and not pass for a crash.
+    let _tasks = world::PanicWatch::begin();
     builder.build_local(Default::default()).unwrap().block_on(async {
-        let world = World::new(disk_size, seed);
+        let world = World::new(shape, seed);
         timeout(Duration::from_secs(3600), test(&world)).await.unwrap_or_else(|_| panic!("seed {seed} hung"))
     })
 }
 
-impl World {
-    fn new(disk_size: u64, seed: u64) -> Self {
-        let env = Env::simulated(seed);
-        let format = |target: &Target| {
-            let disk = FakeDisk::new(&env, disk_size);
-            let label = Label {
-                cluster: 1,
-                name: "sim".into(),
-                target: *target,
-                volume: env.random(),
-                salt: env.random(),
-            };
-            (sheen_volume::format(&disk.attach(), label).unwrap(), disk)
-        };
-        let server = |targets: &[Target]| Server {
-            disks: targets.iter().map(format).collect(),
-            process: RefCell::new(env.simulated_process()),
-        };
-        let world = Self { servers: SERVERS.map(server).into(), network: MemoryNetwork::default(), env };
-        (0..SERVERS.len()).for_each(|server| world.start(server));
-        world
-    }
-
-    fn below(&self, bound: usize) -> usize {
-        self.env.random::<u32>() as usize % bound
-    }
-
-    fn start(&self, server: usize) {
-        let process = self.env.simulated_process();
-        self.servers[server].process.replace(process.clone());
-        let identity = Identity { name: "sim".into(), id: 1 };
-        let node = Node::new(
-            process.clone(),
-            self.network.driver(&process),
-            identity,
-            server_key(),
-            (nid(0).into(), Networks::Any),
-        );
-        let attach = |(superblock, disk): &(Superblock, FakeDisk)| {
-            (superblock.clone(), Rc::new(ThreadedDisk::new(process.clone(), disk.attach())) as Rc<dyn Disk>)
-        };
-        let mut disks: Vec<_> = self.servers[server].disks.iter().map(attach).collect();
-        process.spawn_local(async move {
-            // The killed predecessor's listener goes when its task is next polled.
-            sleep(Duration::from_millis(1)).await;
-            let (never, (superblock, disk)) = (std::future::pending(), disks[0].clone());
-            let ended = match superblock.label.target {
-                Target::Mgt => {
-                    Mgs::bind(node, &nid(server).into()).unwrap().run(superblock, disk, never).await
-                }
-                Target::Mdt(_) => {
-                    Mds::bind(node, &nid(server).into(), (0, 0)).unwrap().run(superblock, disk, never).await
-                }
-                Target::Ost(_) => {
-                    Oss::bind(node, &nid(server).into(), Arena::new(4 << 20).unwrap())
-                        .unwrap()
-                        .run(std::mem::take(&mut disks), never)
-                        .await
-                }
-            };
-            panic!("server {server} ended: {ended:?}");
-        });
-    }
-
-    /// Kills a server's process, and leaves its disks' caches as they are.
-    fn kill(&self, server: usize) {
-        self.servers[server].process.borrow().kill();
-    }
-
-    fn cut_power(&self, server: usize) {
-        self.kill(server);
-        self.servers[server].disks.iter().for_each(|(_, disk)| disk.cut_power());
-    }
-
-    /// Connects a new client as root, once all the OSTs are in the map.
-    async fn host(&self) -> Host {
-        let process = self.env.simulated_process();
-        let link = Arc::new(Uplink { driver: self.network.driver(&process), blocked: Mutex::default() });
-        let config = Config::new(nid(0).into(), server_key().for_role(Role::Client));
-        let client = Client::connect_through(process.clone(), link.clone(), &config, Credentials::default())
-            .await
-            .unwrap();
-        while client.targets().await.targets.len() < 2 + OSTS.len() {
-            sleep(Duration::from_millis(10)).await;
-        }
-        Host { client, process, link }
-    }
-
-    /// Cuts `host` off from `servers`, and from no others.
-    fn isolate(&self, host: &Host, servers: &[usize]) {
-        *host.link.blocked.lock().unwrap() = servers.iter().copied().map(nid).collect();
-        self.network.sever(|| true);
-    }
-}
+/// Each path's kind, link count and data.
+type Picture = BTreeMap<String, (FileKind, u32, Vec<u8>)>;
 
 impl Host {
+    /// What is below `top`.
+    async fn picture(&self, top: &str) -> Picture {
+        let (mut all, mut directories) = (Picture::new(), vec![String::new()]);
+        while let Some(directory) = directories.pop() {
+            let fid = self.client.metadata(format!("{top}{directory}")).await.unwrap().fid;
+            for entry in self.client.read_dir(format!("{top}{directory}")).await.unwrap() {
+                let path = format!("{directory}/{}", String::from_utf8(entry.name.clone()).unwrap());
+                let (attr, mut data) =
+                    (self.client.namespace().lookup(fid, &entry.name).await.unwrap(), Vec::new());
+                if attr.kind == FileKind::File {
+                    data = self.read(&format!("{top}{path}")).await.unwrap();
+                } else if attr.kind == FileKind::Directory {
+                    assert_eq!(self.client.namespace().parent(attr.fid).await, Ok(fid));
+                    directories.push(path.clone());
+                }
+                all.insert(path, (attr.kind, attr.nlink, data));
+            }
+        }
+        all
+    }
+
+    /// Takes a snapshot, and returns its path.
+    async fn take(&self, name: &str) -> String {
+        self.client.cluster().take_snapshot(name.as_bytes()).await.unwrap();
+        format!("/.snapshots/{name}")
+    }
+
+    async fn delete(&self, name: &str) {
+        self.client.cluster().delete_snapshot(name.as_bytes()).await.unwrap();
+    }
+
+    async fn snapshots(&self) -> Vec<String> {
+        let entries = self.client.read_dir(".snapshots").await.unwrap();
+        entries.into_iter().map(|entry| String::from_utf8(entry.name).unwrap()).collect()
+    }
+
     async fn health(&self, target: Target) -> Health {
         self.client.health(target).await.unwrap()
     }
@@ -211,21 +133,115 @@ impl Host {
         file.close().await.map(|()| data)
     }
 
-    /// Deletes every file in the root, and checks that all space, objects, buffers and leases come back.
+    /// The health of every replica of `target` that answers.
+    async fn replicas(&self, target: Target) -> Vec<Option<Health>> {
+        let cluster = self.client.cluster();
+        let all =
+            cluster.replicas(target).map(async |replica| cluster.replica_health(target, replica).await.ok());
+        futures_util::future::join_all(all).await
+    }
+
+    /// Waits until `fault` has nothing to say of any replica.
+    async fn until_all(&self, fault: impl Fn(Target, Option<&Health>) -> Option<String>) {
+        let (deadline, mut pause) = (Instant::now() + Duration::from_secs(150), Duration::from_millis(50));
+        'again: loop {
+            for target in self.client.targets().await.targets {
+                if let Some(fault) =
+                    self.replicas(target).await.iter().find_map(|health| fault(target, health.as_ref()))
+                {
+                    assert!(Instant::now() < deadline, "{target}: {fault}");
+                    sleep(pause).await;
+                    pause = (pause * 2).min(Duration::from_secs(1));
+                    continue 'again;
+                }
+            }
+            return;
+        }
+    }
+
+    async fn until_in_sync(&self) {
+        self.until_all(|_, health| match health.map(|health| &health.condition) {
+            Some(sheen_client::Condition::InSync) => None,
+            other => Some(format!("not in sync: {other:?}")),
+        })
+        .await;
+    }
+
+    /// Makes a directory of `count` shards from MDT `first` on.
+    async fn place(&self, parent: Fid, name: &str, (first, count): (u16, u16)) -> Fid {
+        let node = Node::PlacedDirectory(ShardSpec::new(count, Some(MdtIndex(first))));
+        self.client.namespace().make(parent, name.as_bytes(), 0o755, node).await.unwrap().fid
+    }
+
+    async fn put_small(&self, path: &str, data: &[u8]) {
+        let file = self.client.open(path, &small()).await.unwrap();
+        file.write_at(data, 0).await.unwrap();
+        file.close().await.unwrap();
+    }
+
+    /// The sum of one counter over `targets`.
+    async fn count(&self, targets: impl IntoIterator<Item = Target>, name: &str) -> u64 {
+        let healths =
+            futures_util::future::join_all(targets.into_iter().map(|target| self.health(target))).await;
+        healths.iter().map(|health| health.counters[name]).sum()
+    }
+
+    /// One round of LFSCK.
+    async fn lfsck(&self, repair: bool) -> Vec<Finding> {
+        let (mdts, mut findings) = (self.client.cluster().map().mdts().collect::<Vec<_>>(), Vec::new());
+        for (pass, mdt) in Pass::ALL.into_iter().flat_map(|pass| mdts.iter().map(move |mdt| (pass, *mdt))) {
+            let mut next = Some(Vec::new());
+            while let Some(from) = next {
+                let step = self.client.namespace().check(mdt, Order { pass, from, repair }).await.unwrap();
+                findings.extend(step.findings);
+                next = step.next;
+            }
+        }
+        findings
+    }
+
+    async fn empty(&self, directory: &str) {
+        for entry in self.client.read_dir(directory).await.unwrap() {
+            let path = format!("{directory}/{}", String::from_utf8(entry.name).unwrap());
+            if entry.kind == FileKind::Directory {
+                Box::pin(self.empty(&path)).await;
+                self.client.remove_dir(path).await.unwrap();
+            } else {
+                self.client.remove_file(path).await.unwrap();
+            }
+        }
+    }
+
+    /// Checks the file system, deletes everything, and checks that all space, objects, buffers, leases and locks come back.
     async fn assert_nothing_leaks(&self) {
-        for entry in self.client.read_dir("/").await.unwrap() {
-            self.client.remove_file(String::from_utf8(entry.name).unwrap()).await.unwrap();
+        assert_eq!(self.lfsck(false).await, []);
+        self.empty("/").await;
+        for name in self.snapshots().await {
+            // The name of one that has been deleted may take a moment to go.
+            let _ = self.client.cluster().delete_snapshot(name.as_bytes()).await;
         }
-        sleep(Duration::from_secs(90)).await;
-        for ost in OSTS {
-            let Health { used_bytes, inodes, counters, .. } = self.health(ost).await;
-            assert_eq!(
-                [used_bytes, inodes, counters["held_bytes"], counters["buffer_bytes"]],
-                [0; 4],
-                "{ost}"
-            );
-        }
-        let Health { inodes, counters, .. } = self.health(MDT).await;
-        assert_eq!([inodes, counters["open_files"], counters["locks"]], [1, 0, 0]);
+        self.until_all(|target, health| {
+            let Some(Health { used_bytes, inodes, counters, .. }) = health else {
+                return Some("it is down".into());
+            };
+            let count = |name: &str| counters.get(name).copied().unwrap_or(0);
+            let left = match target {
+                Target::Mgt => [0; 4],
+                Target::Mdt(_) => [
+                    inodes.abs_diff((target == MDT).into()),
+                    count("open_files") + count("locks"),
+                    count("intents") + count("decisions"),
+                    count("spares") + count("snapshot_bytes"),
+                ],
+                Target::Ost(_) => [
+                    *used_bytes,
+                    *inodes + count("shadows"),
+                    counters["held_bytes"],
+                    counters["buffer_bytes"],
+                ],
+            };
+            (left != [0; 4]).then(|| format!("{left:?} have leaked"))
+        })
+        .await;
     }
 }

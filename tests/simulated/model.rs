@@ -7,13 +7,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use sheen_client::{Error, File, OpenOptions, Seek, StripeCount, StripeSpec};
+use sheen_client::{Error, File, OpenOptions, OstIndex, Seek, StripeCount, StripeSpec};
 use tokio::time::{Instant, sleep};
 
-use super::{Host, MDT, SERVERS, World, seeds, simulate};
+use super::{Host, MDT, World, seeds, simulate};
 use crate::noise;
-
-const MAX_SIZE: usize = 2_500_000;
 
 type Contents = Rc<RefCell<Vec<u8>>>;
 
@@ -24,21 +22,56 @@ struct Handle {
     position: usize,
 }
 
-struct Run<'a> {
+pub(super) struct Run<'a> {
     world: &'a World,
-    hosts: Vec<Host>,
+    hosts: &'a [Host],
+    max_size: usize,
+    /// What the path of each of its files starts with.
+    prefix: &'a str,
     names: BTreeMap<String, Contents>,
     handles: Vec<Handle>,
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    pub(super) fn new(world: &'a World, hosts: &'a [Host], prefix: &'a str, max_size: usize) -> Self {
+        Self { world, hosts, max_size, prefix, names: BTreeMap::new(), handles: Vec::new() }
+    }
+
+    pub(super) async fn step(&mut self, what: &str) {
+        if self.handles.is_empty() || self.world.below(6) == 0 {
+            self.by_name(what).await
+        } else {
+            self.by_handle(what).await
+        }
+    }
+
+    /// Syncs every file, and returns what each name has.
+    pub(super) async fn settle(&self) -> BTreeMap<String, Vec<u8>> {
+        try_join_all(self.handles.iter().map(|handle| handle.file.sync())).await.unwrap();
+        // A handle that was dropped writes back in its own time, unless it is recalled.
+        for (name, host) in self.names.keys().flat_map(|name| self.hosts.iter().map(move |host| (name, host)))
+        {
+            host.client.open(name, &OpenOptions::new()).await.unwrap().close().await.unwrap();
+        }
+        self.names.iter().map(|(name, contents)| (name.clone(), contents.borrow().clone())).collect()
+    }
+
+    /// Closes every file, and has every host read it.
+    pub(super) async fn finish(&mut self) {
+        self.handles.clear();
+        for ((name, contents), host) in
+            self.names.iter().flat_map(|file| self.hosts.iter().map(move |host| (file, host)))
+        {
+            assert!(host.read(name).await.unwrap() == *contents.borrow(), "{name} at the end");
+        }
+    }
     fn length(&self) -> usize {
-        1 + self.world.below([10, 5000, 200_000, 1_200_000][self.world.below(4)])
+        1 + self.world.below([10, 5000, self.max_size / 12, self.max_size / 2][self.world.below(4)])
     }
 
     async fn by_name(&mut self, what: &str) {
         let (world, client) = (self.world, &self.hosts[self.world.below(self.hosts.len())].client);
-        let [name, other] = [(); 2].map(|()| format!("f{}", world.below(3)));
+        let [name, other] = [(); 2].map(|()| format!("{}{}", self.prefix, world.below(3)));
         let known = self.names.get(&name).cloned().ok_or(Error::NotFound);
         match world.below(10) {
             0 => assert_eq!(
@@ -60,6 +93,8 @@ impl Run<'_> {
                     (world.below(3) > 0, world.below(8) == 0, StripeSpec::default());
                 stripe.size = Some([1, 3, 16][world.below(3)] << 16);
                 stripe.count = Some(StripeCount::Exactly([1, 2, 3][world.below(3)]));
+                stripe.first_ost = [None, Some(OstIndex(2))][world.below(2)];
+                stripe.small_limit = Some([0, 8192, 65_536, 65_536][world.below(4)]);
                 let options =
                     OpenOptions::new().write(writable).create(true).truncate(truncate).stripe(stripe);
                 let (file, contents) = (
@@ -74,11 +109,13 @@ impl Run<'_> {
 
     async fn by_handle(&mut self, what: &str) {
         let (world, len, chosen) = (self.world, self.length(), self.world.below(self.handles.len()));
-        let crowded = self.handles.len() > 3;
+        // A small file stays in its inode only while its writer is alone.
+        let crowded = self.handles.len() > if self.max_size < 65_536 { 1 } else { 3 };
         let Handle { file, contents, writable, position } = &mut self.handles[chosen];
         let size = contents.borrow().len();
         let offset =
-            if world.below(2) == 0 { *position } else { world.below(size + 100_000) }.min(MAX_SIZE - len);
+            if world.below(2) == 0 { *position } else { world.below(size + 100_000.min(self.max_size / 3)) }
+                .min(self.max_size - len);
         *position = offset + len;
         match world.below(24) {
             0..7 if *writable => {
@@ -87,7 +124,7 @@ impl Run<'_> {
                 contents.borrow_mut().resize(size.max(offset + len), 0);
                 contents.borrow_mut()[offset..][..len].copy_from_slice(&data);
             }
-            7..9 if *writable && size + len <= MAX_SIZE => {
+            7..9 if *writable && size + len <= self.max_size => {
                 let data = noise(world.env.random(), len);
                 assert_eq!(file.append(&data).await, Ok(size as u64), "{what}");
                 contents.borrow_mut().extend(data);
@@ -155,7 +192,7 @@ impl Run<'_> {
 pub(super) async fn misbehave(world: &World, done: &Cell<bool>) {
     while !done.get() {
         sleep(Duration::from_millis(world.env.below(600))).await;
-        let server = world.below(SERVERS.len());
+        let server = world.below(world.servers.len());
         match world.below(3) {
             0 => {
                 world.network.sever(|| world.below(2) == 0);
@@ -173,33 +210,22 @@ pub(super) async fn misbehave(world: &World, done: &Cell<bool>) {
 fn run(seed: u64) -> (blake3::Hash, u64) {
     simulate(seed, async |world| {
         let hosts = vec![world.host().await, world.host().await, world.host().await];
-        let mut run = Run { world, hosts, names: BTreeMap::new(), handles: Vec::new() };
+        let mut run = Run::new(world, &hosts, "f", if seed % 3 == 2 { 40_000 } else { 2_500_000 });
         let (mut trace, began, done) =
             (blake3::Hasher::new(), Instant::now(), Cell::new(seed.is_multiple_of(4)));
         let work = async {
             for step in 0..300 {
-                let what = format!("seed {seed}, step {step}");
-                if run.handles.is_empty() || world.below(6) == 0 {
-                    run.by_name(&what).await
-                } else {
-                    run.by_handle(&what).await
-                }
+                run.step(&format!("seed {seed}, step {step}")).await;
                 trace.update(&began.elapsed().as_nanos().to_le_bytes());
                 sleep(Duration::from_millis([0, 0, 1, 30][world.below(4)])).await;
             }
             done.set(true);
         };
         tokio::join!(biased; work, misbehave(world, &done));
-        run.handles.clear();
-        for (name, contents) in &run.names {
-            assert!(
-                run.hosts[0].read(name).await.unwrap() == *contents.borrow(),
-                "seed {seed}: {name} at the end"
-            );
-        }
+        run.finish().await;
         run.hosts[0].assert_nothing_leaks().await;
-        for (_, disk) in world.servers.iter().flat_map(|server| &server.disks) {
-            disk.visit(0..u64::MAX, |offset, block| {
+        for drive in world.servers.iter().flat_map(|server| server.drives()) {
+            drive.borrow().disk.visit(0..u64::MAX, |offset, block| {
                 trace.update(&offset.to_le_bytes()).update(block);
             });
         }
@@ -209,7 +235,7 @@ fn run(seed: u64) -> (blake3::Hash, u64) {
 
 #[test]
 fn every_call_agrees_with_the_model() {
-    let recalls: u64 = seeds().map(|seed| run(seed).1).sum();
+    let recalls: u64 = seeds("0..48").map(|seed| run(seed).1).sum();
     assert!(recalls > 0, "no lease was ever recalled");
 }
 

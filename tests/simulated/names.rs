@@ -11,7 +11,7 @@ use sheen_client::{
 use tokio::time::sleep;
 
 use super::model::misbehave;
-use super::{MDT, World, seeds, simulate, writing};
+use super::{MDT, Shape, World, seeds, simulate, simulate_shape, writing};
 
 type Name = (Fid, Vec<u8>);
 
@@ -103,7 +103,13 @@ impl Model {
             assert_eq!(user.xattr(*fid, b"user.note").await.ok(), self.inodes[fid].note, "{what}");
         }
         if world.below(10) == 0 {
-            let mut entries = user.read_dir(at.0, 0).await.expect(what).entries;
+            let mut entries = Vec::<sheen_client::DirEntry>::new();
+            let mut listing = user.read_dir(at.0).await.expect(what);
+            while let more @ [_, ..] =
+                &listing.after(entries.last().map_or(0, |last| last.cursor)).await.expect(what)[..]
+            {
+                entries.extend_from_slice(more);
+            }
             entries.retain(|entry| entry.kind == FileKind::File);
             assert_eq!(entries.len(), self.names.keys().filter(|name| name.0 == at.0).count(), "{what}");
             for entry in entries {
@@ -117,35 +123,42 @@ impl Model {
 #[test]
 fn cached_names_and_attributes_agree_with_the_model() {
     let run = |seed: u64| {
-        simulate(seed, async |world| {
-            let hosts = [world.host().await, world.host().await, world.host().await];
-            let make = async |name| hosts[0].client.create_dir(name).await.unwrap().fid;
-            let (folders, mut model) = ([Fid::ROOT, make("a").await, make("a/b").await], Model::default());
-            let name = || (folders[world.below(3)], format!("f{}", world.below(2)).into_bytes());
-            let done = Cell::new(!seed.is_multiple_of(4));
-            let work = async {
-                for step in 0..500 {
-                    let (user, what) =
-                        (hosts[world.below(3)].client.namespace(), format!("seed {seed}, step {step}"));
-                    match world.below(6) {
-                        0 => model.change(world, &user, [name(), name()], &what).await,
-                        _ => model.check(world, &user, name(), &what).await,
+        simulate_shape(
+            if seed.is_multiple_of(3) { Shape::FOUR_MDTS } else { Shape::PLAIN },
+            seed,
+            async |world| {
+                let hosts = [world.host().await, world.host().await, world.host().await];
+                let a = hosts[0].place(Fid::ROOT, "a", (world.shape.mdts - 1, 1)).await;
+                let (folders, mut model) =
+                    ([Fid::ROOT, a, hosts[0].place(a, "b", (0, 4)).await], Model::default());
+                let name = || (folders[world.below(3)], format!("f{}", world.below(2)).into_bytes());
+                let done = Cell::new(!seed.is_multiple_of(4));
+                let work = async {
+                    for step in 0..500 {
+                        let (user, what) =
+                            (hosts[world.below(3)].client.namespace(), format!("seed {seed}, step {step}"));
+                        match world.below(6) {
+                            0 => model.change(world, &user, [name(), name()], &what).await,
+                            _ => model.check(world, &user, name(), &what).await,
+                        }
+                        sleep(Duration::from_millis([0, 0, 1, 200][world.below(4)])).await;
                     }
-                    sleep(Duration::from_millis([0, 0, 1, 200][world.below(4)])).await;
-                }
-                done.set(true);
-            };
-            tokio::join!(biased; work, misbehave(world, &done));
-            hosts[0].client.health(MDT).await.map_or(0, |health| health.counters["forgets"])
-        })
+                    done.set(true);
+                };
+                tokio::join!(biased; work, misbehave(world, &done));
+                // An MDS that has only just started has no such counter.
+                let health = hosts[0].client.health(MDT).await.ok();
+                health.and_then(|health| health.counters.get("forgets").copied()).unwrap_or(0)
+            },
+        )
     };
-    assert!(seeds().map(run).sum::<u64>() > 0, "nothing was ever cached");
+    assert!(seeds("0..40").map(run).sum::<u64>() > 0, "nothing was ever cached");
 }
 
 /// One client counts upwards in a file's mtime and in a name, while all clients look, itself included.
 #[test]
 fn nobody_sees_an_older_state_than_anybody_has_seen() {
-    for seed in seeds() {
+    for seed in seeds("0..40") {
         simulate(seed, async |world| {
             let hosts = [world.host().await, world.host().await, world.host().await];
             let (writer, newest, done) =
@@ -210,6 +223,6 @@ fn what_is_cached_costs_the_mds_nothing() {
             own.write_at(b"x", number).await.unwrap();
             assert_eq!(own.metadata().await.unwrap().size, number + 1);
         }
-        assert_eq!(host.health(MDT).await.counters["requests"] - before, 1, "only the count itself");
+        assert_eq!(host.health(MDT).await.counters["requests"], before);
     });
 }

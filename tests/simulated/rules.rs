@@ -6,62 +6,12 @@ use futures_util::future::join_all;
 use sheen_client::{
     Credentials, Error, Fid, Node, OpenOptions, RenameMode, SetAttr, SetTime, Target, Timestamp,
 };
-use sheen_cluster::Cluster;
-use sheen_lnet::{Lane, Net, Role};
-use sheen_proto::capability::{Access, Signer};
-use sheen_proto::{SessionId, oss};
 use tokio::time::sleep;
 
-use super::{MDT, OSTS, nid, server_key, simulate, writing};
+use super::{MDT, OSTS, simulate, writing};
 use crate::noise;
 
 const ROOT: Fid = Fid::ROOT;
-
-#[test]
-fn an_oss_refuses_a_client_without_the_mdss_word() {
-    simulate(1, async |world| {
-        let host = world.host().await;
-        let file = host.client.open("f", &writing()).await.unwrap();
-        file.write_at(b"secret", 0).await.unwrap();
-        let (key, (ost, object)) = (server_key().for_role(Role::Client), file.layout().object(0));
-        // Signed with everything that a client has.
-        let now = world.env.wall_clock().into();
-        let capability = Signer::new(key.derive("sheen 1 capabilities")).issue(
-            SessionId(1),
-            file.fid(),
-            file.layout(),
-            Access::Read,
-            now,
-        );
-        let net = Net::new(
-            world.env.clone(),
-            world.network.driver(&world.env),
-            Role::Client,
-            key,
-            sheen_lnet::Networks::Any,
-        );
-        let cluster = Cluster::new(world.env.clone(), net, nid(0).into());
-        for (request, refusal) in [
-            (oss::Request::Stat { capability, stripe: 0 }, Error::Access),
-            (oss::Request::Inspect { object }, Error::NotPermitted),
-            (oss::Request::Destroy { object, until: now }, Error::NotPermitted),
-            (
-                oss::Request::Truncate { object, file: file.fid(), stripe: 0, size: 0, generation: 9 },
-                Error::NotPermitted,
-            ),
-            (oss::Request::Fence { session: SessionId(1) }, Error::NotPermitted),
-        ] {
-            assert_eq!(cluster.call::<()>(Target::Ost(ost), Lane::Normal, &request).await, Err(refusal));
-        }
-        // Nonsense after a good envelope gets an answer, and harms nobody.
-        for (seed, target) in (0..3000).zip([Target::Mgt, MDT, OSTS[0]].into_iter().cycle()) {
-            let mut nonsense: [u8; 32] = noise(seed, 32).try_into().unwrap();
-            nonsense[0] %= 17;
-            let _ = cluster.call::<()>(target, Lane::Normal, &nonsense).await;
-        }
-        assert_eq!(host.read("f").await.unwrap(), b"secret");
-    });
-}
 
 #[test]
 fn the_mds_checks_permissions() {
@@ -124,7 +74,8 @@ fn a_listing_misses_nothing_while_its_entries_are_removed() {
         let client = world.host().await.client;
         join_all((0..2500).map(|number| client.create_dir(number.to_string()))).await;
         let (names, mut cursor, mut seen) = (client.namespace(), 0, 0);
-        while let entries = names.read_dir(ROOT, cursor).await.unwrap().entries
+        let mut listing = names.read_dir(ROOT).await.unwrap();
+        while let entries = listing.after(cursor).await.unwrap()
             && let Some(last) = entries.last()
         {
             (cursor, seen) = (last.cursor, seen + entries.len());

@@ -167,7 +167,7 @@ fn mapped_pages_never_extend_a_file() {
 
 #[test]
 fn a_lock_guards_a_counter_through_crashes_of_every_server() {
-    for seed in seeds() {
+    for seed in seeds("0..40") {
         simulate(seed, async |world| {
             let hosts = [world.host().await, world.host().await, world.host().await];
             relax(&hosts[0], "/", seed % 2 == 0).await;

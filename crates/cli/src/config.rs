@@ -1,16 +1,21 @@
 //! `NODE.toml`: what one server process runs.
 
-use std::collections::BTreeSet;
+mod check;
+
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+pub(crate) use check::{check_name, require};
 use serde::{Deserialize, Serialize};
-use sheen_cluster::Identity;
-use sheen_lnet::{Network, Networks, Nid, Nids};
-use sheen_proto::map::MAX_OSTS;
-use sheen_proto::{MdtIndex, OstIndex, Target};
+use sheen_cluster::{Identity, MgsList, Node, Source};
+use sheen_hw::Env;
+use sheen_lnet::{Networks, Nid, Nids, driver};
+use sheen_nfs::{Export, Role};
+use sheen_proto::map::DeviceId;
+use sheen_proto::{MdtIndex, OstIndex, ReplicaIndex, Target};
 
-use crate::output::text;
 use crate::size::Size;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,13 +24,19 @@ pub(crate) struct NodeConfig {
     pub(crate) name: String,
     /// The file system's identity: 32 hexadecimal digits.
     pub(crate) id: String,
-    pub(crate) mgs: Nids,
+    pub(crate) mgs: MgsList,
     pub(crate) key_file: PathBuf,
     /// The MGS takes these ports, and each further listener the next. With port 0, each takes any.
-    pub(crate) listen: Nids,
+    pub(crate) listen: Option<Nids>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) rdma_only: bool,
     pub(crate) pid_file: Option<PathBuf>,
+    /// Where Prometheus scrapes it.
+    pub(crate) metrics: Option<SocketAddr>,
+    /// Where its NFS metadata gateway listens.
+    pub(crate) nfs: Option<SocketAddr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) export: Vec<Export>,
     pub(crate) mgt: Option<DeviceConfig>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) mdt: Vec<DeviceConfig>,
@@ -38,15 +49,58 @@ pub(crate) struct NodeConfig {
 pub(crate) struct DeviceConfig {
     #[serde(default)]
     pub(crate) index: u16,
+    /// Which of the target's replicas this is, from 0.
+    pub(crate) replica: Option<u8>,
+    /// How many it is formed with: by default, as many as `mgs` names for the MGT, and one for any other target.
+    pub(crate) replicas: Option<u8>,
+    /// Whether it comes to a target that exists, by `sheen replica`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) joins: bool,
     pub(crate) path: PathBuf,
     /// The size of the file that `format` makes, if there is nothing at `path`.
     pub(crate) size: Option<Size>,
+    /// Where the NFS data server beside an OST listens.
+    pub(crate) nfs: Option<SocketAddr>,
+}
+
+/// What a device of the configuration is to hold.
+#[derive(Clone)]
+pub(crate) struct Slot {
+    /// With no volume.
+    pub(crate) id: DeviceId,
+    pub(crate) path: PathBuf,
+    pub(crate) size: Option<Size>,
+}
+
+impl Slot {
+    /// Checks that its target can be formed with it.
+    pub(crate) fn check_founder(&self) -> Result<()> {
+        let DeviceId { target, replica, replicas, .. } = self.id;
+        let ([few, more, most], hint) = (
+            target.replica_counts(),
+            if target == Target::Mgt {
+                "; `mgs` names each, with one server's NIDs in one string"
+            } else {
+                ""
+            },
+        );
+        ensure!(
+            [few, more, most].contains(&replicas),
+            "the `replicas` of {target} must be {few}, {more} or {most}{hint}"
+        );
+        ensure!(
+            replica.0 < replicas,
+            "the `replica` of {target} counts from 0, and must be below its `replicas`, {replicas}, unless it `joins`"
+        );
+        Ok(())
+    }
 }
 
 impl NodeConfig {
     /// Reads and checks a file, and resolves its paths against its folder.
     pub(crate) fn load(path: &Path) -> Result<Self> {
-        let mut config: Self = sheen_cluster::read_config(path)?;
+        let source = Source::read(path)?;
+        let mut config: Self = source.parse()?;
         let devices = config
             .mgt
             .iter_mut()
@@ -56,40 +110,13 @@ impl NodeConfig {
         for relative in devices.chain([&mut config.key_file]).chain(&mut config.pid_file) {
             *relative = path.with_file_name("").join(&relative);
         }
-        config.check().with_context(|| text(path))?;
+        config.check(&source)?;
         Ok(config)
     }
 
-    fn check(&self) -> Result<()> {
-        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
-        ensure!(
-            (1..=32).contains(&self.name.len()) && self.name.bytes().all(plain),
-            "`name` must be 1 to 32 letters, digits, - or _"
-        );
-        self.identity()?;
-        for nid in self.listen.iter() {
-            ensure!(
-                !nid.address.ip().is_unspecified(),
-                "`listen` must be an address that clients can reach, not {nid}"
-            );
-            ensure!(self.mgt.is_none() || nid.address.port() != 0, "an MGS needs a fixed port in `listen`");
-        }
-        ensure!(
-            !self.rdma_only || self.mgs.iter().any(|nid| nid.network == Network::O2ib),
-            "`rdma_only` forbids TCP, and `mgs` has no o2ib NID"
-        );
-        ensure!(self.devices().next().is_some(), "it names no [mgt], [[mdt]] or [[ost]]");
-        let (mut targets, mut paths) = (BTreeSet::new(), BTreeSet::new());
-        for (target, device) in self.devices() {
-            let limit = match target {
-                Target::Mgt | Target::Mdt(_) => 1,
-                Target::Ost(_) => MAX_OSTS,
-            };
-            ensure!(device.index < limit, "the `index` of {target} must be below {limit}");
-            ensure!(targets.insert(target), "{target} appears twice; give each its own `index`");
-            ensure!(paths.insert(&device.path), "{} is used by two targets", text(&device.path));
-        }
-        Ok(())
+    pub(crate) fn nfs_servers(&self) -> impl Iterator<Item = (Role, SocketAddr)> {
+        let data = self.ost.iter().filter_map(|ost| Some((Role::Data, ost.nfs?)));
+        self.nfs.map(|address| (Role::Metadata, address)).into_iter().chain(data)
     }
 
     /// Where the process's listener `number` is to be.
@@ -98,12 +125,12 @@ impl NodeConfig {
             0 => Some(*nid),
             port => port.checked_add(number).map(|port| nid.with_port(port)),
         };
-        let nids: Option<Vec<_>> = self.listen.iter().map(shifted).collect();
+        let nids: Option<Vec<_>> = self.listen.iter().flat_map(|nids| nids.iter()).map(shifted).collect();
         Ok(nids.context("a port in `listen` is too high")?.try_into()?)
     }
 
     /// Where the MGS is, and which networks may be used.
-    pub(crate) fn uplink(&self) -> (Nids, Networks) {
+    fn uplink(&self) -> (MgsList, Networks) {
         (self.mgs.clone(), Networks::from_rdma_only(self.rdma_only))
     }
 
@@ -112,9 +139,43 @@ impl NodeConfig {
         Ok(Identity { name: self.name.clone(), id: id.context("`id` must be 32 hexadecimal digits")? })
     }
 
-    pub(crate) fn devices(&self) -> impl Iterator<Item = (Target, &DeviceConfig)> {
+    pub(crate) fn devices(&self) -> impl Iterator<Item = Slot> {
         let mdts = self.mdt.iter().map(|device| (Target::Mdt(MdtIndex(device.index)), device));
         let osts = self.ost.iter().map(|device| (Target::Ost(OstIndex(device.index)), device));
-        self.mgt.iter().map(|device| (Target::Mgt, device)).chain(mdts).chain(osts)
+        self.mgt.iter().map(|device| (Target::Mgt, device)).chain(mdts).chain(osts).map(|(target, device)| {
+            let usual = if target == Target::Mgt {
+                self.mgs.members().len().try_into().expect("at most 16")
+            } else {
+                1
+            };
+            let replica = ReplicaIndex(device.replica.unwrap_or(0));
+            let replicas = if device.joins { DeviceId::LATECOMER } else { device.replicas.unwrap_or(usual) };
+            Slot {
+                id: DeviceId { target, replica, replicas, volume: 0 },
+                path: device.path.clone(),
+                size: device.size,
+            }
+        })
     }
+
+    pub(crate) fn key(&self) -> Result<sheen_lnet::Keyring> {
+        Ok(sheen_lnet::Keyring::read(&self.key_file)?.require_server()?)
+    }
+
+    /// The surroundings of a server, or of a command that acts as one, on the current runtime.
+    pub(crate) fn node(&self, env: &Env) -> Result<Node> {
+        let mut node =
+            Node::new(env.clone(), driver::host(env), self.identity()?, self.key()?, self.uplink());
+        node.cluster.introduce(b"(servers)");
+        node.data_servers = Arc::new(
+            self.ost.iter().filter_map(|ost| Some((Target::Ost(OstIndex(ost.index)), ost.nfs?))).collect(),
+        );
+        Ok(node)
+    }
+}
+
+/// The text of a `client.toml`.
+pub(crate) fn client_text(mgs: &MgsList, key_file: &str, rdma_only: bool) -> Result<String> {
+    let (mgs, rdma_only) = (toml::Value::try_from(mgs)?, if rdma_only { "rdma_only = true\n" } else { "" });
+    Ok(format!("mgs = {mgs}\nkey_file = \"{key_file}\"\n{rdma_only}"))
 }

@@ -1,16 +1,23 @@
-//! Opening and formatting the devices that a configuration names. Nothing that holds data is ever
-//! formatted, and serving formats nothing: a missing disk must not come back as an empty one.
+//! Opening the devices that a configuration names, and making new ones. Serving formats nothing: a
+//! missing disk must not come back as an empty one.
 
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::SeekFrom;
+use rustix::io::Errno;
 use sheen_cluster::Identity;
 use sheen_hw::disk::{Device, FileDevice};
-use sheen_proto::Target;
-use sheen_volume::{Label, MIN_SIZE, Refusal, Superblock};
+use sheen_proto::Fid;
+use sheen_proto::map::DeviceId;
+use sheen_volume::{Label, MIN_SIZE, Superblock};
 
-use crate::config::{DeviceConfig, NodeConfig};
-use crate::output::{say, text};
+use crate::config::Slot;
+use crate::output::text;
 use crate::size::Size;
 
 /// A device, held exclusively, that holds the target it should.
@@ -19,67 +26,76 @@ pub(crate) struct Opened {
     pub(crate) superblock: Superblock,
 }
 
-fn check_label(label: &Label, identity: &Identity, target: Target) -> Result<()> {
+pub(crate) fn check_label(label: &Label, identity: &Identity, slot: &Slot) -> Result<()> {
     ensure!(
         label.cluster == identity.id,
         "it belongs to another file system, \"{}\" with id {:032x}",
         label.name.escape_debug(),
         label.cluster
     );
-    ensure!(label.target == target, "it holds {}", label.target);
+    let found = label.device;
+    ensure!((found.target, found.replica) == (slot.id.target, slot.id.replica), "it holds {found}");
     Ok(())
 }
 
-pub(crate) fn open(identity: &Identity, target: Target, config: &DeviceConfig) -> Result<Opened> {
+pub(crate) fn open(identity: &Identity, slot: &Slot) -> Result<Opened> {
     let open = || {
-        let device = FileDevice::open(&config.path)?;
+        let device = FileDevice::open(&slot.path)?;
         let superblock = Superblock::read(&device)?;
-        check_label(&superblock.label, identity, target)?;
+        check_label(&superblock.label, identity, slot)?;
         anyhow::Ok(Opened { device: Arc::new(device), superblock })
     };
-    open().with_context(|| format!("cannot use {} as {target}", text(&config.path)))
+    open().with_context(|| format!("cannot use {} as {}", text(&slot.path), slot.id))
 }
 
-/// Formats the device, and returns false if it already holds this target.
-pub(crate) fn format(identity: &Identity, target: Target, config: &DeviceConfig) -> Result<bool> {
-    let format = || {
-        let device = if config.path.try_exists()? {
-            let device = FileDevice::open(&config.path)?;
-            match Superblock::read(&device) {
-                Ok(superblock) => return check_label(&superblock.label, identity, target).map(|()| false),
-                // A file may hold data anywhere, and one that is not wanted is easily removed.
-                Err(Refusal::Blank) if config.path.is_file() => {
-                    bail!("the file exists and is not a Sheen target; remove it if it is not needed")
-                }
-                Err(Refusal::Blank) => device,
-                Err(refusal) => return Err(refusal.into()),
-            }
-        } else {
-            let size = config.size.context("it does not exist, and there is no `size` to make it with")?;
-            ensure!(size.0 >= MIN_SIZE, "{size} is too little space: a target needs {}", Size(MIN_SIZE));
-            FileDevice::create(&config.path, size.0)?
-        };
-        let label = Label {
-            cluster: identity.id,
-            name: identity.name.clone(),
-            target,
-            volume: rand::random(),
-            salt: rand::random(),
-        };
-        sheen_volume::format(&(Arc::new(device) as Arc<dyn Device>), label)?;
-        Ok(true)
+pub(crate) fn is_same(one: &Path, other: &Path) -> bool {
+    let id = |path: &Path| path.metadata().map(|found| (found.dev(), found.ino())).ok();
+    one == other || id(one).is_some_and(|one| Some(one) == id(other))
+}
+
+/// The kernel does not lock a file that is mounted through a loop device.
+pub(crate) fn check_no_loop(file: &Path) -> Result<()> {
+    let backs = |entry: &fs::DirEntry| {
+        let name = fs::read(entry.path().join("loop/backing_file")).unwrap_or_default();
+        is_same(Path::new(std::ffi::OsStr::from_bytes(name.strip_suffix(b"\n").unwrap_or_default())), file)
     };
-    format().with_context(|| format!("cannot format {} as {target}", text(&config.path)))
+    match fs::read_dir("/sys/block").into_iter().flatten().flatten().find(backs) {
+        Some(entry) => bail!("it is in use, by {}", text(&Path::new("/dev").join(entry.file_name()))),
+        None => Ok(()),
+    }
 }
 
-pub(crate) fn format_node(config: &NodeConfig) -> Result<()> {
-    for (target, device) in config.devices() {
-        let outcome = if format(&config.identity()?, target, device)? {
-            "formatted"
-        } else {
-            "already formatted, and left alone"
-        };
-        say!("{target}: {} {outcome}", text(&device.path))?;
-    }
+/// It must come before any read, after which the page cache would count as data.
+pub(crate) fn has_no_data(file: &Path) -> Result<bool> {
+    Ok(rustix::fs::seek(File::open(file)?, SeekFrom::Data(0)) == Err(Errno::NXIO))
+}
+
+/// The bytes of the file that is to be made for a slot.
+pub(crate) fn new_size(slot: &Slot) -> Result<u64> {
+    let size = slot.size.context("it does not exist, and there is no `size` to make it with")?;
+    ensure!(size.0 >= MIN_SIZE, "{size} is too little space: a target needs {}", Size(MIN_SIZE));
+    Ok(size.0)
+}
+
+/// Makes the file of a slot that has none.
+pub(crate) fn create(slot: &Slot) -> Result<FileDevice> {
+    Ok(FileDevice::create(&slot.path, new_size(slot)?)?)
+}
+
+/// Makes `device` an empty `id`, whatever it held.
+pub(crate) fn overwrite(
+    identity: &Identity,
+    (id, lost_below): (DeviceId, Vec<Fid>),
+    device: FileDevice,
+) -> Result<()> {
+    let label = Label {
+        cluster: identity.id,
+        name: identity.name.clone(),
+        device: id,
+        lost_below,
+        salt: rand::random(),
+    };
+    sheen_volume::wipe(&device)?;
+    sheen_volume::format(&(Arc::new(device) as Arc<dyn Device>), label)?;
     Ok(())
 }

@@ -50,7 +50,7 @@ fn io_uring() -> Finding {
 }
 
 fn memlock(rails: usize) -> Finding {
-    let needed = memlock::client(rails).max(cores::available() as u64 * memlock::oss_core(rails));
+    let needed = memlock::client(rails).max(cores::available() as u64 * memlock::oss_core(rails, true));
     match (memlock::shortage(needed), memlock::limit()) {
         (Some(shortage), _) if rails > 0 => {
             (Verdict::Problem, format!("for RDMA with an OST on each core, {shortage}"))

@@ -1,22 +1,41 @@
 //! The `sheen` command: configuration, wiring and output.
 
 mod bench;
+mod clients;
 mod config;
 mod devices;
 mod doctor;
+mod format;
+mod fstab;
+mod init;
+mod interval;
+mod key;
 mod latency;
 mod lfs;
+mod lfsck;
+mod manual;
 mod memlock;
+mod metrics;
 mod mount;
 mod net;
+mod nfs;
+mod ost;
 mod output;
+mod pool;
 mod reach;
 mod relaxed;
+mod replace;
+mod replica;
+mod scrub;
 mod serve;
 mod servers;
 mod signals;
 mod size;
+mod snapshot;
 mod status;
+mod subtree;
+mod systemd;
+mod top;
 mod up;
 
 use std::io::{ErrorKind, IsTerminal};
@@ -37,29 +56,57 @@ struct Arguments {
     command: Command,
 }
 
+/// The verbs of Lustre's `lfs`, for Sheen.
+#[derive(Parser)]
+#[command(name = "lfs", version)]
+struct LfsArguments {
+    #[command(subcommand)]
+    command: lfs::Command,
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Run a whole file system from one folder, and mount it
     Up(up::Arguments),
-    /// Run the MGS, MDS and OSS roles that a configuration file names
+    /// Turn a description of hosts and devices into the configuration and keys of each
+    Init(init::Arguments),
+    /// Run the MGS, MDS, OSS and NFS roles that a configuration file names
     Serve(serve::Arguments),
     /// Format the blank devices that a configuration file names
-    Format {
-        #[arg(value_name = "NODE.toml")]
-        config: PathBuf,
-    },
+    Format(format::Arguments),
     /// Mount a file system
     Mount(mount::Arguments),
-    /// Show each target's state; exits 0 only when all are up
+    /// Show each replica's role and state; exits 0 only when all are up and in sync
     Status(status::Arguments),
-    /// Make a file with a given layout, or set a directory's default
-    Setstripe(lfs::setstripe::Arguments),
-    /// Show the layout of files and directories
-    Getstripe(lfs::getstripe::Arguments),
-    /// Show the space on each target
-    Df(lfs::df::Arguments),
-    /// List the OSTs
-    Osts(lfs::osts::Arguments),
+    /// Show which jobs and clients load the file system, and which targets are slow
+    Top(top::Arguments),
+    /// Verify every checksum, and repair from replicas
+    Scrub(scrub::Arguments),
+    /// Check the namespace and the layouts, and repair them; exits 0 only when all is clean
+    Lfsck(lfsck::Arguments),
+    /// Take, list and delete snapshots, and schedule them
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+    /// Put a blank device in the place of a replica that has failed
+    Replace(replace::Arguments),
+    /// Issue, rotate, revoke and list keys
+    #[command(subcommand)]
+    Key(key::Command),
+    /// List the clients, with their keys, open files and locks
+    Clients(clients::List),
+    /// End a client's sessions, which frees its leases and locks
+    Evict(clients::Evict),
+    /// Add, move and remove replicas while the file system runs
+    #[command(subcommand)]
+    Replica(replica::Command),
+    /// Close OSTs to new files, and open them
+    #[command(subcommand)]
+    Ost(ost::Command),
+    /// Manage pools: named sets of OSTs for `setstripe -p`
+    #[command(subcommand)]
+    Pool(pool::Command),
+    #[command(flatten)]
+    Lfs(lfs::Command),
     /// Trade strict coherence for speed on files that many clients write at once
     #[command(subcommand)]
     Relaxed(relaxed::Command),
@@ -71,14 +118,16 @@ enum Command {
     Net(net::Command),
     /// Check this host, and say what to change
     Doctor(doctor::Arguments),
+    #[command(flatten)]
+    Manual(manual::Command),
+    #[command(skip)]
+    Fstab(fstab::Arguments),
 }
 
 fn start_log() -> Result<()> {
     let filter = std::env::var("SHEEN_LOG").unwrap_or_else(|_| "info".into());
-    // `openraft` narrates every step at `info`, and logs an error for a request that arrives as it stops.
-    let filter: Targets = format!("openraft=error,openraft::raft::raft_inner=off,{filter}")
-        .parse()
-        .context("cannot understand SHEEN_LOG")?;
+    // `openraft` narrates every step at `info`, and every absent peer as an error. What stops it is reported.
+    let filter: Targets = format!("openraft=off,{filter}").parse().context("cannot understand SHEEN_LOG")?;
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_target(false)
@@ -103,18 +152,29 @@ fn run(command: Command) -> Result<()> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Up(arguments) => up::run(arguments).await,
+            Command::Init(arguments) => init::run(&arguments),
             Command::Serve(arguments) => serve::run(arguments).await,
-            Command::Format { config } => devices::format_node(&config::NodeConfig::load(&config)?),
+            Command::Format(arguments) => format::run(&arguments),
             Command::Mount(arguments) => mount::run(arguments).await,
             Command::Status(arguments) => status::run(arguments).await,
-            Command::Setstripe(arguments) => lfs::setstripe::run(&arguments),
-            Command::Getstripe(arguments) => lfs::getstripe::run(&arguments),
-            Command::Df(arguments) => lfs::df::run(arguments).await,
-            Command::Osts(arguments) => lfs::osts::run(arguments).await,
+            Command::Top(arguments) => top::run(arguments).await,
+            Command::Scrub(arguments) => scrub::run(arguments).await,
+            Command::Replace(arguments) => replace::run(arguments).await,
+            Command::Replica(command) => replica::run(command).await,
+            Command::Ost(command) => ost::run(command).await,
+            Command::Snapshot(command) => snapshot::run(command).await,
+            Command::Key(command) => key::run(command).await,
+            Command::Clients(arguments) => clients::list(arguments).await,
+            Command::Evict(arguments) => clients::evict(arguments).await,
+            Command::Pool(command) => pool::run(command).await,
+            Command::Lfsck(arguments) => lfsck::run(arguments).await,
+            Command::Lfs(command) => lfs::run(command).await,
             Command::Relaxed(command) => relaxed::run(&command),
             Command::Bench(command) => bench::run(command).await,
             Command::Net(command) => net::run(command).await,
             Command::Doctor(arguments) => doctor::run(&arguments),
+            Command::Manual(command) => manual::run(&command),
+            Command::Fstab(arguments) => fstab::run(arguments).await,
         }
     });
     runtime.shutdown_background();
@@ -122,7 +182,16 @@ fn run(command: Command) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    match run(Arguments::parse().command) {
+    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let command = if program.ends_with("lfs") {
+        Command::Lfs(LfsArguments::parse().command)
+    } else if program.ends_with(fstab::PROGRAM) || program.ends_with(fstab::ALIAS) {
+        Command::Fstab(fstab::Arguments::parse())
+    } else {
+        Arguments::parse().command
+    };
+    let failure = if let Command::Fstab(_) = command { fstab::FAILURE.into() } else { ExitCode::FAILURE };
+    match run(command) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             // A reader such as `head` has seen enough.
@@ -132,7 +201,7 @@ fn main() -> ExitCode {
             {
                 output::complain(&error);
             }
-            ExitCode::FAILURE
+            failure
         }
     }
 }

@@ -13,8 +13,8 @@ pub(crate) fn queues(rails: usize) -> u64 {
 }
 
 /// The kernel counts an arena once for the ring, and once more for each RDMA device.
-pub(crate) fn oss_core(rails: usize) -> u64 {
-    (rails as u64 + 1) * sheen_dataplane::ARENA_BYTES as u64 + queues(rails)
+pub(crate) fn oss_core(rails: usize, replicated: bool) -> u64 {
+    (rails as u64 + 1) * sheen_dataplane::Buffers::arena_bytes(replicated) as u64 + queues(rails)
 }
 
 pub(crate) fn client(rails: usize) -> u64 {

@@ -1,11 +1,12 @@
 //! Printing: names as text, and JSON.
 
 use std::fmt::Write as _;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
-use sheen_client::Target;
+use sheen_client::{Condition, Target, Timestamp};
 
 /// Like `println!`, but a closed pipe is an error and not a panic.
 macro_rules! say {
@@ -17,7 +18,21 @@ macro_rules! say {
 pub(crate) use say;
 
 pub(crate) fn complain(error: &anyhow::Error) {
-    let _ = writeln!(io::stderr(), "sheen: {error:#}");
+    // In one write, which syslog takes for one message.
+    let _ = io::stderr().write_all(format!("sheen: {error:#}\n").as_bytes());
+}
+
+/// Replaces the line of progress, if a terminal shows it.
+pub(crate) fn progress(line: &str) {
+    if io::stderr().is_terminal() {
+        let _ = write!(io::stderr(), "\r{line}\x1b[K");
+    }
+}
+
+/// A path for standard output: as text on a terminal, and as it is for another program.
+pub(crate) fn for_stdout(path: &Path) -> Vec<u8> {
+    static TERMINAL: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| io::stdout().is_terminal());
+    if *TERMINAL { text(path).into() } else { path.as_os_str().as_bytes().into() }
 }
 
 pub(crate) fn json(value: &serde_json::Value) -> io::Result<()> {
@@ -46,9 +61,24 @@ pub(crate) fn text(path: &Path) -> String {
     text
 }
 
+/// A time in UTC, as RFC 3339 writes it.
+pub(crate) fn date(time: Timestamp) -> String {
+    // `humantime` takes only the years from 1970 to 9999.
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(time.secs.clamp(0, 1 << 37).cast_unsigned());
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
 /// `sheen-OST0003`, as Lustre names targets.
 pub(crate) fn target_name(file_system: &str, target: Target) -> String {
     format!("{file_system}-{target}")
+}
+
+pub(crate) fn condition(condition: &Condition) -> String {
+    match condition {
+        Condition::Resyncing { percent } => format!("resyncing, {percent}% done"),
+        Condition::Waiting(cause) => cause.clone(),
+        _ => "in sync".into(),
+    }
 }
 
 /// The kind of a target in lower case, and its index.

@@ -1,16 +1,27 @@
 //! Reaching the file system that a CLUSTER argument means: a path in a mount, or a `client.toml`.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use sheen_client::{Client, Config, Health, Route, Target, Targets};
-use sheen_fuse::control;
+use serde::de::DeserializeOwned;
+use sheen_client::{Client, Config, Fid, HardLink, Health, Pools, Role, Route, Target, Targets};
+use sheen_fuse::control::{self, Order, Question};
+use sheen_proto::ReplicaIndex;
+use tokio::time::timeout;
 
-use crate::output::text;
+use crate::output::{target_name, text};
+use crate::size::Size;
+use crate::subtree::Found;
 
 /// How many targets are asked at once.
 const AT_ONCE: usize = 64;
+/// How long a report waits for the MDTs to name a file, and a command for them to end its sessions.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What a replica has answered, and how it was reached.
+pub(crate) type Heard = (ReplicaIndex, (sheen_client::Result<Health>, Route));
 
 pub(crate) enum Reach {
     /// The mount point.
@@ -23,14 +34,46 @@ pub(crate) struct Survey {
     pub(crate) name: String,
     /// The mount point, or else the file system's name.
     pub(crate) place: String,
+    pub(crate) pools: Pools,
     pub(crate) targets: Vec<Answer>,
 }
 
 pub(crate) struct Answer {
     pub(crate) target: Target,
+    /// Which of several replicas has answered.
+    pub(crate) replica: Option<u8>,
+    /// Whether the target is an OST that takes no new files.
+    pub(crate) closed: bool,
     pub(crate) health: sheen_client::Result<Health>,
     /// How the mount, or this command, reaches the target.
     pub(crate) route: Route,
+}
+
+impl Survey {
+    /// The sum of a counter over the heads and the leaders.
+    pub(crate) fn count(&self, name: &str) -> u64 {
+        let healths = self.targets.iter().flat_map(|answer| &answer.health);
+        let fronts = healths.filter(|health| matches!(health.role, Role::Head | Role::Leader));
+        fronts.filter_map(|health| health.counters.get(name)).sum()
+    }
+
+    /// A line on the space that only snapshots hold, if they do.
+    pub(crate) fn snapshot_note(&self) -> Option<String> {
+        let (held, going) = (self.count("snapshot_bytes"), self.count("prunable_bytes"));
+        let remedy = match going {
+            0 => "`sheen snapshot list` shows which".into(),
+            _ => format!("{} of that is being cleaned up", Size(going).rounded()),
+        };
+        (held > 0).then(|| format!("Snapshots hold {} of the used space; {remedy}.", Size(held).rounded()))
+    }
+}
+
+impl Answer {
+    /// `sheen-OST0003`, or `sheen-OST0003.1` for a replica.
+    pub(crate) fn name(&self, file_system: &str) -> String {
+        target_name(file_system, self.target)
+            + &self.replica.map(|replica| format!(".{replica}")).unwrap_or_default()
+    }
 }
 
 impl Reach {
@@ -48,6 +91,16 @@ impl Reach {
             .with_context(|| format!("{} is neither in a Sheen mount nor a client.toml", text(path)))
     }
 
+    /// A client of its own, for what an administrator's key must not do through a mount.
+    pub(crate) async fn connect(path: &Path) -> Result<Client> {
+        ensure!(
+            !path.is_dir(),
+            "{} is a directory; name the client.toml of an administrator's key",
+            text(path)
+        );
+        Ok(Client::connect(&Config::load(path)?).await?)
+    }
+
     /// The file systems at `paths`, or every mounted one if there are none.
     pub(crate) async fn all(paths: &[PathBuf]) -> Result<Vec<Self>> {
         if paths.is_empty() {
@@ -58,22 +111,87 @@ impl Reach {
         stream::iter(paths).then(|path| Self::new(path)).try_collect().await
     }
 
-    pub(crate) async fn survey(&self) -> Result<Survey> {
-        let (Targets { name, targets, .. }, place) = match self {
-            Self::Mount(path) => (control::targets(path).with_context(|| text(path))?, Some(text(path))),
-            Self::Library(client) => (client.targets().await, None),
-        };
-        let ask = async |target| {
-            let (health, route) = match self {
-                Self::Mount(path) => {
-                    let path = path.clone();
-                    tokio::task::spawn_blocking(move || control::health(&path, target)).await??
-                }
-                Self::Library(client) => (client.health(target).await, client.route(target)),
+    pub(crate) async fn ask<T: DeserializeOwned + Send + 'static>(&self, question: Question) -> Result<T> {
+        match self {
+            Self::Mount(path) => {
+                let own = path.clone();
+                tokio::task::spawn_blocking(move || control::ask(&own, question))
+                    .await?
+                    .with_context(|| text(path))
+            }
+            Self::Library(client) => Ok(sheen_proto::decode(&question.answer(client).await)?),
+        }
+    }
+
+    pub(crate) async fn order(&self, order: Order) -> Result<()> {
+        Ok(self.ask::<sheen_client::Result<()>>(Question::Give(order)).await??)
+    }
+
+    /// Every hard link of an inode.
+    pub(crate) async fn hard_links(&self, fid: Fid) -> Result<Vec<HardLink>> {
+        let mut all: Vec<HardLink> = Vec::new();
+        while let next = Question::HardLinks(fid, all.last().map(|last| last.at.clone()))
+            && let more @ [_, ..] = &self.ask::<sheen_client::Result<Vec<HardLink>>>(next).await??[..]
+        {
+            all.extend_from_slice(more);
+        }
+        Ok(all)
+    }
+
+    /// The mount point, or for the library the root.
+    pub(crate) fn top(&self) -> &Path {
+        if let Self::Mount(mount) = self { mount } else { Path::new("/") }
+    }
+
+    /// The paths of each inode, for a report. One that was deleted meanwhile, or that the MDTs do not name, has none.
+    pub(crate) async fn name_all(&self, fids: impl IntoIterator<Item = Fid>) -> Vec<Vec<String>> {
+        let (mut named, mut answers) = (Vec::new(), true);
+        for fid in fids {
+            let paths = if answers { timeout(PATIENCE, self.paths(fid)).await.ok() } else { None };
+            answers = paths.is_some();
+            let shown = |path| match path {
+                Found::Inside(path) => text(&path),
+                Found::Outside(path) => format!("{} (outside this mount)", text(&path)),
             };
-            anyhow::Ok(Answer { target, health, route })
+            named.push(paths.into_iter().flatten().flatten().map(shown).collect());
+        }
+        named
+    }
+
+    /// Ends the sessions that questions have started.
+    pub(crate) async fn leave(&self) {
+        if let Self::Library(client) = self {
+            let _ = timeout(PATIENCE, client.shutdown()).await;
+        }
+    }
+
+    /// One answer for each target.
+    pub(crate) async fn survey(&self) -> Result<Survey> {
+        self.gather(async |target| Ok(vec![(ReplicaIndex(0), self.ask(Question::Health(target)).await?)]))
+            .await
+    }
+
+    /// One answer for each replica.
+    pub(crate) async fn survey_replicas(&self) -> Result<Survey> {
+        self.gather(async |target| self.ask(Question::Replicas(target)).await).await
+    }
+
+    async fn gather(&self, ask: impl AsyncFn(Target) -> Result<Vec<Heard>>) -> Result<Survey> {
+        let Targets { name, targets, pools, closed, .. } = self.ask(Question::Targets).await?;
+        let answers = async |target| {
+            let answers = ask(target).await?;
+            let several = answers.len() > 1;
+            let answer = |(ReplicaIndex(replica), (health, route))| Answer {
+                target,
+                replica: (several || replica > 0).then_some(replica),
+                closed: closed.contains(&target),
+                health,
+                route,
+            };
+            anyhow::Ok(answers.into_iter().map(answer).collect::<Vec<_>>())
         };
-        let targets = stream::iter(targets).map(ask).buffered(AT_ONCE).try_collect().await?;
-        Ok(Survey { place: place.unwrap_or_else(|| name.clone()), name, targets })
+        let targets = stream::iter(targets).map(answers).buffered(AT_ONCE).try_concat().await?;
+        let place = if let Self::Mount(path) = self { text(path) } else { name.clone() };
+        Ok(Survey { name, place, pools, targets })
     }
 }

@@ -34,13 +34,18 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
         std::fs::write(path, format!("{}\n", std::process::id()))
             .with_context(|| format!("cannot write {}", text(path)))?;
     }
-    tracing::info!(
-        "serving {}",
-        config.devices().map(|(target, _)| target.to_string()).collect::<Vec<_>>().join(", ")
-    );
+    let nfs = config.nfs_servers().map(|(_, address)| format!("NFS on {address}"));
+    let roles: Vec<_> = config.devices().map(|slot| slot.id.to_string()).chain(nfs).collect();
+    let serve = async {
+        servers.listening().await?;
+        let status = format!("serving {}", roles.join(", "));
+        tracing::info!("{status}");
+        crate::systemd::ready(&status);
+        Err(servers.failure().await)
+    };
     let outcome = tokio::select! {
         () = stop.asked() => Ok(()),
-        failure = servers.failure() => Err(failure),
+        failure = serve => failure,
     };
     // While the devices are still locked, so that it cannot be a successor's file.
     config.pid_file.iter().for_each(|path| drop(std::fs::remove_file(path)));

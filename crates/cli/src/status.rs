@@ -1,13 +1,19 @@
 //! `sheen status`.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
+use sheen_client::{Condition, Health};
+use tokio::time::{Instant, sleep};
 
-use crate::output::{self, kind_and_index, say, target_name};
+use crate::output::{self, condition, kind_and_index, say};
 use crate::reach::{Answer, Reach, Survey};
 use crate::size::Size;
+
+/// With `--wait`, all must be well twice, this far apart: a replica that returns starts a new term for the others too.
+const POLL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -16,46 +22,102 @@ pub(crate) struct Arguments {
     /// Print JSON, with every counter
     #[arg(long)]
     json: bool,
+    /// First wait for up to this long until all are up and in sync, and none is being added, moved or removed
+    #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "10m")]
+    #[arg(value_parser = humantime::parse_duration)]
+    wait: Option<Duration>,
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
-    let survey = Reach::new(&arguments.cluster).await?.survey().await?;
-    if arguments.json { print_json(&survey) } else { print_table(&survey) }?;
-    let down = survey.targets.iter().filter(|answer| answer.health.is_err()).count();
-    ensure!(down == 0, "{down} of {} targets are down", survey.targets.len());
+    let (began, mut was_well) = (Instant::now(), false);
+    let may_wait = || arguments.wait.is_some_and(|patience| began.elapsed() < patience);
+    let reach = loop {
+        match Reach::new(&arguments.cluster).await {
+            // The MGS may be the server that is starting.
+            Err(error) if may_wait() && matches!(error.downcast_ref(), Some(sheen_client::Error::Io(_))) => {
+                sleep(POLL).await
+            }
+            reach => break reach?,
+        }
+    };
+    loop {
+        let survey = reach.survey_replicas().await?;
+        let verdict = judge(&survey);
+        if (std::mem::replace(&mut was_well, verdict.is_ok()) && was_well) || !may_wait() {
+            if arguments.json { print_json(&survey) } else { print_table(&survey) }?;
+            return verdict;
+        }
+        sleep(POLL).await;
+    }
+}
+
+fn judge(survey: &Survey) -> Result<()> {
+    let (all, up) = (survey.targets.len(), survey.targets.iter().flat_map(|answer| &answer.health));
+    let (down, behind) =
+        (all - up.clone().count(), up.filter(|health| health.condition != Condition::InSync).count());
+    let what =
+        if survey.targets.iter().any(|answer| answer.replica.is_some()) { "replicas" } else { "targets" };
+    ensure!(down == 0, "{down} of {all} {what} are down");
+    ensure!(behind == 0, "{behind} of {all} {what} are not in sync");
     Ok(())
 }
 
+fn role_and_state(health: &Health) -> (String, &'static str) {
+    let state = match health.condition {
+        Condition::InSync => "up",
+        Condition::Resyncing { .. } => "resyncing",
+        _ => "waiting",
+    };
+    (format!("{:?}", health.role).to_lowercase(), state)
+}
+
 fn print_json(survey: &Survey) -> Result<()> {
-    let targets = survey.targets.iter().map(|Answer { target, health, route }| {
-        let (name, (kind, index)) = (target_name(&survey.name, *target), kind_and_index(*target));
-        match health {
-            Ok(health) => json!({
-                "name": name, "kind": kind, "index": index, "state": "up",
-                "total_bytes": health.total_bytes, "used_bytes": health.used_bytes, "available_bytes": health.available_bytes,
-                "inodes": health.inodes, "free_inodes": health.free_inodes,
-                "engine": health.engine, "sector_size": health.sector_size, "counters": health.counters,
-                "network": route.network().map(|network| network.to_string()), "fallback": route.is_fallback(),
-            }),
-            Err(error) => json!({ "name": name, "kind": kind, "index": index, "state": "down", "error": error.to_string() }),
+    let targets = survey.targets.iter().map(|answer @ Answer { target, replica, closed, health, route }| {
+        let (name, (kind, index), replica) = (answer.name(&survey.name), kind_and_index(*target), replica.unwrap_or(0));
+        let health = match health {
+            Ok(health) => health,
+            Err(error) => return json!({ "name": name, "kind": kind, "index": index, "replica": replica, "closed": closed, "state": "down", "error": error.to_string() }),
+        };
+        let (role, state) = role_and_state(health);
+        let mut row = json!({
+            "name": name, "kind": kind, "index": index, "replica": replica, "closed": closed, "role": role, "state": state,
+            "total_bytes": health.total_bytes, "used_bytes": health.used_bytes, "available_bytes": health.available_bytes,
+            "inodes": health.inodes, "free_inodes": health.free_inodes,
+            "engine": health.engine, "sector_size": health.sector_size, "counters": health.counters,
+            "network": route.network().map(|network| network.to_string()), "fallback": route.is_fallback(),
+        });
+        match &health.condition {
+            Condition::Resyncing { percent } => row["resync_percent"] = (*percent).into(),
+            Condition::Waiting(cause) => row["error"] = cause.as_str().into(),
+            _ => {}
         }
+        row
     });
-    Ok(output::json(&json!({ "name": survey.name, "targets": targets.collect::<Vec<_>>() }))?)
+    Ok(output::json(
+        &json!({ "name": survey.name, "snapshot_bytes": survey.count("snapshot_bytes"), "targets": targets.collect::<Vec<_>>() }),
+    )?)
 }
 
 fn print_table(survey: &Survey) -> Result<()> {
-    let width = survey.name.len() + "-OST0000".len();
+    let width = survey.targets.iter().map(|answer| answer.name(&survey.name).len()).max().unwrap_or(0);
     say!(
-        "{:width$}  STATE NET  {:>8} {:>8} {:>9} {:>9}  DISK I/O",
+        "{:width$}  ROLE     STATE NET  {:>8} {:>8} {:>9} {:>9}  DISK I/O",
         "TARGET",
         "USED",
         "SIZE",
         "BYTES IN",
         "BYTES OUT"
     )?;
-    for Answer { target, health, route } in &survey.targets {
-        let name = target_name(&survey.name, *target);
+    for answer @ Answer { health, route, closed, .. } in &survey.targets {
+        let (name, (role, state)) =
+            (answer.name(&survey.name), health.as_ref().map_or(("-".into(), "down"), role_and_state));
         match health {
+            Ok(Health { condition: now @ Condition::Resyncing { .. }, .. }) => {
+                say!("{name:width$}  {role:8} {}", condition(now))?
+            }
+            Ok(Health { condition: Condition::Waiting(cause), .. }) => {
+                say!("{name:width$}  {role:8} {state}: {cause}")?
+            }
             Ok(health) => {
                 let counter = |names: [&str; 2]| {
                     names
@@ -71,13 +133,14 @@ fn print_table(survey: &Survey) -> Result<()> {
                 let network = route.network().map_or("-".into(), |network| network.to_string());
                 let fallback =
                     if route.is_fallback() { "  (fallback to TCP: `sheen net show` says why)" } else { "" };
+                let closed = if *closed { "  (closed to new files)" } else { "" };
                 say!(
-                    "{name:width$}  up    {network:4} {used:>8} {size:>8} {received:>9} {sent:>9}  O_DIRECT, {}{fallback}",
+                    "{name:width$}  {role:8} {state:5} {network:4} {used:>8} {size:>8} {received:>9} {sent:>9}  O_DIRECT, {}{fallback}{closed}",
                     health.engine
                 )?;
             }
-            Err(error) => say!("{name:width$}  down  {error}")?,
+            Err(error) => say!("{name:width$}  {role:8} {state:5} {error}")?,
         }
     }
-    Ok(())
+    Ok(survey.snapshot_note().map_or(Ok(()), |note| say!("{note}"))?)
 }

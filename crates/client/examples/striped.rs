@@ -21,7 +21,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut copy = vec![0; data.len()];
     let len = file.read_at(&mut copy, 0).await?;
     assert!(copy == data);
-    println!("read {len} bytes back from {} OSTs", file.layout().stripe_count());
+    println!("read {len} bytes back from {} OSTs", file.layout().map_or(0, |layout| layout.stripe_count()));
 
     file.close().await?;
     client.remove_file("/example.dat").await?;

@@ -9,6 +9,14 @@ use sheen_hw::IoBuf;
 #[derive(Debug)]
 pub struct Buffer(pub(crate) IoBuf);
 
+impl Buffer {
+    /// For one read: RDMA pins each MiB only while that is on its way.
+    #[doc(hidden)]
+    pub fn unregistered(memory: impl AsMut<[u8]> + Send + 'static) -> Self {
+        Self(IoBuf::adopt(memory).0)
+    }
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 

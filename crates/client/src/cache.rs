@@ -1,29 +1,44 @@
-//! The names and inodes that the MDS lets this session cache. No I/O.
+//! The names, inodes and small files that an MDS lets this session cache. No I/O.
 //!
 //! An answer can be overtaken by the notice, or by this session's own change, that outdates it. So
 //! each request notes the time of a private clock, and its facts count only for inodes that have
 //! not been touched since.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
+use bytes::Bytes;
 use sheen_proto::Fid;
+use sheen_proto::inode::Child;
 use sheen_proto::mds::Name;
 use sheen_proto::view::{Facts, View};
 
-/// At this many names the cache starts afresh. The MDS bounds the inodes.
-const MAX_NAMES: usize = 1 << 18;
+/// At this many names and inodes, in all of a client's sessions, the cache starts afresh.
+const MAX_ITEMS: usize = 1 << 18;
+/// Beyond this much data of small files, likewise in all sessions, the oldest goes.
+const MAX_DATA_BYTES: usize = 64 << 20;
+/// What a file's data takes besides its bytes.
+const DATA_OVERHEAD: usize = 128;
 /// Inodes share this many records of when they were touched. Sharing costs only a fact now and then.
 const SLOTS: usize = 509;
 
 #[derive(Default)]
 struct Cached {
-    view: Option<View>,
-    names: BTreeMap<Vec<u8>, Option<Fid>>,
+    view: Option<Box<View>>,
+    data: Option<Bytes>,
+    /// `None` for a name that this session has changed, with an outcome that it does not know.
+    names: BTreeMap<Vec<u8>, Option<Option<Child>>>,
+    /// There are no other names.
+    complete: bool,
 }
 
 pub(crate) struct Cache {
     inodes: BTreeMap<Fid, Cached>,
     names: usize,
+    /// The files that have been given data, oldest first, and what that takes.
+    filled: VecDeque<(Fid, usize)>,
+    data_bytes: usize,
+    /// Among how many sessions the limits are shared.
+    sessions: usize,
     /// How many of this session's own changes of each inode are under way.
     changing: BTreeMap<Fid, usize>,
     clock: u64,
@@ -38,14 +53,21 @@ fn slot(fid: Fid) -> usize {
     (fid.oid as usize) % SLOTS
 }
 
-impl Default for Cache {
-    fn default() -> Self {
-        let (inodes, names, changing, clock) = Default::default();
-        Self { inodes, names, changing, clock, touched: Box::new([0; SLOTS]) }
-    }
-}
-
 impl Cache {
+    pub(crate) fn new(sessions: usize) -> Self {
+        let (inodes, names, filled, data_bytes, changing, clock) = Default::default();
+        Self {
+            inodes,
+            names,
+            filled,
+            data_bytes,
+            sessions: sessions.max(1),
+            changing,
+            clock,
+            touched: Box::new([0; SLOTS]),
+        }
+    }
+
     pub(crate) fn now(&self) -> Sent {
         Sent(self.clock)
     }
@@ -56,26 +78,47 @@ impl Cache {
 
     /// It may lack this session's changes that are still under way.
     pub(crate) fn view_before_own_changes(&self, fid: Fid) -> Option<&View> {
-        self.inodes.get(&fid)?.view.as_ref()
+        self.inodes.get(&fid)?.view.as_deref()
     }
 
-    /// What a name stands for, if anything. It is true only while there is a view of its directory.
-    pub(crate) fn name(&self, parent: Fid, name: &[u8]) -> Option<Option<Fid>> {
-        self.inodes.get(&parent)?.names.get(name).copied()
+    /// A small file's data. It is true only while there is a view of the file.
+    pub(crate) fn data(&self, fid: Fid) -> Option<&Bytes> {
+        self.inodes.get(&fid)?.data.as_ref()
+    }
+
+    /// What a name stands for, if anything. It is true only while there is a view of its shard.
+    pub(crate) fn name(&self, at: &Name) -> Option<Option<Child>> {
+        let shard = self.inodes.get(&at.parent)?;
+        shard.names.get(&at.name).copied().unwrap_or(shard.complete.then_some(None))
     }
 
     pub(crate) fn learn(&mut self, facts: Facts, sent: Sent) {
-        if self.names >= MAX_NAMES {
+        if self.names + self.inodes.len() >= MAX_ITEMS / self.sessions {
             self.forget_all();
         }
         let fresh = |fid| self.touched[slot(fid)] <= sent.0;
         for view in facts.views.into_iter().filter(|view| fresh(view.attr.fid)) {
             let cached = self.inodes.entry(view.attr.fid).or_default();
-            cached.view = Some(view);
+            cached.view = Some(Box::new(view));
         }
-        for (at, fid) in facts.names.into_iter().filter(|(at, _)| fresh(at.parent)) {
+        for (at, child) in facts.names.into_iter().filter(|(at, _)| fresh(at.parent)) {
             let names = &mut self.inodes.entry(at.parent).or_default().names;
-            self.names += usize::from(names.insert(at.name, fid).is_none());
+            self.names += usize::from(names.insert(at.name, Some(child)).is_none());
+        }
+        for shard in facts.complete.into_iter().filter(|shard| fresh(*shard)) {
+            self.inodes.entry(shard).or_default().complete = true;
+        }
+        for (fid, contents) in facts.contents.into_iter().filter(|(fid, _)| fresh(*fid)) {
+            if self.inodes.entry(fid).or_default().data.replace(contents.data().clone()).is_none() {
+                self.data_bytes += contents.data().len() + DATA_OVERHEAD;
+                self.filled.push_back((fid, contents.data().len() + DATA_OVERHEAD));
+            }
+        }
+        while let Some((fid, bytes)) =
+            self.filled.pop_front_if(|_| self.data_bytes > MAX_DATA_BYTES / self.sessions)
+        {
+            self.data_bytes -= bytes;
+            self.inodes.entry(fid).and_modify(|cached| cached.data = None);
         }
     }
 
@@ -92,7 +135,7 @@ impl Cache {
     pub(crate) fn forget_all(&mut self) {
         self.clock += 1;
         self.touched.fill(self.clock);
-        (self.inodes, self.names) = Default::default();
+        (self.inodes, self.names, self.filled, self.data_bytes) = Default::default();
     }
 
     /// Sets `inodes` aside until [`Cache::end_change`].
@@ -104,12 +147,19 @@ impl Cache {
     /// Replaces `inodes` and `names` by `facts`. The other names of a directory stay true.
     pub(crate) fn end_change(&mut self, (inodes, names): (&[Fid], &[&Name]), facts: Facts, sent: Sent) {
         for at in names {
-            let removed = self.inodes.get_mut(&at.parent).and_then(|cached| cached.names.remove(&at.name));
-            self.names -= usize::from(removed.is_some());
+            match self.inodes.get_mut(&at.parent) {
+                Some(shard) if shard.complete => {
+                    self.names += usize::from(shard.names.insert(at.name.clone(), None).is_none())
+                }
+                Some(shard) => self.names -= usize::from(shard.names.remove(&at.name).is_some()),
+                None => {}
+            }
         }
         for fid in inodes {
-            self.inodes.entry(*fid).or_default().view = None;
-            self.inodes.extract_if(fid..=fid, |_, cached| cached.names.is_empty()).count();
+            self.inodes.entry(*fid).and_modify(|cached| (cached.view, cached.data) = (None, None));
+            self.inodes
+                .extract_if(fid..=fid, |_, cached| cached.names.is_empty() && !cached.complete)
+                .count();
             self.changing.entry(*fid).and_modify(|count| *count -= 1);
             self.changing.extract_if(fid..=fid, |_, count| *count == 0).count();
         }

@@ -1,21 +1,27 @@
 //! The handle to a file system.
 
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use parking_lot::Mutex;
+use futures_util::future::join_all;
+use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
-use sheen_cluster::{Cluster, Unreachable};
+use sheen_cluster::{Cluster, Unreachable, job};
 use sheen_hw::{Arena, Env, IoBuf};
 use sheen_lnet::driver::{self, Driver};
-use sheen_lnet::{Net, Role, Route};
+use sheen_lnet::{Lane, Net, Route};
 use sheen_proto::inode::Credentials;
+use sheen_proto::key::Power;
+use sheen_proto::pool::Pools;
 use sheen_proto::status::Health;
-use sheen_proto::{Error, Fid, Result, Target};
-use tokio::time::Instant;
+use sheen_proto::{Error, Fid, MdtIndex, Result, Target};
 
+use crate::lookup::Appetite;
 use crate::session::Session;
-use crate::{Buffer, Config, Namespace};
+use crate::shards::Shards;
+use crate::{Buffer, Config, Meters, Namespace};
 
 /// Memory for data that has been read, or is being read ahead.
 pub(crate) const READ_BYTES: usize = 128 << 20;
@@ -23,8 +29,6 @@ pub(crate) const READ_BYTES: usize = 128 << 20;
 const WRITE_BYTES: usize = 64 << 20;
 #[doc(hidden)]
 pub const BUFFER_BYTES: usize = READ_BYTES + WRITE_BYTES;
-/// How long connecting waits for an MGS that may just be starting.
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A connection to a file system. Clones share it.
 ///
@@ -36,9 +40,15 @@ pub struct Client(Arc<Inner>);
 struct Inner {
     base: Arc<Base>,
     credentials: Credentials,
-    owner: Option<u128>,
-    session: Mutex<Option<Arc<Session>>>,
-    connecting: tokio::sync::Mutex<()>,
+    config: Config,
+    links: Mutex<BTreeMap<MdtIndex, Link>>,
+}
+
+/// The way to one MDT.
+#[derive(Clone, Default)]
+struct Link {
+    session: Option<Arc<Session>>,
+    connecting: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// What outlasts a session.
@@ -49,6 +59,18 @@ pub(crate) struct Base {
     pub(crate) read_memory: Arena,
     pub(crate) write_memory: Arena,
     pub(crate) drop_pages: OnceLock<Arc<dyn Fn(Fid) + Send + Sync>>,
+    pub(crate) shards: Mutex<Shards>,
+    pub(crate) appetite: Appetite,
+    pub(crate) open_files: AtomicUsize,
+    pub(crate) meters: Arc<Meters>,
+}
+
+impl Base {
+    /// Keeps the caches from answering for a snapshot that has been deleted.
+    pub(crate) fn check_kept(&self, fid: Fid) -> Result<()> {
+        let Some(snapshot) = fid.snapshot() else { return Ok(()) };
+        if self.cluster.map().snapshots.is_deleted(snapshot) { Err(Error::Stale) } else { Ok(()) }
+    }
 }
 
 /// What a file system is made of.
@@ -59,10 +81,15 @@ pub struct Targets {
     pub name: String,
     /// The MGT, then the MDTs, then the OSTs.
     pub targets: Vec<Target>,
+    /// The OSTs of each pool.
+    pub pools: Pools,
+    /// The OSTs that take no new files.
+    pub closed: Vec<Target>,
 }
 
 impl Client {
-    /// Connects, on the current tokio runtime, as the process's effective user.
+    /// Connects, on the current tokio runtime, as the process's effective user or, with a user key, as that user.
+    /// `sheen top` charges its requests to the job in `SLURM_JOB_ID`.
     pub async fn connect(config: &Config) -> Result<Self> {
         let groups = rustix::process::getgroups()
             .map_err(|error| Error::Io(format!("cannot list the groups: {error}")))?;
@@ -72,7 +99,9 @@ impl Client {
             groups: groups.iter().map(|group| group.as_raw()).collect(),
         };
         let env = Env::real();
-        Self::connect_through(env.clone(), driver::host(&env), config, credentials).await
+        let client = Self::connect_through(env.clone(), driver::host(&env), config, credentials).await?;
+        client.cluster().introduce(std::env::var_os(job::VARIABLE).unwrap_or_default().as_encoded_bytes());
+        Ok(client)
     }
 
     #[doc(hidden)]
@@ -82,6 +111,8 @@ impl Client {
         config: &Config,
         credentials: Credentials,
     ) -> Result<Self> {
+        let credentials =
+            if let Power::User(user) = &config.key.claim().power { user.clone() } else { credentials };
         // Before any connection, so that too low a memlock limit shows as RDMA not working at all.
         let arena = |bytes| {
             let arena =
@@ -89,22 +120,32 @@ impl Client {
             driver.register(arena.memory()).map(|()| arena).map_err(|error| Error::Io(error.to_string()))
         };
         let (read_memory, write_memory) = (arena(READ_BYTES)?, arena(WRITE_BYTES)?);
-        let net = Net::new(env.clone(), driver.clone(), Role::Client, config.key.clone(), config.networks);
-        let (cluster, deadline) =
-            (Cluster::new(env.clone(), net, config.mgs.clone()), Instant::now() + CONNECT_PATIENCE);
-        loop {
-            match cluster.fetch_map().await {
-                Ok(map) => break drop(map?),
-                Err(failure) if failure.may_pass() && Instant::now() < deadline => {
-                    tokio::time::sleep(Duration::from_millis(10)).await
-                }
-                Err(failure) => return Err(unreachable(&failure)),
+        let net = Net::new(env.clone(), driver.clone(), config.key.clone(), config.networks);
+        let cluster = Cluster::new(env.clone(), net, &config.mgs);
+        let began = tokio::time::Instant::now();
+        let map = loop {
+            match cluster.first_map().await {
+                Err(failure) if failure.may_pass() && began.elapsed() < config.patience => {}
+                map => break map,
             }
-        }
-        let base =
-            Arc::new(Base { env, cluster, driver, read_memory, write_memory, drop_pages: OnceLock::new() });
-        let (session, connecting) = Default::default();
-        Ok(Self(Arc::new(Inner { base, credentials, owner: config.owner, session, connecting })))
+        };
+        map.map_err(|failure| unreachable(&failure))??;
+        // Otherwise it would not learn where the MGS has moved to.
+        cluster.watch_map();
+        let (drop_pages, shards, appetite, open_files, links) = Default::default();
+        let base = Arc::new(Base {
+            env,
+            cluster,
+            driver,
+            read_memory,
+            write_memory,
+            drop_pages,
+            shards,
+            appetite,
+            open_files,
+            meters: Arc::default(),
+        });
+        Ok(Self(Arc::new(Inner { base, credentials, config: config.clone(), links })))
     }
 
     /// The namespace by FID, as the connecting user.
@@ -113,7 +154,9 @@ impl Client {
     }
 
     /// The namespace by FID, on behalf of another user. This is what a gateway needs.
-    pub fn namespace_for(&self, credentials: Credentials) -> Namespace {
+    pub fn namespace_for(&self, mut credentials: Credentials) -> Namespace {
+        // So that the cache decides as the MDS does. That refuses a user whom the key does not speak for.
+        let _ = self.0.config.key.claim().power.vouch(&mut credentials);
         Namespace { client: self.clone(), credentials, umask: 0 }
     }
 
@@ -129,18 +172,53 @@ impl Client {
         let map = self.0.base.cluster.refresh().await;
         Targets {
             name: map.name.clone(),
-            targets: [Target::Mgt].into_iter().chain(map.targets.keys().copied()).collect(),
+            targets: [Target::Mgt]
+                .into_iter()
+                .chain(map.targets.keys().copied().filter(|target| *target != Target::Mgt))
+                .collect(),
+            pools: map.pools.clone(),
+            closed: map.targets.iter().filter(|(_, chain)| chain.closed).map(|(ost, _)| *ost).collect(),
         }
     }
 
-    /// Asks one target for its space and counters. It fails within seconds if the target is away.
+    /// Asks a target's head or leader for its space and counters. It fails within seconds if the target is away.
     pub async fn health(&self, target: Target) -> Result<Health> {
         self.0.base.cluster.health(target).await
     }
 
     /// How this client has fared on each of a target's NIDs, and whether it has fallen back to TCP.
     pub fn route(&self, target: Target) -> Route {
-        self.0.base.cluster.route(target)
+        self.0.base.cluster.route(target, None)
+    }
+
+    /// For the `sheen` command's verbs about the whole file system.
+    #[doc(hidden)]
+    pub fn cluster(&self) -> &Cluster {
+        &self.0.base.cluster
+    }
+
+    /// The key that it connected with.
+    #[doc(hidden)]
+    pub fn key(&self) -> &sheen_lnet::Keyring {
+        &self.0.config.key
+    }
+
+    /// The `client.toml` that it was made from.
+    #[doc(hidden)]
+    pub fn config_path(&self) -> Option<&Path> {
+        self.0.config.path.as_deref()
+    }
+
+    /// Frees, within about a second, the [`Buffer`]s that servers still have from reads that were given up.
+    #[doc(hidden)]
+    pub fn take_back_buffers(&self) {
+        self.0.base.cluster.hang_up(Lane::Bulk);
+    }
+
+    /// The bytes of the buffers whose writes are not durable yet.
+    #[doc(hidden)]
+    pub fn dirty_bytes(&self) -> u64 {
+        self.0.base.write_memory.used_bytes() as u64
     }
 
     /// Makes a buffer of the caller's own memory, for [`File::read_into`](crate::File::read_into).
@@ -156,23 +234,50 @@ impl Client {
     /// Writes back all that is buffered, and gives up every lease. Files that are still open stop
     /// working. Without this, other clients may have to wait for this one's leases to run out.
     pub async fn shutdown(&self) -> Result<()> {
-        let session = self.0.session.lock().take();
-        if let Some(session) = session { session.end().await } else { Ok(()) }
+        let sessions: Vec<_> =
+            self.0.links.lock().values_mut().filter_map(|link| link.session.take()).collect();
+        join_all(sessions.iter().map(|session| session.end())).await.into_iter().collect()
     }
 
-    /// A session that the MDS has heard from lately. An evicted one is replaced.
-    pub(crate) async fn session(&self) -> Result<Arc<Session>> {
+    pub(crate) fn base(&self) -> &Base {
+        &self.0.base
+    }
+
+    /// The session with the MDT of `fid`, if that has heard from it lately.
+    pub(crate) fn valid_session(&self, fid: Fid) -> Option<Arc<Session>> {
+        let session = self.0.links.lock().get(&fid.mdt())?.session.clone();
+        session.filter(|session| session.is_valid())
+    }
+
+    /// As [`Client::valid_session`], but it waits for one. An evicted one is replaced.
+    pub(crate) async fn session(&self, fid: Fid) -> Result<Arc<Session>> {
+        self.0.base.check_kept(fid)?;
+        match self.valid_session(fid) {
+            Some(session) => Ok(session),
+            None => Box::pin(self.renew_session(fid.mdt())).await,
+        }
+    }
+
+    async fn renew_session(&self, mdt: MdtIndex) -> Result<Arc<Session>> {
+        if mdt != Fid::ROOT.mdt() && !self.0.base.cluster.has(Target::Mdt(mdt)).await {
+            return Err(Error::Stale);
+        }
+        let link = || self.0.links.lock().entry(mdt).or_default().clone();
         loop {
-            let current = self.0.session.lock().clone();
-            if let Some(session) = &current
+            let Link { session, connecting } = link();
+            if let Some(session) = session
                 && session.until_valid().await.is_ok()
             {
-                return Ok(session.clone());
+                return Ok(session);
             }
-            let _one = self.0.connecting.lock().await;
-            if self.0.session.lock().as_ref().is_none_or(|session| session.is_evicted()) {
-                let session = Box::pin(Session::begin(self.0.base.clone(), self.0.owner)).await?;
-                *self.0.session.lock() = Some(session);
+            let _one = connecting.lock().await;
+            if link().session.is_none_or(|session| session.is_evicted()) {
+                // Only a first session has a predecessor whose locks somebody may still count on.
+                let owner = self.0.config.owner;
+                let succession =
+                    (owner, owner.is_some_and(|owner| owner.bequeaths) && link().session.is_none());
+                let session = Session::begin(self.0.base.clone(), mdt, succession).await?;
+                self.0.links.lock().entry(mdt).or_default().session = Some(session);
             }
         }
     }

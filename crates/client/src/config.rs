@@ -1,24 +1,29 @@
 //! `client.toml`.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::Deserialize;
-use sheen_lnet::{Key, Networks, Nids};
+use sheen_cluster::MgsList;
+use sheen_lnet::{Keyring, Networks};
 use sheen_proto::Result;
+use sheen_proto::mds::Owner;
 
 /// How to reach a file system.
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub(crate) mgs: Nids,
+    pub(crate) mgs: MgsList,
     pub(crate) networks: Networks,
-    pub(crate) key: Key,
-    pub(crate) owner: Option<u128>,
+    pub(crate) key: Keyring,
+    pub(crate) owner: Option<Owner>,
+    pub(crate) path: Option<PathBuf>,
+    pub(crate) patience: Duration,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Text {
-    mgs: Nids,
+    mgs: MgsList,
     key_file: PathBuf,
     #[serde(default)]
     rdma_only: bool,
@@ -29,13 +34,14 @@ impl Config {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let Text { mgs, key_file, rdma_only } = sheen_cluster::read_config(path)?;
-        let key = sheen_cluster::read_key(&path.with_file_name("").join(key_file))?;
-        Ok(Self { networks: Networks::from_rdma_only(rdma_only), ..Self::new(mgs, key) })
+        let key = Keyring::read(&path.with_file_name("").join(key_file))?;
+        let (networks, path) = (Networks::from_rdma_only(rdma_only), std::path::absolute(path).ok());
+        Ok(Self { networks, path, ..Self::new(mgs, key) })
     }
 
     #[doc(hidden)]
-    pub fn new(mgs: Nids, key: Key) -> Self {
-        Self { mgs, networks: Networks::Any, key, owner: None }
+    pub fn new(mgs: MgsList, key: Keyring) -> Self {
+        Self { mgs, networks: Networks::Any, key, owner: None, path: None, patience: Duration::ZERO }
     }
 
     /// Forbids TCP, as `rdma_only = true` in the file does.
@@ -45,8 +51,14 @@ impl Config {
     }
 
     #[doc(hidden)]
-    pub fn parts(&self) -> (Nids, Key, Networks) {
+    pub fn parts(&self) -> (MgsList, Keyring, Networks) {
         (self.mgs.clone(), self.key.clone(), self.networks)
+    }
+
+    /// Has connecting wait this long for an MGS that is away, and not just a few seconds.
+    #[must_use]
+    pub fn waiting(self, patience: Duration) -> Self {
+        Self { patience, ..self }
     }
 
     /// Has the MDS evict any earlier client of the same `owner` at once, without waiting out its
@@ -54,6 +66,13 @@ impl Config {
     #[doc(hidden)]
     #[must_use]
     pub fn succeeding(self, owner: u128) -> Self {
-        Self { owner: Some(owner), ..self }
+        Self { owner: Some(Owner { id: owner, bequeaths: false }), ..self }
+    }
+
+    /// As [`Config::succeeding`], and it gets that client's locks: see [`Client::inherited_locks`](crate::Client::inherited_locks).
+    #[doc(hidden)]
+    #[must_use]
+    pub fn inheriting(self, owner: u128) -> Self {
+        Self { owner: Some(Owner { id: owner, bequeaths: true }), ..self }
     }
 }

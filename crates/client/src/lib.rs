@@ -8,28 +8,44 @@
 #![doc = include_str!("../examples/striped.rs")]
 //! ```
 
+mod batches;
 mod buffer;
 mod cache;
 mod client;
 mod config;
 mod file;
+mod gateways;
+mod listing;
+mod lookup;
+mod meters;
 mod namespace;
+mod open;
 mod options;
 mod paths;
+mod reads;
 mod session;
+mod shards;
+mod tools;
 
 pub use buffer::Buffer;
 pub use client::{BUFFER_BYTES, Client, Targets};
 pub use config::Config;
 pub use file::File;
+pub use gateways::Space;
+pub use listing::ReadDir;
+pub use meters::Meters;
 pub use namespace::Namespace;
 pub use options::OpenOptions;
+pub use reads::{Got, Portion, Progress};
 pub use sheen_lnet::{Network, Nid, PathReport, PathState, Route};
-pub use sheen_proto::inode::{Attr, Credentials, DirEntry, FileKind, Listing, RenameMode, SetAttr, SetTime};
+pub use sheen_proto::inode::{Attr, Credentials, DirEntry, FileKind, RenameMode, SetAttr, SetTime};
 pub use sheen_proto::layout::{Layout, StripeCount, StripeSpec};
 pub use sheen_proto::lock::{Lock, LockMode, LockOwner};
 pub use sheen_proto::mds::{Node, Striping};
 pub use sheen_proto::oss::Seek;
-pub use sheen_proto::status::Health;
+pub use sheen_proto::pool::Pools;
+pub use sheen_proto::shards::{ShardSpec, Sharding};
+pub use sheen_proto::status::{Condition, Health, Role};
 pub use sheen_proto::xattr::XattrMode;
 pub use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target, Timestamp};
+pub use tools::HardLink;

@@ -14,13 +14,26 @@ pub struct OpenOptions {
     pub(crate) create: bool,
     pub(crate) create_new: bool,
     pub(crate) mode: u16,
+    pub(crate) umask: u16,
+    pub(crate) atime_nanos: Option<u32>,
     pub(crate) stripe: StripeSpec,
 }
 
 impl Default for OpenOptions {
     fn default() -> Self {
         let (write, execute, truncate, create, create_new, stripe) = Default::default();
-        Self { read: true, write, execute, truncate, create, create_new, mode: 0o644, stripe }
+        Self {
+            read: true,
+            write,
+            execute,
+            truncate,
+            create,
+            create_new,
+            mode: 0o644,
+            umask: 0,
+            atime_nanos: None,
+            stripe,
+        }
     }
 }
 
@@ -60,9 +73,20 @@ impl OpenOptions {
         Self { create_new, ..self }
     }
 
-    /// The permission bits of a new file, 0o644 unless set. No umask applies.
+    /// The permission bits of a new file, 0o644 unless set. The process's umask does not apply.
     pub fn mode(self, mode: u16) -> Self {
         Self { mode, ..self }
+    }
+
+    /// As [`Namespace::with_umask`](crate::Namespace::with_umask), for this file.
+    pub fn umask(self, umask: u16) -> Self {
+        Self { umask, ..self }
+    }
+
+    /// Gives a new file's atime these nanoseconds, by which its maker can know it again.
+    #[doc(hidden)]
+    pub fn atime_nanos(self, atime_nanos: Option<u32>) -> Self {
+        Self { atime_nanos, ..self }
     }
 
     /// The layout of a new file. What it leaves open comes from the directory.

@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use sheen_proto::inode::{Attr, DirEntry, FileKind, Listing, RenameMode};
+use sheen_proto::inode::{Attr, DirEntry, FileKind, RenameMode};
 use sheen_proto::mds::Node;
 use sheen_proto::{Error, Fid, Result};
 
@@ -33,7 +33,7 @@ impl Client {
             if names.is_empty() && last == LastLink::Keep {
                 return Ok((directory, name));
             }
-            match namespace.lookup(directory, &name).await {
+            match namespace.resolve(directory, &name).await {
                 Ok(link) if link.kind == FileKind::Symlink => {
                     links += 1;
                     let target = if links > MAX_SYMLINKS {
@@ -51,26 +51,57 @@ impl Client {
         Ok((directory, b".".to_vec()))
     }
 
+    /// The directory that holds the last name of `path`, and that name, for a call of [`Namespace`](crate::Namespace).
+    pub async fn parent_and_name(&self, path: impl AsRef<Path>) -> Result<(Fid, Vec<u8>)> {
+        self.locate(path.as_ref(), LastLink::Keep).await
+    }
+
+    /// What `path` leads to, which is taken for a directory.
+    pub(crate) async fn directory(&self, path: &Path) -> Result<Fid> {
+        let (parent, name) = self.locate(path, LastLink::Follow).await?;
+        Ok(self.namespace().resolve(parent, &name).await?.fid)
+    }
+
     /// Opens or makes a regular file.
     pub async fn open(&self, path: impl AsRef<Path>, options: &OpenOptions) -> Result<File> {
-        let (parent, name) = self
-            .locate(path.as_ref(), if options.create_new { LastLink::Keep } else { LastLink::Follow })
-            .await?;
-        Ok(self.namespace().open_at(parent, &name, options).await?.1)
+        Ok(self
+            .following(path.as_ref(), |parent, name| async move {
+                self.namespace().open_at(parent, &name, options).await
+            })
+            .await?
+            .1)
+    }
+
+    /// Runs `attempt` on the last name of `path`, and if that is a symbolic link on what it leads to.
+    async fn following<T, F: Future<Output = Result<T>>>(
+        &self,
+        path: &Path,
+        attempt: impl Fn(Fid, Vec<u8>) -> F,
+    ) -> Result<T> {
+        let (parent, name) = self.locate(path, LastLink::Keep).await?;
+        match attempt(parent, name).await {
+            Err(Error::SymlinkLoop) => {}
+            outcome => return outcome,
+        }
+        let (parent, name) = self.locate(path, LastLink::Follow).await?;
+        Box::pin(attempt(parent, name)).await
     }
 
     /// The attributes of what `path` leads to.
     pub async fn metadata(&self, path: impl AsRef<Path>) -> Result<Attr> {
-        let (parent, name) = self.locate(path.as_ref(), LastLink::Follow).await?;
-        self.namespace().lookup(parent, &name).await
+        let lookup = |parent, name: Vec<u8>| async move {
+            Some(self.namespace().lookup(parent, &name).await?)
+                .filter(|attr| attr.kind != FileKind::Symlink)
+                .ok_or(Error::SymlinkLoop)
+        };
+        self.following(path.as_ref(), lookup).await
     }
 
     /// Every entry of a directory. [`Namespace::read_dir`](crate::Namespace::read_dir) lists a large one in parts.
     pub async fn read_dir(&self, path: impl AsRef<Path>) -> Result<Vec<DirEntry>> {
-        let (fid, namespace) = (self.metadata(path).await?.fid, self.namespace());
-        let Listing { mut entries, newest, .. } = namespace.read_dir(fid, 0).await?;
-        while let Some(last) = entries.last().filter(|last| last.cursor < newest)
-            && let more = namespace.read_dir(fid, last.cursor).await?.entries
+        let mut listing = self.namespace().read_dir(self.directory(path.as_ref()).await?).await?;
+        let mut entries: Vec<DirEntry> = Vec::new();
+        while let more = listing.after(entries.last().map_or(0, |last| last.cursor)).await?
             && !more.is_empty()
         {
             entries.extend(more);
@@ -80,28 +111,25 @@ impl Client {
 
     /// Makes a directory with the permission bits 0o755.
     pub async fn create_dir(&self, path: impl AsRef<Path>) -> Result<Attr> {
-        let (parent, name) = self.locate(path.as_ref(), LastLink::Keep).await?;
+        let (parent, name) = self.parent_and_name(path).await?;
         self.namespace().make(parent, &name, 0o755, Node::Directory).await
     }
 
     /// Removes a name that is not a directory's.
     pub async fn remove_file(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (parent, name) = self.locate(path.as_ref(), LastLink::Keep).await?;
+        let (parent, name) = self.parent_and_name(path).await?;
         self.namespace().unlink(parent, &name).await.map(drop)
     }
 
     /// Removes an empty directory.
     pub async fn remove_dir(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (parent, name) = self.locate(path.as_ref(), LastLink::Keep).await?;
+        let (parent, name) = self.parent_and_name(path).await?;
         self.namespace().remove_dir(parent, &name).await.map(drop)
     }
 
     /// Moves a name atomically, replacing what `to` names.
     pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
-        let (from, to) = (
-            self.locate(from.as_ref(), LastLink::Keep).await?,
-            self.locate(to.as_ref(), LastLink::Keep).await?,
-        );
+        let (from, to) = (self.parent_and_name(from).await?, self.parent_and_name(to).await?);
         self.namespace().rename((from.0, &from.1), (to.0, &to.1), RenameMode::Replace).await
     }
 }

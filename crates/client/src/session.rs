@@ -1,19 +1,20 @@
-//! One session with the MDS: its lease time, its notices, and the files open under it.
+//! One session with one MDT: its lease time, its notices, and the files open under it.
 //!
 //! The lease is counted from when a renewal was *sent*, so it ends here before it ends at the MDS.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use serde::de::DeserializeOwned;
-use sheen_cluster::Numbers;
-use sheen_hw::{Env, Task};
+use sheen_cluster::{Numbers, Validity, job};
+use sheen_hw::Task;
 use sheen_lnet::Lane;
-use sheen_proto::mds::{BATCH, Demand, LEASE_TIME, Name, Notice, Polled, Request, first_serial};
+use sheen_proto::mds::{BATCH, Demand, LEASE_TIME, Name, Notice, Owner, Polled, Request, first_serial};
 use sheen_proto::view::Facts;
 use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, SessionId, Target};
 use tokio::sync::{Notify, oneshot};
@@ -23,10 +24,12 @@ use crate::cache::Cache;
 use crate::client::Base;
 use crate::file::{OpenFile, OstAccount};
 
-const MDT: Target = Target::Mdt(MdtIndex(0));
+/// The margin covers clocks that run at different rates.
+const VALIDITY: Duration = Duration::from_millis(LEASE_TIME.as_secs() * 900);
 
 pub(crate) struct Session {
     pub(crate) id: SessionId,
+    mdt: Target,
     pub(crate) base: Arc<Base>,
     pub(crate) numbers: Arc<Numbers>,
     pub(crate) state: Mutex<State>,
@@ -47,29 +50,20 @@ pub(crate) struct State {
     /// Files with writes that have not been sent.
     pub(crate) unsent: BTreeMap<Fid, Weak<OpenFile>>,
     pub(crate) swept: Instant,
-}
-
-/// The monotonic clock stops while the machine is suspended, and the wall clock may be set back.
-/// A lease is good only while both say so.
-#[derive(Clone, Copy)]
-struct Validity {
-    monotonic: Instant,
-    wall: Duration,
-}
-
-impl Validity {
-    fn from_now(env: &Env) -> Self {
-        // The margin covers clocks that run at different rates.
-        let length = LEASE_TIME * 9 / 10;
-        Self { monotonic: Instant::now() + length, wall: env.wall_clock() + length }
-    }
+    /// Whether the memory for writes is all taken by ones that do not end.
+    pub(crate) memory_stuck: bool,
 }
 
 impl Session {
-    pub(crate) async fn begin(base: Arc<Base>, owner: Option<u128>) -> Result<Arc<Self>> {
-        let (id, lease) = (SessionId(base.env.random()), Some(Validity::from_now(&base.env)));
+    pub(crate) async fn begin(
+        base: Arc<Base>,
+        mdt: MdtIndex,
+        (owner, inherits): (Option<Owner>, bool),
+    ) -> Result<Arc<Self>> {
+        let (mdt, cache) = (Target::Mdt(mdt), Mutex::new(Cache::new(base.cluster.map().mdts().count())));
+        let (id, lease) = (SessionId(base.env.random()), Some(Validity::from_now(&base.env, VALIDITY)));
         let incarnation =
-            base.cluster.call(MDT, Lane::Urgent, &Request::Connect { session: id, owner }).await?;
+            base.cluster.call(mdt, Lane::Urgent, &Request::Connect { session: id, owner, inherits }).await?;
         let (files, osts, unsent) = Default::default();
         let state = Mutex::new(State {
             lease,
@@ -79,23 +73,25 @@ impl Session {
             osts,
             unsent,
             swept: Instant::now(),
+            memory_stuck: false,
         });
         let session = Arc::new(Self {
             id,
+            mdt,
             base,
             numbers: Numbers::new(id),
             state,
-            cache: Mutex::default(),
+            cache,
             renewed: Notify::new(),
             keeper: Mutex::default(),
         });
-        let keep = keep(Arc::downgrade(&session), session.base.clone(), id, incarnation);
+        let keep = keep(Arc::downgrade(&session), session.base.clone(), (mdt, id), incarnation);
         *session.keeper.lock() = Some(session.base.env.task(keep));
         Ok(session)
     }
 
     pub(crate) async fn call<T: DeserializeOwned>(&self, lane: Lane, request: &Request) -> Result<T> {
-        self.base.cluster.call(MDT, lane, request).await.inspect_err(|error| self.note(error))
+        self.base.cluster.call(self.mdt, lane, request).await.inspect_err(|error| self.note(error))
     }
 
     /// Sends a request whose answer comes with facts, and caches those.
@@ -115,6 +111,9 @@ impl Session {
         names: &[&Name],
     ) -> Result<T> {
         let sent = self.cache.lock().begin_change(inodes);
+        for file in inodes.iter().filter_map(|fid| self.open_file(*fid)).collect::<Vec<_>>() {
+            file.adopt().await;
+        }
         let (answer, facts) = match self.call(Lane::Normal, request).await {
             Ok((answer, facts)) => (Ok(answer), facts),
             Err(error) => (Err(error), Facts::default()),
@@ -129,13 +128,14 @@ impl Session {
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
         let (done, outcome) = oneshot::channel();
-        self.base.env.spawn(async move { drop(done.send(work.await)) });
+        self.base.env.spawn(job::carry(async move { drop(done.send(work.await)) }));
         outcome.await.unwrap_or_else(|_| Err(Error::Io("the runtime is shutting down".into())))
     }
 
     /// Learns of an eviction from any server's answer.
     pub(crate) fn note(&self, error: &Error) {
-        if *error == Error::Evicted && self.state.lock().lease.take().is_some() {
+        if matches!(error, Error::Evicted | Error::Revoked) && self.state.lock().lease.take().is_some() {
+            self.base.meters.evictions.fetch_add(1, Ordering::Relaxed);
             tracing::warn!("this client was evicted; files that it had open now give errors");
             self.renewed.notify_waiters();
             // No notice will come for them any more.
@@ -151,7 +151,7 @@ impl Session {
     /// Whether the session's leases still hold.
     pub(crate) fn is_valid(&self) -> bool {
         let lease = self.state.lock().lease;
-        lease.is_some_and(|lease| Instant::now() < lease.monotonic && self.base.env.wall_clock() < lease.wall)
+        lease.is_some_and(|lease| lease.holds(&self.base.env))
     }
 
     pub(crate) async fn until_valid(&self) -> Result<()> {
@@ -210,9 +210,21 @@ impl Session {
         };
         let mut written = None;
         match (notice.demand, file) {
-            (Demand::Forget, _) => self.cache.lock().forget(notice.fid),
-            (Demand::ForgetAll, _) => self.cache.lock().forget_all(),
-            (Demand::Recall, Some(file)) => file.recall(notice.id).await,
+            // Until the cache has forgotten a small file, it can be opened from there.
+            (Demand::Forget, _) => {
+                self.cache.lock().forget(notice.fid);
+                if let Some(file) = self.open_file(notice.fid) {
+                    file.adopt().await;
+                }
+            }
+            (Demand::ForgetAll, _) => {
+                self.cache.lock().forget_all();
+                join_all(self.files().iter().map(|file| file.adopt())).await;
+            }
+            (Demand::Recall, Some(file)) => {
+                self.base.meters.recalls.fetch_add(1, Ordering::Relaxed);
+                file.recall(notice.id).await
+            }
             (Demand::Glimpse, Some(file)) => written = file.glimpse().await,
             (Demand::Unlocked, Some(file)) => file.unlocked.notify_waiters(),
             (Demand::DropPages, Some(_)) => drop_pages(self.base.clone(), notice.fid).await,
@@ -228,7 +240,7 @@ impl Session {
         self.state.lock().lowest_serial = first_serial(incarnation);
         self.cache.lock().forget_all();
         let files = self.files();
-        let claims: Vec<_> = files.iter().filter_map(|file| file.claim()).collect();
+        let claims: Vec<_> = files.iter().filter_map(|file| file.reclaim()).collect();
         let locks: Vec<_> = files.iter().flat_map(|file| file.held_locks()).collect();
         let claims = claims.chunks(BATCH).map(|claims| (claims, &[][..], false));
         let locks = locks.chunks(BATCH).map(|locks| (&[][..], locks, false));
@@ -237,7 +249,14 @@ impl Session {
             let (claims, locks) = (claims.to_vec(), locks.to_vec());
             self.call::<()>(
                 Lane::Urgent,
-                &Request::Reclaim { session: self.id, incarnation, claims, locks, last },
+                &Request::Reclaim {
+                    session: self.id,
+                    incarnation,
+                    floor: self.numbers.floor(),
+                    claims,
+                    locks,
+                    last,
+                },
             )
             .await?;
         }
@@ -252,12 +271,12 @@ async fn drop_pages(base: Arc<Base>, fid: Fid) {
 }
 
 /// Polls the MDS for as long as the session lives.
-async fn keep(session: Weak<Session>, base: Arc<Base>, id: SessionId, mut incarnation: u64) {
+async fn keep(session: Weak<Session>, base: Arc<Base>, (mdt, id): (Target, SessionId), mut incarnation: u64) {
     let mut after = 0;
     loop {
-        let validity = Validity::from_now(&base.env);
+        let validity = Validity::from_now(&base.env, VALIDITY);
         let polled =
-            base.cluster.call(MDT, Lane::Urgent, &Request::Poll { session: id, incarnation, after }).await;
+            base.cluster.call(mdt, Lane::Urgent, &Request::Poll { session: id, incarnation, after }).await;
         let Some(session) = session.upgrade() else { return };
         let outcome = match polled {
             Ok(Polled::Notices(notices)) => {
@@ -272,7 +291,7 @@ async fn keep(session: Weak<Session>, base: Arc<Base>, id: SessionId, mut incarn
         };
         match outcome {
             Ok(()) => {}
-            Err(Error::Evicted) => return session.note(&Error::Evicted),
+            Err(end @ (Error::Evicted | Error::Revoked)) => return session.note(&end),
             Err(error) => {
                 tracing::warn!("cannot renew the lease: {error}");
                 sleep(Duration::from_millis(500)).await;
@@ -284,9 +303,10 @@ async fn keep(session: Weak<Session>, base: Arc<Base>, id: SessionId, mut incarn
 impl Drop for Session {
     fn drop(&mut self) {
         if self.state.get_mut().lease.is_some() {
-            let (base, request) = (self.base.clone(), Request::Disconnect { session: self.id });
+            let (base, mdt, request) =
+                (self.base.clone(), self.mdt, Request::Disconnect { session: self.id });
             self.base.env.spawn(async move {
-                drop(timeout(LEASE_TIME, base.cluster.call::<()>(MDT, Lane::Urgent, &request)).await)
+                drop(timeout(LEASE_TIME, base.cluster.call::<()>(mdt, Lane::Urgent, &request)).await)
             });
         }
     }

@@ -4,13 +4,12 @@ use std::io::Read;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
-use sheen_lnet::Key;
 use sheen_proto::{Error, Result};
 
 /// Far above any real configuration, and it stops a mistyped path from reading a whole disk image.
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-fn read_text(path: &Path) -> Result<String> {
+pub(crate) fn read_text(path: &Path) -> Result<String> {
     let refuse =
         |cause: &dyn std::fmt::Display| Error::invalid(format!("cannot read {}: {cause}", path.display()));
     let mut text = String::new();
@@ -22,13 +21,5 @@ fn read_text(path: &Path) -> Result<String> {
 
 /// Reads a TOML file. An error names the file, the line and the cause.
 pub fn read_config<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    toml::from_str(&read_text(path)?)
-        .map_err(|error| Error::invalid(format!("{}: {}", path.display(), error.to_string().trim_end())))
-}
-
-/// Reads a key file: 64 hexadecimal digits.
-pub fn read_key(path: &Path) -> Result<Key> {
-    Key::from_hex(read_text(path)?.trim_start_matches('\u{feff}').trim()).ok_or_else(|| {
-        Error::invalid(format!("the key file {} does not hold 64 hexadecimal digits", path.display()))
-    })
+    crate::Source::read(path)?.parse()
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use sheen_proto::{RequestId, SessionId};
 
 /// Hands out request numbers, and knows which are unanswered.
@@ -30,6 +30,12 @@ impl Numbers {
         Arc::new(Self { session, state: Mutex::default() })
     }
 
+    /// The lowest number that may still be sent.
+    pub fn floor(&self) -> u64 {
+        let state = self.state.lock();
+        state.unanswered.first().copied().unwrap_or(state.next + 1)
+    }
+
     /// The next number.
     pub fn take(self: &Arc<Self>) -> Ticket {
         let mut state = self.state.lock();
@@ -43,8 +49,7 @@ impl Numbers {
 impl Ticket {
     /// The id to send, with the floor as it stands now.
     pub fn id(&self) -> RequestId {
-        let floor = self.numbers.state.lock().unanswered.first().copied().unwrap_or(self.number);
-        RequestId { session: self.numbers.session, number: self.number, floor }
+        RequestId { session: self.numbers.session, number: self.number, floor: self.numbers.floor() }
     }
 }
 

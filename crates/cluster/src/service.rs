@@ -1,17 +1,21 @@
 //! What every kind of server needs: its place in the cluster, and the two ends of a request.
 
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
+use rustix_futex_sync::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sheen_hw::Env;
 use sheen_lnet::driver::Driver;
-use sheen_lnet::{Key, Lane, Net, Networks, Nids, Request, Role, Server};
+use sheen_lnet::{ConnectionLimits, Keyring, Net, Networks, Nids, Request, Server};
 use sheen_proto::capability::Signer;
-use sheen_proto::map::Replica;
-use sheen_proto::{Envelope, Error, Result, Target, Timestamp, decode, encode, mgs};
+use sheen_proto::key::Rank;
+use sheen_proto::{Addressee, Envelope, Error, Result, Target, Timestamp, decode, encode};
 
-use crate::Cluster;
+use crate::epochs::TRAILER;
+use crate::{Cluster, MgsList, Station};
 
 /// A file system's name and its random identity, which all of its devices carry.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,6 +24,25 @@ pub struct Identity {
     pub name: String,
     /// The identity.
     pub id: u128,
+}
+
+/// What a server lets one client hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Connections to each listener.
+    pub connections: ConnectionLimits,
+    /// Sessions with one MDT, of one key's name from one address.
+    pub sessions: usize,
+    /// The open files of a session.
+    pub open_files: usize,
+    /// Its locks.
+    pub locks: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { connections: ConnectionLimits::default(), sessions: 4096, open_files: 1 << 20, locks: 1 << 20 }
+    }
 }
 
 /// A server's surroundings on one core.
@@ -35,7 +58,13 @@ pub struct Node {
     pub cluster: Arc<Cluster>,
     /// Signs and checks capabilities.
     pub signer: Signer,
-    key: Key,
+    /// The NFS data servers beside this process's OSTs.
+    pub data_servers: Arc<BTreeMap<Target, SocketAddr>>,
+    /// What one client may hold.
+    pub limits: Limits,
+    /// The server key.
+    pub key: Keyring,
+    pub(crate) stations: Arc<Mutex<BTreeMap<Target, Arc<Station>>>>,
 }
 
 impl Node {
@@ -44,12 +73,22 @@ impl Node {
         env: Env,
         driver: Arc<dyn Driver>,
         identity: Identity,
-        key: Key,
-        (mgs, networks): (Nids, Networks),
+        key: Keyring,
+        (mgs, networks): (MgsList, Networks),
     ) -> Self {
-        let net = Net::new(env.clone(), driver.clone(), Role::Server, key.clone(), networks);
-        let cluster = Arc::new(Cluster::new(env.clone(), net, mgs));
-        Self { env, driver, identity, cluster, signer: Signer::new(key.derive("sheen 1 capabilities")), key }
+        let net = Net::new(env.clone(), driver.clone(), key.clone(), networks);
+        let cluster = Arc::new(Cluster::new(env.clone(), net, &mgs));
+        let epoch_keys = key.derive(&format!("sheen 1 epochs of {:x}", identity.id));
+        cluster.router.epochs.keys.get_or_init(|| epoch_keys.into_iter().map(|(_, key)| key).collect());
+        let (signer, (data_servers, limits, stations)) =
+            (Signer::new(key.derive("sheen 1 capabilities")), Default::default());
+        Self { env, driver, identity, cluster, signer, data_servers, limits, stations, key }
+    }
+
+    /// The same surroundings, with tasks started through `env`.
+    #[must_use]
+    pub fn within(&self, env: Env) -> Self {
+        Self { env, ..self.clone() }
     }
 
     /// The wall clock.
@@ -59,35 +98,36 @@ impl Node {
 
     /// Starts listening.
     pub fn bind(&self, nids: &Nids) -> Result<Server> {
-        Server::bind(self.env.clone(), self.driver.clone(), nids, self.key.clone())
-            .map_err(|failure| Error::Io(format!("cannot listen on {failure}")))
+        let server = Server::bind(self.env.clone(), self.driver.clone(), nids, self.key.clone())
+            .map_err(|failure| Error::Io(format!("cannot listen on {failure}")))?;
+        let view = self.cluster.router.view.subscribe();
+        Ok(server.guarded(self.limits.connections, move |claim| claim.is_among(&view.borrow().map.revoked)))
     }
 
-    /// Tells the MGS that the device `volume` holds `target` and is served at `nids`, waiting for
-    /// the MGS if need be. A target must not answer requests until this succeeds.
-    pub async fn register(&self, target: Target, volume: u128, nids: &Nids) -> Result<()> {
-        if let Err(failure) = self.cluster.fetch_map().await
-            && !failure.may_pass()
-        {
-            return Err(Error::invalid(format!("cannot register {target}: {failure}")));
-        }
-        let replica = Replica { volume, nids: nids.iter().map(ToString::to_string).collect() };
-        let request = mgs::Request::Register { target, cluster: self.identity.id, replica };
-        self.cluster.call(Target::Mgt, Lane::Urgent, &request).await
+    /// Adopts the sender's epoch, and returns the target that a request is for and which kind of request it is.
+    pub fn receive(&self, request: &Request) -> Result<(Target, Addressee)> {
+        let head = decode::<Envelope<()>>(request.body())?;
+        self.cluster.router.epochs.adopt(head.epoch);
+        Ok((head.target, head.addressee))
+    }
+
+    /// Sends an encoded answer, with this server's epoch.
+    pub fn answer(&self, request: Request, mut answer: Vec<u8>) {
+        self.cluster.router.epochs.append_to(&mut answer);
+        request.reply(&answer);
     }
 }
 
-/// Decodes a request and finds what serves its target, or else answers it with the error.
-///
-/// The target is looked up first, since a request for another kind of target would not decode.
-pub fn unpack<R: DeserializeOwned, S>(
+/// Decodes a request and checks that its sender has the key that it `needs`, or else answers it with the error.
+pub fn unpack<R: DeserializeOwned>(
     request: Request,
-    find: impl FnOnce(Target) -> Option<S>,
-) -> Option<(Request, S, Envelope<R>)> {
-    let found =
-        decode::<Envelope<()>>(request.body()).and_then(|head| find(head.target).ok_or(Error::NotReady));
-    match found.and_then(|service| Ok((service, decode(request.body())?))) {
-        Ok((service, envelope)) => Some((request, service, envelope)),
+    needs: fn(&R) -> Rank,
+) -> Option<(Request, Envelope<R>)> {
+    let allow = |envelope: Envelope<R>| {
+        request.caller().claim.power.require(needs(&envelope.request)).map(|()| envelope)
+    };
+    match decode(request.body()).and_then(allow) {
+        Ok(envelope) => Some((request, envelope)),
         Err(error) => {
             reply::<()>(request, &Err(error));
             None
@@ -95,7 +135,7 @@ pub fn unpack<R: DeserializeOwned, S>(
     }
 }
 
-/// Answers `request`.
+/// Sends an answer that no client can take for the cause of a change, and so needs no epoch.
 pub fn reply<T: Serialize>(request: Request, answer: &Result<T>) {
-    request.reply(&encode(answer));
+    request.reply(&encode(&(answer, [0u8; TRAILER])));
 }

@@ -1,12 +1,20 @@
 //! The control plane: the management server and the metadata server. Neither carries file data.
 //!
-//! Each is a deterministic state machine under a Raft group (`raft`). For the MDS that machine is
-//! `mdt`, and `mds` holds all that is not stored: sessions, leases, and the dealings with the OSTs.
+//! Each is a deterministic state machine (`mgt`, `mdt`) under a Raft group (`raft`), and a service
+//! on its leader (`mgs`, `mds`) that holds all that is not stored, such as sessions and leases.
+//! The MDS decides on each change in `plan`, and the MDT only applies its effects.
 
 mod mds;
 mod mdt;
 mod mgs;
+mod mgt;
+mod plan;
 mod raft;
 
 pub use mds::Mds;
 pub use mgs::Mgs;
+
+/// An encoded answer.
+fn ok(answer: impl serde::Serialize) -> Vec<u8> {
+    sheen_proto::encode(&sheen_proto::Result::<_>::Ok(answer))
+}

@@ -1,6 +1,10 @@
-//! The data plane: the object store of one OST, and the OSS core that serves several of them.
+//! The data plane: the object store of one OST (`store`), its replication (`chain`), and the OSS core
+//! that serves several of them.
 
+mod chain;
 mod oss;
 mod store;
+mod transfer;
 
-pub use oss::{ARENA_BYTES, Oss};
+pub use oss::Oss;
+pub use transfer::Buffers;

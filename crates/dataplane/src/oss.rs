@@ -1,219 +1,343 @@
 //! One core of an object storage server: it checks each request's right, moves its bulk data, and
-//! passes it to the store of its OST.
+//! passes it to the replica of its OST.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::pin::pin;
 use std::rc::Rc;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::try_join_all;
-use sheen_cluster::{Node, reply, unpack};
-use sheen_hw::Arena;
+use futures_util::future::LocalBoxFuture;
+use sheen_cluster::{Node, Seat, reply, unpack};
+use sheen_hw::Task;
 use sheen_hw::disk::Disk;
-use sheen_lnet::{Nids, Request, Role, Server};
+use sheen_lnet::{Nids, Request};
 use sheen_proto::capability::{Access, Capability};
-use sheen_proto::cell::{CELL, CHUNK, Span, cells, packed};
+use sheen_proto::cell::{CELL, Span, cells};
 use sheen_proto::inode::MAX_FILE_SIZE;
-use sheen_proto::oss::{self, INLINE_BELOW, ReadReply};
-use sheen_proto::{Envelope, Epoch, Error, Fid, RequestId, Result, Target, Timestamp};
+use sheen_proto::map::DeviceId;
+use sheen_proto::oss::{self, Parent, ReadReply};
+use sheen_proto::status::Health;
+use sheen_proto::{
+    Addressee, Envelope, Epoch, Error, Fid, RequestId, Result, Target, Timestamp, encode, replica,
+};
 use sheen_volume::Superblock;
+use tokio::sync::Notify;
 
-use crate::store::{Origin, Parent, Store};
-
-/// The memory of one core for data in transit.
-pub const ARENA_BYTES: usize = 64 << 20;
+use crate::Buffers;
+use crate::chain::{Need, Ost, Peer, has_others};
+use crate::store::runs::{Run, Tag};
+use crate::store::{Footprint, Op, Origin, Store};
+use crate::transfer::{receive, transfer_failed};
 
 /// One core's listener and OSTs.
 pub struct Oss {
     core: Rc<Core>,
-    server: Server,
+    nids: Nids,
+    _serving: Task,
 }
 
 struct Core {
     node: Node,
-    arena: Arena,
-    /// An OST that could not be opened answers with the reason.
-    stores: RefCell<BTreeMap<Target, Result<Rc<Store>>>>,
+    buffers: Buffers,
+    osts: RefCell<BTreeMap<Target, Served>>,
 }
 
+/// An OST that has failed answers with the reason.
+type Served = (DeviceId, Result<Rc<Ost>>);
+
 impl Oss {
-    /// Listens at `nids`. Data passes through `arena`, between the NIC and the disk.
-    pub fn bind(node: Node, nids: &Nids, arena: Arena) -> Result<Self> {
-        node.driver.register(arena.memory()).map_err(|error| Error::Io(error.to_string()))?;
-        Ok(Self { server: node.bind(nids)?, core: Rc::new(Core { node, arena, stores: RefCell::default() }) })
+    /// Listens at `nids`. Data passes through `buffers`, between the NIC and the disk.
+    pub fn bind(node: Node, nids: &Nids, buffers: Buffers) -> Result<Self> {
+        node.driver.register(buffers.clients.memory()).map_err(|error| Error::Io(error.to_string()))?;
+        let (server, env) = (node.bind(nids)?, node.env.clone());
+        let (core, nids) = (Rc::new(Core { node, buffers, osts: RefCell::default() }), server.nids().clone());
+        let own = core.clone();
+        Ok(Self { core, nids, _serving: env.local_task(server.serve(move |request| own.dispatch(request))) })
     }
 
-    /// Recovers, registers and serves `osts` until `stop` completes. An OST that fails answers
-    /// with errors and leaves the others running; only a refusal by the MGS ends the server.
-    pub async fn run(
-        self,
-        osts: Vec<(Superblock, Rc<dyn Disk>)>,
-        stop: impl Future<Output = ()>,
+    /// Recovers, registers and serves one device until `stop` completes, the MGS refuses it, or it
+    /// fails. The only replica of an OST stays when it fails, and answers with errors.
+    pub fn serve<'a>(
+        &'a self,
+        superblock: &'a Superblock,
+        disk: Rc<dyn Disk>,
+        stop: LocalBoxFuture<'a, ()>,
+    ) -> LocalBoxFuture<'a, Result<()>> {
+        // Boxed, the server's code is compiled here, and not again for each caller.
+        Box::pin(self.run(superblock, disk, stop))
+    }
+
+    async fn run(
+        &self,
+        superblock: &Superblock,
+        disk: Rc<dyn Disk>,
+        stop: LocalBoxFuture<'_, ()>,
     ) -> Result<()> {
-        let (core, nids, stop) = (self.core.clone(), self.server.nids().clone(), stop.shared());
-        let _serving =
-            core.node.env.local_task(self.server.serve(move |request| self.core.dispatch(request)));
-        try_join_all(
-            osts.into_iter().map(|(superblock, disk)| core.keep(superblock, disk, &nids, stop.clone())),
-        )
-        .await?;
+        let (Core { node, buffers, osts }, device, mut stop) =
+            (&*self.core, superblock.label.device, pin!(stop.fuse()));
+        let opened = Store::open(&node.env, disk, superblock).await;
+        let marks =
+            opened.as_ref().map_or((Seat::UNCHECKED, 0), |(store, _)| (store.mark.get(), store.floor().term));
+        let seat = tokio::select! {
+            biased;
+            () = &mut stop => return Ok(()),
+            seat = Seat::take(node, device, &self.nids, marks) => seat?,
+        };
+        let outcome = async {
+            let (store, committer) = opened?;
+            let ost = Rc::new(Ost::new(node, device, store, buffers.clone()));
+            osts.borrow_mut().insert(device.target, (device, Ok(ost.clone())));
+            let (store, station) = (&ost.site.store, node.station(device.target));
+            let refused = async {
+                store.fail(seat.keep(|| store.mark.get()).await);
+                std::future::pending().await
+            };
+            let parted = Notify::new();
+            let follow = async {
+                tokio::select! {
+                    biased;
+                    () = &mut stop => {}
+                    never = ost.run() => match never {},
+                }
+                ost.part().await;
+                parted.notify_one();
+                std::future::pending().await
+            };
+            let outcome = tokio::select! {
+                biased;
+                outcome = store.run(committer, parted.notified()) => outcome,
+                never = follow => never,
+                never = refused => never,
+                never = station.attend(async || self.core.health(&ost, device.target)) => match never {},
+            };
+            ost.end();
+            outcome.map(|()| store.mark.get())
+        };
+        let failure = match outcome.await {
+            Ok(mark) => {
+                seat.leave(mark).await;
+                return Ok(());
+            }
+            Err(Error::Retired) => {
+                osts.borrow_mut().remove(&device.target);
+                return Err(Error::Retired);
+            }
+            Err(cause) => Error::Io(format!("{device} has failed: {cause}")),
+        };
+        osts.borrow_mut().insert(device.target, (device, Err(failure.clone())));
+        if has_others(&self.core.node, device) {
+            return Err(failure);
+        }
+        tracing::error!("{failure}");
+        if !futures_util::future::FusedFuture::is_terminated(&*stop) {
+            stop.await;
+        }
         Ok(())
     }
 }
 
 impl Core {
-    async fn keep(
-        &self,
-        superblock: Superblock,
-        disk: Rc<dyn Disk>,
-        nids: &Nids,
-        stop: impl Future<Output = ()> + Clone,
-    ) -> Result<()> {
-        let target = superblock.label.target;
-        let opened = Store::open(&self.node.env, disk, &superblock).await;
-        tokio::select! {
-            biased;
-            () = stop.clone() => return Ok(()),
-            registered = self.node.register(target, superblock.label.volume, nids) => registered?,
-        }
-        let outcome = async {
-            let (store, committer) = opened?;
-            let store = Rc::new(store);
-            self.stores.borrow_mut().insert(target, Ok(store.clone()));
-            store.run(committer, stop.clone()).await
-        };
-        if let Err(cause) = outcome.await {
-            let failure = Error::Io(format!("{target} has failed: {cause}"));
-            tracing::error!("{failure}");
-            self.stores.borrow_mut().insert(target, Err(failure));
-            stop.await;
-        }
-        Ok(())
-    }
-
     fn dispatch(self: &Rc<Self>, request: Request) {
-        match unpack(request, |target| self.stores.borrow().get(&target).cloned()) {
-            Some((request, Ok(store), envelope)) => {
-                let core = self.clone();
-                self.node.env.spawn_local(async move { core.handle(request, &store, envelope).await });
+        let found = self.node.receive(&request).and_then(|(target, addressee)| {
+            match self.osts.borrow().get(&target) {
+                Some((device, Err(_)))
+                    if has_others(&self.node, *device) && addressee == Addressee::Target =>
+                {
+                    Err(Error::NotReady)
+                }
+                Some((_, ost)) => ost.clone().map(|ost| (ost, addressee)),
+                None => Err(Error::NotReady),
             }
-            Some((request, Err(failure), _)) => reply::<()>(request, &Err(failure)),
-            None => {}
-        }
-    }
-
-    async fn handle(&self, request: Request, store: &Store, envelope: Envelope<oss::Request>) {
-        use oss::Request::*;
-        let verify =
-            |capability, stripe, access| self.node.signer.verify(capability, stripe, access, self.node.now());
-        let from_server = request.role() == Role::Server;
-        match &envelope.request {
-            Health => reply(request, &self.health(store)),
-            Read { capability, stripe, span } => {
-                let answer = self.read(&request, store, capability, *stripe, span).await;
-                reply(request, &answer);
-            }
-            Write(write) => {
-                let answer = self.write(&request, store, write, envelope.epoch).await;
-                reply(request, &answer);
-            }
-            Stat { capability, stripe } => {
-                let session = Some(capability.rights.session);
-                reply(
-                    request,
-                    &async { store.stat(session, verify(capability, *stripe, Access::Read)?).await }.await,
-                );
-            }
-            Grant { capability, buffered_bytes } => {
-                let allowed = verify(capability, 0, Access::Write);
-                reply(
-                    request,
-                    &allowed.and_then(|_| store.grant(capability.rights.session, *buffered_bytes)),
-                );
-            }
-            Punch { id, capability, stripe, bytes, size, stamp } => {
-                let punch = async {
-                    let (object, origin) = self.admit(*id, capability, *stripe, *stamp)?;
-                    if bytes.start > bytes.end || bytes.end.max(*size) > MAX_FILE_SIZE {
-                        return Err(Error::TooLarge);
+        });
+        let core = self.clone();
+        match found {
+            Ok((ost, Addressee::Target)) => self.node.env.spawn_local(async move {
+                let Some((request, envelope)) = unpack(request, oss::Request::needs) else { return };
+                let visit = core.node.visit(&envelope, Some(oss::Request::op(&envelope.request)));
+                let answer = core.answer(&request, &ost, envelope).await;
+                visit.end(&request, &answer);
+                match answer {
+                    Ok(answer) => core.node.answer(request, answer),
+                    // The chain is about to go on without this replica.
+                    Err(_) if !ost.site.is_alone() && ost.site.store.check_healthy().is_err() => {
+                        reply::<()>(request, &Err(Error::NotReady))
                     }
-                    store.punch(object, bytes.clone(), *size, origin).await
+                    Err(error) => core.node.answer(request, encode(&Result::<()>::Err(error))),
+                }
+            }),
+            Ok((ost, Addressee::Replica)) => self.node.env.spawn_local(async move {
+                let Some((request, envelope)) = unpack(request, replica::Request::<Peer>::needs) else {
+                    return;
                 };
-                reply(request, &Box::pin(punch).await);
-            }
-            Seek { capability, stripe, from, what } => {
-                let seek = async {
-                    let object = verify(capability, *stripe, Access::Read)?;
-                    store.seek(capability.rights.session, object, MAX_FILE_SIZE.min(*from), *what).await
-                };
-                reply(request, &Box::pin(seek).await);
-            }
-            Inspect { .. } | Truncate { .. } | Destroy { .. } | Fence { .. } if !from_server => {
-                reply::<()>(request, &Err(Error::NotPermitted))
-            }
-            &Inspect { object } => reply(request, &store.stat(None, object).await),
-            &Truncate { object, file, stripe, size, generation } => {
-                reply(request, &store.truncate(object, Parent { file, stripe }, size, generation).await);
-            }
-            &Destroy { object, until } => reply(request, &store.destroy(object, until).await),
-            &Fence { session } => reply(request, &store.fence(session).await),
+                match envelope.request {
+                    replica::Request::Health => reply(request, &core.health(&ost, envelope.target)),
+                    replica::Request::Activity(window) => {
+                        reply(request, &Box::pin(core.node.station(envelope.target).watch(window)).await)
+                    }
+                    replica::Request::Check => reply(request, &ost.site.store.check().await),
+                    replica::Request::Peer(peer) => ost.answer(request, peer).await,
+                    replica::Request::AwaitLead(_) | replica::Request::Members => {
+                        reply::<()>(request, &Err(Error::Unsupported))
+                    }
+                }
+            }),
+            Err(error) => reply::<()>(request, &Err(error)),
         }
     }
 
-    fn health(&self, store: &Store) -> Result<sheen_proto::status::Health> {
-        let mut health = store.health()?;
+    async fn answer(
+        &self,
+        request: &Request,
+        ost: &Ost,
+        envelope: Envelope<oss::Request>,
+    ) -> Result<Vec<u8>> {
+        fn ok(answer: impl serde::Serialize) -> Vec<u8> {
+            encode(&Result::<_>::Ok(answer))
+        }
+        match &envelope.request {
+            oss::Request::Read { capability, stripe, span } => {
+                self.read(request, ost, (capability, *stripe), span).await.map(ok)
+            }
+            oss::Request::Write(write) => self.write(request, ost, write).await.map(ok),
+            _ => {
+                Box::pin(async {
+                    use oss::Request::*;
+                    let (term, store) = (ost.serving(Need::Head).await?, &ost.site.store);
+                    let verify = |capability, stripe, access| {
+                        self.node.signer.verify(capability, stripe, access, self.node.now())
+                    };
+                    let submit = async |op: Op| match op.is_sound() {
+                        true => term.submit(op, Bytes::new(), || Ok(())).await,
+                        false => Err(Error::TooLarge),
+                    };
+                    let vouch = async |object, answer: Vec<u8>| {
+                        ost.site.check_kept(object)?;
+                        let seen = store.newest_in(object, || Footprint::whole(object));
+                        term.vouch(seen).await.map(|()| answer)
+                    };
+                    match envelope.request {
+                        Read { .. } | Write(_) => unreachable!("answered above"),
+                        Stat { ref capability, stripe } => {
+                            let object = verify(capability, stripe, Access::Read)?;
+                            vouch(object, ok(store.stat(Some(capability.rights.session), object).await?))
+                                .await
+                        }
+                        Grant { ref capability, buffered_bytes } => {
+                            verify(capability, 0, Access::Write)?;
+                            store.grant(capability.rights.session, buffered_bytes).map(ok)
+                        }
+                        Punch { id, ref capability, stripe, ref bytes, size, stamp } => {
+                            let admit = || self.admit(id, capability, stripe, stamp);
+                            let (object, origin) = admit()?;
+                            let punch = |bytes| Op::Punch { object, bytes, size, origin };
+                            if !punch(bytes.clone()).is_sound() {
+                                return Err(Error::TooLarge);
+                            }
+                            let (_, start) = store.last_step(object, bytes).await?;
+                            term.submit(punch(start..bytes.end), Bytes::new(), || admit().map(drop)).await?;
+                            Ok(ok(store.reach_of(id).unwrap_or(bytes.end)))
+                        }
+                        Seek { ref capability, stripe, from, what } => {
+                            let object = verify(capability, stripe, Access::Read)?;
+                            vouch(
+                                object,
+                                ok(store
+                                    .seek(capability.rights.session, object, MAX_FILE_SIZE.min(from), what)
+                                    .await?),
+                            )
+                            .await
+                        }
+                        Scrub { from } => term.scrub(from).await.map(ok),
+                        Retained => Ok(ok(store.retained())),
+                        Losses => Ok(ok(&store.lost_below)),
+                        Seal => term.seal().await.map(ok),
+                        Inspect { object } => vouch(object, ok(store.stat(None, object).await?)).await,
+                        List { objects, limit } => store.census(objects, limit.into()).await.map(ok),
+                        Truncate { object, parent, size, generation } => {
+                            term.shrink(object, size, Some(generation)).await?;
+                            submit(Op::Truncate { object, parent, size, generation }).await?;
+                            vouch(object, ok(store.row(object).await?.stat)).await
+                        }
+                        Destroy { object, until } => {
+                            submit(Op::Destroy { object, until }).await?;
+                            term.shrink(object, 0, None).await?;
+                            // A copy of this request may be making the last step.
+                            vouch(object, ok(())).await
+                        }
+                        Fence { session } => {
+                            submit(Op::Fence { session }).await?;
+                            term.drain().await.map(ok)
+                        }
+                    }
+                })
+                .await
+            }
+        }
+    }
+
+    fn health(&self, ost: &Ost, target: Target) -> Result<Health> {
+        let mut health = ost.health()?;
+        health.data_server = self.node.data_servers.get(&target).copied();
         health
             .counters
             .extend(self.node.driver.counters().into_iter().map(|(name, count)| (name.into(), count)));
-        health.counters.insert("buffer_bytes".into(), self.arena.used_bytes() as u64);
+        health.counters.insert("buffer_bytes".into(), self.buffers.used_bytes() as u64);
         Ok(health)
     }
 
     async fn read(
         &self,
         request: &Request,
-        store: &Store,
-        capability: &Capability,
-        stripe: u16,
+        ost: &Ost,
+        (capability, stripe): (&Capability, u16),
         span: &Span,
     ) -> Result<ReadReply> {
         let object = self.node.signer.verify(capability, stripe, Access::Read, self.node.now())?;
-        let len = buffer_len(span)?;
+        if !span.is_valid() {
+            return Err(Error::invalid("the range is not within one chunk"));
+        }
+        let (term, len) = (ost.serving(Need::Any).await?, cells(&span.bytes).len() * CELL);
         let permit = request.reserve(len).await;
-        let (buffer, answer) =
-            store.read(capability.rights.session, object, span, self.arena.alloc(len).await).await?;
+        let _share = ost.site.shares.clients.take(len).await;
+        let buffer = self.buffers.clients.alloc(len).await;
+        let read = ost.site.store.read(capability.rights.session, object, span, buffer).await;
+        if let Err(Error::Io(_)) = read {
+            Box::pin(ost.site.store.check_device()).await.map_err(|cause| ost.site.give_up(cause))?;
+        }
+        let (buffer, answer, seen) = ost.site.check_kept(object).and(read)?;
+        term.vouch(seen).await?;
         let start = span.bytes.start % CELL;
         request.deliver(buffer.freeze().slice(start..start + answer.len), permit).map_err(transfer_failed)?;
         Ok(answer)
     }
 
-    async fn write(&self, request: &Request, store: &Store, write: &oss::Write, epoch: Epoch) -> Result<u64> {
+    async fn write(&self, request: &Request, ost: &Ost, write: &oss::Write) -> Result<u64> {
         let oss::Write { id, capability, stripe, chunk, parts, stamp, buffered_bytes, inline } = write;
         let admit = || self.admit(*id, capability, *stripe, *stamp);
-        let ((object, origin), places) = (admit()?, places(*chunk, parts)?);
-        let payload = places[0].start..places[places.len() - 1].end;
-        let len = payload.end.next_multiple_of(CELL);
-        let permit = request.reserve(len).await;
-        let mut buffer = self.arena.alloc(len).await;
-        if inline.len() == payload.len() && inline.len() < INLINE_BELOW {
-            buffer[payload].copy_from_slice(inline);
-            store.counters.copied_bytes.update(|count| count + inline.len() as u64);
-        } else {
-            buffer = request.fetch(buffer, payload).await.map_err(transfer_failed)?;
-        }
-        // From here on the buffer waits only for this server, never for the peer.
-        drop(permit);
-        if !parts
+        let ((object, origin), tag) = (admit()?, Tag::new(self.node.env.random()));
+        let pieces = parts
             .iter()
-            .zip(places)
-            .all(|(part, place)| part.checksums.verify(part.bytes.start, &buffer[place]))
-        {
-            return Err(Error::Corrupt("the data was damaged on its way to the OSS".into()));
+            .map(|part| (Run { bytes: part.bytes.clone(), tag, epoch: Epoch(0) }, part.checksums.clone()));
+        let op = Op::Write {
+            object,
+            chunk: *chunk,
+            pieces: pieces.collect(),
+            holes: Vec::new(),
+            origin: Some(origin),
+        };
+        if !op.is_sound() {
+            return Err(Error::invalid("the parts overlap, or are not within one chunk"));
         }
-        // The transfer may have taken long, and the MDS counts on an expired capability being useless.
-        admit()?;
-        store.write((object, *chunk), (origin, epoch), (buffer, parts)).await?;
+        let (term, store) = (ost.serving(Need::Head).await?, &ost.site.store);
+        let permit = request.reserve(op.payload().end).await;
+        let _share = ost.site.shares.clients.take(op.payload().end).await;
+        let data = receive(request, (&op, inline), &self.buffers.clients, store).await?;
+        // From here on the buffer waits only for servers, never for the client.
+        drop(permit);
+        // The waits may have been long, and the MDS counts on an expired capability being useless.
+        term.submit(op, data, || admit().map(drop)).await?;
         Ok(store.grant(id.session, *buffered_bytes).unwrap_or(0))
     }
 
@@ -229,30 +353,17 @@ impl Core {
             &capability.rights,
             self.node.signer.verify(capability, stripe, Access::Write, self.node.now())?,
         );
-        let origin =
-            Origin { id, parent: Parent { file: rights.file, stripe }, generation: rights.generation, stamp };
-        if id.session == rights.session { Ok((object, origin)) } else { Err(Error::Access) }
+        let parent = Parent {
+            file: rights.file,
+            stripe,
+            stripe_count: rights.stripe_count,
+            stripe_size: rights.stripe_size,
+        };
+        let origin = Origin { id, parent, generation: rights.generation, stamp };
+        if id.session == rights.session && !object.is_read_only() {
+            Ok((object, origin))
+        } else {
+            Err(Error::Access)
+        }
     }
-}
-
-/// Where each part of a write lies in its buffer. There is at least one.
-fn places(chunk: u64, parts: &[oss::Part]) -> Result<Vec<Range<usize>>> {
-    let mut sorted: Vec<_> = parts.iter().map(|part| &part.bytes).collect();
-    sorted.sort_unstable_by_key(|bytes| bytes.start);
-    let sound = parts.iter().all(|part| Span { chunk, bytes: part.bytes.clone() }.is_valid())
-        && sorted.is_sorted_by(|a, b| a.end <= b.start);
-    sound
-        .then(|| packed(parts.iter().map(|part| &part.bytes)).collect::<Vec<_>>())
-        .filter(|places| places.last().is_some_and(|last| last.end <= CHUNK))
-        .ok_or_else(|| Error::invalid("the parts overlap, or are not within one chunk"))
-}
-
-fn buffer_len(span: &Span) -> Result<usize> {
-    span.is_valid()
-        .then(|| cells(&span.bytes).len() * CELL)
-        .ok_or_else(|| Error::invalid("the range is not within one chunk"))
-}
-
-fn transfer_failed(error: sheen_lnet::Error) -> Error {
-    Error::Io(format!("the bulk transfer failed: {error}"))
 }

@@ -8,9 +8,10 @@ use std::io;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use parking_lot::Mutex;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix_futex_sync::Mutex;
 use tokio::sync::Notify;
 
 use crate::{BLOCK, IoBuf, Memory};
@@ -26,6 +27,8 @@ pub struct Arena(Arc<Mapping>);
 struct Mapping {
     start: NonNull<u8>,
     len: usize,
+    /// The part of `len` that has not been split off.
+    capacity: AtomicUsize,
     memory: Memory,
     /// A buddy allocator: `free[k]` holds the offsets of the free pieces of `BLOCK << k` bytes.
     free: Mutex<[BTreeSet<usize>; TOP_ORDER + 1]>,
@@ -56,19 +59,38 @@ impl Arena {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address, so no existing memory is affected.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, access, MapFlags::PRIVATE)? };
-        // Huge pages make pinning and copying cheaper, but are not needed, so a refusal is ignored.
-        // SAFETY: the range is the mapping just made, and this advice leaves its contents alone.
-        let _ = unsafe { mm::madvise(start, len, Advice::LinuxHugepage) };
+        // Huge pages make pinning and copying cheaper, and a forked process has none of the threads that
+        // use the arena. Neither is needed, so a refusal is ignored.
+        for advice in [Advice::LinuxHugepage, Advice::LinuxDontFork] {
+            // SAFETY: the range is the mapping just made, and this advice leaves its contents alone.
+            let _ = unsafe { mm::madvise(start, len, advice) };
+        }
+        let memory = Memory::new(start.cast(), len, Pages(start.expose_provenance(), len));
+        let start = NonNull::new(start.cast()).expect("mmap does not return null");
+        Ok(Self::over((start, len, memory), (0..len).step_by(MAX_BUFFER).collect()))
+    }
+
+    fn over((start, len, memory): (NonNull<u8>, usize, Memory), pieces: BTreeSet<usize>) -> Self {
+        let capacity = AtomicUsize::new(pieces.len() * MAX_BUFFER);
         let mut free: [BTreeSet<usize>; TOP_ORDER + 1] = Default::default();
-        free[TOP_ORDER] = (0..len).step_by(MAX_BUFFER).collect();
-        Ok(Self(Arc::new(Mapping {
-            start: NonNull::new(start.cast()).expect("mmap does not return null"),
-            len,
-            memory: Memory::new(start.cast(), len, Pages(start.expose_provenance(), len)),
-            free: Mutex::new(free),
-            queue: tokio::sync::Mutex::new(()),
-            released: Notify::new(),
-        })))
+        free[TOP_ORDER] = pieces;
+        let (free, queue, released) = (Mutex::new(free), tokio::sync::Mutex::new(()), Notify::new());
+        Self(Arc::new(Mapping { start, len, capacity, memory, free, queue, released }))
+    }
+
+    /// Gives up to `len` unused bytes to a budget of their own. They stay registered as before.
+    #[must_use]
+    pub fn split_off(&self, len: usize) -> Self {
+        let mut free = self.0.free.lock();
+        let pieces = std::iter::from_fn(|| free[TOP_ORDER].pop_last()).take(len.div_ceil(MAX_BUFFER));
+        let pieces: BTreeSet<_> = pieces.collect();
+        self.0.capacity.fetch_sub(pieces.len() * MAX_BUFFER, Ordering::Relaxed);
+        Self::over((self.0.start, self.0.len, self.0.memory.clone()), pieces)
+    }
+
+    /// How many bytes it has to hand out.
+    pub fn capacity(&self) -> usize {
+        self.0.capacity.load(Ordering::Relaxed)
     }
 
     /// A buffer of `len` bytes, at most [`MAX_BUFFER`], as soon as there is room.
@@ -106,7 +128,8 @@ impl Arena {
     /// How many bytes are handed out.
     pub fn used_bytes(&self) -> usize {
         let free = self.0.free.lock();
-        self.0.len - free.iter().enumerate().map(|(k, pieces)| pieces.len() * (BLOCK << k)).sum::<usize>()
+        self.capacity()
+            - free.iter().enumerate().map(|(k, pieces)| pieces.len() * (BLOCK << k)).sum::<usize>()
     }
 
     /// The whole arena, for registering with a NIC.

@@ -7,6 +7,7 @@ pub mod cores;
 pub mod disk;
 mod env;
 mod memory;
+mod pattern;
 pub mod rdma;
 pub mod topology;
 
@@ -14,3 +15,4 @@ pub use arena::{Arena, MAX_BUFFER};
 pub use buffer::{BLOCK, Bulk, IoBuf};
 pub use env::{Env, Task};
 pub use memory::{Memory, WeakMemory};
+pub use pattern::fits_pattern;

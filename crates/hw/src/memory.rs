@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 /// Keeps the memory allocated and registered. It gives no access to the bytes. Clones share it.
 #[derive(Clone)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use sheen_hw::{Bulk, Env, topology};
 
 use crate::connection::Patience;
@@ -13,7 +13,7 @@ use crate::driver::Driver;
 use crate::packet::Kind;
 use crate::path::{Dialler, Path};
 use crate::rails::{self, Route};
-use crate::{Error, Failure, Key, MAX_BULK, MAX_REQUEST, Network, Nid, Role};
+use crate::{Error, Failure, Keyring, MAX_BULK, MAX_REQUEST, Network, Nid};
 
 /// Traffic in different lanes shares neither a connection nor credits, so cannot queue behind each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -24,6 +24,8 @@ pub enum Lane {
     Normal,
     /// File data.
     Bulk,
+    /// File data that a server passes on, and that calls in the `Bulk` lane may be waiting for.
+    Relay,
 }
 
 /// Which networks a caller may use.
@@ -64,10 +66,10 @@ struct Peer {
 }
 
 impl Net {
-    /// Connects through `driver`, proving `role` with `key`.
-    pub fn new(env: Env, driver: Arc<dyn Driver>, role: Role, key: Key, networks: Networks) -> Self {
+    /// Connects through `driver`, proving `key`. If that is refused and its file holds another by then, it takes that.
+    pub fn new(env: Env, driver: Arc<dyn Driver>, key: Keyring, networks: Networks) -> Self {
         Self {
-            dialler: Arc::new(Dialler { id: env.random(), env, driver, role, key }),
+            dialler: Arc::new(Dialler { id: env.random(), env, driver, key: Mutex::new(key) }),
             networks,
             state: Mutex::default(),
         }
@@ -84,7 +86,21 @@ impl Net {
         body: &[u8],
         bulk: &mut Option<Bulk>,
     ) -> Result<Bytes, Failure> {
-        self.send(nids, (lane, Kind::Request), body, bulk).await
+        self.call_until(nids, lane, body, bulk, std::future::pending()).await
+    }
+
+    /// As [`Net::call`], but it fails once `give_up` completes. To get `bulk` back from a server that
+    /// has stopped, it then closes the lane's connections.
+    pub async fn call_until(
+        &self,
+        nids: &[Nid],
+        lane: Lane,
+        body: &[u8],
+        bulk: &mut Option<Bulk>,
+        give_up: impl Future<Output = ()>,
+    ) -> Result<Bytes, Failure> {
+        self.dialler.driver.overhear(nids, body, bulk.as_ref());
+        self.send(nids, (lane, Kind::Request), body, bulk, give_up).await
     }
 
     pub(crate) async fn send(
@@ -93,15 +109,28 @@ impl Net {
         how: (Lane, Kind),
         body: &[u8],
         bulk: &mut Option<Bulk>,
+        give_up: impl Future<Output = ()>,
     ) -> Result<Bytes, Failure> {
         let refuse = |cause: Error| Failure(nids.iter().map(|nid| (*nid, cause.clone())).collect());
         if body.len() > MAX_REQUEST || bulk.as_ref().is_some_and(|bulk| bulk.len() > MAX_BULK) {
             return Err(refuse(Error::TooLarge));
         }
-        let peer = self.peer(nids);
+        let (peer, lends, mut give_up) = (self.peer(nids), bulk.is_some(), std::pin::pin!(give_up));
         let (mut untried, mut failures): (Vec<_>, _) = (peer.paths.iter().collect(), Vec::new());
         while let Some((path, patience)) = peer.choose(&mut untried) {
-            match path.call(how, body, bulk, patience).await {
+            let mut call = std::pin::pin!(path.call(how, body, bulk, patience));
+            let outcome = tokio::select! {
+                biased;
+                outcome = &mut call => outcome,
+                () = &mut give_up => {
+                    if lends {
+                        path.hang_up(how.0);
+                        let _ = call.await;
+                    }
+                    return Err(Failure(vec![(path.nid, Error::Abandoned)]));
+                }
+            };
+            match outcome {
                 Ok(reply) => {
                     peer.answered_over(path.nid);
                     return Ok(reply);
@@ -109,7 +138,7 @@ impl Net {
                 Err(cause) => failures.push((path.nid, cause)),
             }
             // A passing fault, such as one connection that the server closed, is no reason to leave RDMA.
-            if matches!(failures.last(), Some((_, Error::Closed | Error::NoMemory(_))))
+            if matches!(failures.last(), Some((_, Error::Closed | Error::Abandoned | Error::NoMemory(_))))
                 && !path.candidate().down
             {
                 break;
@@ -118,10 +147,22 @@ impl Net {
         Err(if failures.is_empty() { refuse(Error::TcpForbidden) } else { Failure(failures) })
     }
 
+    /// Closes every connection of `lane`, which frees the buffers that calls that were dropped have lent.
+    pub fn hang_up(&self, lane: Lane) {
+        let paths: Vec<_> = self.state.lock().paths.values().cloned().collect();
+        paths.iter().for_each(|path| path.hang_up(lane));
+    }
+
     /// How calls to the server at `nids` have fared.
     pub fn route(&self, nids: &[Nid]) -> Route {
         let paths: Vec<_> = nids.iter().map(|nid| self.path(&mut self.state.lock(), *nid)).collect();
         Route { paths: paths.iter().map(|path| path.report()).collect() }
+    }
+
+    /// Tries those of `nids` again that are down, in the background, as the next call would.
+    pub fn probe(&self, nids: &[Nid]) {
+        let paths: Vec<_> = nids.iter().filter_map(|nid| self.state.lock().paths.get(nid).cloned()).collect();
+        paths.iter().for_each(|path| path.probe(false));
     }
 
     fn path(&self, state: &mut State, nid: Nid) -> Arc<Path> {

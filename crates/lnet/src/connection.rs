@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use sheen_hw::{Bulk, Env, Task};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 

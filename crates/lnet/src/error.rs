@@ -16,12 +16,18 @@ pub enum Error {
     Closed,
     #[error("the peer did not answer in time")]
     TimedOut,
+    #[error("the call was given up for another server")]
+    Abandoned,
     #[error("the peer does not speak Sheen's protocol ({0})")]
     Protocol(&'static str),
     #[error("the peer speaks protocol version {theirs}, and this program version {ours}")]
     Version { ours: u16, theirs: u16 },
-    #[error("wrong key: the peer does not hold the same one")]
+    #[error("wrong key: it was not issued with the server's")]
     WrongKey,
+    #[error("the key has been revoked")]
+    Revoked,
+    #[error("too many connections: the server takes no more from this host with this key")]
+    Crowded,
     #[error("the message or transfer is over the size limit")]
     TooLarge,
     #[error("the address is already in use")]

@@ -6,6 +6,7 @@
 
 mod client;
 mod connection;
+mod door;
 pub mod driver;
 mod error;
 mod handshake;
@@ -18,8 +19,9 @@ mod rails;
 mod server;
 
 pub use client::{Lane, Net, Networks};
+pub use door::{Caller, ConnectionLimits};
 pub use error::{Error, Failure};
-pub use key::{Key, Role};
+pub use key::Keyring;
 pub use nid::{Network, Nid, NidError, Nids};
 pub use query::test_pattern;
 pub use rails::{PathReport, PathState, Route};
@@ -27,7 +29,7 @@ pub use server::{BulkPermit, Request, Server};
 pub use sheen_hw::Bulk;
 
 /// The largest request. With the credits, it bounds what a connection can make a server hold.
-pub const MAX_REQUEST: usize = 64 << 10;
+pub const MAX_REQUEST: usize = 96 << 10;
 /// The largest reply.
 pub const MAX_REPLY: usize = 2 << 20;
 /// The largest bulk transfer.

@@ -1,7 +1,10 @@
 //! The header of each message on an authenticated connection.
+//!
+//! Its checksum covers the whole message. TCP's is too weak to keep a damaged offset, name or vote from being acted on.
 
 use bytes::Bytes;
-use zerocopy::little_endian::U64;
+use sheen_proto::cell::crc;
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes};
 
 use crate::Error;
@@ -22,6 +25,8 @@ pub(crate) enum Kind {
 #[derive(Clone, Copy, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Header {
+    /// Of all that follows it.
+    crc: U32,
     pub(crate) kind: Kind,
     pub(crate) id: U64,
     /// The request's bulk buffer, of length zero if it has none.
@@ -30,15 +35,32 @@ pub(crate) struct Header {
 
 impl Header {
     pub(crate) fn new(kind: Kind, id: u64) -> Self {
-        Self { kind, id: id.into(), window: Window::default() }
+        Self { crc: U32::ZERO, kind, id: id.into(), window: Window::default() }
     }
 
     pub(crate) fn with_body(&self, body: &[u8]) -> Bytes {
-        [self.as_bytes(), body].concat().into()
+        let mut packet = [self.as_bytes(), body].concat();
+        let (sum, rest) = packet.split_at_mut(size_of::<U32>());
+        sum.copy_from_slice(&crc(rest).to_le_bytes());
+        packet.into()
     }
 
     pub(crate) fn split(packet: &Bytes) -> Result<(Self, Bytes), Error> {
+        if packet.split_first_chunk().is_none_or(|(sum, rest)| u32::from_le_bytes(*sum) != crc(rest)) {
+            return Err(Error::Io("a message was damaged on its way".into()));
+        }
         let (header, _) = Self::try_read_from_prefix(packet).map_err(|_| Error::Protocol("a bad packet"))?;
         Ok((header, packet.slice(size_of::<Self>()..)))
+    }
+}
+
+#[test]
+fn every_flipped_bit_is_noticed() {
+    let packet = Header::new(Kind::Request, 7).with_body(b"body");
+    assert_eq!(Header::split(&packet).unwrap().1, "body");
+    for bit in 0..packet.len() * 8 {
+        let mut damaged = packet.to_vec();
+        damaged[bit / 8] ^= 1 << (bit % 8);
+        assert!(Header::split(&damaged.into()).is_err());
     }
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use sheen_hw::topology::NumaNode;
 use sheen_hw::{Bulk, Env};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
 use crate::connection::{Connection, Patience, TICK};
@@ -15,7 +15,7 @@ use crate::driver::Driver;
 use crate::handshake::CallerId;
 use crate::packet::Kind;
 use crate::rails::{Candidate, Health, PathReport};
-use crate::{Error, Key, Lane, Nid, Role, handshake};
+use crate::{Error, Keyring, Lane, Nid, handshake};
 
 /// The most bulk connections to one NID.
 const BULK_STREAMS: usize = 4;
@@ -30,8 +30,7 @@ const MAX_HANG_UPS: u32 = 3;
 pub(crate) struct Dialler {
     pub(crate) env: Env,
     pub(crate) driver: Arc<dyn Driver>,
-    pub(crate) role: Role,
-    pub(crate) key: Key,
+    pub(crate) key: Mutex<Keyring>,
     pub(crate) id: CallerId,
 }
 
@@ -57,7 +56,11 @@ struct State {
 
 /// The place for a connection. Each call in progress holds a reference.
 #[derive(Default)]
-struct Stream(Mutex<Option<watch::Receiver<Dial>>>);
+struct Stream {
+    dial: Mutex<Option<watch::Receiver<Dial>>>,
+    /// Sends away those who wait for the dial.
+    hung_up: Notify,
+}
 
 /// An attempt to connect. It runs to its end even if all who wait for it give up.
 #[derive(Clone)]
@@ -69,7 +72,7 @@ enum Dial {
 
 impl Stream {
     fn dial(&self) -> Option<Dial> {
-        self.0.lock().as_ref().map(|dial| dial.borrow().clone())
+        self.dial.lock().as_ref().map(|dial| dial.borrow().clone())
     }
 
     fn calls(self: &Arc<Self>) -> usize {
@@ -106,7 +109,7 @@ impl Path {
         let calls = state
             .streams
             .iter()
-            .filter(|((lane, _), _)| *lane == Lane::Bulk)
+            .filter(|((lane, _), _)| *lane >= Lane::Bulk)
             .map(|(_, stream)| stream.calls())
             .sum();
         Candidate {
@@ -150,7 +153,7 @@ impl Path {
                 self.fail(&Error::Closed)
             }
             // The rail works. Whether the server does, the next dial shows.
-            Err(Error::Closed | Error::NoMemory(_)) => {}
+            Err(Error::Closed | Error::Abandoned | Error::NoMemory(_)) => {}
             Err(cause) => self.fail(cause),
         }
         outcome
@@ -178,11 +181,27 @@ impl Path {
         }
     }
 
+    /// Fails every call in `lane`, and holds nothing against the rail.
+    pub(crate) fn hang_up(&self, lane: Lane) {
+        let state = self.state.lock();
+        let streams: Vec<_> =
+            state.streams.range((lane, 0)..(lane, BULK_STREAMS)).map(|(_, stream)| stream.clone()).collect();
+        drop(state);
+        for stream in streams {
+            stream.hung_up.notify_waiters();
+            if let Some(Dial::Ended(Ok(connection))) = stream.dial() {
+                connection.link().close(Error::Abandoned);
+            }
+        }
+    }
+
     fn pick(&self, lane: Lane) -> Arc<Stream> {
         let streams = &mut self.state.lock().streams;
         let calls = |number| streams.get(&(lane, number)).map_or(0, Stream::calls);
         let number = match lane {
-            Lane::Bulk => (0..BULK_STREAMS).min_by_key(|number| calls(*number) / CALLS_PER_STREAM),
+            Lane::Bulk | Lane::Relay => {
+                (0..BULK_STREAMS).min_by_key(|number| calls(*number) / CALLS_PER_STREAM)
+            }
             Lane::Urgent | Lane::Normal => None,
         };
         streams.entry((lane, number.unwrap_or(0))).or_default().clone()
@@ -193,8 +212,9 @@ impl Path {
         stream: &Stream,
         patience: Patience,
     ) -> Result<Arc<Connection>, Error> {
+        let hung_up = stream.hung_up.notified();
         let mut dial = {
-            let mut place = stream.0.lock();
+            let mut place = stream.dial.lock();
             match place.as_ref().map(|dial| (dial.borrow().clone(), dial)) {
                 Some((Dial::Ended(Ok(connection)), _)) if connection.is_alive() => return Ok(connection),
                 Some((Dial::Begun | Dial::Slow, dial)) => dial.clone(),
@@ -203,7 +223,12 @@ impl Path {
         };
         let over =
             |dial: &Dial| matches!((dial, patience), (Dial::Ended(_), _) | (Dial::Slow, Patience::Short));
-        match &*dial.wait_for(over).await.map_err(|_| Error::Closed)? {
+        let dial = tokio::select! {
+            biased;
+            () = hung_up => return Err(Error::Closed),
+            dial = dial.wait_for(over) => dial.map_err(|_| Error::Closed)?,
+        };
+        match &*dial {
             Dial::Ended(outcome) => outcome.clone(),
             Dial::Begun | Dial::Slow => Err(Error::TimedOut),
         }
@@ -235,9 +260,17 @@ impl Path {
     }
 
     async fn dial(self: &Arc<Self>) -> Result<Arc<Connection>, Error> {
-        let Dialler { env, driver, role, key, id } = &*self.dialler;
-        let (link, mut inbox) = driver.connect(self.nid).await?;
-        let credits = handshake::connect(env, (*role, key, *id), &*link, &mut *inbox).await?;
+        let Dialler { env, driver, key, id } = &*self.dialler;
+        let (link, inbox, credits) = loop {
+            let ((link, mut inbox), shown) = (driver.connect(self.nid).await?, key.lock().clone());
+            match handshake::connect(env, (&shown, *id), &*link, &mut *inbox).await {
+                Err(refusal @ (Error::WrongKey | Error::Revoked)) => {
+                    let successor = env.blocking(move || shown.successor()).await.ok_or(refusal)?;
+                    *key.lock() = successor;
+                }
+                credits => break (link, inbox, credits?),
+            }
+        };
         let path = Arc::downgrade(self);
         let on_silence = move || path.upgrade().map_or(Patience::Long, |path| path.on_silence());
         Ok(Arc::new(Connection::start(env, link, inbox, credits, Box::new(on_silence))))
@@ -267,7 +300,7 @@ impl Path {
             && !matches!(state.probe.dial(), Some(Dial::Begun | Dial::Slow))
             && (!down || state.health.probe(Instant::now()))
         {
-            state.probe = Stream(Mutex::new(Some(self.start_dial())));
+            state.probe = Stream { dial: Mutex::new(Some(self.start_dial())), hung_up: Notify::new() };
         }
     }
 

@@ -11,17 +11,22 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use sheen_hw::{BLOCK, Env, IoBuf};
+use sheen_proto::key::Claim;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
+use crate::door::{Door, Stranger};
 use crate::driver::{Connected, Driver, Inbox, Link, Listener, STALL_LIMIT, Window};
 use crate::handshake::CallerId;
 use crate::packet::{Header, Kind};
 use crate::query::Queries;
-use crate::{CREDITS, Error, Failure, Key, MAX_BULK, MAX_REPLY, MAX_REQUEST, Nid, Nids, Role, handshake};
+use crate::{
+    CREDITS, Caller, ConnectionLimits, Error, Failure, Keyring, MAX_BULK, MAX_REPLY, MAX_REQUEST, Nid, Nids,
+    handshake,
+};
 
-/// Peers that may be in the handshake at once. Further ones wait in the listen queue.
-const MAX_STRANGERS: usize = 1024;
+/// A flood of bad connections is logged no more often than this.
+const COMPLAINT_INTERVAL: Duration = Duration::from_millis(100);
 /// The server memory that one connection's transfers may hold, so that a stalled peer cannot take it all.
 const BULK_BYTES_PER_CONNECTION: usize = 8 * MAX_BULK;
 /// The same for all of a caller's connections. It is more than those of one rail can hold.
@@ -33,7 +38,8 @@ const LISTEN_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Server {
     env: Env,
     driver: Arc<dyn Driver>,
-    key: Key,
+    key: Keyring,
+    door: Door,
     nids: Nids,
     /// One for each NID, unless its rail is down.
     listeners: Vec<Option<Box<dyn Listener>>>,
@@ -43,9 +49,10 @@ pub struct Server {
 struct Service {
     env: Env,
     driver: Arc<dyn Driver>,
-    key: Key,
+    key: Keyring,
     queries: Rc<Queries>,
-    strangers: Arc<Semaphore>,
+    door: Rc<Door>,
+    complained: Cell<Option<Instant>>,
     /// Each caller's connections, and its share of the memory.
     callers: RefCell<BTreeMap<CallerId, (usize, Arc<Semaphore>)>>,
     handle: Box<dyn Fn(Request)>,
@@ -53,7 +60,7 @@ struct Service {
 
 struct Peer {
     link: Arc<dyn Link>,
-    role: Role,
+    caller: Rc<Caller>,
     unanswered: Cell<usize>,
     /// The connection's, and the caller's.
     bulk_blocks: [Arc<Semaphore>; 2],
@@ -65,6 +72,8 @@ pub struct Request {
     header: Header,
     body: Bytes,
     answered: bool,
+    fetched: Cell<usize>,
+    delivered: Cell<usize>,
 }
 
 /// A share of the connection's bulk memory. Take it before the buffer, and keep it as long.
@@ -77,7 +86,7 @@ impl Server {
     ///
     /// One rail that is down must not keep a server from starting, so it is enough that some NID
     /// works and none is taken. The others are logged, and join when they can.
-    pub fn bind(env: Env, driver: Arc<dyn Driver>, nids: &Nids, key: Key) -> Result<Self, Failure> {
+    pub fn bind(env: Env, driver: Arc<dyn Driver>, nids: &Nids, key: Keyring) -> Result<Self, Failure> {
         let (mut nids, mut listeners, mut failures, mut chosen_port) =
             (nids.to_vec(), Vec::new(), Vec::new(), 0);
         // RDMA first, so that a caller who finds TCP open need not fall back to it.
@@ -103,7 +112,18 @@ impl Server {
         }
         let nids: Vec<_> = nids.into_iter().map(|nid| or_port(nid, chosen_port)).collect();
         let nids = nids.clone().try_into().map_err(|_| Failure(vec![(nids[0], Error::InUse)]))?;
-        Ok(Self { env, driver, key, nids, listeners })
+        Ok(Self { env, driver, key, door: Door::new(), nids, listeners })
+    }
+
+    /// Sets the limits, and what is asked about a key at the handshake and at each request.
+    #[must_use]
+    pub fn guarded(
+        mut self,
+        limits: ConnectionLimits,
+        is_revoked: impl Fn(&Claim) -> bool + 'static,
+    ) -> Self {
+        (self.door.limits, self.door.is_revoked) = (limits, Box::new(is_revoked));
+        self
     }
 
     /// Where the server listens, or will once the rail is up.
@@ -113,15 +133,15 @@ impl Server {
 
     /// Calls `handle` with every request, for ever, on the current thread's local runtime.
     pub async fn serve(self, handle: impl Fn(Request) + 'static) {
-        let Self { env, driver, key, nids, listeners } = self;
-        let (queries, strangers) =
-            (Rc::new(Queries::new(nids.clone(), driver.clone())), Arc::new(Semaphore::new(MAX_STRANGERS)));
+        let Self { env, driver, key, door, nids, listeners } = self;
+        let queries = Rc::new(Queries::new(nids.clone(), driver.clone()));
         let service = Rc::new(Service {
             env,
             driver,
             key,
             queries,
-            strangers,
+            door: Rc::new(door),
+            complained: Cell::default(),
             callers: RefCell::default(),
             handle: Box::new(handle),
         });
@@ -131,14 +151,18 @@ impl Server {
 
 impl Service {
     async fn listen(self: &Rc<Self>, nid: Nid, mut listener: Option<Box<dyn Listener>>) {
-        while let Ok(stranger) = self.strangers.clone().acquire_owned().await {
+        loop {
             let Some(listening) = &mut listener else {
                 sleep(LISTEN_INTERVAL).await;
                 listener = self.driver.listen(nid).ok().inspect(|_| tracing::info!("now listening on {nid}"));
                 continue;
             };
             match listening.accept().await {
-                Ok(connected) => self.env.spawn_local(self.clone().converse(connected, stranger)),
+                Ok(connected) => {
+                    self.door.make_room().await;
+                    let stranger = self.door.arrive(connected.0.clone());
+                    self.env.spawn_local(self.clone().converse(connected, stranger));
+                }
                 Err(Error::Closed) => listener = None,
                 Err(error) => {
                     tracing::warn!("cannot accept a connection on {nid}: {error}");
@@ -148,17 +172,19 @@ impl Service {
         }
     }
 
-    async fn converse(self: Rc<Self>, (link, mut inbox): Connected, stranger: OwnedSemaphorePermit) {
-        let greeted =
-            timeout(handshake::DEADLINE, handshake::accept(&self.env, &self.key, &*link, &mut *inbox)).await;
-        let failure = match greeted.unwrap_or(Err(Error::TimedOut)) {
-            Ok((role, caller)) => {
+    async fn converse(self: Rc<Self>, (link, mut inbox): Connected, stranger: Stranger) {
+        let greet = handshake::accept((&self.env, &self.key), (&*link, &mut *inbox), |caller| {
+            self.door.admit(caller)
+        });
+        let failure = match timeout(handshake::DEADLINE, greet).await.unwrap_or(Err(Error::TimedOut)) {
+            Ok((caller, _guest)) => {
                 drop(stranger);
                 let bulk_blocks =
-                    [Arc::new(Semaphore::new(BULK_BYTES_PER_CONNECTION / BLOCK)), self.join(caller)];
-                let peer = Rc::new(Peer { link: link.clone(), role, unanswered: Cell::new(0), bulk_blocks });
+                    [Arc::new(Semaphore::new(BULK_BYTES_PER_CONNECTION / BLOCK)), self.join(caller.id)];
+                let (caller, unanswered) = (Rc::new(caller), Cell::new(0));
+                let peer = Rc::new(Peer { link: link.clone(), caller, unanswered, bulk_blocks });
                 let Err(failure) = self.receive(&peer, &mut *inbox).await;
-                self.leave(caller);
+                self.leave(peer.caller.id);
                 failure
             }
             Err(failure) => {
@@ -167,7 +193,10 @@ impl Service {
                 failure
             }
         };
-        if failure != Error::Closed {
+        if failure != Error::Closed
+            && self.complained.get().is_none_or(|last| last.elapsed() > COMPLAINT_INTERVAL)
+        {
+            self.complained.set(Some(Instant::now()));
             tracing::warn!("dropped the connection from {}: {failure}", link.peer());
         }
         link.close(failure);
@@ -198,12 +227,16 @@ impl Service {
     ) -> Result<std::convert::Infallible, Error> {
         loop {
             let (header, body) = Header::split(&inbox.receive(size_of::<Header>() + MAX_REQUEST).await?)?;
+            if (self.door.is_revoked)(&peer.caller.claim) {
+                return Err(Error::Revoked);
+            }
             let admit = || {
                 if peer.unanswered.get() == CREDITS {
                     return Err(Error::Protocol("more requests than credits"));
                 }
                 peer.unanswered.set(peer.unanswered.get() + 1);
-                Ok(Request { peer: peer.clone(), header, body, answered: false })
+                let (fetched, delivered) = Default::default();
+                Ok(Request { peer: peer.clone(), header, body, answered: false, fetched, delivered })
             };
             match header.kind {
                 Kind::Request => (self.handle)(admit()?),
@@ -224,9 +257,9 @@ impl Request {
         &self.body
     }
 
-    /// What the caller has proved itself to be.
-    pub fn role(&self) -> Role {
-        self.peer.role
+    /// Who sent it.
+    pub fn caller(&self) -> &Rc<Caller> {
+        &self.peer.caller
     }
 
     /// Waits until this connection may hold `len` more bytes of the server's memory.
@@ -256,6 +289,7 @@ impl Request {
         if range.is_empty() {
             return Ok(into);
         }
+        self.fetched.update(|bytes| bytes + range.len());
         let link = &self.peer.link;
         let fetched = timeout(STALL_LIMIT, link.fetch(self.window(range.len())?, into, range)).await;
         fetched.unwrap_or(Err(Error::TimedOut)).inspect_err(|failure| link.close(failure.clone()))
@@ -272,12 +306,23 @@ impl Request {
         if data.is_empty() {
             return Ok(());
         }
+        self.delivered.update(|bytes| bytes + data.len());
         self.peer.link.deliver(self.window(data.len())?, Bytes::from_owner(Charged(data, permit)))
+    }
+
+    /// How many bytes have been fetched from the caller's buffer, and how many delivered to it.
+    pub fn bulk_bytes(&self) -> (usize, usize) {
+        (self.fetched.get(), self.delivered.get())
     }
 
     /// Answers the request. If the connection has failed, the caller will send it again.
     pub fn reply(mut self, body: &[u8]) {
-        assert!(body.len() <= MAX_REPLY, "a reply of {} bytes is over the limit", body.len());
+        if body.len() > MAX_REPLY {
+            return tracing::error!(
+                "dropped a connection, since a reply of {} bytes is over the limit",
+                body.len()
+            );
+        }
         let reply = Header::new(Kind::Reply, self.header.id.get()).with_body(body);
         self.answered = self.peer.link.finish(self.header.window, reply).is_ok();
     }

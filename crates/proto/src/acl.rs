@@ -84,6 +84,15 @@ impl Acl {
         HEADER.into_iter().chain(self.0.iter().flat_map(entry)).collect()
     }
 
+    /// The users and the groups that it names.
+    pub fn named(&self) -> (Vec<u32>, Vec<u32>) {
+        let users =
+            self.0.iter().filter_map(|(whom, _)| if let Whom::User(id) = whom { Some(*id) } else { None });
+        let groups =
+            self.0.iter().filter_map(|(whom, _)| if let Whom::Group(id) = whom { Some(*id) } else { None });
+        (users.collect(), groups.collect())
+    }
+
     fn bits(&self, wanted: Whom) -> Option<u16> {
         self.0.iter().find(|(whom, _)| *whom == wanted).map(|(_, bits)| *bits)
     }
@@ -133,6 +142,10 @@ impl Acls {
     /// Checks that `who` has all of the permission bits `wanted` on the inode of these lists and `attr`.
     pub fn check(&self, attr: &Attr, who: &Credentials, wanted: u16) -> Result<()> {
         let (wanted, granted) = (wanted & 7, |bits: u16| wanted & 7 & !bits == 0);
+        let stored = matches!(attr.kind, FileKind::File | FileKind::Directory | FileKind::Symlink);
+        if wanted & crate::mds::MAY_WRITE != 0 && stored && attr.fid.is_read_only() {
+            return Err(Error::ReadOnly);
+        }
         let allowed = match &self.access {
             _ if who.is_root() => attr.kind == FileKind::Directory || attr.mode & 0o111 != 0 || granted(6),
             _ if who.uid == attr.uid => granted(attr.mode >> 6),

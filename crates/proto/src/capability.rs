@@ -30,6 +30,8 @@ pub struct Rights {
     pub first_object: Fid,
     /// How many objects it has.
     pub stripe_count: u16,
+    /// The layout's stripe size.
+    pub stripe_size: u32,
     /// The layout's generation.
     pub generation: u32,
     /// The kind of access.
@@ -43,21 +45,24 @@ pub struct Rights {
 pub struct Capability {
     /// What is allowed.
     pub rights: Rights,
+    /// Which of the server key's secrets has signed.
+    signer: u32,
     signature: [u8; 32],
 }
 
-/// The key that signs capabilities. Only servers have it.
+/// The keys that sign capabilities. Only servers have them.
 #[derive(Clone)]
-pub struct Signer([u8; 32]);
+pub struct Signer(Vec<(u32, [u8; 32])>);
+
+fn sign(key: &[u8; 32], rights: &Rights) -> blake3::Hash {
+    blake3::keyed_hash(key, &crate::encode(rights))
+}
 
 impl Signer {
-    /// Signs with `key`.
-    pub fn new(key: [u8; 32]) -> Self {
-        Self(key)
-    }
-
-    fn sign(&self, rights: &Rights) -> blake3::Hash {
-        blake3::keyed_hash(&self.0, &crate::encode(rights))
+    /// Signs with the first of `keys`, and accepts all of them. Each comes after its fingerprint.
+    pub fn new(keys: Vec<(u32, [u8; 32])>) -> Self {
+        assert!(!keys.is_empty(), "only the server key signs");
+        Self(keys)
     }
 
     /// A capability for all of `layout`'s objects.
@@ -74,11 +79,13 @@ impl Signer {
             file,
             first_object: layout.object(0).1,
             stripe_count: layout.stripe_count(),
+            stripe_size: layout.stripe_size(),
             generation: layout.generation(),
             access,
             expires: now.plus(LIFETIME),
         };
-        Capability { signature: self.sign(&rights).into(), rights }
+        let (signer, key) = &self.0[0];
+        Capability { signer: *signer, signature: sign(key, &rights).into(), rights }
     }
 
     /// Returns the object of `stripe`, if `capability` is genuine and allows `access` to it now.
@@ -90,8 +97,11 @@ impl Signer {
         now: Timestamp,
     ) -> Result<Fid> {
         let rights = &capability.rights;
+        // The server key has been rotated since, and the MDS will sign anew.
+        let (_, key) =
+            self.0.iter().find(|(signer, _)| *signer == capability.signer).ok_or(Error::StaleCapability)?;
         // `Hash` compares in constant time.
-        if self.sign(rights) != capability.signature
+        if sign(key, rights) != capability.signature
             || stripe >= rights.stripe_count
             || access > rights.access
         {
@@ -111,7 +121,7 @@ mod tests {
 
     #[test]
     fn a_capability_allows_only_what_was_signed() {
-        let (signer, now) = (Signer::new([1; 32]), Timestamp::default());
+        let (signer, now) = (Signer::new(vec![(1, [1; 32])]), Timestamp::default());
         let layout =
             Layout::new(1 << 20, vec![OstIndex(0), OstIndex(1)], Fid::first_object(MdtIndex(0))).unwrap();
         let genuine = signer.issue(SessionId(1), Fid::ROOT, &layout, Access::Read, now);
@@ -119,7 +129,10 @@ mod tests {
         assert_eq!(signer.verify(&genuine, 2, Access::Read, now), Err(Error::Access));
         assert_eq!(signer.verify(&genuine, 0, Access::Write, now), Err(Error::Access));
         assert_eq!(signer.verify(&genuine, 0, Access::Read, now.plus(LIFETIME)), Err(Error::StaleCapability));
-        assert_eq!(Signer::new([2; 32]).verify(&genuine, 0, Access::Read, now), Err(Error::Access));
+        assert_eq!(
+            Signer::new(vec![(1, [2; 32])]).verify(&genuine, 0, Access::Read, now),
+            Err(Error::Access)
+        );
         let mut widened = genuine;
         widened.rights.access = Access::Write;
         assert_eq!(signer.verify(&widened, 0, Access::Write, now), Err(Error::Access));

@@ -46,7 +46,7 @@ pub enum Error {
     Unsupported,
     #[error("someone else holds a conflicting lock")]
     WouldBlock,
-    #[error("the file has too many locks")]
+    #[error("the file or this client has too many locks")]
     TooManyLocks,
     #[error("the file no longer exists")]
     Stale,
@@ -56,6 +56,20 @@ pub enum Error {
     StaleCapability,
     #[error("the target is not ready at this address")]
     NotReady,
+    #[error("the replica has been moved or removed")]
+    Retired,
+    #[error("the name belongs to another shard of its directory")]
+    WrongShard,
+    #[error("the inode cannot hold that data")]
+    Outgrown,
+    #[error("snapshots are read-only")]
+    ReadOnly,
+    #[error("that takes {0}")]
+    NeedsKey(crate::key::Rank),
+    #[error("this client's key has been revoked")]
+    Revoked,
+    #[error("this client has too many open files")]
+    TooManyFiles,
     #[error("checksum mismatch: {0}")]
     Corrupt(String),
     #[error("{0}")]
@@ -79,7 +93,9 @@ impl Error {
             Self::IsDirectory => libc::EISDIR,
             Self::NotEmpty => libc::ENOTEMPTY,
             Self::Access => libc::EACCES,
-            Self::NotPermitted => libc::EPERM,
+            Self::NotPermitted | Self::NeedsKey(_) => libc::EPERM,
+            Self::Revoked => libc::EKEYREVOKED,
+            Self::TooManyFiles => libc::ENFILE,
             Self::NameTooLong => libc::ENAMETOOLONG,
             Self::TooManyLinks => libc::EMLINK,
             Self::SymlinkLoop => libc::ELOOP,
@@ -93,10 +109,16 @@ impl Error {
             Self::WouldBlock => libc::EAGAIN,
             Self::TooManyLocks => libc::ENOLCK,
             Self::Stale => libc::ESTALE,
+            Self::ReadOnly => libc::EROFS,
             Self::Invalid(_) => libc::EINVAL,
-            Self::Evicted | Self::StaleCapability | Self::NotReady | Self::Corrupt(_) | Self::Io(_) => {
-                libc::EIO
-            }
+            Self::Evicted
+            | Self::StaleCapability
+            | Self::NotReady
+            | Self::Retired
+            | Self::WrongShard
+            | Self::Outgrown
+            | Self::Corrupt(_)
+            | Self::Io(_) => libc::EIO,
         }
     }
 }

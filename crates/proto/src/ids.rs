@@ -13,6 +13,10 @@ pub struct OstIndex(pub u16);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct MdtIndex(pub u16);
 
+/// The number of one of a target's replicas. It stays when the device is replaced.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ReplicaIndex(pub u8);
+
 /// Something that stores state and answers requests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Target {
@@ -22,6 +26,14 @@ pub enum Target {
     Mdt(MdtIndex),
     /// An object storage target.
     Ost(OstIndex),
+}
+
+impl Target {
+    /// The numbers of replicas that it may be formed with. The last is the most that it may grow to.
+    #[doc(hidden)]
+    pub fn replica_counts(self) -> [u8; 3] {
+        if let Self::Ost(_) = self { [1, 2, 3] } else { [1, 3, 5] }
+    }
 }
 
 impl fmt::Display for Target {
@@ -34,9 +46,9 @@ impl fmt::Display for Target {
     }
 }
 
-/// The interval between two snapshots. Every extent carries the one it was written in.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Epoch(pub u64);
+/// The interval between two snapshots. Snapshot *n* starts epoch *n*, and holds what was done in all earlier ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Epoch(pub u32);
 
 /// One client's life, from connecting until it leaves or is evicted. Random, and never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -69,6 +81,12 @@ pub struct Timestamp {
 }
 
 impl Timestamp {
+    /// Its nanoseconds since the epoch, as far as they fit.
+    #[doc(hidden)]
+    pub fn wrapping_nanos(self) -> u64 {
+        self.secs.cast_unsigned().wrapping_mul(1_000_000_000).wrapping_add(self.nanos.into())
+    }
+
     /// The time that lies `duration` later.
     #[must_use]
     pub fn plus(self, duration: Duration) -> Self {

@@ -48,11 +48,13 @@ pub struct Attr {
     pub rdev: u32,
     /// The length in bytes.
     pub size: u64,
-    /// The bytes that the data takes on the OSTs, which leaves out holes.
+    /// The bytes that the data takes, which leaves out holes.
     pub allocated: u64,
     /// Whether clients that share the file may buffer writes until they sync, close or unlock it.
     /// A directory passes this on to what is made in it.
     pub relaxed: bool,
+    /// Over how many MDTs a directory's names are hashed. It is 1 for anything else.
+    pub shards: u16,
     /// The access time. Reading does not change it.
     pub atime: Timestamp,
     /// When the contents last changed.
@@ -61,6 +63,13 @@ pub struct Attr {
     pub ctime: Timestamp,
     /// When it was made.
     pub btime: Timestamp,
+    /// Whether somebody may be writing to it. Writes land in any order, so its times may then be final before its data is.
+    #[doc(hidden)]
+    pub being_written: bool,
+    /// Of a striped directory, a sum over the ctimes of its further shards, whose clocks may be behind the first's.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub shard_times: u64,
 }
 
 impl Attr {
@@ -84,11 +93,20 @@ impl Attr {
             size: 0,
             allocated: 0,
             relaxed: false,
+            shards: 1,
             atime: now,
             mtime: now,
             ctime: now,
             btime: now,
+            being_written: false,
+            shard_times: 0,
         }
+    }
+
+    /// What a name of the inode stands for.
+    #[doc(hidden)]
+    pub fn child(&self) -> Child {
+        Child { fid: self.fid, kind: self.kind }
     }
 
     /// Takes in what a lease holder or the objects know. A write counts for the mtime only if its
@@ -167,6 +185,15 @@ pub enum RenameMode {
     Exchange,
 }
 
+/// What a name stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Child {
+    /// The inode, which may be on another MDT.
+    pub fid: Fid,
+    /// Its type.
+    pub kind: FileKind,
+}
+
 /// One name in a directory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -177,15 +204,14 @@ pub struct DirEntry {
     pub fid: Fid,
     /// Its type.
     pub kind: FileKind,
-    /// Its attributes, unless it is being written or the caller may not search the directory.
+    /// Its attributes, if they came with the listing. Those of a file that is being written do not, for example.
     pub attr: Option<Attr>,
     /// Continues the listing after this entry, even once the entry is gone.
     pub cursor: u64,
 }
 
-/// Part of a directory.
+/// Part of a shard of a directory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Listing {
     /// Some entries, in the order of their cursors, and none at the end. They exclude `.` and `..`.
     pub entries: Vec<DirEntry>,
@@ -196,8 +222,13 @@ pub struct Listing {
 
 impl DirEntry {
     #[doc(hidden)]
-    pub fn new(name: Vec<u8>, fid: Fid, kind: FileKind, cursor: u64) -> Self {
+    pub fn new(name: Vec<u8>, Child { fid, kind }: Child, cursor: u64) -> Self {
         Self { name, fid, kind, attr: None, cursor }
+    }
+
+    #[doc(hidden)]
+    pub fn child(&self) -> Child {
+        Child { fid: self.fid, kind: self.kind }
     }
 }
 

@@ -5,6 +5,9 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::cell::Span;
+use crate::oss::Parent;
+use crate::pool::{self, Pools};
+use crate::small::MAX_SMALL;
 use crate::{Error, Fid, OstIndex, Result};
 
 /// Every stripe size is a multiple of this.
@@ -18,11 +21,14 @@ pub const MAX_STRIPE_COUNT: u16 = 2000;
 
 /// How many OSTs a file should use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum StripeCount {
     /// Every OST.
     All,
     /// This many, or every OST if there are fewer.
     Exactly(u16),
+    /// This many stripes, with several on one OST if there are fewer OSTs.
+    Overstriped(u16),
 }
 
 /// What a user asks of a layout. A field left at `None` is inherited.
@@ -35,25 +41,65 @@ pub struct StripeSpec {
     pub count: Option<StripeCount>,
     /// The OST of the first stripe. Further stripes take the following OSTs.
     pub first_ost: Option<OstIndex>,
+    /// The pool to take the OSTs from. With neither this nor a first OST, a file goes to the OSTs
+    /// that have the most replicas.
+    pub pool: Option<String>,
+    /// The OST of each stripe, in order. Unless it is empty, it stands in for the count and the first OST.
+    pub osts: Vec<OstIndex>,
+    /// A file lives in its inode until it is larger than this: at most 64 KiB, and 0 for never. It is 0 if
+    /// any other field is set, and where nothing sets it 64 KiB.
+    pub small_limit: Option<u32>,
 }
 
 impl StripeSpec {
     /// Fills what this leaves open from `parent`.
     #[must_use]
     pub fn or(self, parent: &Self) -> Self {
+        // An inherited OST need not be in a pool that is asked for, nor the reverse.
+        let names_osts = self.first_ost.is_some() || !self.osts.is_empty();
+        let placed = names_osts || self.pool.is_some();
         Self {
+            small_limit: self.own_small_limit().or(parent.own_small_limit()),
+            osts: if placed || self.count.is_some() { self.osts } else { parent.osts.clone() },
             size: self.size.or(parent.size),
             count: self.count.or(parent.count),
-            first_ost: self.first_ost.or(parent.first_ost),
+            first_ost: self.first_ost.or(parent.first_ost.filter(|_| !placed)),
+            pool: self.pool.or(parent.pool.clone().filter(|_| !names_osts)),
         }
     }
 
-    /// Checks the limits, and that the first OST is one of `osts`. Returns the stripe size to use.
-    pub fn validate(&self, osts: &[OstIndex]) -> Result<u32> {
-        if let Some(OstIndex(unknown)) = self.first_ost.filter(|first| !osts.contains(first)) {
+    fn own_small_limit(&self) -> Option<u32> {
+        self.small_limit.or((*self != Self::default()).then_some(0))
+    }
+
+    /// The size up to which a file with this layout lives in its inode.
+    #[doc(hidden)]
+    pub fn small_up_to(&self) -> u32 {
+        self.own_small_limit().unwrap_or(MAX_SMALL)
+    }
+
+    /// Checks the limits, and that the OSTs and the pool that it names exist. Returns the stripe size to use.
+    pub fn validate(&self, osts: &[OstIndex], pools: &Pools) -> Result<u32> {
+        if self.osts.len() > MAX_STRIPE_COUNT.into() {
+            return Err(Error::invalid(format!("the list has more than {MAX_STRIPE_COUNT} OSTs")));
+        }
+        let named = || self.first_ost.iter().chain(&self.osts);
+        if let Some(OstIndex(unknown)) = named().find(|ost| !osts.contains(ost)) {
             return Err(Error::invalid(format!("there is no OST {unknown}; `sheen osts` lists them")));
         }
-        if let Some(StripeCount::Exactly(count)) = self.count
+        if let Some(name) = &self.pool {
+            let members = pool::members(pools, name)?;
+            if members.is_empty() {
+                return Err(Error::invalid(format!("the pool {name} has no OSTs")));
+            }
+            if let Some(OstIndex(outside)) = named().find(|ost| !members.contains(ost)) {
+                return Err(Error::invalid(format!("OST {outside} is not in the pool {name}")));
+            }
+        }
+        if let Some(limit) = self.small_limit.filter(|limit| *limit > MAX_SMALL) {
+            return Err(Error::invalid(format!("an inode holds at most 64 KiB (65536), not {limit}")));
+        }
+        if let Some(StripeCount::Exactly(count) | StripeCount::Overstriped(count)) = self.count
             && !(1..=MAX_STRIPE_COUNT).contains(&count)
         {
             return Err(Error::invalid(format!(
@@ -68,7 +114,7 @@ impl StripeSpec {
     }
 }
 
-/// A file's layout: RAID0 over one object on each of some OSTs.
+/// A file's layout: RAID0 over objects on some OSTs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "Stored", into = "Stored")]
 pub struct Layout {
@@ -76,12 +122,13 @@ pub struct Layout {
     osts: Vec<OstIndex>,
     first_object: Fid,
     generation: u32,
+    pool: Option<String>,
 }
 
 /// The layout EA. The variant is its version, and decoding checks it, so arithmetic cannot panic.
 #[derive(Serialize, Deserialize)]
 enum Stored {
-    Raid0 { stripe_size: u32, osts: Vec<OstIndex>, first_object: Fid, generation: u32 },
+    Raid0 { stripe_size: u32, osts: Vec<OstIndex>, first_object: Fid, generation: u32, pool: Option<String> },
 }
 
 /// The part of a range of a file that one request can carry.
@@ -102,11 +149,23 @@ impl Layout {
         StripeSpec {
             size: Some(stripe_size.into()),
             count: Some(StripeCount::Exactly(count)),
-            first_ost: None,
+            ..StripeSpec::default()
         }
-        .validate(&[])?;
+        .validate(&[], &Pools::new())?;
         first_object.oid.checked_add(count.into()).ok_or(Error::invalid("the object numbers overflow"))?;
-        Ok(Self { stripe_size, osts, first_object, generation: 0 })
+        Ok(Self { stripe_size, osts, first_object, generation: 0, pool: None })
+    }
+
+    /// Notes the pool that the OSTs were taken from.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn in_pool(self, pool: Option<String>) -> Self {
+        Self { pool, ..self }
+    }
+
+    /// The pool that the OSTs were taken from.
+    pub fn pool(&self) -> Option<&str> {
+        self.pool.as_deref()
     }
 
     /// Bytes that go to one object before the next.
@@ -133,9 +192,28 @@ impl Layout {
         )
     }
 
+    /// What the object of `stripe` records of `file`.
+    #[doc(hidden)]
+    pub fn parent(&self, file: Fid, stripe: u16) -> Parent {
+        Parent { file, stripe, stripe_count: self.stripe_count(), stripe_size: self.stripe_size }
+    }
+
     /// Rises with every truncate.
     pub fn generation(&self) -> u32 {
         self.generation
+    }
+
+    /// The same layout in another generation.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn in_generation(self, generation: u32) -> Self {
+        Self { generation, ..self }
+    }
+
+    /// The same objects, as a snapshot has them.
+    #[doc(hidden)]
+    pub fn move_to(&mut self, snapshot: crate::Epoch) {
+        self.first_object = self.first_object.at(snapshot);
     }
 
     /// Starts the next generation.
@@ -182,14 +260,14 @@ impl Layout {
 impl TryFrom<Stored> for Layout {
     type Error = Error;
 
-    fn try_from(Stored::Raid0 { stripe_size, osts, first_object, generation }: Stored) -> Result<Self> {
-        Ok(Self { generation, ..Self::new(stripe_size, osts, first_object)? })
+    fn try_from(Stored::Raid0 { stripe_size, osts, first_object, generation, pool }: Stored) -> Result<Self> {
+        Ok(Self { generation, pool, ..Self::new(stripe_size, osts, first_object)? })
     }
 }
 
 impl From<Layout> for Stored {
-    fn from(Layout { stripe_size, osts, first_object, generation }: Layout) -> Self {
-        Self::Raid0 { stripe_size, osts, first_object, generation }
+    fn from(Layout { stripe_size, osts, first_object, generation, pool }: Layout) -> Self {
+        Self::Raid0 { stripe_size, osts, first_object, generation, pool }
     }
 }
 
@@ -224,10 +302,30 @@ mod tests {
     }
 
     #[test]
+    fn only_a_file_with_no_explicit_ost_layout_starts_in_its_inode() {
+        let (plain, wide) =
+            (StripeSpec::default, StripeSpec { count: Some(StripeCount::All), ..StripeSpec::default() });
+        let both = StripeSpec { small_limit: Some(4096), ..wide.clone() };
+        let cases = [
+            (plain(), plain()),
+            (plain(), wide.clone()),
+            (wide.clone(), both.clone()),
+            (plain(), both.clone()),
+            (both, wide),
+        ];
+        assert_eq!(cases.map(|(own, parent)| own.or(&parent).small_up_to()), [MAX_SMALL, 0, 0, 4096, 4096]);
+    }
+
+    #[test]
     fn a_layout_that_would_divide_by_zero_does_not_decode() {
         for (stripe_size, osts) in [(0, vec![OstIndex(0)]), (1 << 20, vec![])] {
-            let bytes =
-                crate::encode(&Stored::Raid0 { stripe_size, osts, first_object: Fid::ROOT, generation: 0 });
+            let bytes = crate::encode(&Stored::Raid0 {
+                stripe_size,
+                osts,
+                first_object: Fid::ROOT,
+                generation: 0,
+                pool: None,
+            });
             assert!(crate::decode::<Layout>(&bytes).is_err());
         }
     }

@@ -5,25 +5,35 @@
 //! target stores are part of the disk format too. See `docs/format.md`.
 
 pub mod acl;
+pub mod activity;
 pub mod capability;
 pub mod cell;
 mod error;
 mod fid;
+pub mod find;
 mod ids;
 pub mod inode;
+pub mod key;
 pub mod layout;
+pub mod lfsck;
 pub mod lock;
 pub mod map;
 pub mod mds;
 pub mod mgs;
 pub mod oss;
+pub mod pool;
+pub mod replica;
+pub mod scrub;
+pub mod shards;
+pub mod small;
+pub mod snapshot;
 pub mod status;
 pub mod view;
 pub mod xattr;
 
 pub use error::{Error, Result};
 pub use fid::Fid;
-pub use ids::{Epoch, MdtIndex, OstIndex, RequestId, SessionId, Target, Timestamp};
+pub use ids::{Epoch, MdtIndex, OstIndex, ReplicaIndex, RequestId, SessionId, Target, Timestamp};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -31,11 +41,24 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Envelope<R> {
     /// The sender's snapshot epoch.
-    pub epoch: Epoch,
+    pub epoch: snapshot::Proven,
     /// The target that the sender means. An address may outlive the server that had it.
     pub target: Target,
+    /// Which kind of request follows.
+    pub addressee: Addressee,
+    /// Whom it is charged to.
+    pub sender: activity::Sender,
     /// The request itself. Its answer is a [`Result`] of the type that its documentation names.
     pub request: R,
+}
+
+/// Who is to answer a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Addressee {
+    /// The target as a whole: a request of [`mgs`], [`mds`] or [`oss`].
+    Target,
+    /// The one device that this server has of it: a [`replica::Request`].
+    Replica,
 }
 
 /// Encodes a message or a stored value.

@@ -85,6 +85,15 @@ impl<C: Copy + Ord> Table<C> {
         self.holders.values().flat_map(BTreeMap::values).copied()
     }
 
+    /// Those of `client`, in the order of their owners and bytes.
+    pub fn locks_of(&self, client: C) -> impl Iterator<Item = Lock> {
+        self.holders
+            .iter()
+            .filter(move |(holder, _)| holder.0 == client)
+            .flat_map(|(_, locks)| locks.values())
+            .copied()
+    }
+
     /// Those of `lock`'s owner that overlap it.
     pub fn own(&self, client: C, lock: &Lock) -> impl Iterator<Item = Lock> {
         let (first, last) = (lock.first, lock.last);

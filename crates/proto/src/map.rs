@@ -1,15 +1,22 @@
 //! The cluster map: which targets exist, and where they are served.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, OstIndex, Target};
+use crate::key::Revocations;
+use crate::pool::Pools;
+use crate::snapshot::Snapshots;
+use crate::{MdtIndex, OstIndex, ReplicaIndex, Target};
 
 /// MDT indexes lie below this.
 pub const MAX_MDTS: u16 = 1024;
 /// OST indexes lie below this.
 pub const MAX_OSTS: u16 = 8192;
+/// The indexes of replicas lie below this.
+pub const REPLICA_INDEXES: u8 = 16;
 
 /// The map, which the MGS owns.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,31 +25,121 @@ pub struct ClusterMap {
     pub version: u64,
     /// The file system's name, which starts the name of each target.
     pub name: String,
-    /// The current epoch.
-    pub epoch: Epoch,
-    /// Every MDT and OST.
+    /// The snapshots.
+    pub snapshots: Arc<Snapshots>,
+    /// Every target.
     pub targets: BTreeMap<Target, Chain>,
+    /// The pools.
+    pub pools: Pools,
+    /// The keys that no server takes any more.
+    pub revoked: Revocations,
 }
 
-/// The copies of one target, head first.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The replicas of one target. Those of an OST that are in sync form its chain, head first.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Chain {
-    /// Rises when the set or the order of replicas changes.
+    /// Rises when a replica starts, leaves, returns or is replaced, or its [`Phase`] changes.
     pub version: u64,
-    /// The replicas.
-    pub replicas: Vec<Replica>,
+    /// An index is only a name, and there may be gaps.
+    pub replicas: BTreeMap<ReplicaIndex, Replica>,
+    /// Whether new files keep off this OST.
+    pub closed: bool,
 }
 
-/// One device that holds a target.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The place of one device that holds a target.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Replica {
-    /// The random identity that the device got when it was formatted.
-    pub volume: u128,
+    /// The random identity that the device got when it was formatted, once there is one.
+    pub volume: Option<u128>,
     /// The NIDs of the core that serves it.
     pub nids: Vec<String>,
+    /// Whether it holds every write to the OST that was acknowledged. Raft groups keep their own count.
+    pub in_sync: bool,
+    /// Whether it is being added or removed.
+    pub phase: Phase,
+}
+
+/// Where a replica is in its life.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Phase {
+    /// It has been added, and has yet to catch up.
+    Joining {
+        /// The replica that leaves once it has.
+        succeeds: Option<ReplicaIndex>,
+    },
+    /// It counts as one of the target's copies.
+    #[default]
+    Settled,
+    /// It stays in the map until it can hold no lease and no vote.
+    Leaving,
+}
+
+/// Says which device is speaking, or is spoken of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeviceId {
+    /// The target that it holds.
+    pub target: Target,
+    /// Which of the target's replicas it is.
+    pub replica: ReplicaIndex,
+    /// How many the target is formed with, or [`DeviceId::LATECOMER`]. The map says how many it has now.
+    pub replicas: u8,
+    /// Its own random identity.
+    pub volume: u128,
+}
+
+impl DeviceId {
+    /// The `replicas` of a device that comes to a target that exists, and so must never form it.
+    pub const LATECOMER: u8 = 0;
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.replicas {
+            1 => write!(f, "{}", self.target),
+            _ => write!(f, "{}.{}", self.target, self.replica.0),
+        }
+    }
+}
+
+impl Chain {
+    /// The replicas, with their indexes.
+    pub fn iter(&self) -> impl Iterator<Item = (ReplicaIndex, &Replica)> + Clone {
+        self.replicas.iter().map(|(index, replica)| (*index, replica))
+    }
+
+    /// One replica.
+    pub fn get(&self, index: ReplicaIndex) -> Option<&Replica> {
+        self.replicas.get(&index)
+    }
+
+    /// The replicas that are neither joining nor leaving.
+    pub fn settled(&self) -> impl Iterator<Item = (ReplicaIndex, &Replica)> + Clone {
+        self.iter().filter(|(_, replica)| replica.phase == Phase::Settled)
+    }
+
+    /// The replicas that are in sync, head first.
+    pub fn in_sync(&self) -> impl Iterator<Item = ReplicaIndex> + Clone {
+        self.iter().filter(|(_, replica)| replica.in_sync).map(|(index, _)| index)
+    }
 }
 
 impl ClusterMap {
+    /// The place of `device`, unless it has none or another device has taken it.
+    pub fn place_of(&self, device: &DeviceId) -> Option<&Replica> {
+        self.targets
+            .get(&device.target)?
+            .get(device.replica)
+            .filter(|place| place.volume == Some(device.volume))
+    }
+
+    /// The MDTs, in order.
+    pub fn mdts(&self) -> impl Iterator<Item = MdtIndex> {
+        self.targets.keys().filter_map(|target| match target {
+            Target::Mdt(index) => Some(*index),
+            Target::Mgt | Target::Ost(_) => None,
+        })
+    }
+
     /// The OSTs, in order.
     pub fn osts(&self) -> impl Iterator<Item = OstIndex> {
         self.targets.keys().filter_map(|target| match target {

@@ -2,20 +2,27 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::capability::{Access, Capability};
-use crate::inode::{Attr, Credentials, RenameMode, SetAttr};
+use crate::find::Filter;
+use crate::inode::{Attr, Child, Credentials, RenameMode, SetAttr};
+use crate::key::Rank;
 use crate::layout::{Layout, StripeSpec};
 use crate::lock::Lock;
 use crate::oss::ObjectStat;
+use crate::shards::ShardSpec;
+use crate::small::Contents;
 use crate::xattr::XattrMode;
-use crate::{Fid, RequestId, SessionId, Timestamp};
+use crate::{Epoch, Fid, RequestId, Result, SessionId, Timestamp, lfsck};
 
 /// A session's leases end this long after the MDS last heard from it.
 pub const LEASE_TIME: Duration = Duration::from_secs(10);
 /// The most notices in one answer, and the most claims or locks in one request.
 pub const BATCH: usize = 1024;
+/// The most changes or names in one request, and the most links in one answer.
+pub const MAX_AT_ONCE: usize = 256;
 /// The permission bit for reading.
 pub const MAY_READ: u16 = 4;
 /// The permission bit for writing.
@@ -28,10 +35,11 @@ pub const MAY_EXECUTE: u16 = 1;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Request {
-    /// Answered by a [`Health`](crate::status::Health).
-    Health,
-    /// Starts `session`, and evicts any other with the same `owner`. Answered by the MDS's incarnation.
-    Connect { session: SessionId, owner: Option<u128> },
+    /// Starts `session`, and evicts any other with the same `owner`. If it `inherits`, it gets the locks that they have or
+    /// have left, and has those files open. Answered by the MDS's incarnation.
+    Connect { session: SessionId, owner: Option<Owner>, inherits: bool },
+    /// Answered by up to [`BATCH`] of the session's locks, each with its file, that come after the given one.
+    HeldLocks { session: SessionId, after: Option<(Fid, Lock)> },
     /// Ends a session that has nothing in flight. Answered by `()`.
     Disconnect { session: SessionId },
     /// Renews the session's leases, and waits a while for notices with an id above `after`.
@@ -40,19 +48,35 @@ pub enum Request {
     /// Reports that notice `id` has been acted on, with the holder's view of the file if it was
     /// asked for and has one. Answered by `()`.
     Acknowledge { session: SessionId, id: u64, written: Option<ObjectStat> },
-    /// Tells a restarted MDS what the session has open and locked. `last` ends the list. Answered by `()`.
-    Reclaim { session: SessionId, incarnation: u64, claims: Vec<Claim>, locks: Vec<(Fid, Lock)>, last: bool },
-    /// Renews the capability of a file that is open. Answered by the [`Capability`].
-    Capability { session: SessionId, fid: Fid },
+    /// Tells a restarted MDS what the session has open and locked, and its floor. `last` ends the list. Answered by `()`.
+    Reclaim {
+        session: SessionId,
+        incarnation: u64,
+        floor: u64,
+        claims: Vec<Claim>,
+        locks: Vec<(Fid, Lock)>,
+        last: bool,
+    },
     /// Reads the namespace.
     Query { session: SessionId, credentials: Credentials, query: Query },
-    /// Changes the namespace. The sender has stopped using what it knows of the inodes `aware`.
-    /// Answered by the [`Attr`] of the inode that it concerns.
-    Change { id: RequestId, credentials: Credentials, change: Change, aware: Vec<Fid> },
+    /// Changes the namespace. The sender has stopped using what it knows of the inodes `aware`. Several
+    /// changes must each make a regular file or remove a name. Answered by [`Outcomes`].
+    Change { id: RequestId, credentials: Credentials, changes: Vec<Change>, aware: Vec<Fid> },
     /// Opens `fid`, or asks again for a lease on it. `check` holds the permission bits that the
     /// caller must have, and may be 0 only for a file that is already open. A writer has stopped using
     /// what it knows of the inode. Answered by an [`Opened`].
     Open { id: RequestId, credentials: Credentials, fid: Fid, intent: Intent, check: u16 },
+    /// Looks up a name, and opens it as [`Request::Open`] does if that is of use. Answered by a [`Reached`].
+    OpenAt { id: RequestId, credentials: Credentials, at: Name, intent: Intent, check: u16 },
+    /// Says that the session has opened a small file for reading from its cache, which it is about to lose.
+    /// It then holds the shared lease. Answered by a serial, as in [`Opened`].
+    Adopt { id: RequestId, fid: Fid },
+    /// Answered by the [`Storage`] of a file that is open, with a new capability.
+    Fetch { session: SessionId, fid: Fid },
+    /// Replaces a small file's data, under the exclusive lease. Answered by `()`.
+    Store { id: RequestId, fid: Fid, contents: Contents, stamp: Timestamp },
+    /// Moves a small file that is open for writing to objects. Answered by its new [`Storage`].
+    Spill { id: RequestId, fid: Fid },
     /// Makes a regular file, which must not exist, and opens it. The sender has stopped using what it
     /// knows of the directory. Answered by an [`Opened`].
     Create {
@@ -63,9 +87,11 @@ pub enum Request {
         umask: u16,
         stripe: StripeSpec,
         intent: Intent,
+        atime_nanos: Option<u32>,
     },
-    /// Lowers the session's access to `keep`, or closes the file. Answered by `()`.
-    Close { id: RequestId, fid: Fid, keep: Option<Access>, written: Option<ObjectStat> },
+    /// Lowers the session's access to `keep`, or closes the file. The session has written to each of the
+    /// first `stripes` objects. Answered by `()`.
+    Close { id: RequestId, fid: Fid, keep: Option<Access>, written: Option<ObjectStat>, stripes: u16 },
     /// Takes or drops a lock on an open file, without waiting. After a conflict the session is told
     /// when to try again. Answered by a serial, as in [`Opened`].
     Lock { id: RequestId, fid: Fid, lock: Lock },
@@ -75,27 +101,219 @@ pub enum Request {
     Page { session: SessionId, fid: Fid },
     /// Has every other session that keeps pages of the file drop them. Answered by `()`.
     Publish { session: SessionId, fid: Fid },
+    /// Servers only: answered by the FID of the next object that a layout will get. All earlier ones are lower.
+    NextObject,
+    /// Answered by an [`lfsck::Step`].
+    Lfsck(lfsck::Order),
+    /// Answered by up to [`BATCH`] of the [`SessionReport`]s after this one.
+    Sessions { after: Option<SessionId> },
+    /// Ends a session as if its lease had lapsed. Answered by `()`.
+    Evict(SessionId),
+    /// Answered by the [`Retained`](crate::snapshot::Retained) bytes.
+    Retained,
+    /// Servers only: answered by `()` once every change of an epoch before the sender's is committed here.
+    Seal,
+    /// Servers only: enters a snapshot in `/.snapshots`. Answered by `()`.
+    ShowSnapshot { name: Vec<u8>, snapshot: Epoch },
+    /// Servers only: removes it from there. Answered by `()`.
+    HideSnapshot(Epoch),
+    /// Servers only: what one MDT says to another.
+    Peer(Bytes),
 }
+
+impl Request {
+    /// The least key that may ask for it.
+    pub fn needs(&self) -> Rank {
+        match self {
+            Self::Connect { owner: Some(_), .. } => Rank::Node,
+            Self::Connect { .. }
+            | Self::HeldLocks { .. }
+            | Self::Disconnect { .. }
+            | Self::Poll { .. }
+            | Self::Acknowledge { .. }
+            | Self::Reclaim { .. }
+            | Self::Query { .. }
+            | Self::Change { .. }
+            | Self::Open { .. }
+            | Self::OpenAt { .. }
+            | Self::Adopt { .. }
+            | Self::Fetch { .. }
+            | Self::Store { .. }
+            | Self::Spill { .. }
+            | Self::Create { .. }
+            | Self::Close { .. }
+            | Self::Lock { .. }
+            | Self::TestLock { .. }
+            | Self::Page { .. }
+            | Self::Publish { .. }
+            | Self::Retained => Rank::User,
+            Self::Lfsck(_) | Self::Sessions { .. } | Self::Evict(_) => Rank::Admin,
+            Self::NextObject
+            | Self::Seal
+            | Self::ShowSnapshot { .. }
+            | Self::HideSnapshot(_)
+            | Self::Peer(_) => Rank::Server,
+        }
+    }
+
+    /// The session in whose name it is made.
+    pub fn session(&self) -> Option<SessionId> {
+        match self {
+            Self::Connect { session, .. }
+            | Self::HeldLocks { session, .. }
+            | Self::Disconnect { session }
+            | Self::Poll { session, .. }
+            | Self::Acknowledge { session, .. }
+            | Self::Reclaim { session, .. }
+            | Self::Query { session, .. }
+            | Self::Fetch { session, .. }
+            | Self::TestLock { session, .. }
+            | Self::Page { session, .. }
+            | Self::Publish { session, .. } => Some(*session),
+            Self::Change { id, .. }
+            | Self::Open { id, .. }
+            | Self::OpenAt { id, .. }
+            | Self::Adopt { id, .. }
+            | Self::Store { id, .. }
+            | Self::Spill { id, .. }
+            | Self::Create { id, .. }
+            | Self::Close { id, .. }
+            | Self::Lock { id, .. } => Some(id.session),
+            Self::NextObject
+            | Self::Lfsck(_)
+            | Self::Sessions { .. }
+            | Self::Evict(_)
+            | Self::Retained
+            | Self::Seal
+            | Self::ShowSnapshot { .. }
+            | Self::HideSnapshot(_)
+            | Self::Peer(_) => None,
+        }
+    }
+
+    /// The user whose permissions count.
+    pub fn credentials(&mut self) -> Option<&mut Credentials> {
+        match self {
+            Self::Open { check: 0, .. } => None,
+            Self::Query { credentials, .. }
+            | Self::Change { credentials, .. }
+            | Self::Open { credentials, .. }
+            | Self::OpenAt { credentials, .. }
+            | Self::Create { credentials, .. } => Some(credentials),
+            _ => None,
+        }
+    }
+
+    /// The inodes that it names by FID, where a program would have had to follow a path.
+    pub fn inodes(&self) -> Vec<Fid> {
+        match self {
+            Self::Query { query: Query::Many { names, .. }, .. } => {
+                names.iter().map(|at| at.parent).collect()
+            }
+            Self::Query { query: Query::Lookup { at, .. }, .. }
+            | Self::OpenAt { at, .. }
+            | Self::Create { at, .. } => {
+                vec![at.parent]
+            }
+            Self::Query {
+                query:
+                    Query::Inode { fid, .. }
+                    | Query::GetAttr { fid, .. }
+                    | Query::ReadDir { fid, .. }
+                    | Query::Find { fid, .. }
+                    | Query::Sharding(fid)
+                    | Query::ReadLink(fid)
+                    | Query::Striping(fid)
+                    | Query::GetXattr { fid, .. }
+                    | Query::ListXattrs(fid)
+                    | Query::Links { fid, .. },
+                ..
+            }
+            | Self::Open { fid, .. }
+            | Self::TestLock { fid, .. } => vec![*fid],
+            Self::Change { changes, .. } => changes.iter().flat_map(Change::inodes).collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// One session, for an administrator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SessionReport {
+    /// Its identity.
+    pub session: SessionId,
+    /// The name of its key.
+    pub key: String,
+    /// What its client's connections have in common, and its address, once this server has heard from it.
+    pub client: Option<([u8; 16], String)>,
+    /// How many files it has open.
+    pub open_files: u64,
+    /// How many locks it holds.
+    pub locks: u64,
+    /// Whether it has missed its renewal.
+    pub lapsed: bool,
+}
+
+/// How long the locks of an evicted session are kept, if its owner bequeaths them.
+pub const ESTATE_TIME: Duration = Duration::from_secs(90);
+
+/// A place that only one client at a time can be in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    /// It is unique.
+    pub id: u128,
+    /// Whether it holds locks for others, who can write without it. Its locks then outlast an eviction by [`ESTATE_TIME`].
+    pub bequeaths: bool,
+}
+
+/// For each change, the [`Attr`] of the inode that it concerns. `None` says that it was not made: it has to
+/// be sent alone, and a file's data has to be written afterwards.
+pub type Outcomes = Vec<Option<Result<Attr>>>;
+
+/// For each name of a [`Query::Many`], its inode and, if the contents were asked for, where they are. A
+/// capability there is for reading, and opens nothing. `None` says to ask for the name alone. The list ends
+/// early when the answer is full.
+pub type Gathered = Vec<Option<Result<(Attr, Option<Storage>)>>>;
 
 /// A name in a directory.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Name {
-    /// The directory.
+    /// The directory or, if it is striped, the shard that the name hashes to.
     pub parent: Fid,
     /// The name.
     pub name: Vec<u8>,
+}
+
+impl Name {
+    /// Whether it is that of `/.snapshots`.
+    pub fn is_snapshots(&self) -> bool {
+        self.parent == Fid::ROOT && self.name == crate::snapshot::FOLDER
+    }
+
+    /// The name of `/.snapshots`.
+    pub fn snapshots() -> Self {
+        Self { parent: Fid::ROOT, name: crate::snapshot::FOLDER.into() }
+    }
 }
 
 /// A request that commits nothing.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Query {
-    /// Answered by the [`Attr`], if there is such a name. It may be `.` or `..`.
-    Lookup(Name),
+    /// Answered by a [`Found`], if there is such a name. It may be `.` or `..`.
+    Lookup { at: Name, depth: Depth },
+    /// Answered by the [`Attr`] as a lookup gives it: the stored one, if the objects cannot be asked.
+    Inode { fid: Fid, depth: Depth },
+    /// Looks up names of one MDT. Nothing of it may be cached. Answered by a [`Gathered`].
+    Many { names: Vec<Name>, depth: Depth },
     /// Answered by the [`Attr`], if the caller has the permission bits `check`.
     GetAttr { fid: Fid, check: u16 },
-    /// Answered by a [`Listing`](crate::inode::Listing) of what comes after `cursor`.
+    /// Answered by a [`Listing`](crate::inode::Listing) of what comes after `cursor` in one shard.
     ReadDir { fid: Fid, cursor: u64 },
+    /// Answered by a [`Sifted`](crate::find::Sifted) of the same.
+    Find { fid: Fid, cursor: u64, filter: Filter },
+    /// Answered by a directory's [`Sharding`](crate::shards::Sharding).
+    Sharding(Fid),
     /// Answered by the target's bytes.
     ReadLink(Fid),
     /// Answered by a [`Striping`].
@@ -104,6 +322,48 @@ pub enum Query {
     GetXattr { fid: Fid, name: Vec<u8> },
     /// Answered by the names.
     ListXattrs(Fid),
+    /// For root only. Answered by the inode's [`Links`] after the one given.
+    Links { fid: Fid, after: Option<Name> },
+}
+
+/// How much a lookup is to find out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Depth {
+    /// What the name stands for.
+    Entry,
+    /// Its attributes too.
+    Inode,
+    /// Also a small file's data.
+    Contents,
+}
+
+/// What a name has led to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Found {
+    /// The inode.
+    pub child: Child,
+    /// Its attributes, if they were asked for and it is on this MDT. Of a striped directory, they count one shard.
+    pub attr: Option<Attr>,
+}
+
+/// The answer to [`Request::OpenAt`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reached {
+    /// The file is open.
+    Opened(Box<Opened>),
+    /// An earlier copy of the request may have opened this file.
+    Repeated(Fid),
+    /// Nothing was opened: there is no such name, it is no regular file of this MDT, or its data is among the facts.
+    Named(Option<Child>),
+}
+
+/// Part of a linkEA.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Links {
+    /// The inode, or the directory that it is a shard of.
+    pub of: Fid,
+    /// Up to [`MAX_AT_ONCE`] names, in order. A shard has none.
+    pub names: Vec<Name>,
 }
 
 /// A change to the namespace.
@@ -115,6 +375,10 @@ pub enum Change {
         mode: u16,
         umask: u16,
         node: Node,
+        /// What a regular file starts with.
+        contents: Contents,
+        /// Gives the atime these nanoseconds, by which its maker can know the inode again.
+        atime_nanos: Option<u32>,
     },
     Link {
         fid: Fid,
@@ -138,6 +402,11 @@ pub enum Change {
         fid: Fid,
         stripe: StripeSpec,
     },
+    /// Sets or drops the default for a directory's subdirectories.
+    SetShardDefault {
+        fid: Fid,
+        spec: Option<ShardSpec>,
+    },
     /// Without a value, it removes the attribute.
     SetXattr {
         fid: Fid,
@@ -155,19 +424,24 @@ impl Change {
                 vec![at]
             }
             Self::Rename { from, to, .. } => vec![from, to],
-            Self::SetAttr { .. } | Self::SetDefault { .. } | Self::SetXattr { .. } => Vec::new(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The inode whose attributes it sets.
+    pub fn subject(&self) -> Option<Fid> {
+        match self {
+            Self::SetAttr { fid, .. }
+            | Self::SetDefault { fid, .. }
+            | Self::SetShardDefault { fid, .. }
+            | Self::SetXattr { fid, .. } => Some(*fid),
+            _ => None,
         }
     }
 
     /// The inodes that it changes, apart from those that its names stand for.
     pub fn inodes(&self) -> Vec<Fid> {
-        let own = match self {
-            Self::Link { fid, .. }
-            | Self::SetAttr { fid, .. }
-            | Self::SetDefault { fid, .. }
-            | Self::SetXattr { fid, .. } => Some(*fid),
-            _ => None,
-        };
+        let own = if let Self::Link { fid, .. } = self { Some(*fid) } else { self.subject() };
         self.names().iter().map(|at| at.parent).chain(own).collect()
     }
 }
@@ -178,8 +452,10 @@ impl Change {
 pub enum Node {
     /// An empty regular file.
     File(StripeSpec),
-    /// A directory.
+    /// A directory, where its parent's default puts it. Without one it stays on its parent's MDT, except in the root.
     Directory,
+    /// A directory on these MDTs.
+    PlacedDirectory(ShardSpec),
     /// A symbolic link to these bytes.
     Symlink(Vec<u8>),
     /// A named pipe.
@@ -198,6 +474,8 @@ pub enum Node {
 pub enum Striping {
     /// A file's layout.
     File(Layout),
+    /// A file that lives in its inode, and the layout that it will ask for when it leaves that.
+    Small(StripeSpec),
     /// A directory's default, completed from the root's.
     Directory(StripeSpec),
 }
@@ -264,16 +542,26 @@ pub fn first_serial(incarnation: u64) -> u64 {
 pub struct Opened {
     /// Its attributes. The size is exact under a shared or an exclusive lease.
     pub attr: Attr,
-    /// Its layout.
-    pub layout: Layout,
+    /// Where its data is.
+    pub storage: Storage,
     /// A write changes the mtime only if its stamp is above this.
     pub stamp: Timestamp,
-    /// The right to use its objects.
-    pub capability: Capability,
+    /// How the session has it open.
+    pub access: Access,
     /// The lease.
     pub lease: Lease,
     /// A recall with a higher id takes this lease back, even if it arrives first. With 0, the grant is void.
     pub serial: u64,
+}
+
+/// Where an open file's data is. Once it is in objects, it stays there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant explains its fields")]
+pub enum Storage {
+    /// In the inode, which holds up to `limit` bytes.
+    Inode { contents: Contents, limit: u32 },
+    /// In objects, which the capability gives the right to use.
+    Objects(Layout, Capability),
 }
 
 /// A file that a session had open when the MDS restarted.

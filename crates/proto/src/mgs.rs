@@ -1,27 +1,107 @@
 //! Requests to the MGS.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
-use crate::Target;
-use crate::map::Replica;
+use crate::key::{KeyChange, Rank};
+use crate::map::DeviceId;
+use crate::pool::PoolChange;
+use crate::snapshot::Retention;
+use crate::{Epoch, OstIndex, ReplicaIndex, Target};
+
+/// A replica of an OST may serve for this long from when it asked for a renewal that was granted.
+pub const CHAIN_LEASE: Duration = Duration::from_secs(2);
+/// A replica that has been silent for this long leaves its chain. The margin over the lease covers
+/// clocks that run at different rates.
+pub const SILENCE: Duration = Duration::from_millis(2400);
 
 /// A request to the MGS.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Request {
-    /// Answered by a [`Health`](crate::status::Health). It comes first in every target's requests.
-    Health,
-    /// Answered by the [`ClusterMap`](crate::map::ClusterMap), or `None` unless it is newer than `known_version`.
-    Map {
-        /// The version that the sender has.
-        known_version: u64,
-    },
-    /// Servers only: announces where a target is served. Answered by `()`.
-    Register {
-        /// The target.
-        target: Target,
-        /// The file system that its device was formatted for.
-        cluster: u128,
-        /// The device and its addresses.
-        replica: Replica,
-    },
+    /// Answered by the [`ClusterMap`](crate::map::ClusterMap), or `None` unless it is newer than
+    /// `known_version`. With `wait`, the MGS waits a while for a newer one.
+    Map { known_version: u64, wait: bool },
+    /// Changes a pool, once for each random `nonce`. Answered by `()`.
+    Pool { nonce: u128, name: String, change: PoolChange },
+    /// Answered by the [`Schedule`](crate::scrub::Schedule).
+    Schedule,
+    /// Sets how often the MGS scrubs, once for each `nonce`. Answered by `()`.
+    SetSchedule { nonce: u128, every: Option<Duration> },
+    /// Takes a snapshot, once for each `nonce`. Answered by `()`.
+    TakeSnapshot { nonce: u128, name: Vec<u8> },
+    /// Deletes a snapshot, once for each `nonce`. Answered by `()`.
+    DeleteSnapshot { nonce: u128, name: Vec<u8> },
+    /// Answered by some [`Snapshot`](crate::snapshot::Snapshot)s that are newer than `after`, and none at the end.
+    Snapshots { after: Epoch },
+    /// Answered by the [`Retention`], if there is one.
+    Retention,
+    /// Sets or drops it, once for each `nonce`. Answered by `()`.
+    SetRetention { nonce: u128, retention: Option<Retention> },
+    /// Changes the keys of `name`, once for each `nonce`. Answered by the newest as a
+    /// [`Wrapped`](crate::key::Wrapped), if the change makes one.
+    Key { nonce: u128, name: String, change: KeyChange },
+    /// Answered by some [`Record`](crate::key::Record)s whose names come after this one, and none at the end.
+    Keys { after: String },
+    /// Has a replica leave its target, once for each `nonce`. Answered by `()`, before it has left.
+    Remove { nonce: u128, target: Target, replica: ReplicaIndex },
+    /// Closes OSTs to new files or opens them, once for each `nonce`. Answered by `()`.
+    Close { nonce: u128, osts: BTreeSet<OstIndex>, closed: bool },
+    /// Servers only: announces where a device of the file system `cluster` is served. `mark` is the
+    /// last batch in its journal, and `version` the newest chain that it knows of. Answered by the
+    /// version of the map that has it.
+    Register { cluster: u128, device: DeviceId, nids: Vec<String>, mark: u64, version: u64 },
+    /// Servers only: the device's journal has got to `mark`, so a copy without that batch is stale.
+    /// With `parting` the MGS stores that at once. Answered by `()`.
+    Mark { device: DeviceId, mark: u64, parting: bool },
+    /// Servers only: asks for a lease on `version` of an OST's chain, and gives up any on an older
+    /// one. Answered by whether it is granted.
+    Renew { device: DeviceId, version: u64 },
+    /// Servers only: the device's server is stopping, and has given up its lease on `version`. Answered by `()`.
+    Part { device: DeviceId, version: u64 },
+    /// Servers only: changes a target's chain, if it is still at `version`. Answered by `()`.
+    Reshape { target: Target, version: u64, replica: ReplicaIndex, change: Reshape },
+    /// Servers only: gives a replica's place to a new, empty device, once for each `nonce`. Answered by `()`.
+    Replace { nonce: u128, device: DeviceId },
+    /// Servers only: adds a new, empty device to its target, once for each `nonce`. The replica that it `succeeds`
+    /// leaves when it has caught up. Answered by `()`, before that.
+    Join { nonce: u128, device: DeviceId, succeeds: Option<ReplicaIndex> },
+}
+
+impl Request {
+    /// The least key that may ask for it.
+    pub fn needs(&self) -> Rank {
+        match self {
+            Self::Map { .. } | Self::Schedule | Self::Snapshots { .. } | Self::Retention => Rank::User,
+            Self::Pool { .. }
+            | Self::SetSchedule { .. }
+            | Self::TakeSnapshot { .. }
+            | Self::DeleteSnapshot { .. }
+            | Self::SetRetention { .. }
+            | Self::Remove { .. }
+            | Self::Close { .. }
+            | Self::Key { .. }
+            | Self::Keys { .. } => Rank::Admin,
+            Self::Register { .. }
+            | Self::Mark { .. }
+            | Self::Renew { .. }
+            | Self::Part { .. }
+            | Self::Join { .. }
+            | Self::Reshape { .. }
+            | Self::Replace { .. } => Rank::Server,
+        }
+    }
+}
+
+/// What becomes of a replica.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reshape {
+    /// It leaves the chain.
+    Drop,
+    /// It has caught up, and joins the chain or has got its vote.
+    Promote,
+    /// It was leaving, and holds no lease or vote any more.
+    Forget,
 }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::capability::Capability;
 use crate::cell::{CELL, Checksums, Span};
+use crate::key::Rank;
 use crate::{Fid, RequestId, SessionId, Timestamp};
 
 /// A write shorter than this travels in its request. It cannot hold a whole cell, so no aligned
@@ -20,8 +21,6 @@ pub const GRANT_LIFETIME: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Request {
-    /// Answered by a [`Health`](crate::status::Health).
-    Health,
     /// Reads `span` of one of a file's objects into the request's bulk buffer. Answered by a [`ReadReply`].
     Read { capability: Capability, stripe: u16, span: Span },
     /// Answered, once durable, by the sender's new grant in bytes.
@@ -42,15 +41,86 @@ pub enum Request {
     },
     /// Looks for `what` in an object, from an offset on. Answered by a [`Sought`].
     Seek { capability: Capability, stripe: u16, from: u64, what: Seek },
+    /// Verifies and repairs some chunks from `from` on. Answered by a [`Step`](crate::scrub::Step).
+    Scrub { from: crate::scrub::Cursor },
+    /// Answered by the [`Retained`](crate::snapshot::Retained) bytes.
+    Retained,
+    /// Servers only: answered by `()` once every change of an epoch before the sender's is on all replicas.
+    Seal,
+    /// Servers only: answered by the first [`Fid`] of each MDT that was not lost with an earlier device, if any was.
+    Losses,
     /// Servers only: answered by the [`ObjectStat`].
     Inspect { object: Fid },
-    /// Servers only: sets the size of `object`, stripe `stripe` of `file`, and refuses writes of
-    /// older generations from then on. Answered by the [`ObjectStat`].
-    Truncate { object: Fid, file: Fid, stripe: u16, size: u64, generation: u32 },
+    /// Servers only: lists the objects within a range, the first `limit` or fewer. Of a snapshot, it lists
+    /// only the first. Answered by a [`Census`].
+    List { objects: Range<Fid>, limit: u16 },
+    /// Servers only: sets the size and the parent of `object`, and refuses writes of older generations
+    /// from then on. Answered by the [`ObjectStat`].
+    Truncate { object: Fid, parent: Parent, size: u64, generation: u32 },
     /// Servers only: frees `object`, and refuses it `until` every capability has expired. Answered by `()`.
     Destroy { object: Fid, until: Timestamp },
     /// Servers only: durably refuses all further requests of `session`. Answered by `()`.
     Fence { session: SessionId },
+}
+
+impl Request {
+    /// The least key that may ask for it.
+    pub fn needs(&self) -> Rank {
+        match self {
+            Self::Read { .. }
+            | Self::Write(_)
+            | Self::Stat { .. }
+            | Self::Grant { .. }
+            | Self::Punch { .. }
+            | Self::Seek { .. }
+            | Self::Retained => Rank::User,
+            Self::Scrub { .. } => Rank::Admin,
+            Self::Seal
+            | Self::Losses
+            | Self::Inspect { .. }
+            | Self::List { .. }
+            | Self::Truncate { .. }
+            | Self::Destroy { .. }
+            | Self::Fence { .. } => Rank::Server,
+        }
+    }
+}
+
+/// The file that an object belongs to, with enough of its layout to rebuild that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parent {
+    /// The file.
+    pub file: Fid,
+    /// Which of its stripes the object is.
+    pub stripe: u16,
+    /// How many it has.
+    pub stripe_count: u16,
+    /// Their size.
+    pub stripe_size: u32,
+}
+
+/// An object that has been written or truncated, and not destroyed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Object {
+    /// Its identity.
+    pub fid: Fid,
+    /// Its file.
+    pub parent: Parent,
+    /// Its size.
+    pub stat: ObjectStat,
+    /// The generation of its last truncate.
+    pub generation: u32,
+}
+
+/// Some of an OST's objects.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Census {
+    /// In order.
+    pub objects: Vec<Object>,
+    /// Where the rest of the range starts, unless there is none.
+    pub next: Option<Fid>,
+    /// Whether the first FID of the range was lost with an earlier device.
+    pub lost: bool,
 }
 
 /// A write to one chunk of an object.
@@ -111,6 +181,8 @@ pub struct ReadReply {
     pub checksums: Checksums,
     /// The object's size.
     pub object_size: u64,
+    /// The generation of its last truncate. In a snapshot it is 0.
+    pub generation: u32,
 }
 
 /// What an object, or all of a file's objects together, know of the file.

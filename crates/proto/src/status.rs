@@ -1,20 +1,62 @@
 //! What a target reports about itself.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-/// The request that every target answers with its [`Health`]: the first variant of each `Request`.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Probe {
-    /// The only request.
-    Health,
+/// What a replica does for its target.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Role {
+    /// It leads the Raft group of the MGT or an MDT.
+    Leader,
+    /// It is another member of such a group.
+    Follower,
+    /// It takes an OST's writes.
+    Head,
+    /// It lies between the head and the tail.
+    Middle,
+    /// It is the last of several in the chain.
+    Tail,
+    /// It is not part of the chain or the group yet.
+    #[default]
+    Joining,
 }
 
-/// A running target's space and counters.
+/// How far a replica can be relied on.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Condition {
+    /// It is complete, and serves.
+    #[default]
+    InSync,
+    /// It is copying what it lacks.
+    Resyncing {
+        /// How far it has got, from 0 to 99.
+        percent: u8,
+    },
+    /// It cannot serve, for this reason.
+    Waiting(String),
+}
+
+impl Condition {
+    /// A resync that has got through `done` of `total`.
+    #[doc(hidden)]
+    pub fn resyncing(done: u64, total: u64) -> Self {
+        let percent = u128::from(done) * 100 / u128::from(total.max(1));
+        Self::Resyncing { percent: u8::try_from(percent.min(99)).expect("at most 99") }
+    }
+}
+
+/// A running replica's state, space and counters.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Health {
+    /// What it does.
+    pub role: Role,
+    /// Whether it is in sync.
+    pub condition: Condition,
     /// Bytes that users can fill.
     pub total_bytes: u64,
     /// Bytes in use.
@@ -29,6 +71,8 @@ pub struct Health {
     pub engine: String,
     /// The device's sector size in bytes.
     pub sector_size: u32,
+    /// Where the NFS data server beside this replica of an OST listens.
+    pub data_server: Option<SocketAddr>,
     /// Counters since the server started, and current levels, by name.
     pub counters: BTreeMap<String, u64>,
 }

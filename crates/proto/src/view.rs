@@ -6,8 +6,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::acl::{Acl, Acls};
-use crate::inode::{Attr, Credentials};
+use crate::inode::{Attr, Child, Credentials};
 use crate::mds::{MAY_READ, Name};
+use crate::small::Contents;
 use crate::xattr::{self, Kind};
 use crate::{Error, Fid, Result, Timestamp};
 
@@ -22,6 +23,8 @@ pub struct View {
     pub has_xattrs: bool,
     /// Whether [`xattr::CAPABILITIES`] is among those, which matters to every write.
     pub has_capabilities: bool,
+    /// Whether it is a file that lives in its inode.
+    pub small: bool,
     /// A directory's parent.
     pub parent: Option<Fid>,
     /// If the file may be being written, the stamp that the mtime accounts for. Its size and times
@@ -35,7 +38,11 @@ pub struct Facts {
     /// Inodes.
     pub views: Vec<View>,
     /// What names in those inodes stand for, if anything.
-    pub names: Vec<(Name, Option<Fid>)>,
+    pub names: Vec<(Name, Option<Child>)>,
+    /// The shards whose names are all among those.
+    pub complete: Vec<Fid>,
+    /// The data of small files among those inodes, which nobody has open for writing.
+    pub contents: Vec<(Fid, Contents)>,
 }
 
 impl View {

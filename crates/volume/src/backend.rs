@@ -11,12 +11,13 @@ use std::fmt;
 use std::io;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use redb::{BackendError, StorageBackend};
+use rustix_futex_sync::Mutex;
 use sheen_hw::disk::Device;
 use sheen_hw::{BLOCK, IoBuf};
 
 use crate::Superblock;
+use crate::ahead::{Advice, Ahead, WINDOW};
 use crate::frame;
 use crate::superblock::INDEX_ROOTS;
 
@@ -45,6 +46,7 @@ struct State {
     root_changed: bool,
     pending: BTreeMap<u64, Vec<u8>>,
     sums: BTreeMap<u64, Sums>,
+    ahead: Ahead,
 }
 
 struct Sums {
@@ -70,9 +72,14 @@ fn by_page(
 
 impl Backend {
     pub(crate) fn empty(device: Arc<dyn Device>, superblock: &Superblock) -> Self {
-        let (pending, sums) = Default::default();
-        let state =
-            State { root: Root { len: 0, first_page: vec![0; BLOCK] }, root_changed: false, pending, sums };
+        let (pending, sums, ahead) = Default::default();
+        let state = State {
+            root: Root { len: 0, first_page: vec![0; BLOCK] },
+            root_changed: false,
+            pending,
+            sums,
+            ahead,
+        };
         Self { device, superblock: superblock.clone(), state: Mutex::new(state) }
     }
 
@@ -152,8 +159,15 @@ impl Backend {
             bytes.chunks_mut(BLOCK).zip(run).for_each(|(slot, (_, page))| slot.copy_from_slice(page));
             self.device.write_at(&bytes, self.offset_of(*run[0].0))?;
         }
-        state.pending.clear();
+        std::mem::take(&mut state.pending).into_keys().for_each(|page| state.ahead.forget(page));
         Ok(())
+    }
+
+    fn read_window(&self, page: u64) -> Option<Arc<IoBuf>> {
+        let first = page - page % WINDOW;
+        let mut pages = IoBuf::zeroed((self.capacity() - first * PAGE).min(WINDOW * PAGE).try_into().ok()?);
+        self.device.read_at(&mut pages, self.offset_of(first)).ok()?;
+        Some(Arc::new(pages)).inspect(|pages| self.state.lock().ahead.keep(page, pages))
     }
 
     /// Takes the lock only around the lookups, so that readers wait for the device side by side.
@@ -162,8 +176,19 @@ impl Backend {
         if let Some(held) = if page == 0 { Some(&state.root.first_page) } else { state.pending.get(&page) } {
             return Ok(IoBuf::padded(held));
         }
-        let stored = self.stored_sum(&mut state, page, None)?;
+        let (stored, advice) = (self.stored_sum(&mut state, page, None)?, state.ahead.advise(page));
         drop(state);
+        let window = match advice {
+            Advice::Take(pages) => Some(pages),
+            Advice::ReadWindow => self.read_window(page),
+            Advice::ReadPage => None,
+        };
+        let within = usize::try_from(page % WINDOW).expect("small");
+        // Whatever is wrong with a window, the page gets a read of its own.
+        let ahead = window.as_ref().and_then(|pages| pages.chunks(BLOCK).nth(within));
+        if let Some(contents) = ahead.filter(|contents| stored == self.sum(page, contents)) {
+            return Ok(IoBuf::padded(contents));
+        }
         let mut contents = IoBuf::zeroed(BLOCK);
         self.device.read_at(&mut contents, self.offset_of(page))?;
         if stored == self.sum(page, &contents) {
@@ -246,6 +271,6 @@ impl StorageBackend for Backend {
 
 impl fmt::Debug for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the index of {}", self.superblock.label.target)
+        write!(f, "the index of {}", self.superblock.label.device)
     }
 }

@@ -14,7 +14,7 @@ use crate::{Change, Flushed, Index};
 /// A batch takes no more records once it has this many bytes.
 const BATCH_BYTES: usize = 192 << 10;
 /// The largest record.
-pub const MAX_RECORD: usize = 63 << 10;
+pub const MAX_RECORD: usize = 95 << 10;
 /// A checkpoint starts when the owner has this many pages' worth of changed rows.
 const MAX_DIRTY_PAGES: usize = 8192;
 /// A checkpoint also starts after this long without a commit, which leaves nothing to replay.

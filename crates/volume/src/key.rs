@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
 use sheen_proto::{Error, Fid, Result};
 
 /// A key, or the start of some.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Key(pub(crate) Vec<u8>);
 
 /// Reads a key's fields back in order.
@@ -17,6 +18,11 @@ impl Key {
         let mut bytes = Vec::with_capacity(40);
         bytes.push(table);
         Self(bytes)
+    }
+
+    /// The keys of every table.
+    pub fn all() -> Range<Self> {
+        Self::new(0)..Self::new(u8::MAX)
     }
 
     /// Appends bytes.
@@ -44,6 +50,17 @@ impl Key {
         self.u64(fid.seq).bytes(&fid.oid.to_be_bytes()).bytes(&fid.ver.to_be_bytes())
     }
 
+    /// Appends another key, with its table's letter.
+    #[must_use]
+    pub fn key(self, other: &Self) -> Self {
+        self.bytes(&other.0)
+    }
+
+    /// The table's letter.
+    pub fn table(&self) -> u8 {
+        self.0.first().copied().unwrap_or(0)
+    }
+
     /// Every key that starts with this one.
     pub fn and_extensions(self) -> Range<Self> {
         let mut end = self.0.clone();
@@ -69,6 +86,16 @@ impl Fields<'_> {
             self.0.split_first_chunk().ok_or_else(|| Error::Io("an index key is too short".into()))?;
         self.0 = rest;
         Ok(*field)
+    }
+
+    /// All that is left.
+    pub fn rest(&self) -> Vec<u8> {
+        self.0.to_vec()
+    }
+
+    /// All that is left but for the last `trailing` bytes, as a key.
+    pub fn key(&self, trailing: usize) -> Key {
+        Key(self.0[..self.0.len().saturating_sub(trailing)].to_vec())
     }
 
     /// The next field, as a number.

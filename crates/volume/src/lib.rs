@@ -4,25 +4,27 @@
 //! owns both, and the rule that ties them: journal space is reused only once a durable checkpoint
 //! covers it. The target supplies records and rows through [`Owner`]. See `docs/format.md`.
 
+mod ahead;
 mod backend;
 mod commit;
 mod frame;
 mod index;
 mod journal;
 mod key;
+mod overlay;
 mod superblock;
 
 use std::rc::Rc;
 use std::sync::Arc;
 
 pub use commit::{Committer, MAX_RECORD, Owner, fill_batch};
-pub use index::{Change, Index, Order};
+pub use index::{Change, Frozen, Index, Order};
 pub use journal::{Batch, Flushed};
 pub use key::{Fields, Key};
 use sheen_hw::Env;
 use sheen_hw::disk::Disk;
 use sheen_proto::{Error, Result};
-pub use superblock::{Geometry, Label, MIN_SIZE, Refusal, Superblock, format, is_blank};
+pub use superblock::{Geometry, Label, MIN_SIZE, Refusal, Superblock, format, holds, wipe};
 
 /// An opened device.
 pub struct Volume {
@@ -30,6 +32,8 @@ pub struct Volume {
     pub index: Arc<Index>,
     /// What was journalled after it, in order.
     pub batches: Vec<Batch>,
+    /// The number of the last batch that it has had.
+    pub last_batch: u64,
     /// Takes over once the owner has replayed the batches.
     pub committer: Committer,
 }
@@ -46,7 +50,13 @@ impl Volume {
         let (index, next_batch) = env.blocking(move || Index::open(device, &copy, cache_bytes)).await?;
         let index = Arc::new(index);
         let (journal, batches) = journal::Journal::recover(env, disk, superblock, next_batch).await?;
-        Ok(Self { committer: Committer::new(env.clone(), journal, index.clone()), index, batches })
+        let last_batch = journal.head.next_batch - 1;
+        Ok(Self {
+            last_batch,
+            committer: Committer::new(env.clone(), journal, index.clone()),
+            index,
+            batches,
+        })
     }
 }
 

@@ -7,9 +7,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use sheen_hw::disk::Device;
 use sheen_hw::{BLOCK, IoBuf};
-use sheen_proto::{Error, Result, Target, decode, encode};
+use sheen_proto::map::{DeviceId, REPLICA_INDEXES};
+use sheen_proto::{Error, Fid, Result, Target, decode, encode};
 
 use crate::frame::{self, Place};
+use crate::index::row_limit;
 use crate::{Index, device_error};
 
 const MIB: u64 = 1 << 20;
@@ -17,6 +19,10 @@ const MIB: u64 = 1 << 20;
 pub const MIN_SIZE: u64 = 32 * MIB;
 pub(crate) const MAGIC: frame::Magic = *b"SHEENVOL";
 pub(crate) const COPIES: [u64; 2] = [0, MIB - BLOCK as u64];
+/// Stands in the place of the first copy while a format is under way.
+const BEGUN: &[u8] = b"SHEENNEW";
+/// File systems, partition tables, LVM and RAID sign a device within this distance of one of its ends.
+const SIGNED: u64 = 8 * MIB;
 /// Where the journal notes how far it is flushed.
 pub(crate) const JOURNAL_MARK: u64 = 64 << 10;
 /// The two copies of the index's first page.
@@ -29,10 +35,10 @@ pub struct Label {
     pub cluster: u128,
     /// The file system's name.
     pub name: String,
-    /// The target that the device holds.
-    pub target: Target,
-    /// This device's own random identity.
-    pub volume: u128,
+    /// The device's identity, and what it holds.
+    pub device: DeviceId,
+    /// If it replaced an OST's only device: for each MDT, the first object that was not lost with that.
+    pub lost_below: Vec<Fid>,
     /// Random, and never sent anywhere. Checksums cover it, so a client cannot make bytes that pass for a frame.
     pub salt: u128,
 }
@@ -65,6 +71,8 @@ pub struct Superblock {
 pub enum Refusal {
     #[error("it has never been formatted; `sheen format` does that")]
     Blank,
+    #[error("its format was interrupted; `sheen format` does it again")]
+    Unfinished,
     #[error("it holds data that is not a Sheen target, and is left untouched")]
     Foreign,
     #[error("both copies of its superblock are damaged")]
@@ -116,7 +124,7 @@ impl Superblock {
             }
             let found = decode::<Self>(payload)
                 .ok()
-                .filter(|found| found.geometry.is_sound())
+                .filter(|found| found.geometry.is_sound() && found.label.device.replica.0 < REPLICA_INDEXES)
                 .ok_or(Refusal::Damaged)?;
             if found.geometry.data.end > device.size() {
                 return Err(Refusal::Shrunk { formatted: found.geometry.data.end, actual: device.size() });
@@ -125,10 +133,24 @@ impl Superblock {
         }
         unreadable?;
         Err(match saw_magic {
+            _ if is_unfinished(device)? => Refusal::Unfinished,
             true => Refusal::Damaged,
             false if is_blank(device)? => Refusal::Blank,
             false => Refusal::Foreign,
         })
+    }
+
+    /// Writes each copy that is not as it should be. The first is last, since it may replace [`BEGUN`].
+    pub(crate) fn mend(&self, device: &dyn Device) -> io::Result<()> {
+        for offset in COPIES.into_iter().rev() {
+            let (wanted, mut found) =
+                (frame::seal(MAGIC, Place { salt: 0, offset }, &encode(self)), IoBuf::zeroed(BLOCK));
+            if device.read_at(&mut found, offset).is_err() || found[..] != wanted[..] {
+                device.write_at(&wanted, offset)?;
+                device.flush()?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn place(&self, offset: u64) -> Place {
@@ -136,17 +158,57 @@ impl Superblock {
     }
 }
 
-/// Whether the first and last 8 MiB, where file systems, partition tables and RAID sign, are zeros.
-pub fn is_blank(device: &dyn Device) -> io::Result<bool> {
-    let len = device.size().min(8 * MIB);
-    let mut buffer = IoBuf::zeroed(usize::try_from(len).expect("at most 8 MiB"));
-    for offset in [0, device.size() - len] {
-        device.read_at(&mut buffer, offset)?;
-        if buffer.iter().any(|byte| *byte != 0) {
-            return Ok(false);
-        }
+fn is_zeros(device: &dyn Device, range: Range<u64>) -> io::Result<bool> {
+    let mut buffer = IoBuf::zeroed(usize::try_from(range.end - range.start).expect("at most 8 MiB"));
+    device.read_at(&mut buffer, range.start).map(|()| buffer.chunks(BLOCK).all(|block| block == [0; BLOCK]))
+}
+
+/// Whether nothing has signed the device.
+fn is_blank(device: &dyn Device) -> io::Result<bool> {
+    let (size, len) = (device.size(), device.size().min(SIGNED));
+    Ok(is_zeros(device, 0..len)? && is_zeros(device, size - len..size)?)
+}
+
+/// Whether a format was begun, and nothing else has signed the device since. RAID leaves the first block alone.
+fn is_unfinished(device: &dyn Device) -> io::Result<bool> {
+    let (size, mut first) = (device.size(), IoBuf::zeroed(BLOCK));
+    Ok(size >= MIN_SIZE
+        && device.read_at(&mut first, 0).map(|()| first[..] == IoBuf::padded(BEGUN)[..])?
+        && is_zeros(device, BLOCK as u64..JOURNAL_MARK)?
+        && is_zeros(device, size - SIGNED..size)?)
+}
+
+fn zero(device: &dyn Device, range: Range<u64>) -> io::Result<()> {
+    let zeros = IoBuf::zeroed(1 << 20);
+    for offset in range.clone().step_by(zeros.len()) {
+        let len = usize::try_from(MIB.min(range.end - offset)).expect("at most 1 MiB");
+        device.write_at(&zeros[..len], offset)?;
     }
-    Ok(true)
+    device.flush()
+}
+
+/// Removes every signature, so that neither Sheen nor the host takes the device for what it was. It blocks.
+pub fn wipe(device: &dyn Device) -> io::Result<()> {
+    if device.size() < MIN_SIZE || is_blank(device)? {
+        return Ok(());
+    }
+    // The superblocks go first, so that none outlives what it describes.
+    [0..MIB, MIB..SIGNED, device.size() - SIGNED..device.size()]
+        .into_iter()
+        .try_for_each(|range| zero(device, range))
+}
+
+/// Whether a device of `size` bytes can hold `used_bytes` of an OST's data, or of another target's rows.
+pub fn holds(target: Target, size: u64, used_bytes: u64) -> bool {
+    size >= MIN_SIZE && {
+        let Geometry { index, data, .. } = Geometry::plan(target, size);
+        let room = if let Target::Ost(_) = target {
+            data.end - data.start
+        } else {
+            row_limit(index.end - index.start) * 5 / 4
+        };
+        used_bytes < room
+    }
 }
 
 /// Makes `device` an empty target, whatever it held. It blocks.
@@ -154,19 +216,13 @@ pub fn format(device: &Arc<dyn Device>, label: Label) -> Result<Superblock> {
     if device.size() < MIN_SIZE {
         return Err(Error::invalid(format!("{} bytes is too small: a target needs 32 MiB", device.size())));
     }
-    let superblock = Superblock { geometry: Geometry::plan(label.target, device.size()), label };
+    let superblock = Superblock { geometry: Geometry::plan(label.device.target, device.size()), label };
+    device.write_at(&IoBuf::padded(BEGUN), 0).and_then(|()| device.flush()).map_err(device_error)?;
     // In a preallocated file, the first write to a block makes the next flush commit the host's
     // journal too. Writing our journal once now spares every commit that.
-    let zeros = IoBuf::zeroed(1 << 20);
-    for offset in (0..superblock.geometry.journal.end).step_by(zeros.len()) {
-        device.write_at(&zeros, offset).map_err(device_error)?;
-    }
+    zero(&**device, BLOCK as u64..superblock.geometry.journal.end).map_err(device_error)?;
     Index::create(device.clone(), &superblock)?;
     // Last, so that a device with a superblock is always complete.
-    for offset in COPIES {
-        let block = frame::seal(MAGIC, Place { salt: 0, offset }, &encode(&superblock));
-        device.write_at(&block, offset).map_err(device_error)?;
-    }
-    device.flush().map_err(device_error)?;
+    superblock.mend(&**device).map_err(device_error)?;
     Ok(superblock)
 }

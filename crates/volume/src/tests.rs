@@ -16,8 +16,18 @@ fn simulate(seed: u64, test: impl AsyncFnOnce(Env, FakeDisk, Superblock)) {
     runtime.unwrap().block_on(async {
         let env = Env::simulated(seed);
         let disk = FakeDisk::new(&env, MIN_SIZE);
-        let label =
-            Label { cluster: 1, name: "test".into(), target: Target::Mgt, volume: 1, salt: env.random() };
+        let label = Label {
+            cluster: 1,
+            lost_below: Vec::new(),
+            name: "test".into(),
+            device: sheen_proto::map::DeviceId {
+                target: Target::Mgt,
+                replica: Default::default(),
+                replicas: 1,
+                volume: 1,
+            },
+            salt: env.random(),
+        };
         let superblock = format(&disk.attach(), label).unwrap();
         test(env, disk, superblock).await;
     });
@@ -78,7 +88,7 @@ async fn resume(
     superblock: &Superblock,
     more: u64,
 ) -> Result<(Counter, Committer)> {
-    let Volume { index, batches, mut committer } = open(env, disk, superblock).await?;
+    let Volume { index, batches, mut committer, .. } = open(env, disk, superblock).await?;
     let stored = rows(&index)?;
     let mut count = stored.len() as u64;
     assert!(stored.into_iter().eq((1..=count).map(row)));
@@ -197,5 +207,48 @@ fn a_device_that_is_not_ours_or_is_newer_is_named() {
         assert!(matches!(refusal(&*other), Refusal::Version(2)));
         superblock::COPIES.into_iter().for_each(|offset| disk.flip_bit(offset + 30, 0));
         assert!(matches!(refusal(&*disk.attach()), Refusal::Damaged));
+    });
+}
+
+#[test]
+fn a_format_that_loses_power_is_whole_or_can_be_done_again() {
+    let (mut unfinished, mut whole, mut operations) = (0, false, 0);
+    while !whole {
+        simulate(operations, async |env, _, superblock| {
+            let disk = FakeDisk::new(&env, MIN_SIZE);
+            disk.cut_power_after(operations);
+            whole = format(&disk.attach(), superblock.label).is_ok();
+            match Superblock::read(&*disk.attach()) {
+                Ok(found) if !whole => drop(open(&env, &disk, &found).await.unwrap()),
+                Ok(_) | Err(Refusal::Blank) => {}
+                Err(Refusal::Unfinished) => {
+                    unfinished += 1;
+                    // Where RAID would sign it.
+                    disk.flip_bit(BLOCK as u64, 0);
+                    assert!(!matches!(Superblock::read(&*disk.attach()), Err(Refusal::Unfinished)));
+                }
+                Err(refusal) => panic!("after {operations} operations: {refusal}"),
+            }
+        });
+        operations += 1;
+    }
+    assert!(unfinished > 10);
+}
+
+#[test]
+fn small_rows_beside_a_large_one_share_their_pages() {
+    simulate(1, async |env, disk, superblock| {
+        let (index, large) = (open(&env, &disk, &superblock).await.unwrap().index, Key::new(b'z'));
+        for (batch, len) in (1..).zip([9000, 10, 70_000, 3900]) {
+            let small = (0..4000).map(|number| (Key::new(b'a').u64(batch).u64(number), Some(Vec::new())));
+            index
+                .commit([(large.clone(), Some(vec![7; len]))].into_iter().chain(small).collect(), batch)
+                .unwrap();
+            assert_eq!(index.get(&large), Ok(Some(vec![7; len])));
+        }
+        let all = index.scan(&Key::all(), Order::Descending, usize::MAX).unwrap();
+        assert_eq!((all.len(), all[0].1.len()), (16_001, 3900));
+        index.commit(all.into_iter().map(|(key, _)| (key, None)).collect(), 5).unwrap();
+        assert_eq!(index.used_bytes(), 0);
     });
 }

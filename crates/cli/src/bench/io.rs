@@ -1,23 +1,20 @@
 //! `sheen bench io`: through the kernel if CLUSTER is a mount, and through the library if it is a
 //! `client.toml`.
 
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use super::files::{Open, Place};
+use super::{MAX_BUFFER_BYTES, MAX_IN_FLIGHT, scratch_name};
+use crate::latency::Latencies;
+use crate::output::{self, say};
+use crate::reach::Reach;
+use crate::size::Size;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::Serialize;
 use serde_json::json;
-use sheen_client::OpenOptions;
-use tokio::runtime::Handle;
-
-use super::{MAX_BUFFER_BYTES, MAX_IN_FLIGHT, scratch_name};
-use crate::latency::Latencies;
-use crate::output::{self, say, text};
-use crate::reach::Reach;
-use crate::size::Size;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -65,52 +62,6 @@ pub(crate) struct Io {
     json: bool,
 }
 
-/// A job's file. It has no name, so nothing is left behind however the run ends.
-enum Scratch {
-    Kernel(std::fs::File),
-    Library(sheen_client::File, Handle),
-}
-
-impl Scratch {
-    fn new(reach: &Reach, directory: &Path) -> Result<Self> {
-        let name = scratch_name();
-        let Reach::Library(client) = reach else {
-            let path = directory.join(name);
-            let file =
-                std::fs::File::create_new(&path).with_context(|| format!("cannot make {}", text(&path)))?;
-            return Ok(std::fs::remove_file(path).map(|()| Self::Kernel(file))?);
-        };
-        Handle::current().block_on(async {
-            let file = client
-                .open(&name, &OpenOptions::new().write(true).create_new(true))
-                .await
-                .context("cannot make a file in the root")?;
-            Ok(client.remove_file(name).await.map(|()| Self::Library(file, Handle::current()))?)
-        })
-    }
-
-    fn transfer(&self, operation: Operation, block: &mut [u8], offset: u64) -> Result<()> {
-        match (self, operation) {
-            (Self::Kernel(file), Operation::Read) => file.read_exact_at(block, offset)?,
-            (Self::Kernel(file), Operation::Write) => file.write_all_at(block, offset)?,
-            (Self::Library(file, runtime), Operation::Read) => {
-                ensure!(runtime.block_on(file.read_at(block, offset))? == block.len(), "a read was short")
-            }
-            (Self::Library(file, runtime), Operation::Write) => {
-                runtime.block_on(file.write_at(block, offset))?
-            }
-        }
-        Ok(())
-    }
-
-    fn sync(&self) -> Result<()> {
-        match self {
-            Self::Kernel(file) => Ok(file.sync_data()?),
-            Self::Library(file, runtime) => Ok(runtime.block_on(file.sync())?),
-        }
-    }
-}
-
 /// One pass over the files.
 #[derive(Clone, Copy)]
 struct Pass {
@@ -124,7 +75,7 @@ struct Pass {
 
 impl Pass {
     /// Takes requests from the job's counter until there are none left.
-    fn work(self, file: &Scratch, taken: &AtomicU64) -> Result<Latencies> {
+    fn work(self, file: &Open, taken: &AtomicU64) -> Result<Latencies> {
         let (mut block, mut latencies) = (vec![0; usize::try_from(self.block_size)?], Latencies::new());
         rand::fill(&mut block[..]);
         while let number = taken.fetch_add(1, Ordering::Relaxed)
@@ -134,7 +85,10 @@ impl Pass {
             let number =
                 if self.pattern == Pattern::Random { rand::random_range(0..self.blocks) } else { number };
             let began = Instant::now();
-            file.transfer(self.operation, &mut block, number * self.block_size)?;
+            match self.operation {
+                Operation::Read => file.read(&mut block, number * self.block_size),
+                Operation::Write => file.write(&block, number * self.block_size),
+            }?;
             latencies.record(began.elapsed());
         }
         if self.operation == Operation::Write {
@@ -143,7 +97,7 @@ impl Pass {
         Ok(latencies)
     }
 
-    fn run(self, files: &[Scratch]) -> Result<Latencies> {
+    fn run(self, files: &[Open]) -> Result<Latencies> {
         let jobs: Vec<_> = files.iter().map(|file| (file, AtomicU64::new(0))).collect();
         std::thread::scope(|scope| {
             let workers = jobs.iter().flat_map(|job| (0..self.depth).map(move |_| job));
@@ -159,7 +113,10 @@ impl Pass {
 
 impl Io {
     fn measure(&self, reach: &Reach) -> Result<(Latencies, Duration)> {
-        let files = (0..self.jobs).map(|_| Scratch::new(reach, &self.cluster)).collect::<Result<Vec<_>>>()?;
+        // The files have no names, so nothing is left behind however the run ends.
+        let (place, name) = (Place::new(reach, &self.cluster), scratch_name());
+        let nameless = |_| place.open(&name, true).and_then(|file| place.remove(&name).map(|()| file));
+        let files = (0..self.jobs).map(nameless).collect::<Result<Vec<_>>>()?;
         if self.op == Operation::Read {
             let (pattern, operation, blocks) =
                 (Pattern::Sequential, Operation::Write, self.size.0.div_ceil(1 << 20));

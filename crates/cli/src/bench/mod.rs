@@ -1,7 +1,11 @@
 //! `sheen bench`.
 
+mod files;
 mod io;
+mod meta;
+mod nfs;
 mod shared;
+mod snapshot;
 
 use anyhow::Result;
 
@@ -15,6 +19,12 @@ pub(crate) enum Command {
     Io(io::Io),
     /// Measure several ranks writing interleaved records to one file, and verify it
     Shared(shared::Shared),
+    /// Measure the rates of creating, looking up, reading and deleting small files
+    Meta(meta::Meta),
+    /// Measure streaming through the pNFS data servers, with no kernel client
+    Nfs(nfs::Nfs),
+    /// Replay one workload with and without snapshots, and chart what each costs
+    Snapshot(snapshot::Arguments),
 }
 
 fn scratch_name() -> String {
@@ -25,5 +35,8 @@ pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
         Command::Io(io) => io::run(io).await,
         Command::Shared(shared) => shared.run().await,
+        Command::Meta(meta) => meta.run().await,
+        Command::Nfs(nfs) => nfs.run().await,
+        Command::Snapshot(arguments) => snapshot::run(arguments).await,
     }
 }

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use sheen_client::{Health, Target};
 
-use super::refuse;
 use crate::output::{self, kind_and_index, say, target_name};
+use crate::pool::bare_name;
 use crate::reach::{Answer, Reach, Survey};
 use crate::size::Size;
 
@@ -20,7 +20,8 @@ pub(crate) struct Arguments {
     /// Count inodes and objects instead of space
     #[arg(short, long)]
     inodes: bool,
-    #[arg(short, long, hide = true)]
+    /// Show only the OSTs of this pool
+    #[arg(short, long)]
     pool: Option<String>,
     /// Print JSON
     #[arg(long)]
@@ -53,24 +54,23 @@ fn summary(survey: &Survey, kind: &str, usage: fn(&Health) -> Usage) -> Usage {
     counted.map(usage).fold([0; 3], |sum, usage| [0, 1, 2].map(|column| sum[column] + usage[column]))
 }
 
-fn rows(survey: &Survey) -> impl Iterator<Item = (Target, String, &sheen_client::Result<Health>)> {
+fn rows(survey: &Survey) -> impl Iterator<Item = (String, &Answer)> {
     let targets = survey.targets.iter().filter(|answer| answer.target != Target::Mgt);
-    targets
-        .map(|Answer { target, health, .. }| (*target, target_name(&survey.name, *target) + "_UUID", health))
+    targets.map(|answer| (target_name(&survey.name, answer.target) + "_UUID", answer))
 }
 
 fn to_json(survey: &Survey) -> Value {
     let usage =
         |[total, used, available]: Usage| json!({ "total": total, "used": used, "available": available });
-    let targets = rows(survey).map(|(target, uuid, health)| {
-        let (kind, index) = kind_and_index(target);
+    let targets = rows(survey).map(|(uuid, Answer { target, closed, health, .. })| {
+        let (kind, index) = kind_and_index(*target);
         match health {
-            Ok(health) => json!({ "uuid": uuid, "kind": kind, "index": index, "bytes": usage(space(health)), "inodes": usage(inodes(health)) }),
-            Err(error) => json!({ "uuid": uuid, "kind": kind, "index": index, "error": error.to_string() }),
+            Ok(health) => json!({ "uuid": uuid, "kind": kind, "index": index, "closed": closed, "bytes": usage(space(health)), "inodes": usage(inodes(health)) }),
+            Err(error) => json!({ "uuid": uuid, "kind": kind, "index": index, "closed": closed, "error": error.to_string() }),
         }
     });
     let (bytes, inodes) = (usage(summary(survey, "ost", space)), usage(summary(survey, "mdt", inodes)));
-    json!({ "name": survey.name, "mounted_on": survey.place, "targets": targets.collect::<Vec<_>>(), "bytes": bytes, "inodes": inodes })
+    json!({ "name": survey.name, "mounted_on": survey.place, "targets": targets.collect::<Vec<_>>(), "bytes": bytes, "inodes": inodes, "snapshot_bytes": survey.count("snapshot_bytes") })
 }
 
 fn print(survey: &Survey, arguments: &Arguments) -> Result<()> {
@@ -94,32 +94,40 @@ fn print(survey: &Survey, arguments: &Arguments) -> Result<()> {
         line(name, [&total, &used, &free, &share], place)
     };
     line("UUID", heads, "Mounted on")?;
-    for (target, uuid, health) in rows(survey) {
-        let (kind, index) = kind_and_index(target);
+    for (uuid, Answer { target, closed, health, .. }) in rows(survey) {
+        // `N` is the mark that `lfs df` has for an OST that makes no objects.
+        let ((kind, index), mark) = (kind_and_index(*target), if *closed { " N" } else { "" });
         match health {
             Ok(health) => {
-                row(&uuid, usage(health), &format!("{}[{}:{index}]", survey.place, kind.to_uppercase()))
+                row(&uuid, usage(health), &format!("{}[{}:{index}]{mark}", survey.place, kind.to_uppercase()))
             }
             Err(error) => say!("{uuid:<20}: {error}"),
         }?;
     }
     say!()?;
     row("filesystem_summary:", summary(survey, summed, usage), &survey.place)?;
+    survey.snapshot_note().map_or(Ok(()), |note| say!("{note}"))?;
     Ok(say!()?)
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
-    refuse("-p/--pool", arguments.pool.as_ref())?;
     let mut surveys = Vec::new();
     for reach in Reach::all(&arguments.paths).await? {
-        surveys.push(reach.survey().await?);
+        let mut survey = reach.survey().await?;
+        if let Some(pool) = &arguments.pool {
+            let members = sheen_proto::pool::members(&survey.pools, bare_name(pool, &survey.name))?;
+            survey
+                .targets
+                .retain(|answer| !matches!(answer.target, Target::Ost(ost) if !members.contains(&ost)));
+        }
+        surveys.push(survey);
     }
     match arguments.json {
         true => output::json(&surveys.iter().map(to_json).collect())?,
         false => surveys.iter().try_for_each(|survey| print(survey, &arguments))?,
     }
     ensure!(
-        surveys.iter().flat_map(rows).all(|(.., health)| health.is_ok()),
+        surveys.iter().flat_map(rows).all(|(_, answer)| answer.health.is_ok()),
         "the summary leaves out the targets that are down"
     );
     Ok(())

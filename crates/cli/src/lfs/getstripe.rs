@@ -1,11 +1,12 @@
 //! `sheen getstripe`.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use sheen_client::{Fid, Layout, StripeCount, StripeSpec, Striping};
+use sheen_client::{Fid, Layout, OstIndex, StripeCount, Striping};
 use sheen_fuse::control;
 use sheen_proto::layout::{DEFAULT_STRIPE_COUNT, DEFAULT_STRIPE_SIZE};
 
@@ -58,31 +59,89 @@ struct Report {
     count: i32,
     size: u64,
     first_ost: i32,
+    pool: Option<String>,
+    pattern: &'static str,
+    is_file: bool,
+    /// Up to this size a file lives in its inode.
+    small_limit: u32,
+    /// What a directory's default says besides: that limit if it is set, and a list of OSTs.
+    extras: Vec<(&'static str, String)>,
     layout: Option<Layout>,
+}
+
+fn pattern(osts: &[OstIndex]) -> &'static str {
+    if BTreeSet::from_iter(osts).len() < osts.len() { "raid0,overstriped" } else { "raid0" }
 }
 
 impl Report {
     fn read(path: &Path) -> Result<Self> {
         let (fid, striping) = control::striping(path)?;
+        let small = Self {
+            path: text(path),
+            fid,
+            count: 0,
+            size: 0,
+            first_ost: -1,
+            pool: None,
+            pattern: "mdt",
+            is_file: true,
+            small_limit: 0,
+            extras: Vec::new(),
+            layout: None,
+        };
         match striping {
-            Striping::File(layout) => {
-                let (count, size, first_ost) =
-                    (layout.stripe_count().into(), layout.stripe_size().into(), layout.osts()[0].0.into());
-                Ok(Self { path: text(path), fid, count, size, first_ost, layout: Some(layout) })
+            Striping::Small(spec) => {
+                Ok(Self { size: spec.small_up_to().into(), small_limit: spec.small_up_to(), ..small })
             }
-            Striping::Directory(StripeSpec { size, count, first_ost, .. }) => {
-                let count = match count {
-                    Some(StripeCount::All) => -1,
-                    Some(StripeCount::Exactly(count)) => count.into(),
-                    None => i32::try_from(osts_of(&control::targets(path)?).len())?
-                        .min(DEFAULT_STRIPE_COUNT.into()),
+            Striping::File(layout) => Ok(Self {
+                count: layout.stripe_count().into(),
+                size: layout.stripe_size().into(),
+                first_ost: layout.osts()[0].0.into(),
+                pool: layout.pool().map(Into::into),
+                pattern: pattern(layout.osts()),
+                layout: Some(layout),
+                ..small
+            }),
+            Striping::Directory(spec) => {
+                let (count, pattern) = match spec.count {
+                    _ if !spec.osts.is_empty() => (spec.osts.len().try_into()?, pattern(&spec.osts)),
+                    Some(StripeCount::Exactly(count)) => (count.into(), "raid0"),
+                    Some(StripeCount::Overstriped(count)) => (count.into(), "raid0,overstriped"),
+                    Some(_) => (-1, "raid0"),
+                    None => (
+                        i32::try_from(osts_of(&control::targets(path)?).len())?
+                            .min(DEFAULT_STRIPE_COUNT.into()),
+                        "raid0",
+                    ),
                 };
-                let (size, first_ost) =
-                    (size.unwrap_or(DEFAULT_STRIPE_SIZE.into()), first_ost.map_or(-1, |ost| ost.0.into()));
-                Ok(Self { path: text(path), fid, count, size, first_ost, layout: None })
+                let (small_limit, list) = (
+                    spec.small_up_to(),
+                    spec.osts.iter().map(|ost| ost.0.to_string()).collect::<Vec<_>>().join(","),
+                );
+                let extras = [
+                    spec.small_limit
+                        .is_some_and(|limit| limit > 0)
+                        .then(|| ("small_limit", small_limit.to_string())),
+                    (!list.is_empty()).then_some(("osts", list)),
+                ];
+                Ok(Self {
+                    count,
+                    size: spec.size.unwrap_or(DEFAULT_STRIPE_SIZE.into()),
+                    first_ost: spec.osts.first().or(spec.first_ost.as_ref()).map_or(-1, |ost| ost.0.into()),
+                    pool: spec.pool,
+                    pattern,
+                    is_file: false,
+                    small_limit,
+                    extras: extras.into_iter().flatten().collect(),
+                    ..small
+                })
             }
             _ => anyhow::bail!("it has a kind of layout that this program does not know"),
         }
+    }
+
+    fn generation(&self) -> u32 {
+        self.layout.as_ref().map_or(0, Layout::generation)
     }
 
     fn objects(&self) -> impl Iterator<Item = (u16, Fid)> {
@@ -94,11 +153,12 @@ impl Report {
 
     fn json(&self) -> Value {
         let mut value = json!({
-            "path": self.path, "fid": self.fid.to_string(), "kind": if self.layout.is_some() { "file" } else { "directory" },
-            "stripe_count": self.count, "stripe_size": self.size, "stripe_offset": self.first_ost, "pattern": "raid0",
+            "path": self.path, "fid": self.fid.to_string(), "kind": if self.is_file { "file" } else { "directory" },
+            "stripe_count": self.count, "stripe_size": self.size, "stripe_offset": self.first_ost, "pattern": self.pattern, "pool": self.pool,
+            "small_limit": self.small_limit, "mdt_index": self.fid.mdt().0,
         });
-        if let Some(layout) = &self.layout {
-            value["layout_gen"] = layout.generation().into();
+        if self.is_file {
+            value["layout_gen"] = self.generation().into();
             value["objects"] = self
                 .objects()
                 .map(|(ost, object)| json!({ "ost": ost, "fid": object.to_string() }))
@@ -108,7 +168,7 @@ impl Report {
     }
 
     fn text(&self, arguments: &Arguments) -> Result<String> {
-        let prefix = if self.layout.is_some() { "lmm_" } else { "" };
+        let prefix = if self.is_file { "lmm_" } else { "" };
         let line = |name: &str, value: &dyn ToString| {
             format!("{:width$} {}", format!("{prefix}{name}:"), value.to_string(), width = prefix.len() + 14)
         };
@@ -117,7 +177,7 @@ impl Report {
             (arguments.stripe_count, "stripe_count", &self.count),
             (arguments.stripe_size, "stripe_size", &self.size),
             (arguments.stripe_index, "stripe_offset", &self.first_ost),
-            (arguments.pool, "pool", &""),
+            (arguments.pool, "pool", &self.pool.as_deref().unwrap_or_default()),
             (arguments.mdt_index, "mdt_index", &self.fid.mdt().0),
         ];
         match &fields.iter().filter(|(chosen, ..)| *chosen).collect::<Vec<_>>()[..] {
@@ -136,13 +196,16 @@ impl Report {
         lines.extend([
             line("stripe_count", &self.count),
             line("stripe_size", &self.size),
-            line("pattern", &"raid0"),
+            line("pattern", &self.pattern),
         ]);
-        lines.extend(self.layout.iter().map(|layout| line("layout_gen", &layout.generation())));
+        lines.extend(self.is_file.then(|| line("layout_gen", &self.generation())));
         lines.push(line("stripe_offset", &self.first_ost));
+        lines.extend(self.pool.iter().map(|pool| line("pool", pool)));
+        lines.extend(self.extras.iter().map(|(name, value)| line(name, value)));
         let mut text = match (arguments.yaml, &self.layout) {
             (true, None) => format!("---\n{}\n", lines.join("\n")),
             (true, Some(_)) => format!("---\n{}\nlmm_objects:\n", lines.join("\n")),
+            (false, None) if self.is_file => format!("{}\n{}\n", self.path, lines.join("\n")),
             (false, None) if arguments.directory => format!("{}\n", lines.join(" ")),
             (false, None) => format!("{}\n{}\n", self.path, lines.join(" ")),
             (false, Some(_)) => {

@@ -25,15 +25,21 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
         if !arguments.json {
             say!("OBDS:")?;
         }
-        for Answer { target, health, .. } in &survey.targets {
+        for Answer { target, health, closed, .. } in &survey.targets {
             let Target::Ost(index) = target else { continue };
             let (uuid, state) = (
                 target_name(&survey.name, *target) + "_UUID",
                 if health.is_ok() { "ACTIVE" } else { "INACTIVE" },
             );
             match arguments.json {
-                true => rows.push(json!({ "index": index.0, "uuid": uuid, "state": state })),
-                false => say!("{}: {uuid} {state}", index.0)?,
+                true => {
+                    rows.push(json!({ "index": index.0, "uuid": uuid, "state": state, "closed": closed }))
+                }
+                false => say!(
+                    "{}: {uuid} {state}{}",
+                    index.0,
+                    if *closed { " (closed to new files)" } else { "" }
+                )?,
             }
         }
     }

@@ -8,7 +8,7 @@ use sheen_client::Config;
 use sheen_cluster::Cluster;
 use sheen_hw::Env;
 use sheen_lnet::driver::{self, Driver};
-use sheen_lnet::{Error, Failure, Key, Net, Networks, Nid, Nids, Role};
+use sheen_lnet::{Error, Failure, Keyring, Net, Networks, Nid, Nids};
 use sheen_proto::Target;
 
 #[derive(clap::Args)]
@@ -16,7 +16,7 @@ use sheen_proto::Target;
 pub(super) struct Arguments {
     /// One server's NIDs with commas between them, or a client.toml for all of its servers
     pub(super) peer: Option<PathBuf>,
-    /// The client key of the server at those NIDs; `selftest --listen` needs none
+    /// A key for the server at those NIDs; `selftest --listen` needs none
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
     /// Never use TCP
@@ -26,13 +26,13 @@ pub(super) struct Arguments {
 
 #[derive(Clone)]
 pub(super) struct Caller {
-    key: Key,
+    key: Keyring,
     pub(super) networks: Networks,
 }
 
 /// The server key of `selftest --listen`, which serves nothing but the test and so is open to all.
-pub(super) fn public_key() -> Key {
-    Key::new([0; 32])
+pub(super) fn public_key() -> Keyring {
+    Keyring::generate([0; 32])
 }
 
 pub(super) fn explain(failure: Failure) -> anyhow::Error {
@@ -44,7 +44,7 @@ pub(super) fn explain(failure: Failure) -> anyhow::Error {
 
 impl Caller {
     pub(super) fn net(&self, env: &Env, driver: Arc<dyn Driver>) -> Net {
-        Net::new(env.clone(), driver, Role::Client, self.key.clone(), self.networks)
+        Net::new(env.clone(), driver, self.key.clone(), self.networks)
     }
 }
 
@@ -58,8 +58,8 @@ impl Arguments {
         ensure!(!peer.is_dir(), "a mount does not hand out its key; name its client.toml");
         let nids: Nids = peer.to_string_lossy().parse()?;
         let key = match &self.key_file {
-            Some(path) => sheen_cluster::read_key(path)?,
-            None => public_key().for_role(Role::Client),
+            Some(path) => Keyring::read(path)?,
+            None => public_key(),
         };
         Ok((Caller { key, networks: Networks::from_rdma_only(self.rdma_only) }, vec![nids.to_vec()]))
     }
@@ -69,10 +69,14 @@ impl Arguments {
         let (config, env) = (Config::load(path)?, Env::real());
         let (mgs, key, networks) = if self.rdma_only { config.rdma_only() } else { config }.parts();
         let caller = Caller { key, networks };
-        let cluster = Cluster::new(env.clone(), caller.net(&env, driver::host(&env)), mgs);
-        let map = cluster.fetch_map().await??;
+        let cluster = Cluster::new(env.clone(), caller.net(&env, driver::host(&env)), &mgs);
+        let map = cluster.first_map().await??;
         let mut servers = Vec::new();
-        for nids in [Target::Mgt].iter().chain(map.targets.keys()).map(|target| cluster.nids(*target)) {
+        let targets = [Target::Mgt].into_iter().chain(map.targets.keys().copied());
+        for (target, replica) in
+            targets.flat_map(|target| cluster.replicas(target).map(move |replica| (target, replica)))
+        {
+            let nids = cluster.nids(target, replica);
             if !nids.is_empty() && !servers.contains(&nids) {
                 servers.push(nids);
             }

@@ -8,7 +8,7 @@ use sheen_client::{PathReport, PathState};
 use sheen_hw::{rdma, topology};
 use sheen_lnet::Nid;
 
-use crate::output::{self, say, target_name};
+use crate::output::{self, say};
 use crate::reach::{Answer, Reach};
 use crate::size::Size;
 
@@ -42,9 +42,10 @@ fn tcp_nids() -> impl Iterator<Item = (String, Nid)> {
 }
 
 async fn servers(cluster: &std::path::Path) -> Result<Vec<Server>> {
-    let (survey, mut servers) = (Reach::new(cluster).await?.survey().await?, Vec::<Server>::new());
-    for Answer { target, route, .. } in survey.targets {
-        let (name, nids) = (target_name(&survey.name, target), || route.paths.iter().map(|path| path.nid));
+    let (survey, mut servers) = (Reach::new(cluster).await?.survey_replicas().await?, Vec::<Server>::new());
+    for answer in survey.targets {
+        let (name, Answer { route, .. }) = (answer.name(&survey.name), answer);
+        let nids = || route.paths.iter().map(|path| path.nid);
         match servers.iter_mut().find(|server| server.paths.iter().map(|path| path.nid).eq(nids())) {
             Some(server) => server.targets.push(name),
             None => servers.push(Server { targets: vec![name], paths: route.paths }),

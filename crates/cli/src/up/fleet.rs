@@ -1,11 +1,12 @@
 //! The servers of `sheen up`: threads of this process, or child processes.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use futures_util::future::select_all;
+use futures_util::future::{join_all, select_all};
 use rustix::process::{Pid, Signal};
 use tokio::process::{Child, Command};
 
@@ -22,24 +23,43 @@ pub(super) struct Member {
     pub(super) config: NodeConfig,
 }
 
-/// In the order started.
+/// By name.
 #[derive(Default)]
 pub(super) struct Fleet {
-    threads: Vec<Servers>,
+    threads: Vec<(String, Servers)>,
     children: Vec<(String, Child)>,
 }
 
 impl Fleet {
-    /// All the OSTs go to one OSS, so that they share a thread for each core.
-    pub(super) fn start_threads(&mut self, members: &[Member]) -> Result<()> {
-        let mut configs: Vec<NodeConfig> = Vec::new();
-        for Member { config, .. } in members {
-            match configs.last_mut() {
-                Some(oss) if !oss.ost.is_empty() => oss.ost.extend(config.ost.iter().cloned()),
-                _ => configs.push(config.clone()),
+    /// The OSTs go to one OSS for each replica, so that they share a thread for each core. With
+    /// `replicated`, a server that cannot start is left out.
+    pub(super) fn start_threads(&mut self, members: &[Member], replicated: bool) -> Result<()> {
+        let mut configs: BTreeMap<_, NodeConfig> = BTreeMap::new();
+        for Member { name, config, .. } in members {
+            if config.ost.is_empty() {
+                configs.insert((name.clone(), None), config.clone());
+            }
+            for ost in &config.ost {
+                let namesake = format!("oss{}", ost.replica.unwrap_or(0));
+                let metrics = members
+                    .iter()
+                    .find(|member| member.name == namesake)
+                    .and_then(|member| member.config.metrics);
+                let empty = || NodeConfig { ost: Vec::new(), metrics, ..config.clone() };
+                configs.entry(("oss".into(), ost.replica)).or_insert_with(empty).ost.push(ost.clone());
             }
         }
-        configs.iter().try_for_each(|config| Servers::start(config).map(|servers| self.threads.push(servers)))
+        for ((name, _), config) in configs {
+            match Servers::start(&config) {
+                Err(error) if replicated => tracing::warn!("{error:#}"),
+                started => self.threads.push((name, started?)),
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.threads.is_empty() && self.children.is_empty()
     }
 
     /// The children have process groups of their own, so that Ctrl-C reaches only `up`, which
@@ -61,7 +81,10 @@ impl Fleet {
     /// Waits until a server ends of its own accord.
     pub(super) async fn failure(&mut self) -> anyhow::Error {
         if !self.threads.is_empty() {
-            return select_all(self.threads.iter_mut().map(|servers| Box::pin(servers.failure()))).await.0;
+            let (failure, number, _) =
+                select_all(self.threads.iter_mut().map(|(_, servers)| Box::pin(servers.failure()))).await;
+            let _ = self.threads.remove(number).1.stop().await;
+            return failure;
         }
         if self.children.is_empty() {
             return std::future::pending().await;
@@ -72,12 +95,23 @@ impl Fleet {
         status.map_or_else(Into::into, |status| anyhow!("{name} ended ({status})"))
     }
 
-    /// Any order is safe: what a server has not finished is recorded, and resumed at the next start.
-    pub(super) async fn stop(self) -> Result<()> {
+    /// Any order is safe. NFS servers end their sessions while there is an MDS, and the MGS goes last, so that it learns
+    /// how far each device has got.
+    pub(super) async fn stop(mut self) -> Result<()> {
         let mut outcome = Ok(());
-        for servers in self.threads {
-            outcome = outcome.and(servers.stop().await);
+        for role in ["nfs", "oss", "mds", "mgs"] {
+            let some = Self {
+                threads: self.threads.extract_if(.., |(name, _)| name.starts_with(role)).collect(),
+                children: self.children.extract_if(.., |(name, _)| name.starts_with(role)).collect(),
+            };
+            outcome = outcome.and(some.stop_together().await);
         }
+        outcome
+    }
+
+    async fn stop_together(self) -> Result<()> {
+        let mut outcome: Result<()> =
+            join_all(self.threads.into_iter().map(|(_, servers)| servers.stop())).await.into_iter().collect();
         let pids = self.children.iter().filter_map(|(_, child)| Pid::from_raw(child.id()?.cast_signed()));
         pids.for_each(|pid| {
             [Signal::TERM, Signal::CONT]

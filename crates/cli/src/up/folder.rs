@@ -5,24 +5,28 @@
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::Write;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use sheen_lnet::{Key, Nids, Role};
+use sheen_cluster::MgsList;
+use sheen_cluster::keys::{Claim, Keyring, Power};
+use sheen_nfs::Export;
+use sheen_proto::{MdtIndex, OstIndex, Target};
 use sheen_volume::MIN_SIZE;
 
 use super::wiring::Wiring;
-use crate::config::{DeviceConfig, NodeConfig};
-use crate::devices;
-use crate::output::text;
+use crate::config::{DeviceConfig, NodeConfig, client_text};
+use crate::output::{kind_and_index, text};
 use crate::size::Size;
 
 const SHAPE: &str = "up.toml";
 const UNFINISHED: &str = "up.toml.new";
 const VERSION: u32 = 1;
+/// The name of the NFS metadata gateway.
+pub(super) const GATEWAY: &str = "nfs0";
 
 /// What `up` formatted.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +34,8 @@ const VERSION: u32 = 1;
 pub(super) struct Shape {
     version: u32,
     pub(super) osts: u16,
+    pub(super) mdts: u16,
+    pub(super) replicas: u8,
     pub(super) ost_size: Size,
     pub(super) mdt_size: Size,
 }
@@ -41,36 +47,80 @@ pub(super) struct Folder {
 }
 
 impl Shape {
-    pub(super) fn new(osts: u16, ost_size: Size, mdt_size: Size) -> Self {
-        Self { version: VERSION, osts, ost_size, mdt_size }
+    pub(super) fn new((osts, mdts, replicas): (u16, u16, u8), ost_size: Size, mdt_size: Size) -> Self {
+        Self { version: VERSION, osts, mdts, replicas, ost_size, mdt_size }
     }
 
-    /// The name of each server, and of its device, in the order to start them.
-    pub(super) fn servers(&self) -> Vec<(String, String)> {
-        let osts = (0..self.osts).map(|index| (format!("oss{index}"), format!("ost{index}.img")));
-        [("mgs0".into(), "mgt0.img".into()), ("mds0".into(), "mdt0.img".into())]
-            .into_iter()
-            .chain(osts)
+    /// How many replicas the MGT and each MDT have.
+    pub(super) fn members(&self) -> u8 {
+        if self.replicas > 1 { 3 } else { 1 }
+    }
+
+    /// The name of each server with its devices, the MGS first. Each OSS is the head of one OST.
+    pub(super) fn servers(&self) -> Vec<(String, Vec<(Target, DeviceConfig)>)> {
+        let device = |target, (replica, replicas): (u8, u8), size| {
+            let ((kind, index), suffix) =
+                (kind_and_index(target), if replica > 0 { format!(".{replica}") } else { String::new() });
+            let (path, several) = (format!("{kind}{index}{suffix}.img").into(), replicas > 1);
+            (
+                target,
+                DeviceConfig {
+                    index,
+                    replica: several.then_some(replica),
+                    replicas: several.then_some(replicas),
+                    joins: false,
+                    path,
+                    size: Some(size),
+                    nfs: None,
+                },
+            )
+        };
+        let group = |role: &'static str, target, size| {
+            (0..self.members()).map(move |replica| {
+                let number = kind_and_index(target).1 * u16::from(self.members()) + u16::from(replica);
+                (format!("{role}{number}"), vec![device(target, (replica, self.members()), size)])
+            })
+        };
+        let count = self.osts.max(self.replicas.into());
+        let osses = (0..count).map(|server| {
+            let held =
+                (0..self.replicas).map(|replica| ((server + count - u16::from(replica)) % count, replica));
+            let held = held.filter(|(ost, _)| *ost < self.osts);
+            let devices = held.map(|(ost, replica)| {
+                device(Target::Ost(OstIndex(ost)), (replica, self.replicas), self.ost_size)
+            });
+            (format!("oss{server}"), devices.collect())
+        });
+        group("mgs", Target::Mgt, Size(MIN_SIZE))
+            .chain((0..self.mdts).flat_map(|mdt| group("mds", Target::Mdt(MdtIndex(mdt)), self.mdt_size)))
+            .chain(osses)
             .collect()
     }
 
     fn files(&self) -> Vec<String> {
-        let servers = self.servers().into_iter().flat_map(|(name, image)| [format!("{name}.toml"), image]);
+        let servers = self.servers().into_iter().flat_map(|(name, devices)| {
+            devices.into_iter().map(|(_, device)| text(&device.path)).chain([format!("{name}.toml")])
+        });
         servers.chain(["server.key", "client.key", "client.toml"].map(String::from)).collect()
     }
 }
 
-/// A port that is free now. It lies below the ephemeral range, so that it is likely to stay free.
-fn free_port() -> Result<u16> {
-    let mut ports = (0..100).map(|_| rand::random_range(20_000..32_000));
-    ports
-        .find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
-        .context("cannot listen on 127.0.0.1; is the loopback interface up?")
+/// Ports that are free now. They lie below the ephemeral range, so that they are likely to stay free.
+fn free_ports(count: u8) -> Result<Vec<u16>> {
+    let tries = rand::seq::index::sample(&mut rand::rng(), 12_000, 100)
+        .into_iter()
+        .flat_map(|port| u16::try_from(20_000 + port));
+    let ports: Vec<_> = tries
+        .filter(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
+        .take(count.into())
+        .collect();
+    ensure!(ports.len() == usize::from(count), "cannot listen on 127.0.0.1; is the loopback interface up?");
+    Ok(ports)
 }
 
-fn client_config(mgs: &Nids, rdma_only: bool) -> Result<String> {
-    let (mgs, rdma_only) = (toml::Value::try_from(mgs)?, if rdma_only { "rdma_only = true\n" } else { "" });
-    Ok(format!("mgs = {mgs}\nkey_file = \"client.key\"\n{rdma_only}"))
+fn mgs_list(wiring: &Wiring, ports: impl IntoIterator<Item = u16>) -> Result<MgsList> {
+    MgsList::new(ports.into_iter().map(|port| wiring.nids(port)).collect::<Result<_>>()?)
+        .map_err(anyhow::Error::msg)
 }
 
 impl Folder {
@@ -100,6 +150,13 @@ impl Folder {
                 "{} has version {}, and this program reads version {VERSION}",
                 text(&self.join(SHAPE)),
                 shape.version
+            );
+            ensure!(
+                (1..=256).contains(&shape.osts)
+                    && (1..=64).contains(&shape.mdts)
+                    && (1..=3).contains(&shape.replicas),
+                "{} has an impossible `osts`, `mdts` or `replicas`",
+                text(&self.join(SHAPE))
             );
             return Ok(Some(shape));
         }
@@ -133,28 +190,77 @@ impl Folder {
             .with_context(|| format!("cannot write {}", text(&self.join(name))))
     }
 
+    pub(super) fn replace(&self, file: &str, contents: &str) -> Result<()> {
+        let new = format!("{file}.new");
+        let _ = fs::remove_file(self.join(&new));
+        self.write(&new, 0o644, contents)?;
+        Ok(fs::rename(self.join(&new), self.join(file))?)
+    }
+
+    /// Has NFS served on `port`, with a data server beside each replica of an OST on the ports after it, or not at all.
+    pub(super) fn export(&self, shape: &Shape, port: Option<u16>) -> Result<()> {
+        let gateway = format!("{GATEWAY}.toml");
+        if port.is_none() && !self.join(&gateway).try_exists()? {
+            return Ok(());
+        }
+        let count = shape.osts * u16::from(shape.replicas);
+        ensure!(
+            port.is_none_or(|port| port.checked_add(count).is_some()),
+            "--nfs needs {count} more ports after its own, for the data servers"
+        );
+        let address = |after: u16| port.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port + after)));
+        let (read, export) = (
+            |file: &str| sheen_cluster::read_config::<NodeConfig>(&self.join(file)),
+            Vec::from_iter(port.map(|_| Export::loopback())),
+        );
+        if port.is_some() {
+            let (nfs, pid_file) = (address(0), Some(format!("{GATEWAY}.pid").into()));
+            let config = NodeConfig {
+                nfs,
+                export: export.clone(),
+                pid_file,
+                listen: None,
+                mgt: None,
+                ..read("mgs0.toml")?
+            };
+            self.replace(&gateway, &toml::to_string(&config)?)?;
+        }
+        for (name, _) in shape.servers().into_iter().filter(|(name, _)| name.starts_with("oss")) {
+            let mut config = NodeConfig { export: export.clone(), ..read(&format!("{name}.toml"))? };
+            for ost in &mut config.ost {
+                ost.nfs = address(
+                    1 + ost.index.min(shape.osts - 1)
+                        + shape.osts * u16::from(ost.replica.unwrap_or(0).min(shape.replicas - 1)),
+                );
+            }
+            self.replace(&format!("{name}.toml"), &toml::to_string(&config)?)?;
+        }
+        if port.is_none() {
+            fs::remove_file(self.join(&gateway))?;
+        }
+        Ok(())
+    }
+
     /// Moves the file system to other networks. The MGS's file is changed last, so a move that was
     /// interrupted is made again.
     pub(super) fn rewire(&self, shape: &Shape, wiring: &Wiring) -> Result<()> {
         let files: Vec<_> = shape.servers().into_iter().map(|(name, _)| format!("{name}.toml")).collect();
         let read = |file: &str| sheen_cluster::read_config::<NodeConfig>(&self.join(file));
         let present = read(&files[0])?;
-        let mgs = wiring.nids(present.listen[0].address.port())?;
-        if (&present.listen, present.rdma_only) == (&mgs, wiring.rdma_only) {
+        let mgs = mgs_list(wiring, present.mgs.members().iter().map(|nids| nids[0].address.port()))?;
+        if (&present.mgs, present.rdma_only) == (&mgs, wiring.rdma_only) {
             return Ok(());
         }
-        let replace = |file: &str, contents: String| {
-            let new = format!("{file}.new");
-            let _ = fs::remove_file(self.join(&new));
-            self.write(&new, 0o644, &contents)?;
-            anyhow::Ok(fs::rename(self.join(&new), self.join(file))?)
-        };
-        replace("client.toml", client_config(&mgs, wiring.rdma_only)?)?;
+        self.replace("client.toml", &client_text(&mgs, "client.key", wiring.rdma_only)?)?;
         for file in files.iter().rev() {
             let config = read(file)?;
-            let listen = if config.mgt.is_some() { mgs.clone() } else { wiring.nids(0)? };
+            let listen = Some(wiring.nids(if config.mgt.is_some() {
+                config.listener(0)?[0].address.port()
+            } else {
+                0
+            })?);
             let config = NodeConfig { mgs: mgs.clone(), listen, rdma_only: wiring.rdma_only, ..config };
-            replace(file, toml::to_string(&config)?)?;
+            self.replace(file, &toml::to_string(&config)?)?;
         }
         Ok(self.lock.sync_all()?)
     }
@@ -168,17 +274,14 @@ impl Folder {
                 Size(MIN_SIZE)
             );
         }
-        let needed = shape
-            .ost_size
-            .0
-            .saturating_mul(shape.osts.into())
-            .saturating_add(shape.mdt_size.0)
-            .saturating_add(MIN_SIZE);
+        let sizes =
+            shape.servers().into_iter().flat_map(|(_, devices)| devices).flat_map(|(_, device)| device.size);
+        let needed = sizes.fold(0, |sum: u64, size| sum.saturating_add(size.0));
         let space = rustix::fs::fstatvfs(&self.lock)?;
         let (needed, available) = (Size(needed), Size(space.f_bavail.saturating_mul(space.f_frsize)));
         ensure!(
             needed.0 <= available.0,
-            "too little space in {}: the targets need {}, and {} is available; lower --ost-size or --osts",
+            "too little space in {}: the targets need {}, and {} is available; lower --ost-size, --mdt-size or --osts",
             text(&self.path),
             needed.rounded(),
             available.rounded()
@@ -188,36 +291,40 @@ impl Folder {
 
     fn fill(&self, shape: &Shape) -> Result<()> {
         self.write(UNFINISHED, 0o644, &toml::to_string(shape)?)?;
-        let (key, mgs) = (Key::new(rand::random()), Wiring::loopback().nids(free_port()?)?);
-        self.write("server.key", 0o600, &(key.to_hex() + "\n"))?;
-        self.write("client.key", 0o600, &(key.for_role(Role::Client).to_hex() + "\n"))?;
-        self.write("client.toml", 0o644, &client_config(&mgs, false)?)?;
+        let (key, mgs) =
+            (Keyring::generate(rand::random()), mgs_list(&Wiring::loopback(), free_ports(shape.members())?)?);
+        self.write("server.key", 0o600, &key.to_text())?;
+        self.write("client.key", 0o600, &key.issue(Claim::new("admin", 1, Power::Admin)).to_text())?;
+        self.write("client.toml", 0o644, &client_text(&mgs, "client.key", false)?)?;
         let common = NodeConfig {
             name: "sheen".into(),
             id: format!("{:032x}", rand::random::<u128>()),
             mgs: mgs.clone(),
             key_file: "server.key".into(),
-            listen: Wiring::loopback().nids(0)?,
+            listen: Some(Wiring::loopback().nids(0)?),
+            nfs: None,
+            export: Vec::new(),
             rdma_only: false,
             pid_file: None,
+            metrics: None,
             mgt: None,
             mdt: Vec::new(),
             ost: Vec::new(),
         };
-        for (number, (name, image)) in (0..).zip(shape.servers()) {
-            let device = |index, size| DeviceConfig { index, path: image.into(), size: Some(size) };
+        for (number, (name, devices)) in shape.servers().into_iter().enumerate() {
             let mut config = NodeConfig { pid_file: Some(format!("{name}.pid").into()), ..common.clone() };
-            match number {
-                0 => (config.listen, config.mgt) = (mgs.clone(), Some(device(0, Size(MIN_SIZE)))),
-                1 => config.mdt.push(device(0, shape.mdt_size)),
-                _ => config.ost.push(device(number - 2, shape.ost_size)),
+            for (target, device) in devices {
+                match target {
+                    Target::Mgt => {
+                        (config.listen, config.mgt) = (Some(mgs.members()[number].clone()), Some(device))
+                    }
+                    Target::Mdt(_) => config.mdt.push(device),
+                    Target::Ost(_) => config.ost.push(device),
+                }
             }
             let file = format!("{name}.toml");
             self.write(&file, 0o644, &toml::to_string(&config)?)?;
-            let config = NodeConfig::load(&self.join(&file))?;
-            config.devices().try_for_each(|(target, device)| {
-                devices::format(&config.identity()?, target, device).map(drop)
-            })?;
+            crate::format::all_blank(&NodeConfig::load(&self.join(&file))?)?;
         }
         fs::rename(self.join(UNFINISHED), self.join(SHAPE))?;
         Ok(self.lock.sync_all()?)

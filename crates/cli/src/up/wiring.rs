@@ -7,6 +7,7 @@ use sheen_hw::{cores, rdma};
 use sheen_lnet::{Network, Nid, Nids};
 
 use super::Arguments;
+use super::folder::Shape;
 use crate::memlock;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -51,7 +52,7 @@ impl Wiring {
 }
 
 /// Refuses a cluster that is meant to use RDMA and could not, and so would quietly run on TCP.
-pub(super) fn check_host(nids: &Nids, osts: u16, arguments: &Arguments) -> Result<()> {
+pub(super) fn check_host(nids: &Nids, shape: &Shape, arguments: &Arguments) -> Result<()> {
     let rails = nids.iter().filter(|nid| nid.network == Network::O2ib).count();
     if rails == 0 {
         return Ok(());
@@ -62,14 +63,19 @@ pub(super) fn check_host(nids: &Nids, osts: u16, arguments: &Arguments) -> Resul
     if let Some(faults) = rdma::ports().iter().map(rdma::Port::trial).collect::<Option<Vec<_>>>() {
         bail!("cannot use o2ib: {}", faults.join("; "));
     }
-    let (core, client) =
-        (memlock::oss_core(rails), if arguments.no_mount { 0 } else { memlock::client(rails) });
+    let (core, client) = (
+        memlock::oss_core(rails, shape.replicas > 1),
+        if arguments.no_mount { 0 } else { memlock::client(rails) },
+    );
     // The limit is on each process. The MGS, the MDS and `up` itself have queues too.
-    let needed = if arguments.processes {
-        core.max(client)
-    } else {
-        cores::available().min(osts.into()) as u64 * core + client
+    let cores = |osts: u16| cores::available().min(osts.into()) as u64 * core;
+    let needed = match arguments.processes {
+        true => cores(shape.osts.min(shape.replicas.into())).max(client) + memlock::queues(rails) * 3,
+        false => {
+            cores(shape.osts) * u64::from(shape.replicas)
+                + client
+                + memlock::queues(rails) * (1 + u64::from(1 + shape.mdts) * u64::from(shape.members()))
+        }
     };
-    memlock::shortage(needed + memlock::queues(rails) * 3)
-        .map_or(Ok(()), |shortage| bail!("cannot use o2ib: {shortage}"))
+    memlock::shortage(needed).map_or(Ok(()), |shortage| bail!("cannot use o2ib: {shortage}"))
 }

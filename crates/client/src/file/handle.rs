@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
+use sheen_cluster::job;
+use sheen_proto::activity::Label;
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, SetAttr};
 use sheen_proto::layout::Layout;
 use sheen_proto::lock::{Lock, LockMode, LockOwner};
-use sheen_proto::mds::{Name, Opened, Request};
+
 use sheen_proto::oss::Seek;
 use sheen_proto::xattr::CAPABILITIES;
 use sheen_proto::{Error, Fid, Result};
@@ -18,9 +20,9 @@ use sheen_proto::{Error, Fid, Result};
 use super::OpenFile;
 use super::lease::{HandleId, Handles};
 use super::read_ahead::Pattern;
-use super::write::follows;
-use crate::session::Session;
-use crate::{Buffer, Namespace, OpenOptions};
+use super::write::{Manner, follows};
+
+use crate::{Buffer, Namespace, Progress};
 
 /// A long read is done in steps of this many bytes, which bounds the memory that it needs.
 const READ_STEP: usize = 16 << 20;
@@ -35,6 +37,8 @@ pub struct File {
     id: HandleId,
     access: Access,
     released: bool,
+    /// The job that opened it, which is charged for a close in the background.
+    job: Label,
     /// How many of the file's lost writes this handle has reported, or is too young to.
     failures_seen: AtomicU64,
     pattern: Mutex<Pattern>,
@@ -43,7 +47,12 @@ pub struct File {
 }
 
 impl File {
-    fn new(shared: Arc<OpenFile>, handles: &mut Handles, namespace: Namespace, access: Access) -> Self {
+    pub(super) fn new(
+        shared: Arc<OpenFile>,
+        handles: &mut Handles,
+        namespace: Namespace,
+        access: Access,
+    ) -> Self {
         let failures_seen = AtomicU64::new(shared.state.lock().failures());
         Self {
             shared,
@@ -51,69 +60,11 @@ impl File {
             id: handles.add(access),
             access,
             released: false,
+            job: job::current(),
             write_end: AtomicU64::new(0),
             failures_seen,
             pattern: Mutex::default(),
         }
-    }
-
-    pub(crate) async fn open(
-        namespace: Namespace,
-        session: Arc<Session>,
-        fid: Fid,
-        options: &OpenOptions,
-    ) -> Result<(Attr, Self)> {
-        let (intent, check) = (options.intent(), options.permission_bits());
-        session
-            .clone()
-            .to_the_end(async move {
-                let shared = session.file(fid);
-                let mut handles = shared.handles.lock().await;
-                let attr = shared.request(&handles, intent, &namespace.credentials, check).await?;
-                Ok((attr, Self::new(shared.clone(), &mut handles, namespace, intent.access())))
-            })
-            .await
-    }
-
-    pub(crate) async fn create(
-        namespace: Namespace,
-        session: Arc<Session>,
-        at: Name,
-        options: &OpenOptions,
-    ) -> Result<(Attr, Self)> {
-        let (intent, check, mode, stripe) =
-            (options.intent(), options.permission_bits(), options.mode, options.stripe.clone());
-        session
-            .clone()
-            .to_the_end(async move {
-                let (ticket, who) = (session.numbers.take(), &namespace.credentials);
-                let (credentials, umask) = (who.clone(), namespace.umask);
-                let request = Request::Create {
-                    id: ticket.id(),
-                    credentials,
-                    at: at.clone(),
-                    mode,
-                    umask,
-                    stripe,
-                    intent,
-                };
-                let opened: Opened = session.change(&request, &[at.parent], &[&at]).await?;
-                drop(ticket);
-                let shared = session.file(opened.attr.fid);
-                let mut handles = shared.handles.lock().await;
-                // Meanwhile another task may have found the file by its name, opened it and closed it.
-                let overtaken = opened.serial <= session.state.lock().closed_serial;
-                let attr = match if overtaken { None } else { shared.install(opened, Some(0)).await } {
-                    Some(attr) => attr,
-                    // The new file's mode does not bind its creator, as long as the MDS has it open.
-                    None => match shared.request(&handles, intent, who, 0).await {
-                        Err(Error::Access) => shared.request(&handles, intent, who, check).await?,
-                        outcome => outcome?,
-                    },
-                };
-                Ok((attr, Self::new(shared.clone(), &mut handles, namespace, intent.access())))
-            })
-            .await
     }
 
     /// The file's identity.
@@ -121,16 +72,20 @@ impl File {
         self.shared.fid
     }
 
-    /// How the file is striped.
-    pub fn layout(&self) -> &Layout {
-        self.shared.layout()
+    /// How the file is striped, unless it lived in its inode when this client last used it.
+    pub fn layout(&self) -> Option<&Layout> {
+        self.shared.layout.get()
     }
 
-    pub(crate) fn is_writable(&self) -> bool {
+    /// Whether it is open for writing.
+    #[doc(hidden)]
+    pub fn is_writable(&self) -> bool {
         self.access == Access::Write
     }
 
-    pub(crate) fn check_session(&self) -> Result<()> {
+    /// Fails once the client has been evicted, after which the file is of no use.
+    #[doc(hidden)]
+    pub fn check_session(&self) -> Result<()> {
         if self.shared.session.is_evicted() { Err(Error::Evicted) } else { Ok(()) }
     }
 
@@ -158,7 +113,19 @@ impl File {
     /// As [`File::read_at`] for up to 16 MiB, without the copy: the parts are the buffers that the
     /// network filled. Read-ahead has less memory for as long as they are held.
     pub async fn read_parts(&self, len: usize, offset: u64) -> Result<Vec<Bytes>> {
-        self.shared.read(offset, len.min(READ_STEP), &self.pattern).await
+        self.shared.read(offset, len.min(READ_STEP), Some(&self.pattern)).await
+    }
+
+    /// As [`File::read_parts`], with no read-ahead.
+    #[doc(hidden)]
+    pub async fn read_no_further(&self, len: usize, offset: u64) -> Result<Vec<Bytes>> {
+        self.shared.read(offset, len.min(READ_STEP), None).await
+    }
+
+    /// The size, if a lease vouches for it.
+    #[doc(hidden)]
+    pub fn known_size(&self) -> Option<u64> {
+        self.shared.lease().caches().then(|| self.shared.state.lock().size())?
     }
 
     /// As [`File::read_at`] into `range` of `buffer`, where the network puts the data with no copy.
@@ -168,13 +135,25 @@ impl File {
     /// If the future is dropped, servers may still be writing. `buffer` is then left with a length
     /// of 0, and its memory is freed once it has been dropped and they are done.
     pub async fn read_into(&self, buffer: &mut Buffer, range: Range<usize>, offset: u64) -> Result<usize> {
+        self.read_into_with(buffer, range, offset, &|| ()).await
+    }
+
+    /// As [`File::read_into`], for a caller that gives up when nothing happens.
+    #[doc(hidden)]
+    pub async fn read_into_with(
+        &self,
+        buffer: &mut Buffer,
+        range: Range<usize>,
+        offset: u64,
+        progress: Progress<'_>,
+    ) -> Result<usize> {
         if buffer.get(range.clone()).is_none() {
             return Err(Error::invalid(format!(
                 "{range:?} lies outside the buffer of {} bytes",
                 buffer.len()
             )));
         }
-        self.shared.read_into(&mut buffer.0, range, offset).await
+        self.shared.read_into(&mut buffer.0, range, offset, progress).await
     }
 
     /// Writes all of `data` at `offset`. Once it returns, every client reads it, unless the file is
@@ -183,9 +162,29 @@ impl File {
         self.check_writable()?;
         let last_end = self.write_end.swap(offset.saturating_add(data.len() as u64), Ordering::Relaxed);
         self.shared
-            .write(data, offset, follows(last_end, offset))
+            .write(data, offset, if follows(last_end, offset) { Manner::Serial } else { Manner::Lone })
             .await
             .inspect_err(|_| drop(self.report_failure()))
+    }
+
+    /// Writes all of `data` durably. Its outcome does not depend on what other tasks are told through this handle.
+    #[doc(hidden)]
+    pub async fn write_durably(&self, data: &[u8], offset: u64) -> Result<()> {
+        self.is_writable().then_some(()).ok_or(Error::BadHandle)?;
+        let (failures, small) = (self.shared.state.lock().failures(), self.layout().is_none());
+        self.shared.write(data, offset, Manner::Through).await?;
+        if small {
+            self.shared.write_back().await;
+        }
+        self.shared.failure_since(failures).map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// Moves a file that lives in its inode to objects, so that it has a [`File::layout`].
+    #[doc(hidden)]
+    pub async fn move_to_objects(&self) -> Result<()> {
+        self.is_writable().then_some(()).ok_or(Error::BadHandle)?;
+        let _gate = self.shared.gate.read().await;
+        self.shared.change_small(u64::MAX, |_| ()).await.map(drop)
     }
 
     /// Writes all of `data` at the end, atomically among all who append, and returns its offset.
@@ -347,7 +346,7 @@ impl Drop for File {
     fn drop(&mut self) {
         if !self.released {
             let release = self.release();
-            self.shared.session.base.env.spawn(release);
+            self.shared.session.base.env.spawn(job::scope(self.job, release));
         }
     }
 }

@@ -18,8 +18,17 @@ impl OpenFile {
             return Err(Error::TooLarge);
         }
         // Exclusively, so that no read brings back into the cache what is about to go.
-        let _gate = self.gate.write().await;
+        let (_gate, failures) = (self.gate.write().await, self.state.lock().failures());
+        let clear = |data: &mut [u8]| {
+            let [start, end] =
+                [bytes.start, bytes.end].map(|at| data.len().min(at.try_into().unwrap_or(usize::MAX)));
+            data[start..end].fill(0);
+        };
+        let small = self.change_small(size, clear).await?;
         self.write_back().await;
+        if small {
+            return self.failure_since(failures).map_or(Ok(()), |(_, error)| Err(error));
+        }
         let stamp = {
             let mut state = self.state.lock();
             state.blocks.clear();
@@ -58,6 +67,9 @@ impl OpenFile {
 
     pub(super) async fn seek(self: &Arc<Self>, mut from: u64, what: Seek) -> Result<Option<u64>> {
         let _gate = self.gate.read().await;
+        if let Some(size) = self.small_data().await?.map(|data| data.len() as u64) {
+            return Ok((from < size).then_some(if what == Seek::Data { from } else { size }));
+        }
         self.write_back().await;
         let (size, layout) = (self.size().await?, self.layout());
         if from >= size {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use sheen_cluster::job;
 use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
 use sheen_proto::cell::whole_cells;
@@ -68,10 +69,11 @@ impl State {
     }
 
     /// Nothing may be waiting in write-behind unless the new lease allows that.
-    fn set_lease(&mut self, lease: Lease) {
+    pub(super) fn set_lease(&mut self, lease: Lease) {
         if self.lease != lease && !(self.lease.caches() && lease.caches()) {
             (self.base_size, self.written_end) = (None, 0);
             self.blocks.clear();
+            self.small.data = None;
         }
         self.retry.pause = if self.lease.caches() {
             FIRST_RETRY
@@ -93,6 +95,7 @@ impl OpenFile {
         who: &Credentials,
         check: u16,
     ) -> Result<Attr> {
+        self.adopt().await;
         loop {
             let quiet_since = Some(self.state.lock())
                 .filter(|state| state.writes.is_empty())
@@ -122,16 +125,18 @@ impl OpenFile {
         if opened.serial < state.serial.max(session.lowest_serial) {
             return None;
         }
+        if self.fid.is_read_only() {
+            self.fixed_size.get_or_init(|| opened.attr.size);
+        }
         let fresh = !state.lease.caches() && opened.lease.caches() && quiet_since == Some(state.write_events);
         state.set_lease(opened.lease);
         if fresh && state.base_size.is_none() {
             (state.base_size, state.dense) =
                 (Some(opened.attr.size), opened.attr.allocated >= opened.attr.size);
         }
-        (state.serial, state.access) = (opened.serial, Some(opened.capability.rights.access));
+        (state.serial, state.access, state.small.unadopted) = (opened.serial, Some(opened.access), false);
         state.stamp = state.stamp.max(opened.stamp);
-        state.set_capability(opened.capability);
-        self.layout.get_or_init(|| opened.layout);
+        self.learn_storage(&mut state, opened.storage, fresh && self.may_keep_small());
         Some(opened.attr)
     }
 
@@ -154,10 +159,10 @@ impl OpenFile {
         (state.retry.asking, state.retry.at) = (true, Some(Instant::now() + LAST_RETRY));
         drop(state);
         let file = self.clone();
-        self.session.base.env.spawn(async move {
+        self.session.base.env.spawn(job::carry(async move {
             file.ask_again().await;
             file.state.lock().retry.asking = false;
-        });
+        }));
     }
 
     pub(crate) async fn recall(self: &Arc<Self>, serial: u64) {
@@ -185,6 +190,12 @@ impl OpenFile {
         written
     }
 
+    /// The claim for an MDS that has restarted, which then knows of the file.
+    pub(crate) fn reclaim(&self) -> Option<Claim> {
+        self.state.lock().small.unadopted = false;
+        self.claim()
+    }
+
     pub(crate) fn claim(&self) -> Option<Claim> {
         let state = self.state.lock();
         state.access.map(|access| Claim {
@@ -193,6 +204,15 @@ impl OpenFile {
             lease: state.lease,
             paged: state.pages.kept,
         })
+    }
+
+    /// After a failed open, undoes whatever an earlier request of it was granted.
+    pub(super) async fn disown(&self, handles: &Handles) {
+        let (ticket, keep) = (self.session.numbers.take(), handles.access());
+        if keep != Some(Access::Write) {
+            let close = Request::Close { id: ticket.id(), fid: self.fid, keep, written: None, stripes: 0 };
+            let _ = self.session.call::<()>(Lane::Normal, &close).await;
+        }
     }
 
     /// Drops a handle and its locks, and tells the MDS if it was the last of its kind.
@@ -214,7 +234,8 @@ impl OpenFile {
         }
         let gate = self.gate.write().await;
         self.write_back().await;
-        let written = {
+        let adopting = self.adopting.lock().await;
+        let (written, stripes, unknown) = {
             let mut state = self.state.lock();
             let (written, lease) = (state.written(), keep.map_or(Lease::None, |_| state.lease.for_reading()));
             state.set_lease(lease);
@@ -222,15 +243,21 @@ impl OpenFile {
             if keep.is_none() {
                 (state.pages.kept, state.locks) = Default::default();
             }
-            written
+            let stripes = (0..u16::MAX).find(|stripe| !state.stored_stripes.contains(stripe)).unwrap_or(0);
+            (written, stripes, std::mem::take(&mut state.small.unadopted))
         };
-        drop(gate);
-        let ticket = self.session.numbers.take();
-        // The data is durable. If the MDS cannot settle the size now, it will when next asked for it.
-        let _ = self
-            .session
-            .call::<()>(Lane::Normal, &Request::Close { id: ticket.id(), fid: self.fid, keep, written })
-            .await;
+        drop((gate, adopting));
+        if !unknown {
+            let ticket = self.session.numbers.take();
+            // The data is durable. If the MDS cannot settle the size now, it will when next asked for it.
+            let _ = self
+                .session
+                .call::<()>(
+                    Lane::Normal,
+                    &Request::Close { id: ticket.id(), fid: self.fid, keep, written, stripes },
+                )
+                .await;
+        }
     }
 
     /// Waits for closes in progress and writes back, as the session ends.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sheen_lnet::Lane;
 use sheen_proto::lock::{Lock, LockMode, LockOwner};
-use sheen_proto::mds::Request;
+use sheen_proto::mds::{Lease, Request};
 use sheen_proto::{Error, Fid, Result};
 use tokio::time::timeout;
 
@@ -35,8 +35,10 @@ impl OpenFile {
         if self.changes_nothing(&lock) {
             return Ok(());
         }
-        if lock.mode != LockMode::Exclusive {
-            self.send_relaxed().await;
+        self.adopt().await;
+        // Also a write that its caller gave up must not land under the next holder's lock.
+        if lock.mode != LockMode::Exclusive && self.lease() != Lease::Exclusive {
+            self.write_back().await;
         }
         loop {
             let ticket = self.session.numbers.take();
@@ -52,8 +54,9 @@ impl OpenFile {
     }
 
     async fn try_lock(self: &Arc<Self>, handle: HandleId, lock: Lock) -> Result<()> {
-        let file = self.clone();
+        let (file, counted) = (self.clone(), self.state.lock().lock_attempts.clone());
         let attempt = async move {
+            let _counted = counted;
             let mut handles = file.handles.lock().await;
             let outcome = file.set_lock(&mut handles, handle, lock).await;
             // As on Linux, a conversion that has to wait lets go first, or two of them would deadlock.
@@ -75,7 +78,8 @@ impl OpenFile {
             return Err(Error::invalid("the range of the lock is empty or too large"));
         }
         let mut give_up = pin!(give_up);
-        while !self.changes_nothing(&lock) {
+        // An attempt that its caller gave up may yet take what is to be unlocked.
+        while !self.changes_nothing(&lock) || Arc::strong_count(&self.state.lock().lock_attempts) > 1 {
             let unlocked = self.unlocked.notified();
             match self.try_lock(handle, lock).await {
                 Err(Error::WouldBlock) => tokio::select! {

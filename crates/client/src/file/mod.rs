@@ -4,6 +4,7 @@
 //! - `handles` orders this client's opens, closes and locks of the file. A recall never needs it.
 //! - `gate` is held shared by every read and write, and exclusively while the lease changes. So a
 //!   call sees one lease from start to end, and nothing under the gate waits for a lease.
+//! - `small` orders the changes of a small file's data, and `adopting` its adoption and its close.
 //! - `state` is never held across a wait.
 
 mod handle;
@@ -11,24 +12,31 @@ mod holes;
 mod lease;
 mod locks;
 mod objects;
+mod open;
 mod pages;
 mod parts;
 mod read;
 mod read_ahead;
 mod read_direct;
+mod small;
 mod write;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 pub use handle::File;
 pub(crate) use objects::OstAccount;
-use parking_lot::Mutex;
+pub(crate) use read::part_of;
+pub(crate) use read_direct::STEP;
+use rustix_futex_sync::Mutex;
+use sheen_proto::activity::Label;
 use sheen_proto::capability::{Access, Capability};
+use sheen_proto::inode::MAX_FILE_SIZE;
 use sheen_proto::layout::Layout;
 use sheen_proto::lock::Table;
 use sheen_proto::mds::Lease;
-use sheen_proto::{Error, Fid, Timestamp};
+use sheen_proto::{Error, Fid, Result, Timestamp};
 use tokio::sync::{Notify, RwLock};
 use tokio::time::Instant;
 
@@ -40,7 +48,12 @@ type ChunkId = (u16, u64);
 pub(crate) struct OpenFile {
     pub(crate) session: Arc<Session>,
     fid: Fid,
+    /// Unset while the file is taken to live in its inode.
     layout: OnceLock<Layout>,
+    /// The size of a file in a snapshot. If it was being truncated then, its objects have another.
+    fixed_size: OnceLock<u64>,
+    small: Arc<tokio::sync::Mutex<()>>,
+    adopting: tokio::sync::Mutex<()>,
     handles: tokio::sync::Mutex<lease::Handles>,
     gate: RwLock<()>,
     appending: tokio::sync::Mutex<()>,
@@ -68,14 +81,21 @@ struct State {
     dense: bool,
     /// The stamp of the latest write.
     stamp: Timestamp,
+    /// The job that last changed it, which is charged for what is written behind.
+    job: Label,
     /// Counts writes as they are sent and as they end.
     write_events: u64,
     writes: write::WriteBehind,
+    /// The stripes that this client has written to.
+    stored_stripes: BTreeSet<u16>,
+    small: small::Small,
     /// How many writes have been lost, and why the last one was.
     failure: Option<(u64, Error)>,
     blocks: BTreeMap<ChunkId, read_ahead::Block>,
     pages: pages::Pages,
     locks: Table<()>,
+    /// Each attempt to lock holds a clone.
+    lock_attempts: Arc<()>,
     /// Whether it is known to have lost its last name. The MDS then lets nobody cache its inode.
     nameless: bool,
 }
@@ -92,12 +112,33 @@ impl State {
 
 impl OpenFile {
     pub(crate) fn new(session: Arc<Session>, fid: Fid) -> Self {
-        let (layout, handles, gate, appending, renewing, unlocked, state) = Default::default();
-        Self { session, fid, layout, handles, gate, appending, renewing, unlocked, state }
+        let (layout, fixed_size, small, adopting, handles, gate, appending, renewing, unlocked, state) =
+            Default::default();
+        session.base.open_files.fetch_add(1, Ordering::Relaxed);
+        Self {
+            session,
+            fid,
+            layout,
+            fixed_size,
+            small,
+            adopting,
+            handles,
+            gate,
+            appending,
+            renewing,
+            unlocked,
+            state,
+        }
     }
 
     fn layout(&self) -> &Layout {
-        self.layout.get().expect("set by the open that made the handle")
+        self.layout.get().expect("the caller has found the file to be in objects")
+    }
+
+    /// No read goes past this.
+    fn end(&self) -> Result<u64> {
+        self.session.base.check_kept(self.fid)?;
+        Ok(self.fixed_size.get().copied().unwrap_or(MAX_FILE_SIZE))
     }
 
     /// Applies a grant to the state, unless the MDS that made it has restarted and not been told of it.
@@ -115,6 +156,7 @@ impl OpenFile {
 
 impl Drop for OpenFile {
     fn drop(&mut self) {
+        self.session.base.open_files.fetch_sub(1, Ordering::Relaxed);
         let mut session = self.session.state.lock();
         if session.files.get(&self.fid).is_some_and(|file| file.strong_count() == 0) {
             session.files.remove(&self.fid);

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use serde::de::DeserializeOwned;
-use sheen_cluster::Numbers;
+use sheen_cluster::{Numbers, Spread};
 use sheen_hw::IoBuf;
 use sheen_lnet::{Bulk, Lane};
 use sheen_proto::capability::{self, Access, Capability};
@@ -29,6 +29,8 @@ pub(crate) struct OstAccount {
     pub(super) numbers: Arc<Numbers>,
     /// Keeps small writes in their order while one of them waits for a buffer that the others may join.
     pub(super) starting: tokio::sync::Mutex<()>,
+    /// Each buffer of writes to the OST holds a clone.
+    pub(super) buffers: Arc<()>,
     space: Mutex<Space>,
     released: Notify,
 }
@@ -48,8 +50,8 @@ pub(super) struct Reservation {
 
 impl OstAccount {
     pub(crate) fn new(session: SessionId) -> Self {
-        let (starting, space, released) = Default::default();
-        Self { numbers: Numbers::new(session), starting, space, released }
+        let (starting, buffers, space, released) = Default::default();
+        Self { numbers: Numbers::new(session), starting, buffers, space, released }
     }
 
     fn granted(&self, bytes: u64, asked: Instant) {
@@ -88,31 +90,45 @@ impl OpenFile {
         if let Some(capability) = current() {
             return Ok(capability);
         }
-        let request = mds::Request::Capability { session: self.session.id, fid: self.fid };
-        let capability: Capability = Box::pin(self.session.call(Lane::Urgent, &request)).await?;
+        let request = mds::Request::Fetch { session: self.session.id, fid: self.fid };
+        let mds::Storage::Objects(_, capability) =
+            Box::pin(self.session.call(Lane::Urgent, &request)).await?
+        else {
+            return Err(Error::Stale);
+        };
         self.state.lock().set_capability(capability.clone());
         Ok(capability)
     }
 
     pub(super) async fn call<T: DeserializeOwned>(
         &self,
-        (stripe, access): (u16, Access),
+        what: (u16, Access),
         bulk: &mut Option<Bulk>,
         request: impl Fn(Capability) -> Request,
     ) -> Result<T> {
+        Ok(self.ask(what, None, bulk, request).await?.expect("the head is always asked"))
+    }
+
+    /// Asks the head or, with a `spread`, the next replica if one is left.
+    async fn ask<T: DeserializeOwned>(
+        &self,
+        (stripe, access): (u16, Access),
+        mut spread: Option<&mut Spread>,
+        bulk: &mut Option<Bulk>,
+        request: impl Fn(Capability) -> Request,
+    ) -> Result<Option<T>> {
         let (target, mut refused) = (Target::Ost(self.layout().object(stripe).0), None);
         for _ in 0..MAX_RENEWALS {
             if self.session.is_evicted() {
                 return Err(Error::Evicted);
             }
             let capability = self.capability(access, refused.as_ref()).await?;
-            match self
-                .session
-                .base
-                .cluster
-                .call_with(target, Lane::Bulk, &request(capability.clone()), bulk)
-                .await
-            {
+            let (cluster, request) = (&self.session.base.cluster, request(capability.clone()));
+            let answer = match &mut spread {
+                Some(spread) => cluster.read(target, spread, &request, bulk).await.transpose(),
+                None => cluster.call_with(target, Lane::Bulk, &request, bulk).await.map(Some),
+            };
+            match answer {
                 Err(Error::StaleCapability) => refused = Some(capability),
                 answer => return answer.inspect_err(|error| self.session.note(error)),
             }
@@ -125,39 +141,44 @@ impl OpenFile {
     /// Reads and verifies `span`. Returns the data up to where only zeros follow, and the object's size.
     pub(super) async fn fetch(&self, stripe: u16, span: &Span, buffer: IoBuf) -> Result<(Bytes, u64)> {
         let mut bulk = Some(Bulk::Sink(buffer));
-        let (len, object_size) = self.fill(stripe, span, &mut bulk).await?;
+        let ReadReply { len, object_size, .. } = self.fill(stripe, span, &mut bulk).await?;
         let Some(Bulk::Sink(buffer)) = bulk else { unreachable!("its data has been verified") };
         Ok((buffer.freeze().slice(..len), object_size))
     }
 
-    /// As [`OpenFile::fetch`], but the buffer stays with the caller, who gets the length of the data.
-    pub(super) async fn fill(
-        &self,
-        stripe: u16,
-        span: &Span,
-        bulk: &mut Option<Bulk>,
-    ) -> Result<(usize, u64)> {
+    /// As [`OpenFile::fetch`], but the buffer stays with the caller.
+    pub(super) async fn fill(&self, stripe: u16, span: &Span, bulk: &mut Option<Bulk>) -> Result<ReadReply> {
         let request = |capability| Request::Read { capability, stripe, span: span.clone() };
-        let mut outcome = Err(Error::Corrupt("on the client".into()));
+        // A chunk keeps to one replica, and neighbouring chunks go to different ones.
+        let ((ost, object), mut outcome) = (self.layout().object(stripe), Error::NotReady);
         for _ in 0..ATTEMPTS {
-            let reply: ReadReply = match self.call((stripe, Access::Read), bulk, request).await {
-                Ok(reply) => reply,
-                Err(error) => {
-                    outcome = Err(error);
-                    break;
+            let mut spread = Spread::new(span.chunk.wrapping_add(object.oid.into()));
+            loop {
+                outcome = match self
+                    .ask::<ReadReply>((stripe, Access::Read), Some(&mut spread), bulk, request)
+                    .await
+                {
+                    Ok(None) => break,
+                    Ok(Some(reply)) => {
+                        let data = bulk.as_deref().and_then(|buffer| buffer.get(..reply.len));
+                        if data.is_some_and(|data| reply.checksums.verify(span.bytes.start, data)) {
+                            return Ok(reply);
+                        }
+                        Error::Corrupt("on the client".into())
+                    }
+                    Err(error @ (Error::Corrupt(_) | Error::Io(_))) => error,
+                    Err(error) => return Err(error),
+                };
+                if let Error::Corrupt(place) = &outcome {
+                    let (file, ost, replica, chunk) =
+                        (self.fid, Target::Ost(ost), spread.asked.0, span.chunk);
+                    tracing::error!(
+                        "checksum mismatch {place}: file {file}, object {object} on {ost}, replica {replica}, MiB {chunk}"
+                    );
                 }
-            };
-            let data = bulk.as_deref().and_then(|buffer| buffer.get(..reply.len));
-            if data.is_some_and(|data| reply.checksums.verify(span.bytes.start, data)) {
-                return Ok((reply.len, reply.object_size));
             }
         }
-        if let Err(Error::Corrupt(place)) = &outcome {
-            let (ost, object) = self.layout().object(stripe);
-            let (file, ost, chunk) = (self.fid, Target::Ost(ost), span.chunk);
-            tracing::error!("checksum mismatch {place}: file {file}, object {object} on {ost}, MiB {chunk}");
-        }
-        outcome
+        Err(outcome)
     }
 
     /// Durably writes `ranges` of a chunk, whose bytes lie packed in `data`.
@@ -199,7 +220,7 @@ impl OpenFile {
             }
         }
         account.granted(*outcome.as_ref().unwrap_or(&0), asked);
-        outcome.map(drop)
+        outcome.map(|_| _ = self.state.lock().stored_stripes.insert(stripe))
     }
 
     /// Takes `bytes` of the grant of `stripe`'s OST, unless the whole grant is smaller. If earlier

@@ -16,8 +16,15 @@ pub(super) struct Pages {
 }
 
 impl OpenFile {
-    pub(super) async fn note_paged(&self) -> Result<()> {
+    pub(super) async fn note_paged(self: &std::sync::Arc<Self>) -> Result<()> {
         while !self.state.lock().pages.kept {
+            let file = self.clone();
+            self.session
+                .to_the_end(async move {
+                    file.adopt().await;
+                    Ok(())
+                })
+                .await?;
             let serial = self
                 .session
                 .call(Lane::Normal, &Request::Page { session: self.session.id, fid: self.fid })

@@ -4,11 +4,11 @@ use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use sheen_hw::IoBuf;
 use sheen_proto::Result;
 use sheen_proto::cell::CHUNK;
-use sheen_proto::inode::MAX_FILE_SIZE;
+
 use sheen_proto::layout::Piece;
 
 use super::OpenFile;
@@ -16,6 +16,12 @@ use super::read_ahead::Pattern;
 use super::write::wait_for;
 
 static ZEROS: LazyLock<Bytes> = LazyLock::new(|| vec![0; CHUNK].into());
+
+/// What a small file has of `bytes`.
+pub(crate) fn part_of(data: &Bytes, bytes: std::ops::Range<u64>) -> Bytes {
+    let [start, end] = [bytes.start, bytes.end].map(|at| data.len().min(at.try_into().unwrap_or(usize::MAX)));
+    data.slice(start..end.max(start))
+}
 
 /// Lays the data of `pieces` end to end, with zeros for what each lacks, and cuts it off at `size`.
 fn assemble(pieces: &[Piece], data: impl IntoIterator<Item = Bytes>, size: u64) -> Vec<Bytes> {
@@ -35,6 +41,12 @@ fn assemble(pieces: &[Piece], data: impl IntoIterator<Item = Bytes>, size: u64) 
 impl OpenFile {
     /// The size, with every write that has returned. The caller holds the gate.
     pub(super) async fn size(self: &Arc<Self>) -> Result<u64> {
+        if self.fixed_size.get().is_some() {
+            return self.end();
+        }
+        if let Some(data) = self.small_data().await? {
+            return Ok(data.len() as u64);
+        }
         let caches = self.lease().caches();
         let (known, failures) = {
             let state = self.state.lock();
@@ -57,17 +69,20 @@ impl OpenFile {
         self: &Arc<Self>,
         offset: u64,
         len: usize,
-        pattern: &Mutex<Pattern>,
+        pattern: Option<&Mutex<Pattern>>,
     ) -> Result<Vec<Bytes>> {
         self.hope_for_lease();
         let _gate = self.gate.read().await;
-        let end = offset.saturating_add(len as u64).min(MAX_FILE_SIZE);
+        let end = offset.saturating_add(len as u64).min(self.end()?);
+        if let Some(data) = self.small_data().await? {
+            return Ok(Vec::from_iter(Some(part_of(&data, offset..end)).filter(|part| !part.is_empty())));
+        }
         if !self.lease().caches() {
             return Box::pin(self.read_uncached(self.layout().pieces(offset..end).collect())).await;
         }
         let size = self.size().await?;
         let pieces: Vec<_> = self.layout().pieces(offset..end.min(size)).collect();
-        if !pieces.is_empty() {
+        if let Some(pattern) = pattern.filter(|_| !pieces.is_empty()) {
             self.read_ahead(&mut pattern.lock(), offset..end.min(size), size);
         }
         let read = async |piece: &Piece| match self.cached(piece, size).await {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
+use sheen_cluster::job;
 use sheen_hw::IoBuf;
 use sheen_proto::cell::{CHUNK, Span, intersect};
 use sheen_proto::layout::Piece;
@@ -90,10 +91,10 @@ impl OpenFile {
         }
         let (file, earlier, (done, data)) =
             (self.clone(), self.writes_before(&mut state, chunk, &(0..CHUNK)), oneshot::channel());
-        let task = self.session.base.env.task(async move {
+        let task = self.session.base.env.task(job::carry(async move {
             wait_for(earlier).await;
             let _ = done.send(file.fetch(chunk.0, &span, buffer).await.ok().map(|(data, _)| data));
-        });
+        }));
         let data = async move {
             let _task = task;
             data.await.ok().flatten()

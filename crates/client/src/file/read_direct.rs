@@ -6,15 +6,19 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use sheen_hw::IoBuf;
 use sheen_lnet::Bulk;
-use sheen_proto::inode::MAX_FILE_SIZE;
-use sheen_proto::layout::Piece;
+use sheen_proto::capability::Capability;
+use sheen_proto::inode::Attr;
+use sheen_proto::layout::{Layout, Piece};
+use sheen_proto::oss::ReadReply;
 use sheen_proto::{Error, Result};
 
 use super::OpenFile;
 use super::write::wait_for;
+use crate::Progress;
+use crate::session::Session;
 
 /// A long read goes in steps of this many bytes, between which a lease can be recalled.
-const STEP: usize = 64 << 20;
+pub(crate) const STEP: usize = 64 << 20;
 
 impl OpenFile {
     /// Fills `range` of `buffer` from `offset`. The buffer is out of its place until the read ends.
@@ -23,15 +27,16 @@ impl OpenFile {
         buffer: &mut IoBuf,
         range: Range<usize>,
         offset: u64,
+        progress: Progress<'_>,
     ) -> Result<usize> {
-        let mut filled = 0;
+        let (mut filled, end) = (0, self.end()?);
         while filled < range.len() {
             let (start, len) =
-                (offset.saturating_add(filled as u64).min(MAX_FILE_SIZE), STEP.min(range.len() - filled));
-            let read = self
-                .read_step(buffer, range.start + filled, start..MAX_FILE_SIZE.min(start + len as u64))
-                .await?;
+                (offset.saturating_add(filled as u64).min(end), STEP.min(range.len() - filled));
+            let read =
+                self.read_step(buffer, range.start + filled, start..end.min(start + len as u64)).await?;
             filled += read;
+            progress();
             if read < len {
                 break;
             }
@@ -42,26 +47,51 @@ impl OpenFile {
     async fn read_step(self: &Arc<Self>, buffer: &mut IoBuf, at: usize, bytes: Range<u64>) -> Result<usize> {
         self.hope_for_lease();
         let _gate = self.gate.read().await;
+        if let Some(part) = self.small_data().await?.map(|data| super::read::part_of(&data, bytes.clone())) {
+            buffer[at..][..part.len()].copy_from_slice(&part);
+            return Ok(part.len());
+        }
         let pieces: Vec<_> = self.layout().pieces(bytes.clone()).collect();
-        let (mut ends, mut size) = (self.scatter(buffer, at, &pieces).await?, u64::MAX);
-        if ends.iter().any(Option::is_some) {
+        let (replies, mut size) = (self.scatter(buffer, at, &pieces).await?, u64::MAX);
+        let early =
+            pieces.iter().zip(replies).filter(|(piece, reply)| reply.object_size < piece.span.object_end());
+        if let Some(end) = early.map(|(piece, reply)| piece.file_offset + reply.len as u64).min() {
             // As in `read_uncached`: only the size tells a hole from the end, and the file may have grown.
             size = self.size().await?;
-            if ends.drain(..).flatten().any(|end| end < size) {
+            if end < size {
                 self.scatter(buffer, at, &pieces).await?;
             }
         }
         Ok(usize::try_from(size.min(bytes.end).saturating_sub(bytes.start)).expect("at most a step"))
     }
 
-    /// Reads `pieces` end to end into `buffer` from `at`. For each piece whose object ends early,
-    /// it returns where in the file the data did.
+    /// Reads `bytes` of a file that nobody was writing when the MDS described it, and says whether that worked.
+    /// With no lease, nothing keeps the file as it was. So it counts only if no object has been cut, or has
+    /// another size: any write that shows in the data has then overwritten part of it during this call.
+    pub(crate) async fn read_unopened(
+        session: Arc<Session>,
+        (attr, layout, capability): (&Attr, Layout, Capability),
+        buffer: &mut IoBuf,
+        bytes: Range<u64>,
+    ) -> bool {
+        let (file, pieces) =
+            (Arc::new(Self::new(session, attr.fid)), layout.pieces(bytes).collect::<Vec<_>>());
+        file.state.lock().set_capability(capability);
+        let layout = file.layout.get_or_init(|| layout);
+        let unchanged = |(piece, reply): (&Piece, ReadReply)| {
+            reply.generation <= layout.generation()
+                && reply.object_size == layout.object_size(piece.stripe, attr.size)
+        };
+        file.scatter(buffer, 0, &pieces).await.is_ok_and(|replies| pieces.iter().zip(replies).all(unchanged))
+    }
+
+    /// Reads `pieces` end to end into `buffer` from `at`.
     async fn scatter(
         self: &Arc<Self>,
         buffer: &mut IoBuf,
         at: usize,
         pieces: &[Piece],
-    ) -> Result<Vec<Option<u64>>> {
+    ) -> Result<Vec<ReadReply>> {
         let mut rest = buffer.split_to(buffer.len());
         let mut whole = rest.split_to(at);
         let mut parts: Vec<_> =
@@ -71,7 +101,7 @@ impl OpenFile {
             reads.push(self.fill_piece(piece, part));
         }
         // Even after an error, all of them: each has part of the buffer.
-        let ends = join_all(reads).await;
+        let replies = join_all(reads).await;
         for part in parts {
             let Some(Bulk::Sink(part)) = part else {
                 return Err(Error::Io("the runtime is shutting down".into()));
@@ -80,17 +110,20 @@ impl OpenFile {
         }
         whole.join(rest);
         *buffer = whole;
-        ends.into_iter().collect()
+        replies.into_iter().collect()
     }
 
-    async fn fill_piece(self: &Arc<Self>, piece: &Piece, part: &mut Option<Bulk>) -> Result<Option<u64>> {
-        let Piece { stripe, span, file_offset } = piece;
+    async fn fill_piece(
+        self: &Arc<Self>,
+        Piece { stripe, span, .. }: &Piece,
+        part: &mut Option<Bulk>,
+    ) -> Result<ReadReply> {
         let earlier = self.writes_before(&mut self.state.lock(), (*stripe, span.chunk), &span.bytes);
         wait_for(earlier).await;
-        let (len, object_size) = self.fill(*stripe, span, part).await?;
+        let reply = self.fill(*stripe, span, part).await?;
         if let Some(Bulk::Sink(part)) = part {
-            part[len..].fill(0);
+            part[reply.len..].fill(0);
         }
-        Ok((object_size < span.object_end()).then_some(file_offset + len as u64))
+        Ok(reply)
     }
 }

@@ -9,6 +9,8 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use sheen_cluster::job;
+use sheen_hw::IoBuf;
 use sheen_proto::cell::{CELL, CHUNK, intersect};
 use sheen_proto::inode::{Attr, Credentials, MAX_FILE_SIZE};
 use sheen_proto::layout::Piece;
@@ -17,7 +19,7 @@ use sheen_proto::{Error, Result, Timestamp};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::objects::Reservation;
+use super::objects::{OstAccount, Reservation};
 use super::parts::Parts;
 use super::{ChunkId, OpenFile, State};
 use crate::session::Session;
@@ -26,6 +28,10 @@ use crate::session::Session;
 const LINGER: Duration = Duration::from_millis(500);
 /// A writer that has waited this long for memory or space has all unfilled buffers sent.
 const STARVED_AFTER: Duration = Duration::from_millis(20);
+/// After this many such waits the memory is taken to be held by writes to an absent OST.
+const STUCK_AFTER: usize = 10;
+/// Each other OST then gets up to this many buffers from the heap.
+const SPARE_BUFFERS: usize = 4;
 /// The least room that is made at the start of a file, which is then likely to be written on.
 const FIRST_BUFFER: usize = 64 << 10;
 
@@ -46,7 +52,18 @@ struct Filling {
     parts: Parts,
     /// Without one, every write in the buffer is waited for.
     reservation: Option<Reservation>,
+    counted: Arc<()>,
     done: Done,
+}
+
+/// What is known of a write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Manner {
+    Lone,
+    /// It [`follows`] the caller's last one.
+    Serial,
+    /// Its caller waits for the objects, whatever the lease.
+    Through,
 }
 
 /// Sends a chunk's open buffer when dropped.
@@ -102,6 +119,24 @@ impl Session {
         attr
     }
 
+    async fn write_buffer(&self, account: &OstAccount, len: usize) -> IoBuf {
+        let (mut wanted, mut waits) =
+            (std::pin::pin!(self.sending_meanwhile(self.base.write_memory.alloc(len))), 0);
+        loop {
+            let stuck = waits >= STUCK_AFTER || self.state.lock().memory_stuck;
+            let spare = stuck && Arc::strong_count(&account.buffers) <= SPARE_BUFFERS;
+            let outcome = timeout(if spare { Duration::ZERO } else { STARVED_AFTER }, &mut wanted).await;
+            if stuck {
+                self.state.lock().memory_stuck = outcome.is_err();
+            }
+            match outcome {
+                Ok(buffer) => return buffer,
+                Err(_) if spare => return IoBuf::zeroed(len),
+                Err(_) => waits += 1,
+            }
+        }
+    }
+
     /// Awaits something that unfilled buffers may be holding.
     pub(super) async fn sending_meanwhile<T>(&self, wanted: impl Future<Output = T>) -> T {
         let mut wanted = std::pin::pin!(wanted);
@@ -115,18 +150,18 @@ impl Session {
 }
 
 impl OpenFile {
-    /// `serial` says that it [`follows`] the caller's last write.
-    pub(super) async fn write(self: &Arc<Self>, data: &[u8], offset: u64, serial: bool) -> Result<()> {
+    pub(super) async fn write(self: &Arc<Self>, data: &[u8], offset: u64, manner: Manner) -> Result<()> {
+        self.regain_small().await;
         self.hope_for_lease();
         let _gate = self.gate.read().await;
-        self.write_gated(data, offset, serial).await
+        self.write_gated(data, offset, manner).await
     }
 
     /// Writes those bytes that lie within the file.
     pub(super) async fn overwrite(self: &Arc<Self>, data: &[u8], offset: u64) -> Result<()> {
         let _gate = self.gate.read().await;
         let room = self.size().await?.saturating_sub(offset).try_into().unwrap_or(usize::MAX);
-        self.write_gated(&data[..data.len().min(room)], offset, false).await
+        self.write_gated(&data[..data.len().min(room)], offset, Manner::Lone).await
     }
 
     /// Writes at the end, and returns where that was.
@@ -137,7 +172,7 @@ impl OpenFile {
             let gate = self.gate.read().await;
             if matches!(self.lease(), Lease::Exclusive | Lease::Append) {
                 let offset = self.size().await?;
-                return self.write_gated(data, offset, false).await.map(|()| offset);
+                return self.write_gated(data, offset, Manner::Lone).await.map(|()| offset);
             }
             drop(gate);
             self.session.until_valid().await?;
@@ -149,12 +184,20 @@ impl OpenFile {
         }
     }
 
-    async fn write_gated(self: &Arc<Self>, mut data: &[u8], offset: u64, serial: bool) -> Result<()> {
+    async fn write_gated(self: &Arc<Self>, mut data: &[u8], offset: u64, manner: Manner) -> Result<()> {
         let end = offset
             .checked_add(data.len() as u64)
             .filter(|end| *end <= MAX_FILE_SIZE)
             .ok_or(Error::TooLarge)?;
-        let (behind, failures) = (self.lease().writes_behind(), self.state.lock().failures());
+        let small = |all: &mut [u8]| {
+            let start = usize::try_from(offset).expect("within the inode");
+            all[start..][..data.len()].copy_from_slice(data);
+        };
+        if data.is_empty() || self.change_small(end, small).await? {
+            return Ok(());
+        }
+        let (behind, failures) =
+            (manner != Manner::Through && self.lease().writes_behind(), self.state.lock().failures());
         let (mut awaited, mut due) = (Vec::new(), None);
         for piece in self.layout().pieces(offset..end) {
             let (chunk, part);
@@ -162,7 +205,7 @@ impl OpenFile {
             drop(due.take());
             let wait = match self.extend(&piece, part, behind) {
                 Some(wait) => wait,
-                None => self.start_buffer(&piece, part, behind, serial).await,
+                None => self.start_buffer(&piece, part, behind, manner == Manner::Serial).await,
             };
             due = wait.is_some().then(|| Due(self, chunk));
             awaited.extend(wait);
@@ -179,6 +222,7 @@ impl OpenFile {
     /// Returns the stamp of a change that is about to be made.
     pub(super) fn note_change(&self, state: &mut State) -> Timestamp {
         let now = Timestamp::from(self.session.base.env.wall_clock());
+        state.job = job::current().or(state.job);
         (state.stamp, state.pages.changes) =
             (state.stamp.plus(Duration::from_nanos(1)).max(now), state.pages.changes + 1);
         state.stamp
@@ -230,8 +274,13 @@ impl OpenFile {
         }
         let reservation =
             if behind { self.reserve(piece.stripe, (roomy + 2 * CELL) as u64).await } else { None };
-        let buffer = self.session.sending_meanwhile(self.session.base.write_memory.alloc(roomy)).await;
-        let filling = Filling { parts: Parts::new(buffer, bytes, data), reservation, done: Done::new() };
+        let buffer = self.session.write_buffer(&account, roomy).await;
+        let filling = Filling {
+            parts: Parts::new(buffer, bytes, data),
+            reservation,
+            counted: account.buffers.clone(),
+            done: Done::new(),
+        };
 
         let mut state = self.state.lock();
         // A writer with gaps may never reach the end of a chunk, and shows that it is done by moving on.
@@ -246,7 +295,7 @@ impl OpenFile {
         wait
     }
 
-    fn send_later(self: &Arc<Self>) {
+    pub(super) fn send_later(self: &Arc<Self>) {
         let mut state = self.session.state.lock();
         let first = state.unsent.is_empty();
         state.unsent.insert(self.fid, Arc::downgrade(self));
@@ -263,30 +312,34 @@ impl OpenFile {
     /// Sends the chunk's open buffer, if it has one.
     fn send(self: &Arc<Self>, state: &mut State, chunk: ChunkId) {
         let Some(open) = state.writes.filling.remove(&chunk) else { return };
-        let (bytes, Filling { parts, reservation, done }) = (open.parts.extent.clone(), open);
+        let (bytes, Filling { parts, reservation, counted, done }) = (open.parts.extent.clone(), open);
         state.write_events += 1;
         let (key, earlier) = ((chunk, state.write_events), state.writes.overlapping(chunk, &bytes));
         state.writes.in_flight.insert(key, (bytes, done.clone()));
         let (file, stamp) = (self.clone(), state.stamp);
-        self.session.base.env.spawn(async move {
+        self.session.base.env.spawn(job::scope(state.job, async move {
             wait_for(earlier).await;
             let (ranges, data) = parts.finish();
             let outcome = file.store(chunk, &ranges, data, stamp).await;
-            drop(reservation);
+            drop((reservation, counted));
             let mut state = file.state.lock();
             state.writes.in_flight.remove(&key);
             state.write_events += 1;
             if let Err(error) = outcome {
-                if state.failure.is_none() {
-                    tracing::warn!("a write to file {} failed: {error}", file.fid);
-                }
-                state.failure = Some((state.failures() + 1, error));
-                // The size may have counted on the lost write.
-                (state.base_size, state.written_end) = (None, 0);
+                file.note_failure(&mut state, error);
             }
             drop(state);
             done.cancel();
-        });
+        }));
+    }
+
+    pub(super) fn note_failure(&self, state: &mut State, error: Error) {
+        if state.failure.is_none() {
+            tracing::warn!("a write to file {} failed: {error}", self.fid);
+        }
+        state.failure = Some((state.failures() + 1, error));
+        // The size may have counted on the lost write.
+        (state.base_size, state.written_end) = (None, 0);
     }
 
     /// Sends what overlaps `bytes` of `chunk`, and returns what a read of them has to wait for.
@@ -312,7 +365,7 @@ impl OpenFile {
         while let Some(&chunk) = state.writes.filling.keys().next() {
             self.send(&mut state, chunk);
         }
-        state.writes.in_flight.values().map(|(_, done)| done.clone()).collect()
+        state.writes.in_flight.values().map(|(_, done)| done.clone()).chain(self.send_small(&state)).collect()
     }
 
     /// Waits until every write so far is durable, or has failed.

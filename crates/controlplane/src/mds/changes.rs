@@ -1,25 +1,30 @@
-//! Requests that change the namespace: what must happen before and after the MDT applies one.
+//! Requests that change the namespace: what must happen before and after one is decided on and committed.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 use std::time::Duration;
 
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials, SetAttr};
-use sheen_proto::mds::{Change, Lease, Name, Node};
-use sheen_proto::{Error, Fid, RequestId, Result};
+use sheen_proto::mds::{Change, Lease, MAX_AT_ONCE, Name, Node, Outcomes};
+use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
 use tokio::time::timeout;
 
 use super::Service;
-use super::turns::Locked;
+use super::transactions::{Held, PATIENCE, Terms};
+use super::turns::{Locked, Turn};
 use super::watchers::Teller;
-use crate::mdt::tables::Mark;
-use crate::mdt::{self, Command, Prepared};
+use crate::mdt::Command;
+use crate::plan::{Call, Item, Planner, Prepared};
 
 /// How long a truncate waits for other kernels to write out their mapped pages, so that they are cut
 /// too. It cannot wait for good, since those kernels may be in a truncate of their own.
 const DIRTY_PAGES_TIME: Duration = Duration::from_secs(1);
+/// A full MDT remembers no more answers than this for one session.
+const MAX_AHEAD: u64 = 4096;
 
 /// A request for a change.
+#[derive(Clone, Copy)]
 pub(super) struct Asked<'a> {
     pub(super) id: RequestId,
     pub(super) who: &'a Credentials,
@@ -29,66 +34,207 @@ pub(super) struct Asked<'a> {
     pub(super) will_write: bool,
 }
 
+/// The outcome of a request that has only one.
+pub(super) fn only(mut outcomes: Outcomes) -> Result<Attr> {
+    outcomes.pop().flatten().unwrap_or(Err(Error::Outgrown))
+}
+
+fn adds(change: &Change) -> bool {
+    !matches!(
+        change,
+        Change::Unlink(_)
+            | Change::RemoveDir(_)
+            | Change::SetAttr { .. }
+            | Change::SetXattr { value: None, .. }
+    )
+}
+
+/// To make `/.snapshots` is refused as for any name that exists.
+fn touches_snapshots(change: &Change) -> bool {
+    change.inodes().into_iter().any(Fid::is_read_only)
+        || (!matches!(change, Change::Make { .. } | Change::Link { .. })
+            && change.names().into_iter().any(Name::is_snapshots))
+}
+
 impl Service {
-    pub(super) async fn change(
-        &self,
-        teller: &mut Teller<'_>,
-        asked: Asked<'_>,
-        change: Change,
-    ) -> Result<Attr> {
-        let (session, mut locked) = (asked.id.session, None);
-        let mut prepared = Prepared { open_for_write: asked.will_write, ..Prepared::default() };
-        match &change {
-            Change::SetAttr { fid, set, through_handle } => {
-                if set.size.is_some() {
-                    let _ = timeout(DIRTY_PAGES_TIME, self.publish(session, *fid)).await;
+    /// Keeps copies of a request from running at once.
+    pub(super) async fn request_turn(&self, id: RequestId) -> Turn<'_, (SessionId, u64)> {
+        self.busy_requests.take((id.session, id.number)).await
+    }
+
+    /// The answer that request `id` has had, or else the one that `attempt` comes to. That is committed even if it is a
+    /// refusal, or a late copy of the request might succeed. The caller has the request's turn.
+    pub(super) async fn once<'a>(
+        &'a self,
+        id: RequestId,
+        attempt: impl Future<Output = Result<Held<'a, Outcomes>>>,
+    ) -> Result<Outcomes> {
+        if let (_, Some(answer)) = self.tables().answer(id)? {
+            return Ok(answer);
+        }
+        if id.number.saturating_sub(id.floor) > MAX_AHEAD && !self.group.has_room().await {
+            return Err(Error::NoSpace);
+        }
+        match async {
+            self.check_room_for_history().await?;
+            attempt.await
+        }
+        .await
+        {
+            Ok(held) => {
+                let answer = held.outcome.clone().unwrap_or_else(|refusal| vec![Some(Err(refusal))]);
+                held.commit(Some((id, answer.clone()))).await.map(|_| answer)
+            }
+            // That may be this member's own fault, and then another is about to take over.
+            Err(fault @ Error::Io(_)) => Err(fault),
+            Err(refusal) => {
+                let (answer, now) = (vec![Some(Err(refusal))], self.node.now());
+                let command = Command::Change {
+                    effects: Vec::new(),
+                    answer: Some((id, answer.clone())),
+                    decision: None,
+                    now,
+                };
+                self.propose(&command).await.map(|()| answer)
+            }
+        }
+    }
+
+    pub(super) async fn change(self: &Rc<Self>, asked: Asked<'_>, changes: &[Change]) -> Result<Outcomes> {
+        let first = |change: &Change| change.names().first().map(|at| at.parent).or(change.subject());
+        if changes.iter().filter_map(first).any(|fid| fid.mdt() != self.fids.mdt) {
+            return Err(Error::invalid("the request is for another MDT"));
+        }
+        if changes.iter().any(touches_snapshots) {
+            return Err(Error::ReadOnly);
+        }
+        // Another MDT may already show the name of a directory that an intent makes here.
+        let is_first = |fid| changes.iter().any(|change| first(change) == Some(fid));
+        self.until_sure(|item| matches!(item, Item::Inode(fid) if is_first(*fid))).await;
+        let _turn = self.request_turn(asked.id).await;
+        let [change] = changes else {
+            let outcomes = self.once(asked.id, Box::pin(self.hold_batch(asked, changes))).await?;
+            // What refuses the whole batch refuses each change.
+            return Ok(outcomes.into_iter().cycle().take(changes.len()).collect());
+        };
+        let truncates = matches!(change, Change::SetAttr { set, .. } if set.size.is_some());
+        let locked = match (change, change.subject()) {
+            (Change::SetAttr { fid, .. }, _) => {
+                if truncates {
+                    let _ = timeout(DIRTY_PAGES_TIME, self.publish(asked.id.session, *fid)).await;
                 }
-                let locked = locked.insert(self.lock(*fid).await?);
-                let opener = self.leases.borrow().opener(*fid, session).filter(|_| *through_handle);
-                prepared.open_for_write = opener.is_some_and(|opener| opener.access == Access::Write);
-                self.prepare_set_attr(locked, set, &mut prepared).await?;
+                Some(self.lock(*fid).await?)
             }
-            Change::Make { at, node: Node::File(spec), .. } => {
-                prepared.placement = Some(self.place(at, spec).await?)
+            (_, Some(fid)) => Some(self.busy_files.take(fid).await),
+            (_, None) => None,
+        };
+        // Those who have opened a small file from their caches hold leases to recall only once they have forgotten it.
+        let small = locked
+            .as_ref()
+            .map(|locked| locked.key)
+            .filter(|fid| truncates && self.tables().inode(*fid).is_ok_and(|inode| inode.small().is_some()));
+        let aware = |fid| (fid, asked.aware.contains(&fid).then_some(asked.id.session));
+        let unwatched = self.before_change(small.map(aware).into_iter().collect()).await;
+        let mut outcomes = self.once(asked.id, self.hold_one(asked, change, locked.as_ref())).await?;
+        drop(unwatched);
+        match (change, &mut outcomes[..], locked) {
+            (_, [Some(Ok(attr))], Some(locked)) if truncates => {
+                Box::pin(self.finish_truncate(&locked)).await?;
+                self.tables().inode(attr.fid).into_iter().for_each(|inode| *attr = inode.attr);
+                drop(self.publish(asked.id.session, attr.fid));
             }
-            Change::SetDefault { stripe, .. } => self.validate(stripe).await?,
+            (Change::SetDefault { fid: Fid::ROOT, .. }, [Some(Ok(_))], locked) => {
+                drop(locked);
+                Box::pin(self.spread_root_default()).await?;
+            }
             _ => {}
         }
-        let links = matches!(change, Change::Link { .. });
-        let removes = matches!(change, Change::Unlink(_) | Change::Rename { .. });
-        let truncates = matches!(&change, Change::SetAttr { set, .. } if set.size.is_some());
+        Ok(outcomes)
+    }
 
-        // While the names are held they stand for the same inodes, so those are the ones that change.
-        let names: BTreeSet<Name> = change.names().into_iter().cloned().collect();
-        let (mut held, mut inodes) = (Vec::new(), BTreeSet::from_iter(change.inodes()));
-        for at in &names {
-            held.push(self.busy_names.take(at.clone()).await);
-            inodes.extend(self.tables().entry(at)?.map(|entry| entry.fid));
+    async fn hold_batch<'a>(
+        self: &'a Rc<Self>,
+        asked: Asked<'_>,
+        changes: &[Change],
+    ) -> Result<Held<'a, Outcomes>> {
+        let mut prepared = self.prepare_room(changes.iter().any(adds)).await;
+        let alike = |change: &Change| match (change, &changes[0]) {
+            (Change::Unlink(_), Change::Unlink(_)) => true,
+            (
+                Change::Make { at, node: node @ Node::File(_), .. },
+                Change::Make { at: first, node: model, .. },
+            ) => at.parent == first.parent && node == model,
+            _ => false,
+        };
+        if changes.len() > MAX_AT_ONCE || !changes.iter().all(alike) {
+            return Err(Error::invalid("these changes cannot be made at once"));
         }
-        let aware = |fid: &Fid| (*fid, asked.aware.contains(fid).then_some(session));
-        let changing = self.before_change(inodes.iter().map(aware).collect()).await;
-        if let Change::Rename { to, .. } = &change
-            && let Some(replaced) = self.tables().entry(to)?
-        {
-            self.note_replaced(replaced.fid);
+        if let Some(Change::Make { at, node: Node::File(spec), .. }) = changes.first() {
+            prepared.home = self.small_home(&self.layout_for(at, spec).await?);
+            if prepared.home.is_none() {
+                return self.hold(Terms::default(), |_| Ok(vec![None; changes.len()])).await;
+            }
         }
-        let mut attr = self.commit(&asked, change, prepared).await?;
-        if let Some(locked) = locked.filter(|_| truncates) {
-            self.finish_truncate(&locked).await?;
-            attr = self.tables().inode(attr.fid).map_or(attr, |inode| inode.attr);
-            drop(self.publish(session, attr.fid));
-        }
-        drop((changing, held));
-        if removes {
-            self.wake_reaper.notify_one();
-        }
+        let terms = Terms { aware: Some((asked.id.session, asked.aware)), ..Terms::default() };
+        self.hold(terms, |plan| Call { plan, who: asked.who, prepared: &prepared }.batch(changes)).await
+    }
 
-        inodes.insert(attr.fid);
-        self.tell_changed(teller, &inodes, &names);
-        match self.tables().inode(attr.fid) {
-            // The link is made, so a failure to learn the newest size must not be reported as its failure.
-            Ok(inode) if links => Ok(self.attr(inode).await.unwrap_or(attr)),
-            _ => Ok(attr),
+    async fn prepare_room(&self, adds: bool) -> Prepared {
+        Prepared {
+            has_room: adds && self.group.has_room().await,
+            takes_data: self.takes_data(),
+            ..Prepared::default()
+        }
+    }
+
+    async fn hold_one<'a>(
+        self: &'a Rc<Self>,
+        asked: Asked<'_>,
+        change: &Change,
+        locked: Option<&Locked<'_>>,
+    ) -> Result<Held<'a, Outcomes>> {
+        let session = asked.id.session;
+        let grows = matches!(change, Change::Make { .. } | Change::Link { .. });
+        let terms = Terms { aware: Some((session, asked.aware)), silent: false, adds: grows };
+        let mut patience = PATIENCE;
+        loop {
+            let mut prepared = self.prepare_room(adds(change)).await;
+            prepared.writer = asked.will_write.then_some(session);
+            match (change, locked) {
+                (Change::SetAttr { fid, set, through_handle }, Some(locked)) => {
+                    let opener = self.leases.borrow().opener(*fid, session).filter(|_| *through_handle);
+                    prepared.writer = opener.filter(|opener| opener.access == Access::Write).map(|_| session);
+                    Box::pin(self.prepare_set_attr(locked, set, &mut prepared)).await?;
+                }
+                (Change::Make { at, node: Node::File(spec), .. }, _) => {
+                    prepared.home = Some(self.place_file(at, spec).await?)
+                }
+                (Change::Make { at, node: Node::Directory, .. }, _) => {
+                    prepared.mdts = self.place_directory(at, None).await?
+                }
+                (Change::Make { at, node: Node::PlacedDirectory(spec), .. }, _) => {
+                    prepared.mdts = self.place_directory(at, Some(*spec)).await?
+                }
+                (Change::SetDefault { stripe, .. }, _) => self.validate(stripe).await?,
+                (Change::SetShardDefault { spec: Some(spec), .. }, _) => self.validate_shards(*spec).await?,
+                _ => {}
+            }
+            let decide = |plan: &Planner<'_>| {
+                Call { plan, who: asked.who, prepared: &prepared }
+                    .change(change)
+                    .map(|attr| vec![attr.map(Ok)])
+            };
+            let holding = self.hold(terms, decide);
+            // A new directory goes elsewhere if the MDT that was chosen for it turns out to be away.
+            let held =
+                if prepared.mdts.is_empty() { Ok(holding.await) } else { timeout(patience, holding).await };
+            patience = patience.saturating_mul(2);
+            let Some(held) = held.ok().transpose()? else { continue };
+            let (Err(Error::Outgrown), Some(fid)) = (&held.outcome, change.subject()) else {
+                return Ok(held);
+            };
+            drop(held);
+            Box::pin(self.hold_spill(fid, terms)).await?.commit(None).await??;
         }
     }
 
@@ -105,41 +251,30 @@ impl Service {
         let holders = self.leases.borrow().holders(locked.key, in_the_way);
         self.recall(locked, holders).await;
         let inode = self.tables().inode(locked.key)?;
-        if set.size.is_none() && inode.mark() != Mark::Clear {
+        if set.size.is_none() && self.is_unsettled(&inode) {
             prepared.written = Some(self.written(&inode).await?);
         }
         Ok(())
     }
 
-    fn tell_changed(&self, teller: &mut Teller<'_>, inodes: &BTreeSet<Fid>, names: &BTreeSet<Name>) {
-        for &fid in inodes {
-            match self.tables().inode(fid) {
-                Ok(inode) if inode.attr.nlink > 0 => {
-                    let watched = teller.inode(&inode);
-                    for at in names.iter().filter(|at| watched && at.parent == fid) {
-                        if let Ok(entry) = self.tables().entry(at) {
-                            teller.name(at.clone(), entry.map(|entry| entry.fid));
-                        }
-                    }
+    /// Tells a session how its own changes have left the inodes and names of this MDT.
+    pub(super) fn tell_changed(&self, teller: &mut Teller<'_>, changes: &[Change], outcomes: &Outcomes) {
+        let names: Vec<&Name> = changes.iter().flat_map(Change::names).collect();
+        let mut inodes: BTreeSet<_> = changes.iter().flat_map(Change::inodes).collect();
+        if let [Some(Ok(attr))] = &outcomes[..] {
+            inodes.insert(attr.fid);
+        }
+        for inode in inodes
+            .into_iter()
+            .filter(|fid| fid.mdt() == self.fids.mdt)
+            .flat_map(|fid| self.tables().inode(fid))
+        {
+            let watched = teller.inode(&inode);
+            for at in names.iter().filter(|at| watched && changes.len() == 1 && at.parent == inode.attr.fid) {
+                if let (Ok(entry), true) = (self.tables().entry(at), inode.shard_for(&at.name) == at.parent) {
+                    teller.name((*at).clone(), entry.map(|entry| entry.child));
                 }
-                Ok(_) | Err(Error::Stale) => self.watchers.borrow_mut().drop_inode(fid),
-                Err(_) => {}
             }
         }
-    }
-
-    async fn commit(&self, asked: &Asked<'_>, change: Change, mut prepared: Prepared) -> Result<Attr> {
-        let (id, who) = (asked.id, asked.who.clone());
-        let adds = !matches!(
-            change,
-            Change::Unlink(_)
-                | Change::RemoveDir(_)
-                | Change::SetAttr { .. }
-                | Change::SetXattr { value: None, .. }
-        );
-        prepared.has_room = (adds || mdt::is_far_ahead(id)) && self.group.has_room().await;
-        self.group
-            .propose::<Result<Attr>>(&Command::Change { id, who, change, prepared, now: self.node.now() })
-            .await?
     }
 }

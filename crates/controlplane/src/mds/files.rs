@@ -1,32 +1,68 @@
 //! Regular files: opening under a lease, closing, their size, and truncating them.
 //!
 //! A file's mark is set durably before anyone may write, and cleared with the true size once
-//! nobody can. While it is set, the size comes from the exclusive holder or from the objects.
+//! nobody can. While it is set, the size comes from the exclusive holder or from the objects. A small
+//! file needs no mark, since only the exclusive holder writes to it.
 
 use futures_util::future::{join_all, try_join_all};
 use sheen_lnet::Lane;
-use sheen_proto::capability::{Access, Capability};
-use sheen_proto::inode::{Attr, Credentials};
+use sheen_proto::capability::Access;
+use sheen_proto::inode::{Attr, Credentials, FileKind};
 use sheen_proto::layout::Layout;
-use sheen_proto::mds::{Demand, Intent, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, Opened};
+use sheen_proto::mds::{
+    Demand, Depth, Intent, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, Name, Opened, Reached, Storage,
+};
 use sheen_proto::oss::{self, ObjectStat};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Target};
 
 use super::Service;
 use super::leases::Opener;
 use super::turns::Locked;
+use super::watchers::Teller;
 use crate::mdt::Command;
-use crate::mdt::tables::{Inode, Mark};
+use crate::mdt::inode::{Inode, Mark};
+use crate::plan::Item;
 
 /// What entitles a session to open a file.
 pub(super) enum Right<'a> {
     /// These credentials have these permission bits.
     Permission(&'a Credentials, u16),
+    /// The same, and the session does not know yet which file it is.
+    Name(&'a Credentials, u16),
     /// It has just made the file.
     Creator,
 }
 
 impl Service {
+    pub(super) async fn open_at(
+        &self,
+        teller: &mut Teller<'_>,
+        (id, who): (RequestId, &Credentials),
+        at: &Name,
+        (intent, check): (Intent, u16),
+    ) -> Result<Reached> {
+        let _turn = self.request_turn(id).await;
+        self.check_order(id)?;
+        // A copy of the request must not open what the name has come to stand for since, or nobody would close that.
+        let earlier = self.note_opened(id, None)?;
+        if let Some(Some(fid)) = earlier {
+            return Ok(Reached::Repeated(fid));
+        }
+        let depth = if intent == Intent::Read { Depth::Contents } else { Depth::Entry };
+        let child = self.resolve_name(teller, who, at, depth).await?;
+        let file = child.filter(|child| child.kind == FileKind::File && earlier.is_none());
+        let Some(inode) = file.map_or(Ok(None), |file| self.at_hand(file.fid))? else {
+            return Ok(Reached::Named(child));
+        };
+        if depth == Depth::Contents && inode.small().is_some() && teller.inode_to(&inode, who, depth) {
+            return Ok(Reached::Named(child));
+        }
+        self.note_opened(id, Some(inode.attr.fid))?;
+        let opened = self.open(id, inode.attr.fid, intent, Right::Name(who, check)).await?;
+        self.tables().inode(inode.attr.fid).iter().for_each(|inode| _ = teller.inode(inode));
+        Ok(Reached::Opened(Box::new(opened)))
+    }
+
     pub(super) async fn open(
         &self,
         id: RequestId,
@@ -34,19 +70,30 @@ impl Service {
         intent: Intent,
         right: Right<'_>,
     ) -> Result<Opened> {
+        self.until_sure(|item| *item == Item::Inode(fid)).await;
         let (locked, session) = (self.lock(fid).await?, id.session);
         self.check_order(id)?;
-        let (mut inode, before) = (self.tables().inode(fid)?, self.leases.borrow().opener(fid, session));
-        inode.file()?;
+        let (inode, before) = (self.tables().inode(fid)?, self.leases.borrow().opener(fid, session));
+        inode.check_regular()?;
+        if intent != Intent::Read && fid.is_read_only() {
+            return Err(Error::ReadOnly);
+        }
         if inode.attr.nlink == 0 && !self.is_in_use(fid) {
             return Err(Error::Stale);
         }
-        if let Right::Permission(who, bits) = right {
+        if let Right::Permission(who, bits) | Right::Name(who, bits) = right {
             inode.check(who, bits)?;
             let needed = if intent == Intent::Read { MAY_READ | MAY_WRITE | MAY_EXECUTE } else { MAY_WRITE };
             if bits & needed == 0 && before.is_none_or(|before| before.access < intent.access()) {
                 return Err(Error::Access);
             }
+        }
+        self.check_opener(session, &inode, intent.access(), before)?;
+        // Nobody would close what a late copy opens. A request by name cannot be one, and a creator asks again.
+        if !matches!(right, Right::Name(..)) && self.is_closed_since(id, fid)? {
+            let storage = Storage::Inode { contents: Default::default(), limit: 0 };
+            let (stamp, access, lease) = (inode.stat().stamp, intent.access(), Lease::None);
+            return Ok(Opened { attr: inode.attr, storage, stamp, access, lease, serial: 0 });
         }
         let untouched =
             matches!(right, Right::Creator) && before.is_none() && inode.mark() == Mark::Creator(session);
@@ -61,13 +108,17 @@ impl Service {
                 ..opener
             }),
         );
-        // The session's other open may be closing, so a create's answer only tells it to ask again.
-        let void = matches!(right, Right::Creator) && before.is_some();
         let aware = intent != Intent::Read && matches!(right, Right::Permission(..));
-        let granted = self
-            .grant(&locked, session, (intent, aware), untouched)
-            .await
-            .map(|opened| if void { Opened { serial: 0, ..opened } } else { opened });
+        let granted = self.grant(&locked, session, (intent, aware), untouched).await.map(|opened| {
+            // The session's other open, or an adoption meanwhile, may be closing. So this only tells it to ask again.
+            let alone =
+                before.is_none() && self.leases.borrow().opener(fid, session).is_some_and(|now| !now.adopted);
+            if alone || matches!(right, Right::Permission(..)) {
+                opened
+            } else {
+                Opened { serial: 0, ..opened }
+            }
+        });
         granted
             .inspect_err(|_| self.leases.borrow_mut().close(fid, session, before.map(|before| before.access)))
     }
@@ -80,29 +131,32 @@ impl Service {
         untouched: bool,
     ) -> Result<Opened> {
         let fid = locked.key;
-        let relaxed = self.tables().inode(fid)?.attr.relaxed;
-        let (lease, recalled) = self.leases.borrow().plan(fid, session, intent, relaxed);
+        let inode = self.tables().inode(fid)?;
+        if intent != Intent::Read && inode.small().is_some() {
+            // Watchers may have its data, and may have opened it from their caches. Forgetting makes those holders.
+            self.before_change(vec![(fid, aware.then_some(session))]).await;
+        }
+        let (lease, recalled) = self.leases.borrow().plan(fid, session, intent, inode.attr.relaxed);
         self.recall(locked, recalled).await;
         let mut inode = self.tables().inode(fid)?;
-        let mark = inode.mark();
-        if mark != Mark::Clear && !untouched {
-            self.fenced(inode.file()?.layout.osts()).await?;
+        let (mark, in_objects) = (inode.mark(), inode.layout().is_some());
+        if self.is_unsettled(&inode) && !untouched {
+            self.fenced(inode.layout().map_or(&[], Layout::osts)).await?;
             if lease.caches() {
                 inode.absorb(self.written(&inode).await?);
             }
         }
         let access = self.leases.borrow().opener(fid, session).ok_or(Error::Evicted)?.access;
-        if access == Access::Write && mark != Mark::Open && mark != Mark::Creator(session) {
+        if in_objects && access == Access::Write && mark != Mark::Open && mark != Mark::Creator(session) {
+            self.check_room_for_history().await?;
             // A watcher trusts the size only while the mark is clear.
             let trusted = (mark == Mark::Clear).then_some((fid, aware.then_some(session)));
             let _changing = self.before_change(trusted.into_iter().collect()).await;
-            self.group.propose::<()>(&Command::MarkOpen(fid)).await?;
+            self.propose(&Command::MarkOpen(fid)).await?;
         }
-        self.check_session(session)?;
+        let (storage, stamp) = (self.storage(session, fid)?, inode.stat().stamp);
         self.leases.borrow_mut().set_lease(fid, session, lease);
-        let (layout, stamp) = (inode.file()?.layout.clone(), inode.file()?.stamp);
-        let capability = self.node.signer.issue(session, fid, &layout, access, self.node.now());
-        Ok(Opened { attr: inode.attr, layout, stamp, capability, lease, serial: self.next_serial() })
+        Ok(Opened { attr: inode.attr, storage, stamp, access, lease, serial: self.next_serial() })
     }
 
     pub(super) async fn recall(&self, locked: &Locked<'_>, holders: Vec<SessionId>) {
@@ -115,18 +169,25 @@ impl Service {
     }
 
     /// It takes no lock, since a client may need it to answer a recall.
-    pub(super) fn capability(&self, session: SessionId, fid: Fid) -> Result<Capability> {
+    pub(super) fn storage(&self, session: SessionId, fid: Fid) -> Result<Storage> {
         self.check_session(session)?;
         let absent = if self.in_grace.get() { Error::NotReady } else { Error::BadHandle };
-        let (opener, mut inode) =
+        let (opener, inode) =
             (self.leases.borrow().opener(fid, session).ok_or(absent)?, self.tables().inode(fid)?);
+        let Some(layout) = inode.layout() else {
+            let limit = inode.small().map_or(0, |small| small.spec.small_up_to());
+            return Ok(Storage::Inode { contents: self.tables().contents(&inode)?, limit });
+        };
         let access = match inode.mark() {
             Mark::Truncating => return Err(Error::NotReady),
             // An open for writing may be under way, and has not set the mark yet.
             Mark::Clear => Access::Read,
             Mark::Creator(_) | Mark::Open => opener.access,
         };
-        Ok(self.node.signer.issue(session, fid, &inode.file()?.layout, access, self.node.now()))
+        Ok(Storage::Objects(
+            layout.clone(),
+            self.node.signer.issue(session, fid, layout, access, self.node.now()),
+        ))
     }
 
     pub(super) async fn close(
@@ -134,7 +195,7 @@ impl Service {
         id: RequestId,
         fid: Fid,
         keep: Option<Access>,
-        written: Option<ObjectStat>,
+        (written, stripes): (Option<ObjectStat>, u16),
     ) -> Result<()> {
         let locked = self.busy_files.take(fid).await;
         self.check_order(id)?;
@@ -142,6 +203,7 @@ impl Service {
         if id.number < opener.latest {
             return Ok(());
         }
+        self.note_closed(id, fid)?;
         self.leases.borrow_mut().close(fid, id.session, keep);
         if keep.is_none() {
             self.drop_locks(id.session, fid);
@@ -150,22 +212,33 @@ impl Service {
             self.wake_reaper.notify_one();
             return Ok(());
         }
-        self.settle(&locked, written.filter(|_| opener.lease == Lease::Exclusive)).await
+        self.settle(&locked, written.filter(|_| opener.lease == Lease::Exclusive), stripes).await
     }
 
     /// Clears the mark if nobody can write. `known` saves asking the objects.
-    async fn settle(&self, locked: &Locked<'_>, known: Option<ObjectStat>) -> Result<()> {
+    async fn settle(&self, locked: &Locked<'_>, known: Option<ObjectStat>, made: u16) -> Result<()> {
         let inode = self.tables().inode(locked.key)?;
         if matches!(inode.mark(), Mark::Clear | Mark::Truncating)
+            || locked.key.is_read_only()
             || self.leases.borrow().has_writer(locked.key)
         {
             return Ok(());
         }
         let written = if let Some(known) = known { known } else { self.written(&inode).await? };
-        self.group.propose(&Command::Settle { fid: locked.key, written, mark: Mark::Clear }).await
+        self.propose(&Command::Settle { fid: locked.key, written, mark: Mark::Clear, made }).await
     }
 
-    /// The true size and stamp of a marked file.
+    /// Whether someone else may know its size better.
+    pub(super) fn is_unsettled(&self, inode: &Inode) -> bool {
+        match inode.small() {
+            Some(_) => {
+                !self.leases.borrow().holders(inode.attr.fid, |lease| lease == Lease::Exclusive).is_empty()
+            }
+            None => matches!(inode.mark(), Mark::Creator(_) | Mark::Open),
+        }
+    }
+
+    /// The true size and stamp of such a file.
     pub(super) async fn written(&self, inode: &Inode) -> Result<ObjectStat> {
         let fid = inode.attr.fid;
         let holder = self.leases.borrow().holders(fid, |lease| lease == Lease::Exclusive).pop();
@@ -174,9 +247,11 @@ impl Service {
         {
             return Ok(written);
         }
-        let layout = inode.clone().file()?.layout.clone();
+        // The holder has written back instead, and a small file may have moved.
+        let inode = if inode.small().is_some() { &self.tables().inode(fid)? } else { inode };
+        let Some(layout) = inode.layout() else { return Ok(inode.stat()) };
         self.fenced(layout.osts()).await?;
-        self.ask_objects(&layout, |stripe| oss::Request::Inspect { object: layout.object(stripe).1 }).await
+        self.ask_objects(layout, |stripe| oss::Request::Inspect { object: layout.object(stripe).1 }).await
     }
 
     async fn ask_objects(
@@ -193,13 +268,14 @@ impl Service {
     /// An inode's attributes as they are now, writes included.
     pub(super) async fn attr(&self, mut inode: Inode) -> Result<Attr> {
         let fid = inode.attr.fid;
-        if matches!(inode.mark(), Mark::Clear | Mark::Truncating) {
+        if !self.is_unsettled(&inode) {
             return Ok(inode.attr);
         }
-        inode.absorb(self.written(&inode).await?);
+        inode.absorb(Box::pin(self.written(&inode)).await?);
+        inode.attr.being_written = true;
         if !self.leases.borrow().has_writer(fid) {
             // Its writer crashed. Settling spares later calls the trip to the OSTs.
-            self.settle(&self.busy_files.take(fid).await, None).await?;
+            Box::pin(self.settle(&self.busy_files.take(fid).await, None, 0)).await?;
         }
         Ok(inode.attr)
     }
@@ -221,15 +297,18 @@ impl Service {
         let (size, layout) = (inode.attr.size, &inode.file()?.layout);
         let cut = |stripe| oss::Request::Truncate {
             object: layout.object(stripe).1,
-            file,
-            stripe,
+            parent: layout.parent(file, stripe),
             size: layout.object_size(stripe, size),
             generation: layout.generation(),
         };
         let objects = self.ask_objects(layout, cut).await.inspect_err(|_| self.wake_reaper.notify_one())?;
         let mark = if self.leases.borrow().has_writer(file) { Mark::Open } else { Mark::Clear };
-        self.group
-            .propose(&Command::Settle { fid: file, written: ObjectStat { size, ..objects }, mark })
-            .await
+        self.propose(&Command::Settle {
+            fid: file,
+            written: ObjectStat { size, ..objects },
+            mark,
+            made: layout.stripe_count(),
+        })
+        .await
     }
 }

@@ -12,13 +12,16 @@ pub(super) struct Opener {
     pub(super) lease: Lease,
     /// Whether its kernel keeps pages of the file.
     pub(super) paged: bool,
+    /// Whether it had opened the file from its cache.
+    pub(super) adopted: bool,
     /// The number of the latest request that opened or locked it. A close or a lock with a lower one is a late copy.
     pub(super) latest: u64,
 }
 
 impl Opener {
     /// An opener that has been given nothing yet.
-    pub(super) const NEW: Self = Self { access: Access::Read, lease: Lease::None, paged: false, latest: 0 };
+    pub(super) const NEW: Self =
+        Self { access: Access::Read, lease: Lease::None, paged: false, adopted: false, latest: 0 };
 }
 
 #[derive(Default)]
@@ -42,6 +45,10 @@ impl Leases {
 
     pub(super) fn open_files(&self) -> usize {
         self.openers.len()
+    }
+
+    pub(super) fn files_of(&self, session: SessionId) -> usize {
+        self.files.get(&session).map_or(0, BTreeSet::len)
     }
 
     pub(super) fn has_writer(&self, fid: Fid) -> bool {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use sheen_proto::lock::{Lock, LockMode, MAX_LOCKS, Table};
-use sheen_proto::mds::Demand;
+use sheen_proto::mds::{BATCH, Demand};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
 
 use super::Service;
@@ -64,11 +64,14 @@ impl Service {
                 return Err(Error::WouldBlock);
             }
             let splits = |held: Lock| held.first < lock.first && lock.last < held.last;
-            if locks.table.count() >= MAX_LOCKS && (takes || locks.table.own(session, &lock).any(splits)) {
+            let full = locks.table.count() >= MAX_LOCKS
+                || self.with_session(session, |own| own.locks >= self.node.limits.locks)?;
+            if full && (takes || locks.table.own(session, &lock).any(splits)) {
+                all.extract_if(fid..=fid, |_, locks| locks.table.count() == 0).count();
                 return Err(Error::TooManyLocks);
             }
         }
-        self.change_locks(fid, |table| {
+        self.change_locks(session, fid, |table| {
             let frees = table.own(session, &lock).any(|held| held.mode != lock.mode);
             table.set(session, lock);
             frees
@@ -76,18 +79,22 @@ impl Service {
         let serial = self.next_serial();
         if takes {
             // The last holder may have been evicted with writes on their way. A failed OST takes none.
-            for ost in self.tables().inode(fid)?.file()?.layout.osts() {
+            for ost in self.tables().inode(fid)?.layout().map_or(&[][..], |layout| layout.osts()) {
                 let _ = self.fenced(&[*ost]).await;
             }
         }
         Ok(serial)
     }
 
-    /// `change` returns whether it has freed any bytes.
-    fn change_locks(&self, fid: Fid, change: impl FnOnce(&mut Table<SessionId>) -> bool) {
+    /// `change` touches only the locks of `session`, and returns whether it has freed any bytes.
+    fn change_locks(&self, session: SessionId, fid: Fid, change: impl FnOnce(&mut Table<SessionId>) -> bool) {
         let mut all = self.locks.borrow_mut();
         let Some(locks) = all.get_mut(&fid) else { return };
-        if change(&mut locks.table) {
+        let (before, frees) = (locks.table.count(), change(&mut locks.table));
+        let _ = self.with_session(session, |own| {
+            own.locks = (own.locks + locks.table.count()).saturating_sub(before)
+        });
+        if frees {
             std::mem::take(&mut locks.refused)
                 .into_iter()
                 .for_each(|waiter| drop(self.notify(waiter, fid, Demand::Unlocked)));
@@ -97,8 +104,33 @@ impl Service {
         }
     }
 
+    /// Gives `heir` the locks of `session`, with no moment at which they are free.
+    pub(super) fn bequeath_locks(&self, session: SessionId, heir: SessionId) {
+        for (fid, FileLocks { table, .. }) in self.locks.borrow_mut().iter_mut() {
+            let (locks, mut leases): (Vec<_>, _) =
+                (table.locks_of(session).collect(), self.leases.borrow_mut());
+            if !locks.is_empty() && leases.opener(*fid, heir).is_none() {
+                leases.set(*fid, heir, Some(Opener::NEW));
+            }
+            table.drop_client(session);
+            let _ = self.with_session(heir, |heir| heir.locks += locks.len());
+            // An estate has the file open only for its locks.
+            if !self.sessions.borrow().contains_key(&session) {
+                leases.set(*fid, session, None);
+            }
+            locks.into_iter().for_each(|lock| table.set(heir, lock));
+        }
+    }
+
+    pub(super) fn held_locks(&self, session: SessionId, after: Option<(Fid, Lock)>) -> Vec<(Fid, Lock)> {
+        let (all, place) = (self.locks.borrow(), |(fid, lock): (Fid, Lock)| (fid, lock.owner, lock.last));
+        let files = all.range(after.map_or(Fid::ROOT, |(fid, _)| fid)..);
+        let locks = files.flat_map(|(fid, locks)| locks.table.locks_of(session).map(|lock| (*fid, lock)));
+        locks.filter(|held| Some(place(*held)) > after.map(place)).take(BATCH).collect()
+    }
+
     pub(super) fn drop_locks(&self, session: SessionId, fid: Fid) {
-        self.change_locks(fid, |table| {
+        self.change_locks(session, fid, |table| {
             let before = table.count();
             table.drop_client(session);
             table.count() < before

@@ -1,39 +1,53 @@
 //! The metadata server of one MDT.
 
+mod access;
 mod allocator;
 mod changes;
+mod defaults;
 mod files;
+mod intents;
 mod leases;
+mod lfsck;
+mod listings;
 mod locks;
 mod pages;
+mod peers;
+mod placement;
 mod queries;
 mod reaper;
 mod sessions;
-mod survey;
+mod small;
+mod snapshots;
+mod transactions;
 mod turns;
+mod walks;
 mod watchers;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::sync::Arc;
 
-use serde::Serialize;
-use sheen_cluster::{Node, unpack};
+use futures_util::future::LocalBoxFuture;
+use sheen_cluster::{Node, Numbers, unpack};
 use sheen_hw::disk::Disk;
-use sheen_lnet::{Nids, Server};
-use sheen_proto::inode::Credentials;
-use sheen_proto::mds::{Change, Intent, Name, Node as Make, Query, Request, first_serial};
+use sheen_lnet::{Caller, Nids, Server};
+use sheen_proto::key::Power;
+use sheen_proto::mds::{Change, Intent, Node as Make, Request, first_serial};
+use sheen_proto::small::Contents;
 use sheen_proto::status::Health;
-use sheen_proto::{Error, Fid, Result, SessionId, Target, encode};
-use sheen_volume::Superblock;
+use sheen_proto::{Error, Fid, MdtIndex, Result, SessionId, Target, decode};
+use sheen_volume::{Key, Superblock};
 use tokio::sync::Notify;
-use tokio::time::Instant;
 
-use self::changes::Asked;
+use self::access::Paths;
+use self::changes::{Asked, only};
 use self::files::Right;
-use crate::mdt::tables::Tables;
-use crate::mdt::{self, Command};
-use crate::raft::Group;
+use crate::mdt::tables::{DECISIONS, SPARES, Tables};
+use crate::mdt::{self, Command, Transaction};
+use crate::ok;
+use crate::plan::{Fids, Item};
+use crate::raft::{self, Group, Rows};
 
 /// What a file with a short name takes in the index, for estimating how many more fit.
 const BYTES_PER_INODE: u64 = 320;
@@ -53,16 +67,31 @@ struct Service {
     sessions: RefCell<BTreeMap<SessionId, sessions::Session>>,
     in_grace: Cell<bool>,
     fences: RefCell<sessions::Fences>,
+    /// Evicted sessions whose fences are not in `fences` yet.
+    unlisted_fences: Cell<usize>,
     /// Signalled when the grace period, a fence or a survey ends.
     progress: Notify,
     leases: RefCell<leases::Leases>,
     watchers: RefCell<watchers::Watchers>,
     locks: RefCell<locks::Locks>,
+    /// What stands in for an owner's evicted sessions as the holder of their locks, and until when.
+    estates: RefCell<BTreeMap<SessionId, tokio::time::Instant>>,
+    /// The locks, outermost first.
+    busy_requests: turns::Turns<(SessionId, u64)>,
+    busy_transactions: turns::Turns<Transaction>,
     busy_files: turns::Turns<Fid>,
-    busy_names: turns::Turns<Name>,
+    busy_items: turns::Turns<Item>,
+    /// The transactions that this MDT coordinates, and has yet to decide on.
+    undecided: RefCell<BTreeSet<u64>>,
+    promises: RefCell<intents::Promises>,
+    fids: Fids,
+    /// Numbers this incarnation's writes to the OSTs.
+    copies: Arc<Numbers>,
+    /// Held by a step of LFSCK.
+    checking: tokio::sync::Mutex<()>,
     allocator: RefCell<allocator::Allocator>,
-    surveyed: Cell<Option<Instant>>,
-    wake_survey: Notify,
+    ost_survey: placement::Survey,
+    mdt_survey: placement::Survey,
     wake_reaper: Notify,
     replaced: RefCell<reaper::Replaced>,
     counters: Counters,
@@ -76,6 +105,8 @@ struct Counters {
     recalls: Cell<u64>,
     forgets: Cell<u64>,
     evictions: Cell<u64>,
+    transactions: Cell<u64>,
+    polls: Cell<u64>,
 }
 
 impl Mds {
@@ -84,36 +115,73 @@ impl Mds {
         Ok(Self { server: node.bind(nids)?, node, root_owner })
     }
 
-    /// Serves the MDT on `disk` until `stop` completes or the device fails.
-    pub async fn run(
+    /// Serves the MDT's replica on `disk` until `stop` completes, or the device is refused or fails.
+    pub fn run<'a>(
         self,
-        superblock: Superblock,
+        superblock: &'a Superblock,
         disk: Rc<dyn Disk>,
-        stop: impl Future<Output = ()>,
-    ) -> Result<()> {
-        let env = self.node.env.clone();
-        let serve = async |group| {
-            tokio::select! {
-                biased;
-                () = stop => Ok(()),
-                outcome = self.serve(group, &superblock) => outcome,
-            }
-        };
-        Group::run(&env, (&superblock, disk), mdt::apply, serve).await
+        stop: LocalBoxFuture<'a, ()>,
+    ) -> LocalBoxFuture<'a, Result<()>> {
+        // Boxed, the server's code is compiled here, and not again for each caller.
+        Box::pin(self.serve(superblock, disk, stop))
     }
 
-    async fn serve(self, group: Group, superblock: &Superblock) -> Result<()> {
-        let (Self { node, server, root_owner }, target) = (self, superblock.label.target);
-        let Target::Mdt(index) = target else {
-            return Err(Error::invalid(format!("{target} is not an MDT")));
+    async fn serve(
+        self,
+        superblock: &Superblock,
+        disk: Rc<dyn Disk>,
+        stop: LocalBoxFuture<'_, ()>,
+    ) -> Result<()> {
+        let Target::Mdt(index) = superblock.label.device.target else {
+            return Err(Error::invalid(format!("{} is not an MDT", superblock.label.device)));
         };
-        node.register(target, superblock.label.volume, server.nids()).await?;
-        // Fences must reach every OST that a layout names, so serving waits for the map.
-        while !node.cluster.refresh().await.targets.contains_key(&target) {
-            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        let start = async |node, group| Service::start(node, group, index, self.root_owner).await;
+        raft::run((self.node, self.server), (superblock, disk), start, stop).await
+    }
+}
+
+impl raft::Service for Service {
+    const APPLY: raft::Apply = mdt::apply;
+
+    async fn answer(self: Rc<Self>, request: sheen_lnet::Request) {
+        let Some((request, envelope)) = unpack(request, Request::needs) else { return };
+        let counter = if let Request::Poll { .. } = envelope.request {
+            &self.counters.polls
+        } else {
+            &self.counters.requests
+        };
+        let visit = self.node.visit(&envelope, Request::op(&envelope.request));
+        let answer = self.carry_out(envelope.request, request.caller()).await;
+        visit.end(&request, &answer);
+        let reply = self.group.reply(answer);
+        counter.update(|count| count + 1);
+        self.counters.received_bytes.update(|count| count + request.body().len() as u64);
+        self.counters.sent_bytes.update(|count| count + reply.len() as u64);
+        self.node.answer(request, reply);
+    }
+
+    fn describe(rows: &Rows, leader: Option<&Self>, health: &mut Health) -> Result<()> {
+        health.inodes = Tables(rows).counters()?.map_or(0, |counters| counters.inodes);
+        health.free_inodes = health.available_bytes / BYTES_PER_INODE;
+        health.counters.insert("snapshot_bytes".into(), Tables(rows).clock()?.bytes);
+        for (name, table) in [("decisions", DECISIONS), ("spares", SPARES)] {
+            health.counters.insert(
+                name.into(),
+                rows.scan::<()>(Key::new(table).and_extensions(), usize::MAX)?.len() as u64,
+            );
         }
-        let incarnation = group.propose(&Command::Start { index, root_owner, now: node.now() }).await?;
-        let env = node.env.clone();
+        leader.into_iter().for_each(|leader| leader.count(health));
+        Ok(())
+    }
+}
+
+impl Service {
+    async fn start(node: Node, group: Group, index: MdtIndex, root_owner: (u32, u32)) -> Result<Rc<Self>> {
+        node.cluster.adopt(Tables(group.rows()).clock()?.epoch);
+        let start = (node.cluster.epoch(), Command::Start { index, root_owner, now: node.now() });
+        let incarnation = group.propose(&start).await?;
+        let (env, fids) =
+            (node.env.clone(), Fids::new(index, &Tables(group.rows()).counters()?.ok_or(Error::NotReady)?));
         let service = Rc::new(Service {
             node,
             group,
@@ -122,54 +190,47 @@ impl Mds {
             sessions: Default::default(),
             in_grace: Cell::new(true),
             fences: Default::default(),
+            unlisted_fences: Default::default(),
             progress: Default::default(),
             leases: Default::default(),
             watchers: Default::default(),
             locks: Default::default(),
+            estates: Default::default(),
+            busy_requests: Default::default(),
+            busy_transactions: Default::default(),
             busy_files: Default::default(),
-            busy_names: Default::default(),
+            busy_items: Default::default(),
+            undecided: Default::default(),
+            promises: Default::default(),
+            fids,
+            copies: Numbers::new(SessionId(env.random())),
+            checking: Default::default(),
             allocator: Default::default(),
-            surveyed: Default::default(),
-            wake_survey: Default::default(),
+            ost_survey: Default::default(),
+            mdt_survey: Default::default(),
             wake_reaper: Default::default(),
             replaced: Default::default(),
             counters: Default::default(),
         });
         service.load_sessions()?;
-        let _background = [
-            env.local_task(service.clone().watch_sessions()),
-            env.local_task(service.clone().reap()),
-            env.local_task(service.clone().survey()),
-        ];
-        let dispatch = move |request: sheen_lnet::Request| {
-            let Some((request, service, envelope)) =
-                unpack(request, |asked| (asked == target).then(|| service.clone()))
-            else {
-                return;
-            };
-            env.spawn_local(async move {
-                let reply = service
-                    .answer(envelope.request)
-                    .await
-                    .unwrap_or_else(|error| encode(&Result::<()>::Err(error)));
-                service.counters.requests.update(|count| count + 1);
-                service.counters.received_bytes.update(|count| count + request.body().len() as u64);
-                service.counters.sent_bytes.update(|count| count + reply.len() as u64);
-                request.reply(&reply);
-            });
-        };
-        server.serve(dispatch).await;
-        Ok(())
+        service.load_intents().await?;
+        service.load_decisions().await?;
+        env.spawn_local(service.clone().watch_sessions());
+        env.spawn_local(service.clone().reap());
+        env.spawn_local(service.clone().prune());
+        env.spawn_local(service.clone().survey_osts());
+        env.spawn_local(service.clone().survey_mdts());
+        env.spawn_local(service.clone().share_root_default());
+        Ok(service)
     }
-}
 
-fn ok(answer: impl Serialize) -> Vec<u8> {
-    encode(&Result::<_>::Ok(answer))
-}
-
-impl Service {
     fn tables(&self) -> Tables<'_> {
         Tables(self.group.rows())
+    }
+
+    /// Commits `command` in the newest epoch that this server has heard of.
+    async fn propose(&self, command: &Command) -> Result<()> {
+        self.group.propose(&(self.node.cluster.epoch(), command)).await
     }
 
     fn next_serial(&self) -> u64 {
@@ -180,42 +241,73 @@ impl Service {
     /// Holds a request until the rows and the leases are complete.
     async fn admit(&self, session: SessionId) -> Result<()> {
         self.after_grace().await;
-        self.group.catch_up().await?;
+        self.group.confirm().await?;
         self.check_session(session)
     }
 
-    async fn answer(self: &Rc<Self>, request: Request) -> Result<Vec<u8>> {
+    async fn carry_out(self: &Rc<Self>, mut request: Request, caller: &Rc<Caller>) -> Result<Vec<u8>> {
+        self.authorise(&mut request, caller)?;
         match &request {
             Request::Query { session, .. }
+            | Request::HeldLocks { session, .. }
             | Request::TestLock { session, .. }
             | Request::Page { session, .. }
             | Request::Publish { session, .. } => self.admit(*session).await?,
             Request::Change { id, .. }
             | Request::Open { id, .. }
+            | Request::OpenAt { id, .. }
+            | Request::Store { id, .. }
+            | Request::Spill { id, .. }
             | Request::Create { id, .. }
             | Request::Close { id, .. }
             | Request::Lock { id, .. } => self.admit(id.session).await?,
-            _ => {}
+            Request::Poll { .. } => {}
+            _ => self.group.confirm().await?,
         }
+        let paths = match &caller.claim.power {
+            Power::User(user) => Box::pin(self.check_paths(&request, user)).await?,
+            _ => Paths::Allowed,
+        };
         match request {
-            Request::Health => self.health().map(ok),
-            Request::Connect { session, owner } => self.connect(session, owner).await.map(ok),
+            Request::Connect { session, owner, inherits } => {
+                self.connect((session, caller), owner, inherits).await.map(ok)
+            }
+            Request::HeldLocks { session, after } => Ok(ok(self.held_locks(session, after))),
             Request::Disconnect { session } => self.evict(session).await.map(ok),
             Request::Poll { session, incarnation, after } => {
-                self.poll(session, incarnation, after).await.map(ok)
+                // It counts first, so that a time without a majority is not held against the client.
+                let polled = self.poll(session, incarnation, after).await;
+                self.group.confirm().await.and(polled).map(ok)
             }
             Request::Acknowledge { session, id, written } => self.acknowledge(session, id, written).map(ok),
-            Request::Reclaim { session, incarnation, claims, locks, last } => {
-                self.reclaim(session, incarnation, (&claims, &locks), last).map(ok)
+            Request::Reclaim { session, incarnation, floor, mut claims, locks, last } => {
+                Box::pin(self.check_claims(session, &mut claims, &locks)).await?;
+                self.reclaim(session, (incarnation, floor), (&claims, &locks), last).map(ok)
             }
-            Request::Capability { session, fid } => self.capability(session, fid).map(ok),
-            Request::Query { session, credentials, query } => self.query(session, &credentials, query).await,
-            Request::Change { id, credentials, change, aware } => {
-                let (mut teller, asked) = (
-                    self.teller(id.session),
-                    Asked { id, who: &credentials, aware: &aware, will_write: false },
-                );
-                Ok(ok((Box::pin(self.change(&mut teller, asked, change)).await?, teller.facts)))
+            Request::Fetch { session, fid } => self.storage(session, fid).map(ok),
+            Request::Adopt { id, fid } => self.adopt(id, fid).map(ok),
+            Request::Store { id, fid, contents, stamp } => {
+                Box::pin(self.store(id, fid, contents, stamp)).await.map(ok)
+            }
+            Request::Spill { id, fid } => Box::pin(self.spill(id, fid)).await.map(ok),
+            Request::Query { session, credentials, query } => {
+                Box::pin(self.query(session, &credentials, query)).await
+            }
+            Request::Change { id, credentials, changes, aware } => {
+                let asked = Asked { id, who: &credentials, aware: &aware, will_write: false };
+                let (outcomes, mut teller) =
+                    (Box::pin(self.change(asked, &changes)).await?, self.teller(id.session));
+                if paths == Paths::Allowed {
+                    self.tell_changed(&mut teller, &changes, &outcomes);
+                }
+                Ok(ok((outcomes, teller.facts)))
+            }
+            Request::OpenAt { id, credentials, at, intent, check } => {
+                let mut teller = self.teller(id.session);
+                Ok(ok((
+                    Box::pin(self.open_at(&mut teller, (id, &credentials), &at, (intent, check))).await?,
+                    teller.facts,
+                )))
             }
             Request::Open { id, credentials, fid, intent, check } => {
                 let opened =
@@ -224,48 +316,61 @@ impl Service {
                 self.tables().inode(fid).iter().for_each(|inode| _ = teller.inode(inode));
                 Ok(ok((opened, teller.facts)))
             }
-            Request::Create { id, credentials, at, mode, umask, stripe, intent } => {
-                let (mut teller, will_write) = (self.teller(id.session), intent != Intent::Read);
-                let asked = Asked { id, who: &credentials, aware: &[at.parent], will_write };
-                let make = Change::Make { at, mode, umask, node: Make::File(stripe) };
-                let fid = Box::pin(self.change(&mut teller, asked, make)).await?.fid;
-                Ok(ok((Box::pin(self.open(id, fid, intent, Right::Creator)).await?, teller.facts)))
+            Request::Create { id, credentials, at, mode, umask, stripe, intent, atime_nanos } => {
+                let asked =
+                    Asked { id, who: &credentials, aware: &[at.parent], will_write: intent != Intent::Read };
+                let make = [Change::Make {
+                    at,
+                    mode,
+                    umask,
+                    node: Make::File(stripe),
+                    contents: Contents::default(),
+                    atime_nanos,
+                }];
+                let outcomes = Box::pin(self.change(asked, &make)).await?;
+                let opened =
+                    Box::pin(self.open(id, only(outcomes.clone())?.fid, intent, Right::Creator)).await?;
+                let mut teller = self.teller(id.session);
+                if paths == Paths::Allowed {
+                    self.tell_changed(&mut teller, &make, &outcomes);
+                }
+                Ok(ok((opened, teller.facts)))
             }
             Request::Lock { id, fid, lock } => Box::pin(self.set_lock(id, fid, lock)).await.map(ok),
             Request::TestLock { session, fid, lock } => {
                 Box::pin(self.conflict(session, fid, lock)).await.map(ok)
             }
+            Request::NextObject => Ok(ok(self.tables().counters()?.ok_or(Error::NotReady)?.next_object)),
+            Request::Lfsck(order) => Box::pin(self.check(order)).await.map(ok),
+            Request::Sessions { after } => Ok(ok(self.report_sessions(after))),
+            Request::Evict(session) => self.expel(session, "as an administrator has asked").await.map(ok),
+            Request::Peer(peer) => Box::pin(self.answer_peer(decode(&peer)?)).await,
+            Request::Retained => self.retained().map(ok),
+            Request::Seal => Box::pin(self.seal()).await.map(ok),
+            Request::ShowSnapshot { name, snapshot } => Box::pin(self.show(name, snapshot)).await.map(ok),
+            Request::HideSnapshot(snapshot) => Box::pin(self.hide(snapshot)).await.map(ok),
             Request::Page { session, fid } => self.page(session, fid).map(ok),
             Request::Publish { session, fid } => {
                 self.publish(session, fid).await;
                 Ok(ok(()))
             }
-            Request::Close { id, fid, keep, written } => {
-                Box::pin(self.close(id, fid, keep, written)).await.map(ok)
+            Request::Close { id, fid, keep, written, stripes } => {
+                Box::pin(self.close(id, fid, keep, (written, stripes))).await.map(ok)
             }
         }
     }
 
-    async fn query(self: &Rc<Self>, session: SessionId, who: &Credentials, query: Query) -> Result<Vec<u8>> {
-        let mut teller = self.teller(session);
-        let answer = match query {
-            Query::Lookup(at) => self.lookup(&mut teller, who, at).await.map(ok),
-            Query::GetAttr { fid, check } => self.get_attr(&mut teller, who, fid, check).await.map(ok),
-            Query::ReadDir { fid, cursor } => self.read_dir(&mut teller, who, fid, cursor).map(ok),
-            Query::ReadLink(fid) => self.read_link(fid).map(ok),
-            Query::Striping(fid) => self.striping(fid).map(ok),
-            Query::GetXattr { fid, name } => self.get_xattr(&mut teller, who, fid, &name).map(ok),
-            Query::ListXattrs(fid) => self.list_xattrs(&mut teller, who, fid).map(ok),
-        };
-        // A pair is encoded as its halves in turn.
-        Ok([answer?, encode(&teller.facts)].concat())
-    }
-
-    fn health(&self) -> Result<Health> {
-        let (mut health, Counters { requests, received_bytes, sent_bytes, recalls, forgets, evictions }) =
-            (self.group.health(), &self.counters);
-        health.inodes = self.tables().counters()?.map_or(0, |counters| counters.inodes);
-        health.free_inodes = health.available_bytes / BYTES_PER_INODE;
+    fn count(&self, health: &mut Health) {
+        let Counters {
+            requests,
+            received_bytes,
+            sent_bytes,
+            recalls,
+            forgets,
+            evictions,
+            transactions,
+            polls,
+        } = &self.counters;
         let counters = [
             ("requests", requests.get()),
             ("received_bytes", received_bytes.get()),
@@ -275,10 +380,12 @@ impl Service {
             ("watches", self.watchers.borrow().count() as u64),
             ("locks", self.locks.borrow().values().map(|locks| locks.table.count() as u64).sum()),
             ("evictions", evictions.get()),
+            ("polls", polls.get()),
+            ("transactions", transactions.get()),
+            ("intents", self.promises.borrow().len() as u64),
             ("sessions", self.sessions.borrow().len() as u64),
             ("open_files", self.leases.borrow().open_files() as u64),
         ];
         health.counters.extend(counters.map(|(name, count)| (name.into(), count)));
-        Ok(health)
     }
 }

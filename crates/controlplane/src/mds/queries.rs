@@ -1,132 +1,235 @@
 //! Requests that read the namespace. They commit nothing.
 
-use sheen_proto::inode::{Attr, Credentials, Listing, MAX_NAME};
-use sheen_proto::mds::{MAY_EXECUTE, MAY_READ, Name, Striping};
-use sheen_proto::{Error, Fid, Result, xattr};
+use std::rc::Rc;
+
+use sheen_proto::capability::Access;
+use sheen_proto::inode::{Attr, Child, Credentials, FileKind, MAX_NAME};
+use sheen_proto::mds::{
+    Depth, Found, Gathered, Links, MAX_AT_ONCE, MAY_EXECUTE, MAY_READ, Name, Query, Storage, Striping,
+};
+use sheen_proto::shards::Sharding;
+use sheen_proto::{Error, Fid, Result, SessionId, encode, xattr};
 
 use super::Service;
-use super::watchers::Teller;
-use crate::mdt::tables::{Body, Inode, Mark};
-
-/// Entries in one answer to a listing.
-const LISTING_PAGE: usize = 1024;
-/// A listing leaves out longer ACLs, so that it fits in a reply.
-const LISTED_ACL_ENTRIES: usize = 64;
+use super::watchers::{MAX_TOLD_BYTES, Teller};
+use crate::mdt::inode::{Body, File, Inode, Mark};
+use crate::mdt::tables::Entry;
+use crate::ok;
+use crate::plan::Item;
 
 impl Service {
-    fn tell(&self, teller: &mut Teller<'_>, fid: Fid) -> Result<Inode> {
-        self.tables().inode(fid).inspect(|inode| _ = teller.inode(inode))
-    }
-
-    pub(super) async fn lookup(
-        &self,
-        teller: &mut Teller<'_>,
+    pub(super) async fn query(
+        self: &Rc<Self>,
+        session: SessionId,
         who: &Credentials,
-        at: Name,
-    ) -> Result<Option<Attr>> {
-        let mut directory = self.tables().inode(at.parent)?;
-        let above = directory.directory()?.parent;
-        directory.check(who, MAY_EXECUTE)?;
-        let watched = teller.inode(&directory);
-        let found = match &at.name[..] {
-            b"." => Some(at.parent),
-            b".." => Some(above),
-            name if name.len() > MAX_NAME => return Err(Error::NameTooLong),
-            _ => {
-                let found = self.tables().entry(&at)?.map(|entry| entry.fid);
-                if watched {
-                    teller.name(at, found);
+        query: Query,
+    ) -> Result<Vec<u8>> {
+        let teller = &mut self.teller(session);
+        let answer = match query {
+            Query::Lookup { at, depth } => self.lookup(teller, who, &at, depth).await.map(ok),
+            Query::Inode { fid, depth } => {
+                let inode = self.sure_inode(fid).await?;
+                if depth == Depth::Contents {
+                    self.follow_link(teller, who, fid)?;
                 }
-                found
+                self.describe(teller, who, inode, depth).await.map(ok)
+            }
+            Query::Many { names, depth } => Ok(ok(self.many((session, who), &names, depth).await)),
+            Query::GetAttr { fid, check } => {
+                let inode = self.tell(teller, fid).await?;
+                inode.check(who, check)?;
+                self.attr(inode).await.map(ok)
+            }
+            Query::ReadDir { fid, cursor } => self.read_dir(teller, who, fid, cursor).await.map(ok),
+            Query::Find { fid, cursor, filter } => self.find(who, fid, cursor, &filter).await.map(ok),
+            Query::Sharding(fid) => {
+                let inode = self.sure_inode(fid).await?;
+                Ok(ok(Sharding::new(inode.shards().to_vec(), inode.directory()?.shard_default)))
+            }
+            Query::ReadLink(fid) => match self.tables().inode(fid)?.body {
+                Body::Symlink(target) => Ok(ok(target)),
+                _ => Err(Error::invalid("not a symbolic link")),
+            },
+            Query::Links { .. } if who.uid != 0 => Err(Error::NotPermitted),
+            Query::Links { fid, after } => {
+                let of = self.sure_inode(fid).await?.whole();
+                Ok(ok(Links { of, names: self.tables().links(fid, after.as_ref(), MAX_AT_ONCE)? }))
+            }
+            Query::Striping(fid) => self.striping(fid).await.map(ok),
+            Query::GetXattr { fid, name } => {
+                let inode = self.tell(teller, fid).await?;
+                match inode.view(false).xattr(who, &name) {
+                    Ok(None) => self.tables().xattr(&inode, &name),
+                    Err(Error::NoXattr) => Ok(None),
+                    answer => answer,
+                }
+                .map(ok)
+            }
+            Query::ListXattrs(fid) => {
+                let inode = self.tell(teller, fid).await?;
+                let plain =
+                    self.tables().xattr_names(&inode)?.into_iter().filter(|name| xattr::is_listed(name, who));
+                Ok(ok(plain.chain(inode.view(false).acl_names()).collect::<Vec<_>>()))
             }
         };
-        let Some(fid) = found else { return Ok(None) };
-        let stored = self.tell(teller, fid)?;
-        match self.attr(stored.clone()).await {
+        // A pair is encoded as its halves in turn.
+        Ok([answer?, encode(&teller.facts)].concat())
+    }
+
+    async fn tell(&self, teller: &mut Teller<'_>, fid: Fid) -> Result<Inode> {
+        self.sure_inode(fid).await.inspect(|inode| _ = teller.inode(inode))
+    }
+
+    fn entry_in(&self, shard: &Inode, at: &Name) -> Result<Option<Entry>> {
+        match at.name.len() {
+            ..=MAX_NAME if shard.shard_for(&at.name) == at.parent => self.tables().entry(at),
+            ..=MAX_NAME => Err(Error::WrongShard),
+            _ => Err(Error::NameTooLong),
+        }
+    }
+
+    /// What a name stands for. If the session is walking the directory, it is also told the next names to `depth`.
+    pub(super) async fn resolve_name(
+        &self,
+        teller: &mut Teller<'_>,
+        who: &Credentials,
+        at: &Name,
+        depth: Depth,
+    ) -> Result<Option<Child>> {
+        self.until_sure(|item| {
+            matches!(item, Item::Name(name) if name == at) || *item == Item::Inode(at.parent)
+        })
+        .await;
+        let shard = self.tables().inode(at.parent)?;
+        let above = shard.directory()?.parent;
+        shard.check(who, MAY_EXECUTE)?;
+        let (watched, kind) = (teller.inode(&shard), FileKind::Directory);
+        let entry = match &at.name[..] {
+            b"." => return Ok(Some(Child { fid: at.parent, kind })),
+            b".." => return Ok(Some(Child { fid: above, kind })),
+            _ => self.entry_in(&shard, at)?,
+        };
+        if watched {
+            teller.name(at.clone(), entry.map(|entry| entry.child));
+            match entry {
+                Some(entry) => self.tell_ahead(teller, who, (&shard, entry.cursor), depth)?,
+                None => self.tell_all(teller, who, &shard)?,
+            }
+        }
+        Ok(entry.map(|entry| entry.child))
+    }
+
+    /// The inode, if it is here and no transaction is about to change it.
+    pub(super) fn at_hand(&self, fid: Fid) -> Result<Option<Inode>> {
+        let sure = fid.mdt() == self.fids.mdt && !self.is_in_doubt(|item| *item == Item::Inode(fid));
+        if sure { self.tables().find(fid) } else { Ok(None) }
+    }
+
+    async fn lookup(
+        &self,
+        teller: &mut Teller<'_>,
+        who: &Credentials,
+        at: &Name,
+        depth: Depth,
+    ) -> Result<Option<Found>> {
+        let Some(child) = self.resolve_name(teller, who, at, depth).await? else { return Ok(None) };
+        let inode = if depth == Depth::Entry { None } else { self.at_hand(child.fid)? };
+        let Some(inode) = inode else { return Ok(Some(Found { child, attr: None })) };
+        match self.describe(teller, who, inode, depth).await {
             // It was replaced or removed while its objects were being asked.
             Err(Error::Stale) => Err(Error::NotReady),
-            // A file on a failed OST must keep its name, or it could not even be deleted.
-            Err(Error::Io(_)) => Ok(Some(stored.attr)),
-            answer => answer.map(Some),
+            attr => Ok(Some(Found { child, attr: Some(attr?) })),
         }
     }
 
-    pub(super) async fn get_attr(
+    async fn describe(
         &self,
         teller: &mut Teller<'_>,
         who: &Credentials,
-        fid: Fid,
-        check: u16,
+        inode: Inode,
+        depth: Depth,
     ) -> Result<Attr> {
-        let inode = self.tell(teller, fid)?;
-        inode.check(who, check)?;
-        self.attr(inode).await
-    }
-
-    pub(super) fn read_dir(
-        &self,
-        teller: &mut Teller<'_>,
-        who: &Credentials,
-        fid: Fid,
-        cursor: u64,
-    ) -> Result<Listing> {
-        let (mut directory, mut listing) = (self.tables().inode(fid)?, Listing::default());
-        listing.newest = directory.directory()?.last_cursor;
-        directory.check(who, MAY_READ)?;
-        listing.entries = self.tables().listing(fid, cursor, LISTING_PAGE)?;
-        if directory.check(who, MAY_EXECUTE).is_err() {
-            return Ok(listing);
-        }
-        let watched = teller.inode(&directory);
-        for entry in &mut listing.entries {
-            let inode = self.tables().inode(entry.fid)?;
-            if watched && inode.acls.entries() <= LISTED_ACL_ENTRIES {
-                teller.name(Name { parent: fid, name: entry.name.clone() }, Some(entry.fid));
-                teller.inode(&inode);
-            }
-            entry.attr = (inode.mark() == Mark::Clear).then_some(inode.attr);
-        }
-        Ok(listing)
-    }
-
-    pub(super) fn read_link(&self, fid: Fid) -> Result<Vec<u8>> {
-        if let Body::Symlink(target) = self.tables().inode(fid)?.body {
-            Ok(target)
-        } else {
-            Err(Error::invalid("not a symbolic link"))
-        }
-    }
-
-    pub(super) fn striping(&self, fid: Fid) -> Result<Striping> {
-        match self.tables().inode(fid)?.file() {
-            Err(Error::IsDirectory) => self.tables().inherited(fid).map(Striping::Directory),
-            file => Ok(Striping::File(file?.layout.clone())),
-        }
-    }
-
-    pub(super) fn get_xattr(
-        &self,
-        teller: &mut Teller<'_>,
-        who: &Credentials,
-        fid: Fid,
-        name: &[u8],
-    ) -> Result<Option<Vec<u8>>> {
-        let inode = self.tell(teller, fid)?;
-        match inode.view().xattr(who, name) {
-            Ok(None) => self.tables().xattr(&inode, name),
-            Err(Error::NoXattr) => Ok(None),
+        teller.inode_to(&inode, who, depth);
+        let stored = inode.attr.clone();
+        match self.attr(inode).await {
+            // A file on a failed OST must keep its name, or it could not even be deleted.
+            Err(Error::Io(_)) => Ok(stored),
             answer => answer,
         }
     }
 
-    pub(super) fn list_xattrs(
+    async fn many(&self, asker: (SessionId, &Credentials), names: &[Name], depth: Depth) -> Gathered {
+        let (mut gathered, mut bytes) = (Gathered::new(), 0);
+        for siblings in names[..names.len().min(MAX_AT_ONCE)].chunk_by(|one, next| one.parent == next.parent)
+        {
+            let shard = self.sure_inode(siblings[0].parent).await.and_then(|shard| {
+                shard.directory()?;
+                shard.check(asker.1, MAY_EXECUTE).map(|()| shard)
+            });
+            for at in siblings {
+                let found = shard
+                    .as_ref()
+                    .map_err(Error::clone)
+                    .and_then(|shard| self.one_of_many(asker, shard, at, depth));
+                bytes += match &found {
+                    Ok(Some((_, Some(Storage::Inode { contents, .. })))) => contents.data().len(),
+                    Ok(Some((_, Some(Storage::Objects(layout, _))))) => 4 * layout.osts().len(),
+                    _ => 0,
+                };
+                gathered.push(found.transpose());
+                if bytes >= MAX_TOLD_BYTES {
+                    return gathered;
+                }
+            }
+        }
+        gathered
+    }
+
+    fn one_of_many(
         &self,
-        teller: &mut Teller<'_>,
-        who: &Credentials,
-        fid: Fid,
-    ) -> Result<Vec<Vec<u8>>> {
-        let inode = self.tell(teller, fid)?;
-        let plain = self.tables().xattr_names(&inode)?.into_iter().filter(|name| xattr::is_listed(name, who));
-        Ok(plain.chain(inode.view().acl_names()).collect())
+        (session, who): (SessionId, &Credentials),
+        shard: &Inode,
+        at: &Name,
+        depth: Depth,
+    ) -> Result<Option<(Attr, Option<Storage>)>> {
+        if matches!(&at.name[..], b"." | b"..")
+            || self.is_in_doubt(|item| matches!(item, Item::Name(name) if name == at))
+        {
+            return Ok(None);
+        }
+        let child = self.entry_in(shard, at)?.ok_or(Error::NotFound)?.child;
+        let Some(inode) = self.at_hand(child.fid)?.filter(|inode| self.is_whole(inode)) else {
+            return Ok(None);
+        };
+        if depth < Depth::Contents {
+            return Ok(Some((inode.attr, None)));
+        }
+        let storage = match &inode.body {
+            Body::Small(small) => {
+                Storage::Inode { contents: self.tables().contents(&inode)?, limit: small.spec.small_up_to() }
+            }
+            Body::File(File { layout, mark: Mark::Clear, .. }) => Storage::Objects(
+                layout.clone(),
+                self.node.signer.issue(session, child.fid, layout, Access::Read, self.node.now()),
+            ),
+            _ => return Ok(None),
+        };
+        inode.check(who, MAY_READ)?;
+        Ok(Some((inode.attr, Some(storage))))
+    }
+
+    /// Whether the inode's own attributes are all there is to know.
+    pub(super) fn is_whole(&self, inode: &Inode) -> bool {
+        inode.attr.shards == 1 && !self.is_unsettled(inode)
+    }
+
+    async fn striping(&self, fid: Fid) -> Result<Striping> {
+        let inode = self.sure_inode(fid).await?;
+        match &inode.body {
+            Body::Directory(_) => self.inherited(fid).await.map(Striping::Directory),
+            Body::File(file) => Ok(Striping::File(file.layout.clone())),
+            Body::Small(small) => Ok(Striping::Small(small.spec.clone())),
+            _ => Err(Error::invalid("not a regular file")),
+        }
     }
 }

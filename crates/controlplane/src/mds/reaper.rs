@@ -1,5 +1,5 @@
 //! Work that the MDT has recorded and the OSTs must carry out: freeing the objects of deleted
-//! files, and truncates that a crash or an error interrupted. It is retried until it is done.
+//! files and of copies that were given up, and truncates that a crash or an error interrupted. It is retried until it is done.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,12 +9,16 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use sheen_lnet::Lane;
+use sheen_proto::layout::Layout;
 use sheen_proto::{Error, Fid, OstIndex, Result, Target, Timestamp, capability, oss};
+use sheen_volume::Key;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Service;
 use crate::mdt::Command;
-use crate::mdt::tables::{ORPHANS, TRUNCATES};
+use crate::mdt::inode::{Body, File, Inode};
+use crate::mdt::tables::{ORPHANS, SPARES, TRUNCATES};
+use crate::plan::Item;
 
 /// How many files one commit reaps, and how many are destroyed at once.
 const PAGE: usize = 512;
@@ -25,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const GATHER: Duration = Duration::from_millis(20);
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Files for which an OST had no room for a tombstone, and when their last capability expires.
+/// The first objects of layouts for which an OST had no room for a tombstone, and when their last capability expires.
 /// After that they need none.
 type Refused = RefCell<BTreeMap<Fid, Timestamp>>;
 
@@ -50,8 +54,13 @@ impl Service {
         self.after_grace().await;
         let refused = Refused::default();
         loop {
-            let outcome =
-                async { Result::<_>::Ok(self.reap_orphans(&refused).await? & self.resume_truncates()?) };
+            let outcome = async {
+                Result::<_>::Ok(
+                    self.reap_orphans(&refused).await?
+                        & self.reap_spares(&refused).await?
+                        & self.resume_truncates()?,
+                )
+            };
             if outcome.await.inspect_err(|error| tracing::warn!("cannot free deleted files: {error}"))
                 == Ok(true)
             {
@@ -73,6 +82,21 @@ impl Service {
         Ok(fids.is_empty())
     }
 
+    /// Returns whether none is left.
+    async fn reap_spares(&self, refused: &Refused) -> Result<bool> {
+        let spares = self.tables().0.scan::<(Fid, Layout)>(Key::new(SPARES).and_extensions(), usize::MAX)?;
+        let absent = RefCell::default();
+        // A copy holds the file's lock from before its spare is stored until that has become the layout.
+        let given_up: Vec<_> =
+            spares.iter().filter(|(_, (file, _))| !self.busy_items.is_taken(&Item::Inode(*file))).collect();
+        for (_, (_, layout)) in given_up {
+            if self.destroy(layout, &absent, refused).await {
+                self.propose(&Command::DropSpare(layout.object(0).1)).await?;
+            }
+        }
+        Ok(spares.is_empty())
+    }
+
     /// Returns whether every orphan that is closed is gone.
     async fn reap_orphans(&self, refused: &Refused) -> Result<bool> {
         self.replaced.borrow_mut().retain(|_, ends| *ends > Instant::now());
@@ -83,8 +107,13 @@ impl Service {
         {
             after = page.last().copied();
             let closed: Vec<_> = page.into_iter().filter(|fid| !self.is_in_use(*fid)).collect();
-            let outcomes =
-                stream::iter(&closed).map(|fid| self.destroy(*fid, &absent, refused)).buffered(AT_ONCE);
+            let reap = async |fid: &Fid| match self.tables().find(*fid)? {
+                Some(Inode { body: Body::File(File { layout, has_objects: true, .. }), .. }) => {
+                    Ok(self.destroy(&layout, &absent, refused).await.then_some(*fid))
+                }
+                _ => Ok(Some(*fid)),
+            };
+            let outcomes = stream::iter(&closed).map(reap).buffered(AT_ONCE);
             let gone = outcomes
                 .collect::<Vec<_>>()
                 .await
@@ -93,25 +122,24 @@ impl Service {
                 .collect::<Result<Vec<_>>>()?;
             all_gone &= gone.len() == closed.len();
             if !gone.is_empty() {
-                self.group.propose::<()>(&Command::Reap(gone)).await?;
+                self.propose(&Command::Reap(gone)).await?;
             }
         }
         Ok(all_gone)
     }
 
-    /// Returns `fid` if all of its objects are gone.
+    /// Returns whether all of the objects are gone.
     async fn destroy(
         &self,
-        fid: Fid,
+        layout: &Layout,
         absent: &RefCell<BTreeSet<OstIndex>>,
         refused: &Refused,
-    ) -> Result<Option<Fid>> {
-        let mut inode = self.tables().inode(fid)?;
-        let file = &*inode.file()?;
+    ) -> bool {
+        let fid = layout.object(0).1;
         let until =
             refused.borrow_mut().remove(&fid).unwrap_or_else(|| self.node.now().plus(capability::LIFETIME));
         let destroy = async |stripe| {
-            let (ost, object) = file.layout.object(stripe);
+            let (ost, object) = layout.object(stripe);
             if absent.borrow().contains(&ost) {
                 return false;
             }
@@ -123,7 +151,6 @@ impl Service {
             }
             false
         };
-        let stripes = 0..if file.has_objects { file.layout.stripe_count() } else { 0 };
-        Ok(join_all(stripes.map(destroy)).await.into_iter().all(|done| done).then_some(fid))
+        join_all((0..layout.stripe_count()).map(destroy)).await.into_iter().all(|done| done)
     }
 }

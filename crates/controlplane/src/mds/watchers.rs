@@ -8,17 +8,22 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use sheen_proto::mds::{Demand, Name};
+use sheen_proto::inode::{Child, Credentials};
+use sheen_proto::mds::{Demand, Depth, MAY_READ, Name};
 use sheen_proto::view::Facts;
 use sheen_proto::{Fid, SessionId};
 use tokio::time::Instant;
 
 use super::Service;
-use crate::mdt::tables::{Body, Inode, Mark};
+use crate::mdt::inode::{Body, Inode, Mark};
 
 /// A session that watches more inodes, or more than its share of them all, must forget everything.
 const MAX_PER_SESSION: usize = 1 << 17;
-const MAX_WATCHES: usize = 1 << 22;
+const MAX_WATCHES: usize = 1 << 20;
+/// An answer takes no more data of small files once it has this much.
+pub(super) const MAX_TOLD_BYTES: usize = 1 << 20;
+/// It takes no inode that would bring its ACLs beyond this many entries, of up to 7 bytes each.
+const MAX_TOLD_ACL_ENTRIES: usize = 1 << 16;
 /// A directory that was changed under a watcher is not watched for this long, so that clients who
 /// all make files in it do not pay a notice for each.
 const REST: Duration = Duration::from_millis(500);
@@ -44,6 +49,10 @@ pub(super) struct Changing<'a> {
 impl Watchers {
     pub(super) fn count(&self) -> usize {
         self.by_inode.len()
+    }
+
+    pub(super) fn watches(&self, fid: Fid, session: SessionId) -> bool {
+        self.by_inode.contains(&(fid, session))
     }
 
     fn of(&self, fid: Fid) -> Vec<SessionId> {
@@ -106,8 +115,10 @@ impl Drop for Changing<'_> {
 /// Collects what one session may cache. Each inode must have been read since the caller last waited.
 pub(super) struct Teller<'a> {
     service: &'a Rc<Service>,
-    session: SessionId,
+    pub(super) session: SessionId,
     pub(super) facts: Facts,
+    data_bytes: usize,
+    acl_entries: usize,
 }
 
 impl Teller<'_> {
@@ -115,11 +126,20 @@ impl Teller<'_> {
     pub(super) fn inode(&mut self, inode: &Inode) -> bool {
         let (service, session) = (self.service, self.session);
         let mut watchers = service.watchers.borrow_mut();
+        let acl_entries = self.acl_entries + inode.acls.entries();
         let told = inode.attr.nlink > 0
+            && acl_entries <= MAX_TOLD_ACL_ENTRIES
             && inode.mark() != Mark::Truncating
             && service.check_session(session).is_ok()
             && watchers.add(inode.attr.fid, session);
-        self.facts.views.extend(told.then(|| inode.view()));
+        let written = || {
+            inode.mark() != Mark::Clear
+                || (inode.small().is_some() && service.leases.borrow().has_writer(inode.attr.fid))
+        };
+        if told {
+            self.facts.views.push(inode.view(written()));
+            self.acl_entries = acl_entries;
+        }
         if watchers.overflows(session) {
             let service = service.clone();
             self.service.node.env.spawn_local(async move {
@@ -130,15 +150,33 @@ impl Teller<'_> {
         told
     }
 
+    /// Tells the inode and, to that depth, a small file's data. Returns whether it has told the data.
+    pub(super) fn inode_to(&mut self, inode: &Inode, who: &Credentials, depth: Depth) -> bool {
+        let due = self.inode(inode)
+            && depth == Depth::Contents
+            && inode.small().is_some()
+            && !self.service.leases.borrow().has_writer(inode.attr.fid)
+            && inode.check(who, MAY_READ).is_ok();
+        // Whoever opens the file learns of damage.
+        let Some(Ok(contents)) = due.then(|| self.service.tables().contents(inode)) else { return false };
+        self.data_bytes += contents.data().len();
+        self.facts.contents.push((inode.attr.fid, contents));
+        true
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.data_bytes >= MAX_TOLD_BYTES
+    }
+
     /// The session must have just been told of the directory.
-    pub(super) fn name(&mut self, at: Name, fid: Option<Fid>) {
-        self.facts.names.push((at, fid));
+    pub(super) fn name(&mut self, at: Name, child: Option<Child>) {
+        self.facts.names.push((at, child));
     }
 }
 
 impl Service {
     pub(super) fn teller(self: &Rc<Self>, session: SessionId) -> Teller<'_> {
-        Teller { service: self, session, facts: Facts::default() }
+        Teller { service: self, session, facts: Facts::default(), data_bytes: 0, acl_entries: 0 }
     }
 
     /// Has each inode forgotten by all who watch it, but the session named with it.

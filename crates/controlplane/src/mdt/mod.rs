@@ -1,24 +1,30 @@
 //! The MDT's state machine. A command carries everything that is not in the rows (the time, the
-//! chosen OSTs, what the objects said), so that every member, and every replay, decides the same.
+//! effects that the MDS has decided on, what the objects said), so that every member, and every replay, does the same.
 
-mod attributes;
-mod namespace;
-mod permission;
+pub(crate) mod effects;
+mod history;
+pub(crate) mod inode;
 pub(crate) mod tables;
-mod xattrs;
 
 use serde::{Deserialize, Serialize};
-use sheen_proto::inode::{Attr, Credentials, FileKind};
-use sheen_proto::layout::StripeSpec;
-use sheen_proto::mds::Change;
+use sheen_proto::inode::{Attr, FileKind};
+use sheen_proto::layout::{Layout, StripeSpec};
+use sheen_proto::mds::{Name, Outcomes, Owner};
 use sheen_proto::oss::ObjectStat;
-use sheen_proto::{Error, Fid, MdtIndex, OstIndex, RequestId, Result, SessionId, Timestamp, decode, encode};
+use sheen_proto::{Epoch, Error, Fid, MdtIndex, RequestId, Result, SessionId, Timestamp, decode, encode};
 use sheen_volume::Key;
 
-use self::tables::{ANSWERS, Counters, Mark, SESSIONS, SessionRow, TRUNCATES, Tables};
+use self::effects::Effect;
+use self::history::Clock;
+use self::inode::{Body, Directory, Inode, Mark};
+use self::tables::{
+    Counters, DECISIONS, INTENTS, ROOT_DEFAULT, SPARES, SessionRow, TRUNCATES, Tables, answer_key,
+    session_key,
+};
+use crate::plan::Locks;
 use crate::raft::Rows;
 
-/// An entry of the MDT's log.
+/// An entry of the MDT's log is an epoch and one of these.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
     /// Makes the root if this is the first start. The outcome is the new incarnation.
@@ -29,17 +35,18 @@ pub(crate) enum Command {
     },
     Connect {
         session: SessionId,
-        owner: Option<u128>,
+        owner: Option<Owner>,
+        key: String,
     },
     Evict(SessionId),
     /// Drops an evicted session that no OST will listen to any more.
     Forget(SessionId),
-    /// A client's request. The outcome is an `Attr`.
+    /// Applies `effects`, and remembers the answer to a client's request and the decision on a transaction.
+    /// It does none of that if the request is refused as late, or as an evicted session's.
     Change {
-        id: RequestId,
-        who: Credentials,
-        change: Change,
-        prepared: Prepared,
+        effects: Vec<Effect>,
+        answer: Option<(RequestId, Outcomes)>,
+        decision: Option<(u64, Decision)>,
         now: Timestamp,
     },
     /// Someone is about to be allowed to write.
@@ -49,56 +56,78 @@ pub(crate) enum Command {
         fid: Fid,
         written: ObjectStat,
         mark: Mark,
+        made: u16,
     },
     /// These orphans' objects are gone.
     Reap(Vec<Fid>),
+    /// A small file is about to be copied to these objects.
+    Spare(Fid, Layout),
+    /// The objects of the spare layout that starts with this one are gone.
+    DropSpare(Fid),
+    /// Promises this MDT's part of a transaction.
+    Prepare(u64, Intent),
+    /// Ends an intent. With a time and the epoch of the decision, it commits.
+    Resolve(u64, Option<(Timestamp, Epoch)>),
+    /// Every participant has committed.
+    DropDecision(u64),
+    /// The root's default layout, unless a higher version is known.
+    RootDefault(u64, StripeSpec),
+    /// Only brings its epoch.
+    Seal,
+    /// One step of freeing a deleted snapshot.
+    Prune(Epoch),
 }
 
-/// What the MDS found out before it proposed a change.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Prepared {
-    pub(crate) has_room: bool,
-    pub(crate) placement: Option<Placement>,
-    /// The caller acts through a file that it has, or is about to have, open for writing.
-    pub(crate) open_for_write: bool,
-    pub(crate) written: Option<ObjectStat>,
+/// Names a transaction: its coordinator, and a serial of that MDT.
+pub(crate) type Transaction = (MdtIndex, u64);
+
+/// What a participant has promised.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Intent {
+    pub(crate) transaction: Transaction,
+    pub(crate) locks: Locks,
+    pub(crate) effects: Vec<Effect>,
 }
 
-/// Where a new file's objects go.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Placement {
-    pub(crate) stripe_size: u32,
-    pub(crate) osts: Vec<OstIndex>,
+/// A transaction that has committed, and that some participant may not know of.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Decision {
+    /// The client's request that it carries out.
+    pub(crate) request: Option<(SessionId, u64)>,
+    /// Each participant, and the serial of its intent.
+    pub(crate) intents: Vec<(MdtIndex, u64)>,
+    /// The epoch of the whole transaction, which it gets as it is applied. No intent has a higher one.
+    pub(crate) epoch: Epoch,
 }
 
-/// One client request being applied.
-struct Call<'a> {
-    tables: Tables<'a>,
-    session: SessionId,
-    who: &'a Credentials,
-    prepared: &'a Prepared,
-    now: Timestamp,
+pub(crate) fn apply(rows: &Rows, entry: &[u8]) -> Result<Vec<u8>> {
+    let (tables, (epoch, command)) = (Tables(rows), decode(entry)?);
+    let clock = tables.enter(epoch)?;
+    let outcome = carry_out(tables, command, &clock)?;
+    tables.preserve(clock.newest).map(|()| outcome)
 }
 
-pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
-    let tables = Tables(rows);
-    let session_key = |session: SessionId| Key::new(SESSIONS).u128(session.0);
-    match decode(command)? {
+fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock) -> Result<Vec<u8>> {
+    match command {
         Command::Start { index, root_owner, now } => {
             return Ok(encode(&start(tables, index, root_owner, now)?));
         }
-        Command::Change { id, who, change, prepared, now } => {
-            let call = Call { tables, session: id.session, who: &who, prepared: &prepared, now };
-            return Ok(encode(&once(rows, id, &prepared, || call.change(change))?));
-        }
-        Command::Connect { session, owner } => {
-            if rows.get::<SessionRow>(&session_key(session))?.is_none() {
-                rows.put(session_key(session), &SessionRow { owner, evicted: false, floor: 0 });
+        Command::Change { effects, answer, decision, now } => {
+            answer.map_or(Ok(()), |(id, answer)| remember(tables, id, &answer))?;
+            effects.into_iter().try_for_each(|effect| tables.apply(effect, now))?;
+            if let Some((serial, decision)) = decision {
+                rows.put(Key::new(DECISIONS).u64(serial), &Decision { epoch: clock.epoch, ..decision });
             }
         }
-        Command::Evict(session) => {
-            rows.put(session_key(session), &SessionRow { owner: None, evicted: true, floor: 0 })
+        Command::Connect { session, owner, key } => {
+            if rows.get::<SessionRow>(&session_key(session))?.is_none() {
+                rows.put(session_key(session), &SessionRow { owner, key, evicted: false, floor: 0 });
+            }
         }
+        Command::Evict(session) => rows.put(
+            session_key(session),
+            &SessionRow { owner: None, key: String::new(), evicted: true, floor: 0 },
+        ),
         Command::Forget(session) => {
             drop_answers(rows, session, 0..u64::MAX)?;
             rows.remove(session_key(session));
@@ -109,9 +138,10 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
             (file.mark, file.has_objects) = (Mark::Open, true);
             tables.put_inode(&inode);
         }
-        Command::Settle { fid, written, mark } => {
+        Command::Settle { fid, written, mark, made } => {
             let mut inode = tables.inode(fid)?;
             let file = inode.file()?;
+            file.made = file.made.max(made).min(file.layout.stripe_count());
             if std::mem::replace(&mut file.mark, mark) == Mark::Truncating {
                 // The truncate set the mtime, and the writes before it must not move that again.
                 file.stamp = file.stamp.max(written.stamp);
@@ -121,6 +151,28 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
             tables.put_inode(&inode);
         }
         Command::Reap(fids) => fids.into_iter().try_for_each(|fid| tables.remove_inode(fid))?,
+        Command::Spare(file, layout) => {
+            tables.take_objects(&layout)?;
+            rows.put(Key::new(SPARES).fid(layout.object(0).1), &(file, layout));
+        }
+        Command::DropSpare(first) => rows.remove(Key::new(SPARES).fid(first)),
+        Command::Prepare(serial, intent) => {
+            // A new FID must not be given out again while this is in doubt.
+            for effect in intent.effects.iter().filter(|effect| matches!(effect, Effect::Make(_))) {
+                let after = Fid { oid: effect.fid().oid + 1, ..effect.fid() };
+                tables.count(|counters| counters.next_file = counters.next_file.max(after))?;
+            }
+            rows.put(Key::new(INTENTS).u64(serial), &intent);
+        }
+        Command::Resolve(serial, commit) => resolve(tables, serial, commit, clock.newest)?,
+        Command::Seal => {}
+        Command::Prune(snapshot) => tables.prune(snapshot)?,
+        Command::DropDecision(serial) => rows.remove(Key::new(DECISIONS).u64(serial)),
+        Command::RootDefault(version, spec) => {
+            if rows.get::<u64>(&Key::new(ROOT_DEFAULT))?.is_none_or(|known| known < version) {
+                rows.put(Key::new(ROOT_DEFAULT), &(version, spec));
+            }
+        }
     }
     Ok(encode(&()))
 }
@@ -132,7 +184,11 @@ fn start(tables: Tables<'_>, index: MdtIndex, root_owner: (u32, u32), now: Times
         tables.put_counters(&Counters { incarnation: 0, inodes: holds_root.into(), next_file, next_object });
         if holds_root {
             let attr = Attr::new(Fid::ROOT, FileKind::Directory, 0o755, root_owner, now);
-            tables.put_inode(&namespace::new_directory(attr, Fid::ROOT, StripeSpec::default()));
+            let folder = Attr::new(Fid::SNAPSHOTS, FileKind::Directory, 0o555, root_owner, now);
+            for attr in [attr, folder] {
+                tables.put_inode(&Inode::new(attr, Body::Directory(Directory::under(Fid::ROOT))));
+            }
+            tables.apply(Effect::Link { fid: Fid::SNAPSHOTS, at: Name::snapshots(), present: true }, now)?;
         }
     }
     tables.count(|counters| {
@@ -141,62 +197,38 @@ fn start(tables: Tables<'_>, index: MdtIndex, root_owner: (u32, u32), now: Times
     })
 }
 
-/// Whether the session has so many answers remembered that a full MDT can take no further one.
-pub(crate) fn is_far_ahead(id: RequestId) -> bool {
-    id.number.saturating_sub(id.floor) > 4096
-}
-
-/// Runs `change` unless request `id` has been answered, and remembers the answer, a refusal too.
-fn once(
-    rows: &Rows,
-    id: RequestId,
-    prepared: &Prepared,
-    change: impl FnOnce() -> Result<Attr>,
-) -> Result<Result<Attr>> {
-    let (session_key, answer_key) =
-        (Key::new(SESSIONS).u128(id.session.0), Key::new(ANSWERS).u128(id.session.0).u64(id.number));
-    let session =
-        rows.get::<SessionRow>(&session_key)?.filter(|session| !session.evicted).ok_or(Error::Evicted)?;
-    if id.number < session.floor.max(id.floor) {
-        return Err(Error::invalid("the request's number is below its session's floor"));
+fn resolve(tables: Tables<'_>, serial: u64, commit: Option<(Timestamp, Epoch)>, newest: Epoch) -> Result<()> {
+    let key = Key::new(INTENTS).u64(serial);
+    if let (Some(intent), Some((now, epoch))) = (tables.0.get::<Intent>(&key)?, commit) {
+        let change = || {
+            for effect in &intent.effects {
+                // The others have committed, so damage that stops one effect must not keep the locks held.
+                if let Err(fault @ Error::Io(_)) = tables.0.atomically(|| tables.apply(effect.clone(), now)) {
+                    return Err(fault);
+                }
+            }
+            Ok(())
+        };
+        // A snapshot that has the coordinator's part must have this one too.
+        if epoch < newest { tables.backdate(epoch, newest, change) } else { change() }?;
     }
-    if let Some(answer) = rows.get(&answer_key)? {
-        return Ok(answer);
-    }
-    if is_far_ahead(id) && !prepared.has_room {
-        return Err(Error::NoSpace);
-    }
-    let answer = rows.atomically(change);
-    if let Err(fault @ Error::Io(_)) = answer {
-        return Err(fault);
-    }
-    rows.put(answer_key, &answer);
-    if id.floor > session.floor {
-        drop_answers(rows, id.session, session.floor..id.floor)?;
-        rows.put(session_key, &SessionRow { floor: id.floor, ..session });
-    }
-    Ok(answer)
-}
-
-fn drop_answers(rows: &Rows, session: SessionId, numbers: std::ops::Range<u64>) -> Result<()> {
-    let key = |number| Key::new(ANSWERS).u128(session.0).u64(number);
-    rows.scan::<()>(key(numbers.start)..key(numbers.end), usize::MAX)?
-        .into_iter()
-        .for_each(|(key, ())| rows.remove(key));
+    tables.0.remove(key);
     Ok(())
 }
 
-impl Call<'_> {
-    fn change(&self, change: Change) -> Result<Attr> {
-        match change {
-            Change::Make { at, mode, umask, node } => self.make(&at, (mode, umask), node),
-            Change::Link { fid, at } => self.link(fid, &at),
-            Change::Unlink(at) => self.remove(&at, FileKind::File),
-            Change::RemoveDir(at) => self.remove(&at, FileKind::Directory),
-            Change::Rename { from, to, mode } => self.rename(&from, &to, mode),
-            Change::SetAttr { fid, set, .. } => self.set_attr(fid, &set),
-            Change::SetDefault { fid, stripe } => self.set_default(fid, stripe),
-            Change::SetXattr { fid, name, value, mode } => self.set_xattr(fid, &name, value.as_deref(), mode),
-        }
+/// Remembers the answer to request `id`, a refusal too, and drops those below its floor.
+fn remember(tables: Tables<'_>, id: RequestId, answer: &Outcomes) -> Result<()> {
+    let (session, None) = tables.answer(id)? else { return Err(Error::NotReady) };
+    tables.0.put(answer_key(id.session, id.number), answer);
+    if id.floor > session.floor {
+        drop_answers(tables.0, id.session, session.floor..id.floor)?;
+        tables.0.put(session_key(id.session), &SessionRow { floor: id.floor, ..session });
     }
+    Ok(())
+}
+
+fn drop_answers(rows: &Rows, session: SessionId, numbers: std::ops::Range<u64>) -> Result<()> {
+    let keys = answer_key(session, numbers.start)..answer_key(session, numbers.end);
+    rows.scan::<()>(keys, usize::MAX)?.into_iter().for_each(|(key, ())| rows.remove(key));
+    Ok(())
 }

@@ -1,168 +1,109 @@
-//! The rows of an MDT, and typed access to them.
+//! The rows of an MDT, and typed access to them. What is read of a FID in a snapshot is as that has it, with its FIDs.
 
 use serde::{Deserialize, Serialize};
-use sheen_proto::acl::Acls;
-use sheen_proto::inode::{Attr, Credentials, DirEntry, FileKind};
-use sheen_proto::layout::{Layout, StripeSpec};
-use sheen_proto::mds::Name;
-use sheen_proto::oss::ObjectStat;
-use sheen_proto::view::View;
-use sheen_proto::{Error, Fid, Result, SessionId, Timestamp};
-use sheen_volume::Key;
+use sheen_proto::inode::{Child, DirEntry, FileKind};
+use sheen_proto::layout::StripeSpec;
+use sheen_proto::mds::{Name, Outcomes, Owner};
+use sheen_proto::small::Contents;
+use sheen_proto::{Epoch, Error, Fid, RequestId, Result, SessionId};
+use sheen_volume::{Fields, Key};
 
+use super::inode::Inode;
 use crate::raft::Rows;
 
 /// One row: [`Counters`].
 const COUNTERS: u8 = b'n';
 /// FID → [`Inode`].
-const INODES: u8 = b'i';
-/// Directory, name → [`Entry`].
-const NAMES: u8 = b'd';
-/// Directory, cursor → name, FID, kind: the same entries in the order of a listing.
-const LISTING: u8 = b'e';
-/// FID, directory, name: the linkEA.
-const LINKS: u8 = b'l';
+pub(crate) const INODES: u8 = b'i';
+/// FID → the data of a small file that has any.
+pub(crate) const CONTENTS: u8 = b'c';
+/// Shard, name → [`Entry`].
+pub(crate) const NAMES: u8 = b'd';
+/// Shard, cursor → name, child: the same entries in the order of a listing.
+pub(crate) const LISTING: u8 = b'e';
+/// FID, shard, name: the linkEA.
+pub(crate) const LINKS: u8 = b'l';
 /// FID, name → the value of an extended attribute.
-const XATTRS: u8 = b'x';
+pub(crate) const XATTRS: u8 = b'x';
 /// FID: files that have lost their last name, and whose objects may still exist.
 pub(crate) const ORPHANS: u8 = b'o';
 /// FID: files whose truncate has not reached every object.
 pub(crate) const TRUNCATES: u8 = b't';
+/// First object → a small file, and a layout that it is being copied to, or was before that was given up.
+pub(crate) const SPARES: u8 = b'p';
+/// Serial → [`Intent`](super::Intent).
+pub(crate) const INTENTS: u8 = b'w';
+/// Serial → [`Decision`](super::Decision).
+pub(crate) const DECISIONS: u8 = b'y';
+/// One row, on the MDTs without the root: a version, and a copy of the root's default layout.
+pub(super) const ROOT_DEFAULT: u8 = b'r';
 /// Session → [`SessionRow`].
 pub(crate) const SESSIONS: u8 = b's';
 /// Session, request number → the answer.
-pub(super) const ANSWERS: u8 = b'a';
+const ANSWERS: u8 = b'a';
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Counters {
     /// How many times an MDS has started on this MDT.
     pub(crate) incarnation: u64,
     pub(crate) inodes: u64,
-    pub(super) next_file: Fid,
-    pub(super) next_object: Fid,
+    pub(crate) next_file: Fid,
+    pub(crate) next_object: Fid,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Inode {
-    pub(crate) attr: Attr,
-    pub(crate) body: Body,
-    pub(crate) acls: Acls,
-    /// What the names of its extended attributes take, each with a NUL, and what their values take.
-    pub(super) xattr_bytes: (usize, usize),
-    pub(super) has_capabilities: bool,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Body {
-    File(File),
-    Directory(Directory),
-    Symlink(Vec<u8>),
-    Special,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct File {
-    pub(crate) layout: Layout,
-    pub(crate) mark: Mark,
-    /// The highest write stamp that the mtime accounts for.
-    pub(crate) stamp: Timestamp,
-    /// Whether an OST can have heard of the file.
-    pub(crate) has_objects: bool,
-}
-
-/// Whether the inode's size and mtime can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Mark {
-    /// They can.
-    Clear,
-    /// Open for writing, and never by any session but the one that made it.
-    Creator(SessionId),
-    /// Open for writing.
-    Open,
-    /// The size is right, and the objects are still to be cut to it.
-    Truncating,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Directory {
-    pub(crate) parent: Fid,
-    pub(crate) default: StripeSpec,
-    pub(crate) last_cursor: u64,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Entry {
-    pub(crate) fid: Fid,
-    pub(super) cursor: u64,
+    pub(crate) child: Child,
+    pub(crate) cursor: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct SessionRow {
-    pub(crate) owner: Option<u128>,
+    pub(crate) owner: Option<Owner>,
+    /// The name of the key that began it.
+    pub(crate) key: String,
     /// It has ended, and the OSTs may not all know yet.
     pub(crate) evicted: bool,
     pub(super) floor: u64,
 }
 
-impl Inode {
-    pub(super) fn new(attr: Attr, body: Body) -> Self {
-        Self { attr, body, acls: Acls::default(), xattr_bytes: (0, 0), has_capabilities: false }
-    }
-
-    pub(crate) fn check(&self, who: &Credentials, wanted: u16) -> Result<()> {
-        self.acls.check(&self.attr, who, wanted)
-    }
-
-    pub(crate) fn view(&self) -> View {
-        let (parent, unsettled) = match &self.body {
-            Body::Directory(directory) => (Some(directory.parent), None),
-            Body::File(file) if file.mark != Mark::Clear => (None, Some(file.stamp)),
-            _ => (None, None),
-        };
-        View {
-            attr: self.attr.clone(),
-            acls: self.acls.clone(),
-            has_xattrs: self.xattr_bytes.0 > 0,
-            has_capabilities: self.has_capabilities,
-            parent,
-            unsettled,
-        }
-    }
-
-    pub(crate) fn file(&mut self) -> Result<&mut File> {
-        match &mut self.body {
-            Body::File(file) => Ok(file),
-            Body::Directory(_) => Err(Error::IsDirectory),
-            Body::Symlink(_) | Body::Special => Err(Error::invalid("not a regular file")),
-        }
-    }
-
-    pub(crate) fn directory(&mut self) -> Result<&mut Directory> {
-        if let Body::Directory(directory) = &mut self.body { Ok(directory) } else { Err(Error::NotDirectory) }
-    }
-
-    pub(crate) fn mark(&self) -> Mark {
-        if let Body::File(file) = &self.body { file.mark } else { Mark::Clear }
-    }
-
-    pub(crate) fn absorb(&mut self, written: ObjectStat) {
-        if let Body::File(file) = &mut self.body {
-            self.attr.absorb(written, file.stamp);
-            file.stamp = file.stamp.max(written.stamp);
-        }
-    }
-}
-
 pub(super) fn xattr_key(fid: Fid, name: &[u8]) -> Key {
-    Key::new(XATTRS).fid(fid).bytes(name)
+    Key::new(XATTRS).fid(fid.live()).bytes(name)
 }
 
-fn name_key(at: &Name) -> Key {
-    Key::new(NAMES).fid(at.parent).bytes(&at.name)
+pub(super) fn name_key(at: &Name) -> Key {
+    Key::new(NAMES).fid(at.parent.live()).bytes(&at.name)
 }
 
-fn link_key(fid: Fid, at: &Name) -> Key {
-    Key::new(LINKS).fid(fid).fid(at.parent).bytes(&at.name)
+pub(super) fn listing_key(shard: Fid, cursor: u64) -> Key {
+    Key::new(LISTING).fid(shard.live()).u64(cursor)
+}
+
+/// The FID that has the linkEA of `fid`, and the snapshot to read it in. A snapshot's root has a live one of its own.
+fn links_of(fid: Fid) -> (Fid, Epoch) {
+    if fid.live() == Fid::ROOT { (fid, Epoch(0)) } else { (fid.live(), Epoch(fid.ver)) }
+}
+
+pub(super) fn link_key(fid: Fid, at: &Name) -> Key {
+    Key::new(LINKS).fid(links_of(fid).0).fid(at.parent.live()).bytes(&at.name)
+}
+
+/// What an entry of `shard` leads to.
+fn child_of(shard: Fid, child: Child) -> Child {
+    Child { fid: Fid { ver: child.fid.ver.max(shard.ver), ..child.fid }, ..child }
+}
+
+pub(super) fn session_key(session: SessionId) -> Key {
+    Key::new(SESSIONS).u128(session.0)
+}
+
+pub(super) fn answer_key(session: SessionId, number: u64) -> Key {
+    Key::new(ANSWERS).u128(session.0).u64(number)
+}
+
+/// The name that a key ends with.
+pub(crate) fn name_in(mut fields: Fields<'_>) -> Result<Name> {
+    Ok(Name { parent: fields.fid()?, name: fields.rest() })
 }
 
 /// An MDT's rows.
@@ -185,93 +126,135 @@ impl Tables<'_> {
         Ok(result)
     }
 
+    pub(crate) fn find(self, fid: Fid) -> Result<Option<Inode>> {
+        if fid.ver > 0 && !self.may_hold(fid)? {
+            return Ok(None);
+        }
+        let inode: Option<Inode> = self.get_in(&Key::new(INODES).fid(fid.live()), Epoch(fid.ver))?;
+        Ok(match fid.snapshot() {
+            Some(snapshot) => inode.map(|inode| inode.in_snapshot(snapshot)),
+            None => inode,
+        })
+    }
+
     pub(crate) fn inode(self, fid: Fid) -> Result<Inode> {
-        self.0.get(&Key::new(INODES).fid(fid))?.ok_or(Error::Stale)
+        self.find(fid)?.ok_or(Error::Stale)
     }
 
     pub(super) fn put_inode(self, inode: &Inode) {
         self.0.put(Key::new(INODES).fid(inode.attr.fid), inode);
     }
 
+    /// Whatever data the FID has.
+    pub(crate) fn stored_contents(self, fid: Fid) -> Result<Contents> {
+        Ok(self.get_in(&Key::new(CONTENTS).fid(fid.live()), Epoch(fid.ver))?.unwrap_or_default())
+    }
+
+    /// A small file's data.
+    pub(crate) fn contents(self, Inode { attr, .. }: &Inode) -> Result<Contents> {
+        let contents = if attr.size == 0 { Contents::default() } else { self.stored_contents(attr.fid)? };
+        let whole = contents.data().len() as u64 == attr.size;
+        whole.then_some(contents).ok_or_else(|| Error::Corrupt(format!("in the size of {}", attr.fid)))
+    }
+
     pub(crate) fn xattr(self, inode: &Inode, name: &[u8]) -> Result<Option<Vec<u8>>> {
-        if inode.xattr_bytes.0 == 0 { Ok(None) } else { self.0.get(&xattr_key(inode.attr.fid, name)) }
+        let fid = inode.attr.fid;
+        if inode.xattr_bytes.0 == 0 { Ok(None) } else { self.get_in(&xattr_key(fid, name), Epoch(fid.ver)) }
     }
 
     pub(crate) fn xattr_names(self, inode: &Inode) -> Result<Vec<Vec<u8>>> {
         let (all, limit) = (xattr_key(inode.attr.fid, b"").and_extensions(), inode.xattr_bytes.0);
-        let skip = all.start.suffix().len();
-        Ok(self.0.scan::<()>(all, limit)?.iter().map(|(key, ())| key.suffix()[skip..].to_vec()).collect())
+        self.scan_in::<()>(all, limit, Epoch(inode.attr.fid.ver))?
+            .iter()
+            .map(|(key, ())| Ok(name_in(key.fields())?.name))
+            .collect()
     }
 
     pub(super) fn remove_inode(self, fid: Fid) -> Result<()> {
-        self.xattr_names(&self.inode(fid)?)?.iter().for_each(|name| self.0.remove(xattr_key(fid, name)));
-        [INODES, ORPHANS, TRUNCATES].into_iter().for_each(|table| self.0.remove(Key::new(table).fid(fid)));
-        self.count(|counters| counters.inodes -= 1)
+        self.0.remove(Key::new(ORPHANS).fid(fid));
+        let Some(inode) = self.find(fid)? else { return Ok(()) };
+        self.xattr_names(&inode)?.iter().for_each(|name| self.0.remove(xattr_key(fid, name)));
+        let data = if inode.small().is_some() { CONTENTS } else { TRUNCATES };
+        [INODES, data].into_iter().for_each(|table| self.0.remove(Key::new(table).fid(fid)));
+        self.count(|counters| counters.inodes = counters.inodes.saturating_sub(1))
     }
 
     pub(crate) fn entry(self, at: &Name) -> Result<Option<Entry>> {
-        self.0.get(&name_key(at))
+        if at.is_snapshots() {
+            // No listing has it.
+            return Ok(Some(Entry {
+                child: Child { fid: Fid::SNAPSHOTS, kind: FileKind::Directory },
+                cursor: 0,
+            }));
+        }
+        let entry: Option<Entry> = self.get_in(&name_key(at), Epoch(at.parent.ver))?;
+        Ok(entry.map(|entry| Entry { child: child_of(at.parent, entry.child), ..entry }))
+    }
+
+    pub(crate) fn listed(self, shard: Fid, cursor: u64) -> Result<Option<(Vec<u8>, Child)>> {
+        Ok(self
+            .get_in(&listing_key(shard, cursor), Epoch(shard.ver))?
+            .map(|(name, child)| (name, child_of(shard, child))))
     }
 
     /// Up to `limit` entries after `cursor`.
-    pub(crate) fn listing(self, directory: Fid, cursor: u64, limit: usize) -> Result<Vec<DirEntry>> {
-        let all = Key::new(LISTING).fid(directory).and_extensions();
-        let rows = self.0.scan(all.start.u64(cursor.saturating_add(1))..all.end, limit)?;
-        let entry = |(key, (name, fid, kind)): (Key, _)| {
+    pub(crate) fn listing(self, shard: Fid, cursor: u64, limit: usize) -> Result<Vec<DirEntry>> {
+        let end = match shard.snapshot() {
+            // This skips all that has been added since.
+            Some(_) => listing_key(shard, self.inode(shard)?.directory()?.last_cursor.saturating_add(1)),
+            None => Key::new(LISTING).fid(shard).and_extensions().end,
+        };
+        let rows =
+            self.scan_in(listing_key(shard, cursor.saturating_add(1))..end, limit, Epoch(shard.ver))?;
+        let entry = |(key, (name, child)): (Key, _)| {
             let mut fields = key.fields();
-            Ok(DirEntry::new(name, fid, kind, fields.fid().and_then(|_| fields.u64())?))
+            Ok(DirEntry::new(name, child_of(shard, child), fields.fid().and_then(|_| fields.u64())?))
         };
         rows.into_iter().map(entry).collect()
     }
 
-    /// Changes the directory's inode, which so must be read again afterwards. A name that is
-    /// replaced passes its `cursor` on, so that a listing in progress sees it exactly once.
-    pub(super) fn add_entry(
-        self,
-        at: &Name,
-        child: &Attr,
-        cursor: Option<u64>,
-        now: Timestamp,
-    ) -> Result<()> {
-        let mut parent = self.inode(at.parent)?;
-        let directory = parent.directory()?;
-        directory.last_cursor += 1;
-        let cursor = cursor.unwrap_or(directory.last_cursor);
-        self.0.put(name_key(at), &Entry { fid: child.fid, cursor });
-        self.0.put(Key::new(LISTING).fid(at.parent).u64(cursor), &(&at.name, child.fid, child.kind));
-        self.0.put(link_key(child.fid, at), &());
-        parent.attr.nlink = parent
-            .attr
-            .nlink
-            .checked_add((child.kind == FileKind::Directory).into())
-            .ok_or(Error::TooManyLinks)?;
-        (parent.attr.mtime, parent.attr.ctime) = (now, now);
-        self.put_inode(&parent);
-        Ok(())
+    pub(crate) fn is_empty(self, shard: Fid) -> Result<bool> {
+        Ok(self.0.scan::<()>(Key::new(NAMES).fid(shard).and_extensions(), 1)?.is_empty())
     }
 
-    /// Changes the directory's inode, which so must be read again afterwards.
-    pub(super) fn remove_entry(self, at: &Name, child: &Attr, now: Timestamp) -> Result<()> {
-        let (entry, mut parent) = (self.entry(at)?.ok_or(Error::NotFound)?, self.inode(at.parent)?);
-        self.0.remove(name_key(at));
-        self.0.remove(Key::new(LISTING).fid(at.parent).u64(entry.cursor));
-        self.0.remove(link_key(entry.fid, at));
-        parent.attr.nlink -= u32::from(child.kind == FileKind::Directory);
-        (parent.attr.mtime, parent.attr.ctime) = (now, now);
-        self.put_inode(&parent);
-        Ok(())
+    pub(crate) fn has_link(self, fid: Fid, at: &Name) -> Result<bool> {
+        Ok(self.get_in::<()>(&link_key(fid, at), links_of(fid).1)?.is_some())
     }
 
-    /// The FIDs after `after` in a table that holds only FIDs.
+    /// Up to `limit` names of the linkEA, after `after`.
+    pub(crate) fn links(self, fid: Fid, after: Option<&Name>, limit: usize) -> Result<Vec<Name>> {
+        let (holder, snapshot) = links_of(fid);
+        let all = Key::new(LINKS).fid(holder).and_extensions();
+        let start = after.map_or(all.start, |after| link_key(fid, after).bytes(&[1]));
+        let name = |(key, ()): (Key, ())| {
+            let mut fields = key.fields();
+            fields.fid().and_then(|_| name_in(fields)).map(|at| Name { parent: at.parent.at(snapshot), ..at })
+        };
+        self.scan_in(start..all.end, limit, snapshot)?.into_iter().map(name).collect()
+    }
+
+    /// The FIDs after `after` in a table whose keys are FIDs.
     pub(crate) fn fids(self, table: u8, after: Option<Fid>, limit: usize) -> Result<Vec<Fid>> {
         let all = Key::new(table).and_extensions();
         let start = after.map_or(all.start, |after| Key::new(table).fid(after).bytes(&[0]));
         self.0.scan::<()>(start..all.end, limit)?.iter().map(|(key, ())| key.fields().fid()).collect()
     }
 
-    /// The layout that new files in `directory` ask for. The root's default is looked up live.
-    pub(crate) fn inherited(self, directory: Fid) -> Result<StripeSpec> {
-        let own = self.inode(directory)?.directory()?.default.clone();
-        Ok(own.or(&self.inode(Fid::ROOT)?.directory()?.default))
+    /// The root's default layout, unless this MDT has yet to learn it.
+    pub(crate) fn root_default(self) -> Result<Option<StripeSpec>> {
+        match self.0.get::<(u64, StripeSpec)>(&Key::new(ROOT_DEFAULT))? {
+            Some((_, copy)) => Ok(Some(copy)),
+            None => self.find(Fid::ROOT)?.map(|root| Ok(root.directory()?.default.clone())).transpose(),
+        }
+    }
+
+    /// The session's row, and the answer that request `id` has had. It fails if the request must not be made.
+    pub(crate) fn answer(self, id: RequestId) -> Result<(SessionRow, Option<Outcomes>)> {
+        let session = self.0.get::<SessionRow>(&session_key(id.session))?;
+        let session = session.filter(|session| !session.evicted).ok_or(Error::Evicted)?;
+        if id.number < session.floor.max(id.floor) {
+            return Err(Error::invalid("the request's number is below its session's floor"));
+        }
+        Ok((session, self.0.get(&answer_key(id.session, id.number))?))
     }
 }

@@ -1,41 +1,46 @@
-//! A Raft group over a volume. Every group has one member.
+//! A Raft group of one to five members, each over a volume.
+//!
+//! The leader runs a [`Service`] for its *tenure*. When that ends, so do all the service's tasks, and
+//! the next leader starts a new one from the rows.
 
+mod members;
+mod network;
 mod rows;
 mod runtime;
+mod server;
+mod snapshot;
 mod storage;
 mod stored;
 
-use std::collections::BTreeSet;
+use std::cell::Cell;
 use std::fmt;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::time::Duration;
 
-use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
-use openraft::network::{RPCOption, RaftNetworkFactory, RaftNetworkV2};
-use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse,
-};
-use openraft::type_config::alias::{SnapshotOf, VoteOf};
-use openraft::{Config, Raft, ReadPolicy, ServerState};
-pub(crate) use rows::Rows;
+use bytes::Bytes;
+use openraft::async_runtime::WatchReceiver;
+use openraft::type_config::alias::WatchReceiverOf;
+use openraft::{Config, Raft, RaftMetrics, ReadPolicy, SnapshotPolicy};
+pub(crate) use rows::{Changes, Rows};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+pub(crate) use server::{Service, run};
+use sheen_cluster::Validity;
 use sheen_hw::Env;
-use sheen_hw::disk::Disk;
-use sheen_proto::status::Health;
-use sheen_proto::{Error, Result, decode, encode};
-use sheen_volume::{MAX_RECORD, Superblock, Volume};
+use sheen_proto::map::DeviceId;
+use sheen_proto::{Error, ReplicaIndex, Result, decode, encode};
+use sheen_volume::MAX_RECORD;
 
 use self::storage::{Member, Storage};
 
-const PAGE_CACHE_BYTES: usize = 128 << 20;
-const ONLY_MEMBER: u64 = 0;
+/// A member that has heard from the leader votes for no other for this long.
+const LEADER_LEASE: Duration = Duration::from_secs(1);
 
 /// Applies an encoded command, and returns its encoded outcome. It must depend on nothing else.
 pub(crate) type Apply = fn(&Rows, &[u8]) -> Result<Vec<u8>>;
 
 #[derive(Clone, Debug)]
-struct Proposal(Vec<u8>);
+struct Proposal(Bytes);
 
 impl fmt::Display for Proposal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -47,82 +52,97 @@ openraft::declare_raft_types!(
     Types: D = Proposal, R = Result<Vec<u8>>, Node = (), AsyncRuntime = runtime::Runtime,
 );
 
-/// A running group, seen from its leader.
+/// A running group, seen from one member.
 #[derive(Clone)]
 pub(crate) struct Group {
     raft: Raft<Types, Storage>,
+    metrics: WatchReceiverOf<Types, RaftMetrics<Types>>,
     member: Rc<Member>,
-    disk: Rc<dyn Disk>,
+    device: DeviceId,
+    env: Env,
+    /// From when a majority was last asked to acknowledge this leader, and did.
+    lease: Rc<Cell<Option<Validity>>>,
 }
 
 fn failed(cause: impl fmt::Display) -> Error {
     Error::Io(format!("the Raft group failed: {cause}"))
 }
 
+/// A device that replaces another has forgotten its votes, so it must be a different member.
+fn member_id(replica: ReplicaIndex, volume: u128) -> u64 {
+    u64::try_from(volume >> 72).expect("56 bits") << 8 | u64::from(replica.0)
+}
+
+fn replica_of(member: u64) -> ReplicaIndex {
+    ReplicaIndex(member.to_le_bytes()[0])
+}
+
+/// `capacity` is how many bytes of rows the device can hold.
+fn config(capacity: u64) -> Result<Config> {
+    // Entries are also purged by their size, in `Host::trim_log`.
+    let kept = (capacity >> 16).clamp(16, 5000);
+    let lease = u64::try_from(LEADER_LEASE.as_millis()).expect("a second");
+    let config = Config {
+        heartbeat_interval: 250,
+        election_timeout_min: lease / 2,
+        election_timeout_max: lease,
+        enable_elect: false,
+        enable_pre_vote: Some(true),
+        // A leader that can send and not receive falls silent, so that the others elect a new one.
+        quorum_loss_probe_interval: Some(3 * lease),
+        // The alternative is a panic of the leader. The MGS refuses the stale copy behind it.
+        allow_log_reversion: Some(true),
+        // A fresh term's first entry commits all before it, which a restored leader's would not.
+        enable_leader_restore: Some(false),
+        snapshot_policy: SnapshotPolicy::LogsSinceLast(kept),
+        max_in_snapshot_log_to_keep: kept,
+        ..Config::default()
+    };
+    config.validate().map_err(failed)
+}
+
 impl Group {
-    /// Recovers the group, waits until it leads, and keeps it running while `serve` runs.
-    pub(crate) async fn run(
-        env: &Env,
-        (superblock, disk): (&Superblock, Rc<dyn Disk>),
-        apply: Apply,
-        serve: impl AsyncFnOnce(Self) -> Result<()>,
-    ) -> Result<()> {
-        let Volume { index, batches, mut committer } =
-            Volume::open(env, disk.clone(), superblock, PAGE_CACHE_BYTES).await?;
-        let member = Rc::new(Member::recover(Rows::new(index), &batches, apply)?);
-        drop(batches);
-        committer.checkpoint(&*member).await?;
-
-        let mut served = Ok(());
-        let lead = async {
-            let group = Self { raft: Self::elect(&member).await?, member: member.clone(), disk };
-            let raft = group.raft.clone();
-            let stopped = raft.wait(None);
-            let outcome = tokio::select! {
-                biased;
-                outcome = serve(group) => outcome,
-                _ = stopped.state(ServerState::Shutdown, "stopped") => Err(raft.is_initialized().await.err().map_or(Error::NotReady, failed)),
-            };
-            let _ = raft.shutdown().await;
-            outcome
-        };
-        committer.run(&*member, async { served = runtime::under(env, lead).await }).await?;
-        served
+    /// Whether there is no other member, not even one that is still catching up.
+    fn is_alone(&self) -> bool {
+        let now = self.metrics.borrow_watched();
+        now.membership_config.nodes().map(|(member, ())| *member).eq([now.id])
     }
 
-    async fn elect(member: &Rc<Member>) -> Result<Raft<Types, Storage>> {
-        let config = Config {
-            heartbeat_interval: 250,
-            election_timeout_min: 1000,
-            election_timeout_max: 1500,
-            // A fresh term's first entry commits all before it, which a restored leader's would not.
-            enable_leader_restore: Some(false),
-            ..Config::default()
-        };
-        let (config, storage) = (Arc::new(config.validate().map_err(failed)?), Storage(member.clone()));
-        let raft = Raft::new(ONLY_MEMBER, config, NoPeers, storage.clone(), storage).await.map_err(failed)?;
-        if raft.is_initialized().await.map_err(failed)? {
-            raft.trigger().elect(false).await.map_err(failed)?;
-        } else {
-            raft.initialize(BTreeSet::from([ONLY_MEMBER])).await.map_err(failed)?;
-        }
-        raft.wait(None).state(ServerState::Leader, "elected").await.map_err(failed)?;
-        raft.write_blank().await.map_err(failed)?;
-        Ok(raft)
-    }
-
-    /// Commits `command` durably, applies it, and returns its outcome.
+    /// Commits `command` durably on a majority, applies it, and returns its outcome. Without a
+    /// majority it waits, until the tenure ends.
     pub(crate) async fn propose<T: DeserializeOwned>(&self, command: &impl Serialize) -> Result<T> {
-        let command = encode(command);
+        let command = Bytes::from(encode(command));
         if command.len() > MAX_RECORD - 64 {
             return Err(Error::invalid("the request is too large"));
         }
-        decode(&self.raft.client_write(Proposal(command)).await.map_err(|_| Error::NotReady)?.data?)
+        loop {
+            match self.raft.client_write(Proposal(command.clone())).await {
+                Ok(applied) => return decode(&applied.data?),
+                // Within one tenure, what is refused has not been logged.
+                Err(_) => tokio::time::sleep(Duration::from_millis(20)).await,
+            }
+        }
     }
 
-    /// Returns once [`Group::rows`] holds every command that has been answered.
-    pub(crate) async fn catch_up(&self) -> Result<()> {
-        self.raft.ensure_linearizable(ReadPolicy::LeaseRead).await.map(drop).map_err(|_| Error::NotReady)
+    /// Succeeds only if no other member can have begun to lead, so that [`Group::rows`] holds every
+    /// command that has been answered.
+    pub(crate) async fn confirm(&self) -> Result<()> {
+        if !self.is_alone() && !self.lease.get().is_some_and(|lease| lease.holds(&self.env)) {
+            // The margin covers clocks that run at different rates.
+            let asked = Validity::from_now(&self.env, LEADER_LEASE * 4 / 5);
+            Box::pin(self.raft.ensure_linearizable(ReadPolicy::ReadIndex))
+                .await
+                .map_err(|_| Error::NotReady)?;
+            self.lease.set(Some(asked));
+        }
+        Ok(())
+    }
+
+    /// An encoded answer. A member that cannot read its rows is about to leave them to another.
+    pub(crate) fn reply(&self, answer: Result<Vec<u8>>) -> Vec<u8> {
+        let unreliable = self.rows().fault.initialized() && !self.is_alone();
+        if unreliable { Err(Error::NotReady) } else { answer }
+            .unwrap_or_else(|error| encode(&Result::<()>::Err(error)))
     }
 
     pub(crate) fn rows(&self) -> &Rows {
@@ -131,70 +151,13 @@ impl Group {
 
     /// Whether there is room for more rows. Near the limit it takes a checkpoint to know.
     pub(crate) async fn has_room(&self) -> bool {
-        if !self.rows().may_be_full() {
+        if self.rows().most_used() < self.rows().limit_and_used().0 {
             return true;
         }
         if self.rows().dirty_rows() > 0 {
-            self.member.checkpoint_wanted.set(true);
-            self.member.wake.notify_one();
-            self.member.checkpoint_done.notified().await;
+            self.member.checkpoint().await;
         }
         let (limit, used) = self.rows().limit_and_used();
         used < limit
-    }
-
-    pub(crate) fn health(&self) -> Health {
-        let mut health = Health::default();
-        (health.total_bytes, health.used_bytes) = self.rows().limit_and_used();
-        health.available_bytes = health.total_bytes.saturating_sub(health.used_bytes);
-        health.engine = self.disk.engine().into();
-        health.sector_size = self.disk.device().sector_size();
-        health.counters.insert("commits".into(), self.member.commits.get());
-        health
-    }
-}
-
-/// The network of a group of one, which `openraft` never uses.
-struct NoPeers;
-
-fn no_peers() -> Unreachable<Types> {
-    Unreachable::new(&Error::invalid("the group has one member"))
-}
-
-impl RaftNetworkFactory<Types> for NoPeers {
-    type Network = Self;
-
-    async fn new_client(&mut self, _: u64, (): &()) -> Self {
-        Self
-    }
-}
-
-impl RaftNetworkV2<Types> for NoPeers {
-    type SnapshotData = ();
-
-    async fn append_entries(
-        &mut self,
-        _: AppendEntriesRequest<Types>,
-        _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        Err(no_peers().into())
-    }
-
-    async fn vote(
-        &mut self,
-        _: VoteRequest<Types>,
-        _: RPCOption,
-    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Err(no_peers().into())
-    }
-
-    async fn full_snapshot(
-        &mut self,
-        _: VoteOf<Types>,
-        _: SnapshotOf<Types, ()>,
-        _: impl Future<Output = ReplicationClosed> + 'static,
-        _: RPCOption,
-    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        Err(no_peers().into())
     }
 }

@@ -10,6 +10,7 @@ use std::fmt::Debug;
 use std::io;
 use std::ops::RangeBounds;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use futures_util::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, IOFlushed, RaftLogStorage, RaftStateMachine};
@@ -20,12 +21,18 @@ use openraft::{EntryPayload, LogState, RaftLogReader, RaftSnapshotBuilder};
 use sheen_proto::{Error, Result, encode};
 use sheen_volume::{Batch, Change, Flushed, Key, Owner};
 use tokio::sync::{Notify, oneshot};
+use tokio_util::sync::DropGuard;
 
+use super::snapshot::Contents;
 use super::stored::{Applied, Entry, EntryId, Record, Vote};
 use super::{Apply, Proposal, Rows, Types};
 
 /// The one row that is Raft's own. State machines use lower-case tables.
 const RAFT_ROW: u8 = b'R';
+/// One message carries entries up to this size, or else one.
+const APPEND_BYTES: usize = 90 << 10;
+/// How much of the log is kept in memory for a member that falls behind.
+const KEPT_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Default)]
 struct Log {
@@ -38,9 +45,22 @@ type OnFlushed = Box<dyn FnOnce()>;
 pub(super) struct Member {
     pub(super) rows: Rows,
     pub(super) commits: Cell<u64>,
-    pub(super) checkpoint_wanted: Cell<bool>,
-    pub(super) checkpoint_done: Notify,
-    pub(super) wake: Notify,
+    /// The last batch of the journal.
+    pub(super) mark: Cell<u64>,
+    pub(super) installed: Cell<u64>,
+    /// Those who want a checkpoint, and those whose checkpoint is being written.
+    waiting: RefCell<[Vec<oneshot::Sender<()>>; 2]>,
+    /// The place of the snapshot that the next checkpoint is to adopt.
+    adopting: RefCell<Option<Applied>>,
+    /// The vote under which this member leads, and its service's tasks.
+    tenure: RefCell<Option<(Vote, DropGuard)>>,
+    tenure_ended: Notify,
+    /// Each snapshot that is being sent holds a clone.
+    sending: Rc<()>,
+    wake: Notify,
+    /// The bytes appended since the log was last found long, and the signal for that.
+    appended_bytes: Cell<usize>,
+    grown: Notify,
     apply: Apply,
     /// The log as `openraft` sees it, and the part of it that is durable and in no checkpoint's rows.
     log: RefCell<Log>,
@@ -69,22 +89,30 @@ impl Log {
 }
 
 impl Member {
-    pub(super) fn recover(rows: Rows, batches: &[Batch], apply: Apply) -> Result<Self> {
+    pub(super) fn recover(rows: Rows, (batches, mark): (&[Batch], u64), apply: Apply) -> Result<Self> {
         let (vote, applied, entries): (_, Applied, _) = rows.get(&Key::new(RAFT_ROW))?.unwrap_or_default();
         let mut log = Log { vote, entries };
         for batch in batches {
             batch.decode()?.iter().for_each(|record| log.take(record));
         }
         log.drop_through(applied.last);
-        let (commits, checkpoint_wanted, checkpoint_done, wake, queue) = Default::default();
+        let (commits, installed, waiting, adopting, tenure, tenure_ended, sending, wake, queue) =
+            Default::default();
         let (durable, log) = (RefCell::new(log.clone()), RefCell::new(log));
         let (purged, applied) = (Cell::new(applied.last), RefCell::new(applied));
         Ok(Self {
             rows,
             commits,
-            checkpoint_wanted,
-            checkpoint_done,
+            mark: Cell::new(mark),
+            installed,
+            waiting,
+            adopting,
+            tenure,
+            tenure_ended,
+            sending,
             wake,
+            appended_bytes: Cell::new(0),
+            grown: Notify::new(),
             apply,
             log,
             durable,
@@ -94,7 +122,77 @@ impl Member {
         })
     }
 
+    /// Whether `vote` is on the device, and `entry` is too or is committed.
+    pub(super) fn has_durably(&self, vote: Vote, entry: Option<EntryId>) -> bool {
+        let (durable, applied) = (self.durable.borrow(), self.applied.borrow().last);
+        let has = |entry: EntryId| {
+            applied.is_some_and(|last| entry.index <= last.index)
+                || durable.entries.get(&entry.index).is_some_and(|own| own.id == entry)
+        };
+        durable.vote == Some(vote) && entry.is_none_or(has)
+    }
+
+    /// Whether a leader can have committed `entry`, given what has been applied here.
+    pub(super) fn may_be_committed(&self, entry: EntryId) -> bool {
+        self.applied.borrow().last.is_none_or(|last| last.fits(entry))
+    }
+
+    /// Looks at the rows as they will be if the whole log is committed.
+    pub(super) fn foresee<T>(&self, look: impl FnOnce(&Rows) -> T) -> T {
+        let next = self.applied.borrow().last.map_or(0, |last| last.index + 1);
+        for command in self.log.borrow().entries.range(next..).filter_map(|(_, entry)| entry.command()) {
+            let _ = self.rows.atomically(|| (self.apply)(&self.rows, command));
+        }
+        let seen = look(&self.rows);
+        self.rows.swap_staged(Default::default());
+        seen
+    }
+
+    pub(super) fn log_len(&self) -> u64 {
+        self.log.borrow().entries.len() as u64
+    }
+
+    /// Waits until the log has grown by much, and returns the last entry that is not worth keeping.
+    pub(super) async fn surplus(&self) -> Option<u64> {
+        self.grown.notified().await;
+        let (log, mut bytes) = (self.log.borrow(), 0);
+        let mut newest_first = log.entries.iter().rev();
+        let last = newest_first.find(|(_, entry)| {
+            bytes += entry.weight();
+            bytes > KEPT_BYTES
+        });
+        last.map(|(index, _)| *index)
+    }
+
+    /// Returns once the rows as they are now are in the index.
+    pub(super) async fn checkpoint(&self) {
+        let (done, stored) = oneshot::channel();
+        self.waiting.borrow_mut()[0].push(done);
+        self.wake.notify_one();
+        let _ = stored.await;
+    }
+
+    /// Keeps `tasks` running until another vote is saved, which is before any other leader's entry is applied.
+    pub(super) async fn hold_tenure(&self, vote: &VoteOf<Types>, tasks: DropGuard) {
+        if self.log.borrow().vote.is_some_and(|saved| saved.agrees(vote.into())) {
+            self.tenure.replace(Some((vote.into(), tasks)));
+            self.tenure_ended.notified().await;
+        }
+    }
+
+    pub(super) fn end_tenure(&self) {
+        self.tenure.take();
+        self.tenure_ended.notify_waiters();
+    }
+
     fn journal(&self, record: Record, on_flushed: Option<OnFlushed>) {
+        if let Record::Append(entry) = &record {
+            self.appended_bytes.update(|bytes| bytes + entry.weight());
+            if self.appended_bytes.get() > KEPT_BYTES / 4 {
+                self.appended_bytes.set(0);
+                self.grown.notify_one();
+            }
+        }
         self.log.borrow_mut().take(&record);
         self.queue.borrow_mut().push_back((record, on_flushed));
         self.wake.notify_one();
@@ -118,7 +216,8 @@ impl Owner for Member {
         sheen_volume::fill_batch(&mut self.queue.borrow_mut(), |(record, _)| encode(record))
     }
 
-    async fn committed(&self, pending: Self::Pending, _: Flushed) -> Result<()> {
+    async fn committed(&self, pending: Self::Pending, proof: Flushed) -> Result<()> {
+        self.mark.set(proof.batch());
         self.commits.update(|count| count + 1);
         for (record, on_flushed) in pending {
             self.durable.borrow_mut().take(&record);
@@ -132,21 +231,25 @@ impl Owner for Member {
     }
 
     fn wants_checkpoint(&self) -> bool {
-        self.checkpoint_wanted.get()
+        !self.waiting.borrow()[0].is_empty()
     }
 
     fn capture(&self) -> Vec<Change> {
+        if let Some(snapshot) = self.adopting.take() {
+            self.rows.adopt_staged();
+            self.applied.replace(snapshot);
+        }
         let (mut durable, applied, mut changes) =
             (self.durable.borrow_mut(), self.applied.borrow(), self.rows.capture());
         durable.drop_through(applied.last);
         changes.push((Key::new(RAFT_ROW), Some(encode(&(durable.vote, &*applied, &durable.entries)))));
-        self.checkpoint_wanted.set(false);
+        self.waiting.borrow_mut().swap(0, 1);
         changes
     }
 
     fn checkpointed(&self) {
         self.rows.checkpointed();
-        self.checkpoint_done.notify_waiters();
+        self.waiting.borrow_mut()[1].drain(..).for_each(|done| done.send(()).unwrap_or(()));
     }
 }
 
@@ -156,6 +259,15 @@ impl RaftLogReader<Types> for Storage {
         range: R,
     ) -> io::Result<Vec<EntryOf<Types>>> {
         Ok(self.0.log.borrow().entries.range(range).map(|(_, entry)| entry.clone().into()).collect())
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<EntryOf<Types>>> {
+        let (log, mut bytes) = (self.0.log.borrow(), 0);
+        let fitting = log.entries.range(start..end.max(start)).take_while(|(_, entry)| {
+            bytes += entry.weight();
+            bytes <= APPEND_BYTES.max(entry.weight())
+        });
+        Ok(fitting.map(|(_, entry)| entry.clone().into()).collect())
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<VoteOf<Types>>> {
@@ -180,6 +292,9 @@ impl RaftLogStorage<Types> for Storage {
     }
 
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
+        if self.0.tenure.borrow().as_ref().is_some_and(|(own, _)| !own.agrees(vote.into())) {
+            self.0.end_tenure();
+        }
         self.0.journal_and_wait(Record::Vote(vote.into())).await
     }
 
@@ -211,8 +326,9 @@ impl RaftLogStorage<Types> for Storage {
 }
 
 impl RaftStateMachine<Types> for Storage {
-    /// A snapshot is only a place in the log, which lets `openraft` purge. No member is ever sent one.
-    type SnapshotData = ();
+    /// Only one that is about to be sent has contents. One that is built merely lets `openraft` purge,
+    /// and one that is installed has been staged.
+    type SnapshotData = Option<Contents>;
     type SnapshotBuilder = Self;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogIdOf<Types>>, StoredMembershipOf<Types>)> {
@@ -245,27 +361,43 @@ impl RaftStateMachine<Types> for Storage {
         Ok(())
     }
 
+    /// Purging while a snapshot is on its way would leave its receiver in need of the next.
+    async fn try_create_snapshot_builder(&mut self, force: bool) -> Option<Self> {
+        (force || Rc::strong_count(&self.0.sending) == 1).then(|| self.clone())
+    }
+
     async fn get_snapshot_builder(&mut self) -> Self {
         self.clone()
     }
 
-    async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, (): ()) -> io::Result<()> {
-        Err(io::Error::other("a group of one has no leader to take a snapshot from"))
+    async fn install_snapshot(
+        &mut self,
+        meta: &SnapshotMetaOf<Types>,
+        _: Option<Contents>,
+    ) -> io::Result<()> {
+        self.0.adopting.replace(Some(meta.into()));
+        self.0.checkpoint().await;
+        self.0.installed.update(|count| count + 1);
+        Ok(())
     }
 
-    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, ()>>> {
-        Ok(None)
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<SnapshotOf<Types, Option<Contents>>>> {
+        let contents = Contents {
+            applied: self.0.applied.borrow().clone(),
+            rows: Arc::new(self.0.rows.freeze()?),
+            sending: self.0.sending.clone(),
+        };
+        Ok(contents
+            .applied
+            .last
+            .map(|_| SnapshotOf::<Types, _> { meta: contents.applied.meta(), snapshot: Some(contents) }))
     }
 }
 
 impl RaftSnapshotBuilder<Types> for Storage {
-    type SnapshotData = ();
+    type SnapshotData = Option<Contents>;
 
-    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, ()>> {
-        let (last_log_id, last_membership) = self.applied_state().await?;
-        Ok(SnapshotOf::<Types, ()> {
-            meta: SnapshotMetaOf::<Types> { last_log_id, last_membership },
-            snapshot: (),
-        })
+    async fn build_snapshot(&mut self) -> io::Result<SnapshotOf<Types, Option<Contents>>> {
+        Ok(SnapshotOf::<Types, _> { meta: self.0.applied.borrow().meta(), snapshot: None })
     }
 }

@@ -1,17 +1,26 @@
-//! Raft's state as Sheen stores it. `openraft`'s own types stay off the disk, so that its releases
+//! Raft's state as Sheen stores and sends it. `openraft`'s own types stay off the disk and the wire, so that its releases
 //! cannot change the format.
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
 use openraft::impls::leader_id_adv::LeaderId;
-use openraft::type_config::alias::{EntryOf, LogIdOf, StoredMembershipOf, VoteOf};
+use openraft::type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf};
 use openraft::{EntryPayload, Membership};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 use super::{Proposal, Types};
 
+/// `openraft` adds to terms and indexes without a check.
+fn count<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
+    Some(u64::deserialize(from)?)
+        .filter(|count| *count < 1 << 62)
+        .ok_or(de::Error::custom("too high a count"))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Vote {
+    #[serde(deserialize_with = "count")]
     term: u64,
     member: u64,
     committed: bool,
@@ -19,8 +28,10 @@ pub(super) struct Vote {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct EntryId {
+    #[serde(deserialize_with = "count")]
     term: u64,
     leader: u64,
+    #[serde(deserialize_with = "count")]
     pub(super) index: u64,
 }
 
@@ -34,7 +45,7 @@ pub(super) struct Members {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 enum Payload {
     Blank,
-    Command(Vec<u8>),
+    Command(Bytes),
     Members(Members),
 }
 
@@ -121,11 +132,70 @@ impl From<Entry> for EntryOf<Types> {
     }
 }
 
+impl Vote {
+    /// Whether a leader with this vote can have `entry` in its log.
+    pub(super) fn covers(self, entry: Option<EntryId>) -> bool {
+        self.committed && entry.is_none_or(|entry| (entry.term, entry.leader) <= (self.term, self.member))
+    }
+    /// Whether both are for the same member in the same term.
+    pub(super) fn agrees(self, other: Self) -> bool {
+        (self.term, self.member) == (other.term, other.member)
+    }
+}
+
+impl EntryId {
+    /// Whether one log can have both.
+    pub(super) fn fits(self, other: Self) -> bool {
+        let terms = (self.term, self.leader).cmp(&(other.term, other.leader));
+        terms.is_eq() || terms == self.index.cmp(&other.index)
+    }
+}
+
+impl Entry {
+    /// Whether `entries` can come after `previous` in a log.
+    pub(super) fn follow(previous: Option<EntryId>, entries: &[Self]) -> bool {
+        let ids = previous.into_iter().chain(entries.iter().map(|entry| entry.id));
+        ids.is_sorted_by(|a, b| {
+            a.index.checked_add(1) == Some(b.index) && (a.term, a.leader) <= (b.term, b.leader)
+        }) && (previous.is_some() || entries.first().is_none_or(|first| first.id.index == 0))
+    }
+
+    pub(super) fn command(&self) -> Option<&[u8]> {
+        if let Payload::Command(command) = &self.payload { Some(command) } else { None }
+    }
+
+    /// At least as many bytes as it takes in a message.
+    pub(super) fn weight(&self) -> usize {
+        if let Payload::Command(command) = &self.payload { 40 + command.len() } else { 256 }
+    }
+}
+
+impl From<&SnapshotMetaOf<Types>> for Applied {
+    fn from(meta: &SnapshotMetaOf<Types>) -> Self {
+        let members =
+            meta.last_membership.log_id().map(|id| (id.into(), meta.last_membership.membership().into()));
+        Self { last: meta.last_log_id.map(Into::into), members }
+    }
+}
+
 impl Applied {
+    pub(super) fn meta(&self) -> SnapshotMetaOf<Types> {
+        SnapshotMetaOf::<Types> { last_log_id: self.last.map(Into::into), last_membership: self.membership() }
+    }
     pub(super) fn membership(&self) -> StoredMembershipOf<Types> {
         let members = self.members.clone();
         members
             .map(|(id, members)| StoredMembershipOf::<Types>::new(Some(id.into()), members.into()))
             .unwrap_or_default()
     }
+}
+
+#[test]
+fn ids_that_no_log_can_have_are_refused() {
+    use sheen_proto::{decode, encode};
+    let id = |term, index| EntryId { term, leader: 1, index };
+    assert!(id(2, 5).fits(id(2, 9)) && id(2, 5).fits(id(3, 6)) && id(2, 5).fits(id(1, 4)));
+    assert!(!id(2, 5).fits(id(3, 5)) && !id(2, 5).fits(id(3, 4)) && !id(2, 5).fits(id(1, 6)));
+    assert_eq!(decode(&encode(&id(7, 1 << 61))), Ok(id(7, 1 << 61)));
+    assert!([id(u64::MAX, 1), id(1, u64::MAX)].iter().all(|id| decode::<EntryId>(&encode(id)).is_err()));
 }

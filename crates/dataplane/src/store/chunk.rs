@@ -2,7 +2,7 @@
 //!
 //! A write takes one disk block for each cell that it touches, and its bytes keep their place
 //! within the cell. So a block belongs to one cell of one chunk, and only that chunk's extents can
-//! refer to it.
+//! refer to it: those of the live chunk, and of its shadows.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 use sheen_proto::Epoch;
 use sheen_proto::cell::{CELL, CHUNK, Checksums, cells, intersect};
 use sheen_proto::oss::Seek;
+
+use super::runs::{Run, Tag, joined};
 
 /// This many needless extents are as bad as one wasted block.
 const EXTENTS_PER_BLOCK: usize = 32;
@@ -27,7 +29,9 @@ pub(crate) struct Extent {
     pub(crate) stored: Range<usize>,
     pub(crate) first_block: u64,
     pub(crate) checksums: Checksums,
+    /// Only later snapshots hold it.
     pub(crate) epoch: Epoch,
+    pub(crate) tag: Tag,
     /// The journal batch that made it.
     pub(crate) version: u64,
 }
@@ -36,22 +40,38 @@ pub(crate) struct Extent {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Chunk {
     extents: Vec<Extent>,
+    /// Of a live chunk, the epoch of its last change. No shadow of it is newer.
+    pub(super) changed: Epoch,
+    /// Of a shadow, the newest snapshot that needs it.
+    pub(super) keeper: Epoch,
 }
 
-/// Blocks that nothing refers to any more.
+/// Blocks that a row refers to no more.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Freed {
     pub(crate) blocks: Blocks,
     pub(crate) version: u64,
 }
 
+/// What changes of chunks have done to the number of rows that refer to each block.
+#[derive(Default)]
+pub(crate) struct References {
+    pub(crate) dropped: Vec<Freed>,
+    /// Blocks that a shadow has come to share with the live chunk.
+    pub(crate) shared: Vec<u64>,
+    /// How many blocks have left the chunks that were changed, for a shadow or for good.
+    pub(crate) departed: u64,
+}
+
+/// A shadow, which takes what is replaced if that is older than this snapshot.
+pub(crate) type Heir<'a> = Option<(&'a mut Chunk, Epoch)>;
+
 impl Extent {
     /// The extents of a write of `bytes`, which takes a block for each of its cells from the front of `runs`.
     pub(crate) fn of_write(
-        bytes: &Range<usize>,
+        &Run { ref bytes, tag, epoch }: &Run,
         checksums: &Checksums,
         runs: &mut VecDeque<Blocks>,
-        epoch: Epoch,
     ) -> Vec<Self> {
         let (mut extents, mut sums, mut first) = (Vec::new(), &checksums.0[..], bytes.start / CELL);
         while !sums.is_empty() {
@@ -65,6 +85,7 @@ impl Extent {
                 first_block: run.start,
                 checksums,
                 epoch,
+                tag,
                 version: 0,
             });
             (sums, first) = (rest, first + taken.len());
@@ -73,6 +94,10 @@ impl Extent {
             }
         }
         extents
+    }
+
+    pub(crate) fn run(&self) -> Run {
+        Run { bytes: self.live.clone(), tag: self.tag, epoch: self.epoch }
     }
 
     pub(crate) fn cells(&self) -> Range<usize> {
@@ -104,6 +129,20 @@ impl Extent {
         })
     }
 
+    /// Takes in `next`, if that is the rest of the same write.
+    fn absorb(&mut self, next: &Self) -> bool {
+        let first = next.cells().start;
+        let continues = self.live.end == next.live.start
+            && (self.tag, self.epoch, self.version) == (next.tag, next.epoch, next.version)
+            && self.block(first) == next.first_block;
+        if continues {
+            self.checksums.0.truncate(first - self.cells().start);
+            self.checksums.0.extend(&next.checksums.0);
+            (self.live.end, self.stored.end) = (next.live.end, next.stored.end);
+        }
+        continues
+    }
+
     /// Whether the fields agree with each other and with a data region of `block_count` blocks.
     pub(crate) fn is_sound(&self, block_count: u64) -> bool {
         !self.live.is_empty()
@@ -118,6 +157,10 @@ impl Extent {
 impl Chunk {
     pub(crate) fn extents(&self) -> &[Extent] {
         &self.extents
+    }
+
+    pub(crate) fn runs(&self) -> Vec<Run> {
+        joined(self.extents.iter().map(Extent::run))
     }
 
     fn overlap(&self, bytes: &Range<usize>) -> Range<usize> {
@@ -143,8 +186,25 @@ impl Chunk {
         (what == Seek::Hole && cell < CHUNK / CELL).then_some(cell)
     }
 
+    fn refers_to(&self, cell: usize, block: u64) -> bool {
+        self.extents[self.overlap(&(cell * CELL..(cell + 1) * CELL))]
+            .iter()
+            .any(|extent| extent.block(cell) == block)
+    }
+
+    /// How many blocks it refers to.
+    pub(crate) fn block_count(&self) -> u64 {
+        let (mut whole, mut partial) = (0, BTreeSet::new());
+        for extent @ Extent { live, .. } in &self.extents {
+            whole += (live.end / CELL).saturating_sub(live.start.div_ceil(CELL));
+            let edges = [live.start, live.end].into_iter().filter(|edge| !edge.is_multiple_of(CELL));
+            partial.extend(edges.map(|edge| extent.block(edge / CELL)));
+        }
+        (whole + partial.len()) as u64
+    }
+
     /// Makes `bytes` a hole.
-    pub(crate) fn punch(&mut self, bytes: &Range<usize>, freed: &mut Vec<Freed>) {
+    pub(crate) fn punch(&mut self, bytes: &Range<usize>, mut heir: Heir<'_>, references: &mut References) {
         let hit = self.overlap(bytes);
         let ends = [0..bytes.start, bytes.end..CHUNK];
         let left = self.extents[hit.clone()]
@@ -152,36 +212,70 @@ impl Chunk {
             .flat_map(|extent| ends.iter().filter_map(|end| extent.clip(end)));
         let left: Vec<_> = left.collect();
         let gone: Vec<_> = self.extents.splice(hit, left).filter_map(|extent| extent.clip(bytes)).collect();
+        let snapshot = heir.as_ref().map_or(Epoch(0), |(_, snapshot)| *snapshot);
 
         // The block of a first or last cell may also hold other pieces of the same write.
         let mut edges = BTreeSet::new();
         for extent in &gone {
-            let (cells, version) = (extent.cells(), extent.version);
-            edges.extend([cells.start, cells.end - 1].map(|cell| (cell, extent.block(cell), version)));
-            if cells.len() > 2 {
-                freed.push(Freed {
-                    blocks: extent.block(cells.start + 1)..extent.block(cells.end - 1),
-                    version,
-                });
+            let (cells, version, kept) = (extent.cells(), extent.version, extent.epoch < snapshot);
+            edges.extend([cells.start, cells.end - 1].map(|cell| (cell, extent.block(cell), version, kept)));
+            references.departed += cells.len().saturating_sub(2) as u64;
+            if cells.len() > 2 && !kept {
+                let blocks = extent.block(cells.start + 1)..extent.block(cells.end - 1);
+                references.dropped.push(Freed { blocks, version });
             }
         }
-        for (cell, block, version) in edges {
-            let neighbours = &self.extents[self.overlap(&(cell * CELL..(cell + 1) * CELL))];
-            if !neighbours.iter().any(|extent| extent.block(cell) == block) {
-                freed.push(Freed { blocks: block..block + 1, version });
+        for (cell, block, version, kept) in edges {
+            let stays = self.refers_to(cell, block);
+            references.departed += u64::from(!stays);
+            match (stays, kept && heir.as_ref().is_some_and(|(heir, _)| !heir.refers_to(cell, block))) {
+                (true, true) => references.shared.push(block),
+                (false, false) => references.dropped.push(Freed { blocks: block..block + 1, version }),
+                _ => {}
             }
+        }
+        if let Some((heir, _)) = &mut heir {
+            // Only a replica that is being resynced can have something there already.
+            let (departed, kept) =
+                (references.departed, gone.into_iter().filter(|extent| extent.epoch < snapshot));
+            let kept: Vec<_> = kept.collect();
+            kept.iter().for_each(|extent| heir.punch(&extent.live, None, references));
+            kept.into_iter().for_each(|extent| heir.insert(extent));
+            references.departed = departed;
         }
     }
 
-    pub(crate) fn overwrite(&mut self, extent: Extent, freed: &mut Vec<Freed>) {
-        self.punch(&extent.live, freed);
+    /// Fills a hole, and joins what was one extent before.
+    fn insert(&mut self, mut extent: Extent) {
+        let at = self.overlap(&extent.live).start;
+        if self.extents.get(at).is_some_and(|next| extent.absorb(next)) {
+            self.extents.remove(at);
+        }
+        if !self.extents[..at].last_mut().is_some_and(|previous| previous.absorb(&extent)) {
+            self.extents.insert(at, extent);
+        }
+    }
+
+    pub(crate) fn overwrite(&mut self, extent: Extent, heir: Heir<'_>, references: &mut References) {
+        self.punch(&extent.live, heir, references);
         self.extents.insert(self.overlap(&extent.live).start, extent);
     }
 
+    /// Drops what `snapshot` does not hold.
+    pub(crate) fn keep_for(&mut self, snapshot: Epoch, references: &mut References) {
+        let newer =
+            self.extents.iter().filter(|extent| extent.epoch >= snapshot).map(|extent| extent.live.clone());
+        newer.rev().collect::<Vec<_>>().iter().for_each(|bytes| self.punch(bytes, None, references));
+    }
+
     /// Each stretch of occupied cells that would gain from being rewritten as one extent, with the
-    /// gain in blocks.
-    pub(crate) fn untidy(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
-        self.extents.chunk_by(|a, b| a.cells().end >= b.cells().start).filter_map(|stretch| {
+    /// gain in blocks. `may_join` says whether two neighbours can become one.
+    pub(crate) fn untidy(
+        &self,
+        may_join: impl Fn(&Extent, &Extent) -> bool,
+    ) -> impl Iterator<Item = (Range<usize>, usize)> {
+        let stretches = self.extents.chunk_by(move |a, b| a.cells().end >= b.cells().start && may_join(a, b));
+        stretches.filter_map(|stretch| {
             let bytes = stretch.first()?.live.start..stretch.last()?.live.end;
             let inner: usize = stretch.iter().map(|extent| extent.cells().len().saturating_sub(2)).sum();
             let edges: BTreeSet<_> =
@@ -192,13 +286,16 @@ impl Chunk {
         })
     }
 
+    /// What rewriting would gain if there were no snapshots.
     pub(crate) fn gain(&self) -> usize {
-        self.untidy().map(|(_, gain)| gain).sum()
+        self.untidy(|_, _| true).map(|(_, gain)| gain).sum()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -213,37 +310,55 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
-        /// The model is the block of each byte.
+        /// The model is the block of each byte, live and in each snapshot.
         #[test]
-        fn a_block_is_freed_exactly_when_its_last_byte_goes(steps in prop::collection::vec((range(), 0..5u8), 1..30)) {
+        fn a_block_is_freed_exactly_when_its_last_byte_goes(steps in prop::collection::vec((range(), 0..7u8), 1..30)) {
             let (mut chunk, mut model) = (Chunk::default(), vec![None; SPAN]);
-            let (mut allocated, mut next) = (BTreeSet::new(), 0);
+            let (mut shadows, mut snapshots) = (vec![Chunk::default()], Vec::new());
+            let (mut counts, mut next) = (BTreeMap::<u64, u32>::new(), 0);
             for (bytes, kind) in steps {
-                let mut freed = Vec::new();
-                if kind == 0 {
-                    chunk.punch(&bytes, &mut freed);
-                    model[bytes].fill(None);
-                } else {
-                    let run = next..next + cells(&bytes).len() as u64;
-                    let checksums = Checksums(vec![[0; 4]; cells(&bytes).len()]);
-                    let extent = Extent::of_write(&bytes, &checksums, &mut [run.clone()].into(), Epoch(0)).remove(0);
-                    chunk.overwrite(extent, &mut freed);
-                    bytes.clone().for_each(|at| model[at] = Some(next + (at / CELL - bytes.start / CELL) as u64));
-                    next = run.end;
-                    allocated.extend(run);
+                let (mut references, epoch) = (References::default(), Epoch(snapshots.len().try_into().unwrap()));
+                let (before, heir) = (chunk.block_count(), shadows.last_mut().map(|shadow| (shadow, epoch)));
+                let first = next;
+                match kind {
+                    0 => {
+                        snapshots.push(model.clone());
+                        shadows.push(Chunk::default());
+                    }
+                    1 => {
+                        chunk.punch(&bytes, heir, &mut references);
+                        model[bytes].fill(None);
+                    }
+                    _ => {
+                        next += cells(&bytes).len() as u64;
+                        let (run, checksums) = (first..next, Checksums(vec![[0; 4]; cells(&bytes).len()]));
+                        let written = Run { bytes: bytes.clone(), tag: Tag::new(first + 1), epoch };
+                        let extent = Extent::of_write(&written, &checksums, &mut [run].into()).remove(0);
+                        chunk.overwrite(extent, heir, &mut references);
+                        bytes.clone().for_each(|at| model[at] = Some(first + (at / CELL - bytes.start / CELL) as u64));
+                    }
                 }
-                for block in freed.into_iter().flat_map(|freed| freed.blocks) {
-                    prop_assert!(allocated.remove(&block), "block {} was freed twice", block);
+                prop_assert_eq!(chunk.block_count(), before + next - first - references.departed);
+                (first..next).chain(references.shared).for_each(|block| *counts.entry(block).or_default() += 1);
+                references.dropped.into_iter().flat_map(|freed| freed.blocks).for_each(|block| *counts.get_mut(&block).unwrap() -= 1);
+                counts.retain(|_, count| *count > 0);
+
+                let mut held = BTreeSet::new();
+                for (number, wanted) in (1..).zip(snapshots.iter().chain([&model])) {
+                    let mut actual = vec![None; SPAN];
+                    let rows = shadows.iter().skip(number as usize).chain([&chunk]);
+                    for extent in rows.flat_map(Chunk::extents).filter(|extent| extent.epoch < Epoch(number)) {
+                        prop_assert!(extent.is_sound(next));
+                        extent.live.clone().for_each(|at| actual[at] = Some(extent.block(at / CELL)));
+                    }
+                    prop_assert!(actual == *wanted);
+                    held.extend(actual.into_iter().flatten());
                 }
-                let mut actual = vec![None; SPAN];
-                for extent in chunk.extents() {
-                    prop_assert!(extent.is_sound(next));
-                    extent.live.clone().for_each(|at| actual[at] = Some(extent.block(at / CELL)));
-                }
-                prop_assert!(actual == model);
-                prop_assert_eq!(&allocated, &model.iter().flatten().copied().collect());
+                prop_assert!(counts.keys().eq(&held));
+                let rows: u64 = shadows.iter().chain([&chunk]).map(Chunk::block_count).sum();
+                prop_assert_eq!(u64::from(counts.values().sum::<u32>()), rows);
                 let occupied = model.chunks(CELL).filter(|cell| cell.iter().any(Option::is_some)).count();
-                prop_assert!((0..=1).contains(&(chunk.gain() - (allocated.len() - occupied))));
+                prop_assert!((0..=1).contains(&(chunk.gain() as u64 - (chunk.block_count() - occupied as u64))));
             }
         }
     }

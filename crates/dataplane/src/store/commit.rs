@@ -1,30 +1,34 @@
 //! The journal's records and their effect.
 //!
 //! A record is applied only once it is durable, so a reader never sees what a crash could take
-//! back. Whether it is refused is decided when it is applied, from stored state alone, so replay
-//! decides the same.
+//! back. It is never refused then: the head has decided that beforehand.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use sheen_proto::cell::{CELL, CHUNK, Span};
-use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Timestamp, encode};
+use sheen_proto::oss::Parent;
+use sheen_proto::{Epoch, Error, Fid, Result, SessionId, Timestamp, encode};
 use sheen_volume::{Change, Flushed, Key, Owner, fill_batch};
 use tokio::sync::oneshot;
 
 use super::Store;
-use super::chunk::{Blocks, Chunk, Extent, Freed};
-use super::rows::{OBJECT_COUNT, Object, Parent, chunk_key, object_key};
+use super::chunk::{Blocks, Chunk, Extent, Freed, References};
+use super::op::{Moment, Origin};
+use super::rows::{OBJECT_COUNT, Object, SHADOW_CHUNKS, TAIL, TALLIES, chunk_key, object_key};
+use super::sessions::Session;
 use super::table::Held;
+use super::tail::Note;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Record {
-    /// Maps extents of one chunk. Without an origin it only moves data that was already there.
+    /// Maps extents of one chunk. Without an origin it moves or repairs data.
     Write {
         object: Fid,
         chunk: u64,
         extents: Vec<Extent>,
+        holes: Vec<Range<usize>>,
         origin: Option<Origin>,
     },
     /// Sets the size. `chunks` names every chunk that holds data past it. The last step of a
@@ -51,27 +55,36 @@ pub(super) enum Record {
         size: u64,
         origin: Origin,
     },
+    /// Replaces the row of an object that has no data past its new size.
+    Restore {
+        object: Fid,
+        row: Object,
+    },
+    ClearSessions,
+    MergeSessions(Vec<(SessionId, Session)>),
+    /// Leaves in these shadows only what the snapshot `heir` holds. It concerns only this replica.
+    Prune {
+        shadows: Vec<Key>,
+        heir: Epoch,
+    },
 }
 
-/// The request behind a write.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Origin {
-    pub(crate) id: RequestId,
-    pub(crate) parent: Parent,
-    pub(crate) generation: u32,
-    pub(crate) stamp: Timestamp,
-}
+/// What the journal holds. Only an OST with several replicas makes notes.
+pub(super) type Entry = (Record, Moment, Option<Note>);
 
-/// A record with the rows that it changes, loaded beforehand so that a commit need not wait for them.
+/// An entry with the rows that it changes, loaded beforehand so that a commit need not wait for them.
 pub(crate) struct Loaded {
-    record: Record,
-    object: Option<Held<Object>>,
-    chunks: Vec<Held<Chunk>>,
+    entry: Entry,
+    objects: Vec<Shadowed<Object>>,
+    chunks: Vec<Shadowed<Chunk>>,
 }
+
+/// A row, and the shadow that takes what a snapshot holds of it, if that may be anything.
+pub(super) type Shadowed<R> = (Held<R>, Option<Held<R>>);
 
 #[derive(Default)]
 pub(super) struct Queue {
-    waiting: VecDeque<(Loaded, oneshot::Sender<Result<()>>)>,
+    waiting: VecDeque<(Loaded, oneshot::Sender<()>)>,
     /// Blocks that the last batch both wrote and freed. Recovery may verify that batch's data, so
     /// they stay intact until another batch follows it.
     awaiting_successor: Vec<Blocks>,
@@ -81,7 +94,7 @@ pub(super) struct Queue {
 #[derive(Default)]
 pub(super) struct Effects {
     written: Vec<Blocks>,
-    freed: Vec<Freed>,
+    references: References,
 }
 
 impl Store {
@@ -91,26 +104,42 @@ impl Store {
         fid: Fid,
         chunk: u64,
     ) -> Result<Held<Chunk>> {
-        if chunk >= object.row().stat.size.div_ceil(CHUNK as u64) {
+        if fid.ver == 0 && chunk >= object.row().stat.size.div_ceil(CHUNK as u64) {
             return Ok(self.chunks.load_empty(chunk_key(fid, chunk)).await);
         }
         self.chunks.load(chunk_key(fid, chunk)).await
     }
 
-    pub(super) async fn load(&self, record: Record) -> Result<Loaded> {
-        let (fid, numbers) = match &record {
+    pub(super) async fn load(&self, entry: Entry) -> Result<Loaded> {
+        let (mut objects, mut chunks, snapshot) = (Vec::new(), Vec::new(), entry.1.newest);
+        let (fid, numbers) = match &entry.0 {
             Record::Write { object, chunk, .. } => (*object, std::slice::from_ref(chunk)),
             Record::Cut { object, chunks, .. } | Record::Punch { object, chunks, .. } => {
                 (*object, &chunks[..])
             }
-            Record::Destroy { object, .. } => (*object, &[][..]),
-            Record::Fence { .. } => return Ok(Loaded { record, object: None, chunks: Vec::new() }),
+            Record::Destroy { object, .. } | Record::Restore { object, .. } => (*object, &[][..]),
+            Record::Prune { shadows, .. } => {
+                for key in shadows {
+                    match key.table() {
+                        SHADOW_CHUNKS => chunks.push((self.chunks.load(key.clone()).await?, None)),
+                        _ => objects.push((self.objects.load(key.clone()).await?, None)),
+                    }
+                }
+                return Ok(Loaded { entry, objects, chunks });
+            }
+            Record::Fence { .. } | Record::ClearSessions | Record::MergeSessions(_) => {
+                return Ok(Loaded { entry, objects, chunks });
+            }
         };
-        let (object, mut chunks) = (self.objects.load(object_key(fid)).await?, Vec::new());
+        let object = self.objects.load(object_key(fid)).await?;
         for number in numbers {
-            chunks.push(self.load_chunk(&object, fid, *number).await?);
+            let chunk = self.load_chunk(&object, fid, *number).await?;
+            let shadow = self.chunk_heir(&chunk, fid.at(snapshot), *number).await?;
+            chunks.push((chunk, shadow));
         }
-        Ok(Loaded { record, object: Some(object), chunks })
+        let shadow = self.object_heir(&object, fid.at(snapshot)).await?;
+        objects.push((object, shadow));
+        Ok(Loaded { entry, objects, chunks })
     }
 
     /// Returns once `loaded` is durable and applied. The data that it maps must have been written.
@@ -119,26 +148,20 @@ impl Store {
         let (done, result) = oneshot::channel();
         self.queue.borrow_mut().waiting.push_back((loaded, done));
         self.wake_committer.notify_one();
-        result.await.unwrap_or_else(|_| self.check_healthy().and(Err(Error::NotReady)))
+        self.counters.records.update(|count| count + 1);
+        self.pulse()
+            .time(&self.pulse().committing, result)
+            .await
+            .or_else(|_| self.check_healthy().and(Err(Error::NotReady)))
     }
 
     /// Refuses all further requests with `cause`.
-    pub(super) fn fail(&self, cause: Error) {
-        self.failure.replace(Some(cause));
+    pub(crate) fn fail(&self, cause: Error) {
+        self.failure.borrow_mut().get_or_insert(cause);
         self.queue.take();
+        self.failed.notify_one();
         self.space.settled.notify_waiters();
         self.checkpoint_done.notify_waiters();
-    }
-
-    /// Whether a client's write is to be applied, rather than taken for a duplicate.
-    pub(super) fn judge(&self, object: &Object, origin: &Origin) -> Result<bool> {
-        if !self.sessions.borrow().is_new(origin.id)? {
-            return Ok(false);
-        }
-        if object.destroyed_until.is_some() {
-            return Err(Error::Stale);
-        }
-        if origin.generation < object.generation { Err(Error::StaleCapability) } else { Ok(true) }
     }
 
     fn set_parent(&self, object: &mut Object, parent: Option<Parent>) {
@@ -147,72 +170,90 @@ impl Store {
         object.parent = parent;
     }
 
-    /// Notes a client's request that is being applied, and that reaches to `end`.
-    fn accept(&self, object: &Held<Object>, origin: Origin, end: u64) {
-        self.sessions.borrow_mut().note_applied(origin.id, self.now());
+    /// Notes a change that reaches to `end`, and the client's request behind it.
+    fn accept(&self, object: &Held<Object>, origin: Option<Origin>, (reach, end): (u64, u64)) {
         self.objects.update(object, |object| {
-            self.set_parent(object, Some(origin.parent));
             object.stat.size = object.stat.size.max(end);
-            object.stat.stamp = object.stat.stamp.max(origin.stamp);
+            if let Some(origin) = origin {
+                self.sessions.borrow_mut().note_applied(origin.id, reach, self.now());
+                self.set_parent(object, Some(origin.parent));
+                object.stat.stamp = object.stat.stamp.max(origin.stamp);
+            }
         });
     }
 
-    fn drop_data(&self, bytes: Range<u64>, numbers: Vec<u64>, chunks: &[Held<Chunk>], effects: &mut Effects) {
-        for (number, chunk) in numbers.into_iter().zip(chunks) {
-            let start = bytes.start.max(number * CHUNK as u64);
-            let dropped = Span::starting_at(start, bytes.end.saturating_sub(start)).bytes;
-            if !dropped.is_empty() {
-                self.chunks.update(chunk, |chunk| chunk.punch(&dropped, &mut effects.freed));
+    pub(super) fn apply(&self, loaded: Loaded, version: u64, effects: &mut Effects) {
+        let Loaded { entry: (record, moment, note), objects, chunks } = loaded;
+        note.into_iter().for_each(|note| self.tail.borrow_mut().note(note));
+        match record {
+            Record::Prune { heir, .. } => {
+                self.apply_prune(heir, (&objects, &chunks), &mut effects.references)
+            }
+            Record::Write { object: Fid { ver: ver @ 1.., .. }, extents, holes, .. } => {
+                effects.written.extend(extents.iter().map(Extent::blocks));
+                self.mend_shadow(&chunks[0].0, Epoch(ver), |shadow| {
+                    holes.iter().for_each(|hole| shadow.punch(hole, None, &mut effects.references));
+                    for extent in extents {
+                        shadow.overwrite(Extent { version, ..extent }, None, &mut effects.references);
+                    }
+                });
+            }
+            Record::Restore { object: Fid { ver: ver @ 1.., .. }, row } => {
+                self.set_shadow_object(&objects[0].0, row, Epoch(ver));
+            }
+            record => {
+                let (written, departed) = (effects.written.len(), effects.references.departed);
+                let dates = !matches!(record, Record::Write { origin: None, .. } | Record::Restore { .. });
+                objects.iter().for_each(|object| self.preserve_object(object, moment));
+                let object = objects.first().map(|(object, _)| object);
+                self.apply_record(record, (object, &chunks), (version, moment), effects);
+                let gained: u64 =
+                    effects.written[written..].iter().map(|blocks| blocks.end - blocks.start).sum();
+                let lost = effects.references.departed - departed;
+                if let Some(object) = object.filter(|object| *object.row() != Object::default()) {
+                    self.objects.update(object, |object| {
+                        let allocated = object.stat.allocated + gained * CELL as u64;
+                        object.stat.allocated = allocated.saturating_sub(lost * CELL as u64);
+                        object.changed = if dates { moment.epoch } else { object.changed };
+                    });
+                }
             }
         }
-    }
-
-    pub(super) fn apply(&self, loaded: Loaded, version: u64, effects: &mut Effects) -> Result<()> {
-        let (written, freed) = (effects.written.len(), effects.freed.len());
-        let Loaded { record, object, chunks } = loaded;
-        let outcome = self.apply_record(record, (object.as_ref(), &chunks), version, effects);
-        let bytes = |blocks: &Blocks| (blocks.end - blocks.start) * CELL as u64;
-        let gained: u64 = effects.written[written..].iter().map(bytes).sum();
-        let lost: u64 = effects.freed[freed..].iter().map(|freed| bytes(&freed.blocks)).sum();
-        if let Some(object) = object.filter(|_| gained != lost) {
-            self.objects.update(&object, |object| {
-                object.stat.allocated = (object.stat.allocated + gained).saturating_sub(lost);
-            });
-        }
-        outcome
     }
 
     fn apply_record(
         &self,
         record: Record,
-        (object, chunks): (Option<&Held<Object>>, &[Held<Chunk>]),
-        version: u64,
-        effects: &mut Effects,
-    ) -> Result<()> {
+        (object, chunks): (Option<&Held<Object>>, &[Shadowed<Chunk>]),
+        (version, moment): (u64, Moment),
+        Effects { written, references }: &mut Effects,
+    ) {
         let object = || object.expect("loaded with the record");
-        match record {
-            Record::Write { chunk, extents, origin, .. } => {
-                effects.written.extend(extents.iter().map(Extent::blocks));
-                if let Some(origin) = origin {
-                    let verdict = self.judge(&object().row(), &origin);
-                    if verdict != Ok(true) {
-                        effects
-                            .freed
-                            .extend(extents.iter().map(|extent| Freed { blocks: extent.blocks(), version }));
-                        return verdict.map(drop);
-                    }
-                    let ends =
-                        extents.iter().map(|extent| Span { chunk, bytes: extent.live.clone() }.object_end());
-                    self.accept(object(), origin, ends.max().unwrap_or(0));
+        let mut drop_data = |bytes: Range<u64>, numbers: Vec<u64>| {
+            for (number, chunk) in numbers.into_iter().zip(chunks) {
+                let start = bytes.start.max(number * CHUNK as u64);
+                let dropped = Span::starting_at(start, bytes.end.saturating_sub(start)).bytes;
+                if !dropped.is_empty() {
+                    self.change_chunk(chunk, moment, |chunk, heir| chunk.punch(&dropped, heir, references));
                 }
-                self.chunks.update(&chunks[0], |chunk| {
-                    extents
-                        .into_iter()
-                        .for_each(|extent| chunk.overwrite(Extent { version, ..extent }, &mut effects.freed));
+            }
+        };
+        match record {
+            Record::Write { chunk, extents, holes, origin, .. } => {
+                written.extend(extents.iter().map(Extent::blocks));
+                let ends =
+                    extents.iter().map(|extent| Span { chunk, bytes: extent.live.clone() }.object_end());
+                self.accept(object(), origin, (0, ends.max().unwrap_or(0)));
+                self.change_chunk(&chunks[0], moment, |chunk, mut heir| {
+                    holes.iter().for_each(|hole| chunk.punch(hole, None, references));
+                    for extent in extents {
+                        let heir = heir.as_mut().map(|(shadow, snapshot)| (&mut **shadow, *snapshot));
+                        chunk.overwrite(Extent { version, ..extent }, heir, references);
+                    }
                 });
             }
             Record::Cut { size, chunks: numbers, completes, .. } => {
-                self.drop_data(size..u64::MAX, numbers, chunks, effects);
+                drop_data(size..u64::MAX, numbers);
                 self.objects.update(object(), |object| {
                     object.stat.size = size;
                     if let Some((parent, generation)) = completes {
@@ -222,11 +263,10 @@ impl Store {
                 });
             }
             Record::Punch { bytes, chunks: numbers, size, origin, .. } => {
-                if self.judge(&object().row(), &origin)? {
-                    self.accept(object(), origin, size);
-                    self.drop_data(bytes, numbers, chunks, effects);
-                }
+                self.accept(object(), Some(origin), (bytes.start, size));
+                drop_data(bytes, numbers);
             }
+            Record::Prune { .. } => unreachable!("it changes only shadows"),
             Record::Destroy { until, .. } => self.objects.update(object(), |object| {
                 self.set_parent(object, None);
                 object.destroyed_until = Some(until);
@@ -235,8 +275,21 @@ impl Store {
                 self.sessions.borrow_mut().fence(session, self.now());
                 self.grants.borrow_mut().set(session, 0, tokio::time::Instant::now());
             }
+            Record::Restore { row, .. } => self.objects.update(object(), |object| {
+                self.set_parent(object, row.parent);
+                let allocated = object.stat.allocated;
+                *object = row.comparable();
+                object.stat.allocated = allocated;
+            }),
+            Record::ClearSessions => {
+                self.sessions.borrow_mut().clear();
+                // This starts a resync, and the chain may have gone on without this replica's last operations.
+                self.tail.borrow_mut().newest_shared = Default::default();
+            }
+            Record::MergeSessions(news) => {
+                news.into_iter().for_each(|(id, session)| self.sessions.borrow_mut().merge(id, session));
+            }
         }
-        Ok(())
     }
 
     /// Brings the space map in line with `effects`. The freed blocks are left held, and returned.
@@ -244,15 +297,19 @@ impl Store {
         for blocks in &effects.written {
             self.space.set_used(blocks, true).await?;
         }
-        for freed in &effects.freed {
-            self.space.set_used(&freed.blocks, false).await?;
+        for block in effects.references.shared {
+            self.space.share(block).await?;
         }
-        Ok(effects.freed)
+        let mut unused = Vec::new();
+        for Freed { blocks, version } in effects.references.dropped {
+            unused.extend(self.space.drop_reference(&blocks).await?.map(|blocks| Freed { blocks, version }));
+        }
+        Ok(unused)
     }
 }
 
 impl Owner for Store {
-    type Pending = Vec<(Loaded, oneshot::Sender<Result<()>>)>;
+    type Pending = Vec<(Loaded, oneshot::Sender<()>)>;
 
     async fn changed(&self) {
         self.wake_committer.notified().await;
@@ -260,16 +317,15 @@ impl Owner for Store {
 
     fn take_batch(&self) -> Option<(Vec<u8>, Self::Pending)> {
         let mut queue = self.queue.borrow_mut();
-        let batch = fill_batch(&mut queue.waiting, |(loaded, _)| encode(&loaded.record));
+        let batch = fill_batch(&mut queue.waiting, |(loaded, _)| encode(&loaded.entry));
         batch.or_else(|| (!queue.awaiting_successor.is_empty()).then(Default::default))
     }
 
     async fn committed(&self, pending: Self::Pending, proof: Flushed) -> Result<()> {
         let (mut effects, version) = (Effects::default(), proof.batch());
-        let answers: Vec<_> = pending
-            .into_iter()
-            .map(|(loaded, done)| (done, self.apply(loaded, version, &mut effects)))
-            .collect();
+        let (entries, waiters): (Vec<_>, Vec<_>) = pending.into_iter().unzip();
+        entries.into_iter().for_each(|loaded| self.apply(loaded, version, &mut effects));
+        self.mark.set(version);
         let (own, older): (Vec<_>, Vec<_>) =
             self.account(effects).await?.into_iter().partition(|freed| freed.version == version);
         let own = own.into_iter().map(|freed| freed.blocks).collect();
@@ -278,7 +334,7 @@ impl Owner for Store {
         self.space.retire(unused);
         self.space.settled.notify_waiters();
         self.counters.commits.update(|count| count + 1);
-        answers.into_iter().for_each(|(done, answer)| drop(done.send(answer)));
+        waiters.into_iter().for_each(|done| done.send(()).unwrap_or(()));
         Ok(())
     }
 
@@ -291,7 +347,11 @@ impl Owner for Store {
     }
 
     fn capture(&self) -> Vec<Change> {
-        let mut changes = vec![(Key::new(OBJECT_COUNT), Some(encode(&self.object_count.get())))];
+        let mut changes = vec![
+            (Key::new(OBJECT_COUNT), Some(encode(&self.object_count.get()))),
+            (Key::new(TAIL), Some(encode(&*self.tail.borrow()))),
+            (Key::new(TALLIES), Some(encode(&*self.tallies.borrow()))),
+        ];
         self.objects.capture(&mut changes);
         self.chunks.capture(&mut changes);
         self.space.bitmaps.capture(&mut changes);

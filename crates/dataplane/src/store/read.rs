@@ -14,7 +14,9 @@ use sheen_volume::device_error;
 
 use super::Store;
 use super::chunk::Extent;
+use super::op::{Footprint, Version};
 use super::rows::{Object, object_key};
+use super::runs::Tag;
 use super::table::Held;
 
 /// How many blocks that hold only part of a cell are read at a time.
@@ -22,32 +24,50 @@ const SCRATCH_BLOCKS: usize = 64;
 
 impl Store {
     pub(super) async fn readable(&self, session: Option<SessionId>, object: Fid) -> Result<Held<Object>> {
-        self.check_healthy()?;
+        self.check_healthy().and_then(|()| self.check_not_lost(object))?;
         session.map_or(Ok(()), |session| self.sessions.borrow().check_not_fenced(session))?;
-        let object = self.objects.load(object_key(object)).await?;
-        let destroyed = object.row().destroyed_until.is_some();
-        if destroyed { Err(Error::Stale) } else { Ok(object) }
+        let live = self.objects.load(object_key(object.live())).await?;
+        let destroyed = object.ver == 0 && live.row().destroyed_until.is_some();
+        if destroyed { Err(Error::Stale) } else { Ok(live) }
     }
 
     pub(crate) async fn stat(&self, session: Option<SessionId>, object: Fid) -> Result<ObjectStat> {
-        Ok(self.readable(session, object).await?.row().stat)
+        self.readable(session, object).await?;
+        Ok(self.view_of_object(object).await?.stat)
     }
 
-    /// Reads `span` into `buffer`, which has a block for each of its cells.
+    /// The newest operation that shows in `seen` of `object`. All that a snapshot shows is settled.
+    pub(crate) fn newest_in(&self, object: Fid, seen: impl FnOnce() -> Footprint) -> Version {
+        if object.ver == 0 { self.tail.borrow().newest_in(seen) } else { Version::default() }
+    }
+
+    /// Reads `span` into `buffer`, which has a block for each of its cells. The answer holds once
+    /// the version that comes with it is settled.
     pub(crate) async fn read(
         &self,
         session: SessionId,
         fid: Fid,
         span: &Span,
         buffer: IoBuf,
-    ) -> Result<(IoBuf, ReadReply)> {
+    ) -> Result<(IoBuf, ReadReply, Version)> {
         let object = self.readable(Some(session), fid).await?;
-        let chunk = self.load_chunk(&object, fid, span.chunk).await?;
-        let (extents, object_size) = (chunk.row().within(&span.bytes), object.row().stat.size);
+        let _reading = fid.snapshot().map(|_| self.space.begin_reading());
+        let (extents, object_size, generation) = if fid.ver == 0 {
+            let chunk = self.load_chunk(&object, fid, span.chunk).await?;
+            (chunk.row().within(&span.bytes), object.row().stat.size, object.row().generation)
+        } else {
+            let size = Box::pin(self.view_of_object(fid)).await?.stat.size;
+            (Box::pin(self.view_of_chunk(fid, span.chunk, &span.bytes)).await?.within(&span.bytes), size, 0)
+        };
         let bytes = span.bytes.start..extents.last().map_or(span.bytes.start, |last| last.live.end);
+        // A short read also shows the size, which a write anywhere may have changed.
+        let seen = self.newest_in(fid, || match bytes == span.bytes {
+            true => Footprint::in_chunk(fid, span.chunk, [bytes.clone()]),
+            false => Footprint::whole(fid),
+        });
         let (buffer, checksums) = self.gather(&bytes, &extents, buffer).await?;
         self.counters.read_bytes.update(|count| count + bytes.len() as u64);
-        Ok((buffer, ReadReply { len: bytes.len(), checksums, object_size }))
+        Ok((buffer, ReadReply { len: bytes.len(), checksums, object_size, generation }, seen))
     }
 
     /// Assembles `bytes` of a chunk, whose first cell starts the buffer. `extents` must be clipped
@@ -58,6 +78,9 @@ impl Store {
         extents: &[Extent],
         buffer: IoBuf,
     ) -> Result<(IoBuf, Checksums)> {
+        if extents.iter().any(|extent| extent.tag == Tag::LOST) {
+            return Err(Error::Corrupt("in data that no replica had intact".into()));
+        }
         let _reading = self.space.begin_reading();
         let first = bytes.start / CELL;
         let place = |range: Range<usize>| range.start - first * CELL..range.end - first * CELL;
@@ -74,7 +97,7 @@ impl Store {
             }
             aside.extend(extent.cells().filter(|cell| !supplies_all(cell)).map(|cell| (extent, cell)));
         }
-        let mut buffer = self.disk.read(buffer, in_place).await.map_err(device_error)?;
+        let mut buffer = self.pulse().watch(self.disk.read(buffer, in_place)).await.map_err(device_error)?;
 
         let mut filled_to = bytes.start;
         for extent in extents {
@@ -94,7 +117,10 @@ impl Store {
                 buffer: at..at + CELL,
                 disk_offset: self.disk_offset(extent.block(*cell)),
             });
-            let scratch = self.disk.read(IoBuf::zeroed(group.len() * CELL), segments.collect()).await;
+            let scratch = self
+                .pulse()
+                .watch(self.disk.read(IoBuf::zeroed(group.len() * CELL), segments.collect()))
+                .await;
             for ((extent, cell), block) in group.iter().zip(scratch.map_err(device_error)?.chunks(CELL)) {
                 self.verify(extent, *cell, block)?;
                 let wanted = part(&extent.live, *cell);
@@ -111,7 +137,7 @@ impl Store {
     }
 
     /// Checks `block`, which is where `extent` keeps `cell`.
-    fn verify(&self, extent: &Extent, cell: usize, block: &[u8]) -> Result<()> {
+    pub(super) fn verify(&self, extent: &Extent, cell: usize, block: &[u8]) -> Result<()> {
         let stored = part(&extent.stored, cell);
         if crc(&block[stored.start % CELL..][..stored.len()]).to_le_bytes() == extent.checksum(cell) {
             return Ok(());

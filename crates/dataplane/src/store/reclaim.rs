@@ -4,30 +4,45 @@
 //! the block that holds the rest of its cell, until the stretch around it is rewritten in one piece.
 //! That happens in the background once space is short, and on demand before a write is refused.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sheen_hw::IoBuf;
 use sheen_proto::cell::{CELL, cells};
-use sheen_proto::{Error, Fid, Result, SessionId, Timestamp, capability};
+use sheen_proto::snapshot::Snapshots;
+use sheen_proto::{Epoch, Error, Fid, Result, Timestamp, capability};
 use sheen_volume::{Key, Order};
 use tokio::time::{Instant, sleep};
 
 use super::Store;
-use super::chunk::{Blocks, Extent};
+use super::chunk::Extent;
 use super::commit::Record;
+use super::op::Moment;
 use super::rows::{Object, TOMBSTONES, UNTIDY, object_key, tombstones_before};
+use super::runs::{Run, Tag, digest_of, joined};
+use super::space::Room;
+use super::write::Taker;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(5);
 /// How many chunks, or tombstones, one pass looks at.
 const PASS: usize = 64;
+/// The background makes no more passes before it sees to the tombstones again.
+const PASSES: usize = 64;
+
+/// The chunks that could not be improved, each with the epoch of its last change, and the snapshots at the time.
+pub(super) type Hopeless = (BTreeMap<Key, Epoch>, Arc<Snapshots>);
 
 impl Store {
-    /// Allocates `count` blocks for a client's write. It fails only when nothing in flight and
-    /// nothing that could be reclaimed would make room.
-    pub(super) async fn admit(&self, session: SessionId, count: u64) -> Result<Vec<Blocks>> {
-        let fits = || count <= self.available_to(session) && self.index_room() > 0;
+    /// Allocates `count` blocks. It fails only when nothing in flight and nothing that could be
+    /// reclaimed would make room.
+    pub(super) async fn admit(&self, taker: Taker, count: u64) -> Result<Room<'_>> {
+        let fits = || match taker {
+            Taker::Client(session) => count <= self.available_to(session) && self.index_room() > 0,
+            Taker::Chain => count + self.headroom() / 2 <= self.space.free_blocks(),
+        };
         // While one write waits here nothing else is admitted, so what is in flight drains.
         let _turn = self.admission.lock().await;
         let mut exhausted = false;
@@ -44,13 +59,14 @@ impl Store {
             } else if exhausted {
                 return Err(Error::NoSpace);
             } else {
-                exhausted = !self.reclaim(|| !fits(), Duration::ZERO).await?;
+                exhausted =
+                    !Box::pin(self.prune_some()).await? && !self.reclaim(|| !fits(), Duration::ZERO).await?;
             }
         }
     }
 
     /// Returns once everything applied so far is in the index.
-    async fn checkpoint(&self) -> Result<()> {
+    pub(super) async fn checkpoint(&self) -> Result<()> {
         let idle = self.checkpoints_begun.get() == self.counters.checkpoints.get();
         if idle && self.objects.dirty_pages() + self.chunks.dirty_pages() == 0 {
             return Ok(());
@@ -69,7 +85,11 @@ impl Store {
     /// Rewrites the most wasteful chunks, `pause` apart. Returns whether that, or anything else,
     /// made progress against `short`.
     async fn reclaim(&self, short: impl Fn() -> bool, pause: Duration) -> Result<bool> {
-        let mut unreadable = self.reclaimer.lock().await;
+        let (hopeless, snapshots) = &mut *self.reclaimer.lock().await;
+        let earlier = std::mem::replace(snapshots, self.snapshots.borrow().clone());
+        if let Some(deleted) = earlier.kept.difference(&snapshots.kept).next() {
+            hopeless.retain(|_, changed| *changed < *deleted);
+        }
         if short() {
             self.checkpoint().await?;
         }
@@ -78,18 +98,24 @@ impl Store {
         }
         let mut gained = false;
         let worst =
-            self.backing.scan(Key::new(UNTIDY).and_extensions(), Order::Descending, PASS + unreadable.len());
+            self.backing.scan(Key::new(UNTIDY).and_extensions(), Order::Descending, PASS + hopeless.len());
         for (key, _) in worst.await? {
             let mut fields = key.fields();
             let (_, object, chunk) = (fields.u64()?, fields.fid()?, fields.u64()?);
-            if unreadable.contains(&key) {
+            if hopeless.contains_key(&key) {
                 continue;
             }
             match self.rewrite(object, chunk).await {
-                Ok(better) => gained |= better,
+                Ok(true) => gained = true,
+                // Snapshots keep its extents apart.
+                Ok(false) if !snapshots.kept.is_empty() => {
+                    hopeless.insert(key, self.with_chunk((object, chunk), |chunk| chunk.changed).await?);
+                    gained = true;
+                }
+                Ok(false) => {}
                 Err(Error::Corrupt(cause)) => {
                     tracing::warn!("cannot tidy object {object}: checksum mismatch {cause}");
-                    unreadable.insert(key);
+                    hopeless.insert(key, Epoch(0));
                     gained = true;
                 }
                 Err(error) => return Err(error),
@@ -106,15 +132,23 @@ impl Store {
         let object = self.objects.load(object_key(fid)).await?;
         let _exclusive = object.lock.write().await;
         let chunk = self.load_chunk(&object, fid, number).await?;
-        let (before, stretches) = (chunk.row().gain(), chunk.row().untidy().collect::<Vec<_>>());
+        let (snapshots, changed) = (self.snapshots.borrow().clone(), object.row().changed);
+        // Each snapshot must hold both or neither. A hole between them may hide older data that a snapshot holds.
+        let may_join = |a: &Extent, b: &Extent| {
+            let since = snapshots.newest(a.epoch);
+            since == snapshots.newest(b.epoch)
+                && (a.live.end == b.live.start || since >= snapshots.newest(changed))
+        };
+        let (before, stretches) = (chunk.row().gain(), chunk.row().untidy(may_join).collect::<Vec<_>>());
         for (bytes, _) in stretches {
             let (old, count) = (chunk.row().within(&bytes), cells(&bytes).len());
-            let (buffer, checksums) = self.gather(&bytes, &old, IoBuf::zeroed(count * CELL)).await.map_err(
-                |error| match error {
+            let (mut buffer, checksums) = self
+                .gather(&bytes, &old, IoBuf::zeroed(count * CELL))
+                .await
+                .map_err(|error| match error {
                     Error::Io(cause) => Error::Corrupt(format!("in chunk {number}: {cause}")),
                     other => other,
-                },
-            )?;
+                })?;
             if !checksums.verify(bytes.start, &buffer[bytes.start % CELL..][..bytes.len()]) {
                 self.counters.checksum_errors.update(|count| count + 1);
                 return Err(Error::Corrupt(format!("in chunk {number}")));
@@ -122,11 +156,22 @@ impl Store {
             if count as u64 > self.space.free_blocks() {
                 break;
             }
-            let runs = self.space.allocate(count as u64).await?;
+            let room = self.space.allocate(count as u64).await?;
             let epoch = old.iter().map(|extent| extent.epoch).max().unwrap_or_default();
-            let extents = Extent::of_write(&bytes, &checksums, &mut runs.clone().into(), epoch);
-            let record = Record::Write { object: fid, chunk: number, extents, origin: None };
-            self.commit(self.place(record, buffer, [&bytes], &runs).await?).await?;
+            let tag = match &joined(old.iter().map(Extent::run))[..] {
+                [only] => only.tag,
+                several => Tag::new(digest_of(several)),
+            };
+            let extents = Extent::of_write(
+                &Run { bytes: bytes.clone(), tag, epoch },
+                &checksums,
+                &mut room.runs().into(),
+            );
+            let record =
+                Record::Write { object: fid, chunk: number, extents, holes: Vec::new(), origin: None };
+            buffer[..bytes.start % CELL].fill(0);
+            buffer[bytes.start % CELL + bytes.len()..].fill(0);
+            self.commit(self.place((record, Moment::default(), None), buffer.freeze(), room).await?).await?;
             self.counters.relocated_bytes.update(|count| count + bytes.len() as u64);
         }
         Ok(chunk.row().gain() < before)
@@ -162,7 +207,7 @@ impl Store {
     pub(super) async fn tidy(&self) -> Infallible {
         let short = || {
             self.space.free_blocks() < self.headroom() + self.backing.block_count / 16
-                || self.index_room() < self.backing.index.limit_bytes() / 8
+                || self.index_room() < self.usable.get().1 / 8
         };
         loop {
             sleep(TIDY_INTERVAL).await;
@@ -170,7 +215,11 @@ impl Store {
             self.sessions.borrow_mut().forget_old(self.now());
             let round = async {
                 self.forget_tombstones().await?;
-                while short() && self.reclaim(short, Duration::from_millis(2)).await? {}
+                for _ in 0..PASSES {
+                    if !short() || !self.reclaim(short, Duration::from_millis(2)).await? {
+                        break;
+                    }
+                }
                 Result::<()>::Ok(())
             };
             if let Err(error) = round.await {

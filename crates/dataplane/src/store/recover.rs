@@ -10,8 +10,8 @@ use sheen_proto::{Error, Result, decode};
 use sheen_volume::{Batch, Committer, Key, Order, Superblock, Volume, device_error};
 
 use super::Store;
-use super::commit::{Effects, Record};
-use super::rows::{OBJECT_COUNT, SESSIONS};
+use super::commit::{Effects, Entry, Record};
+use super::rows::{OBJECT_COUNT, SESSIONS, TAIL, TALLIES};
 use super::sessions::Sessions;
 use super::space::Space;
 use super::table::{Backing, Table};
@@ -26,21 +26,36 @@ impl Store {
         disk: Rc<dyn Disk>,
         superblock: &Superblock,
     ) -> Result<(Self, Committer)> {
-        let Volume { index, batches, mut committer } =
+        let Volume { index, batches, last_batch, mut committer } =
             Volume::open(env, disk.clone(), superblock, PAGE_CACHE_BYTES).await?;
         let data = &superblock.geometry.data;
-        let backing = Backing { env: env.clone(), index, block_count: (data.end - data.start) / CELL as u64 };
+        let backing = Backing {
+            env: env.clone(),
+            index,
+            block_count: (data.end - data.start) / CELL as u64,
+            pulse: Rc::default(),
+        };
         let all =
             async |table| backing.scan(Key::new(table).and_extensions(), Order::Ascending, usize::MAX).await;
         let store = Self {
             disk,
             data_offset: data.start,
+            lost_below: superblock.label.lost_below.clone(),
             objects: Table::new(backing.clone(), OBJECT_CACHE_BYTES),
             chunks: Table::new(backing.clone(), CHUNK_CACHE_BYTES),
             object_count: Cell::new(all(OBJECT_COUNT).await?.first().map_or(Ok(0), |(_, row)| decode(row))?),
             space: Space::open(&backing).await?,
             sessions: RefCell::new(Sessions::from_rows(all(SESSIONS).await?)?),
+            tail: RefCell::new(
+                all(TAIL).await?.first().map_or(Ok(Default::default()), |(_, row)| decode(row))?,
+            ),
+            tallies: RefCell::new(
+                all(TALLIES).await?.first().map_or(Ok(Default::default()), |(_, row)| decode(row))?,
+            ),
+            mark: Cell::new(last_batch),
+            usable: Cell::new((backing.block_count, backing.index.limit_bytes())),
             backing,
+            failed: Default::default(),
             grants: Default::default(),
             queue: Default::default(),
             wake_committer: Default::default(),
@@ -49,6 +64,8 @@ impl Store {
             checkpoint_done: Default::default(),
             admission: Default::default(),
             reclaimer: Default::default(),
+            pruner: Default::default(),
+            snapshots: Default::default(),
             failure: Default::default(),
             counters: Default::default(),
         };
@@ -60,9 +77,9 @@ impl Store {
     }
 
     async fn replay(&self, batch: Batch) -> Result<()> {
-        let records: Vec<Record> = batch.decode()?;
+        let entries: Vec<Entry> = batch.decode()?;
         let extents = || {
-            records.iter().flat_map(|record| match record {
+            entries.iter().flat_map(|(record, ..)| match record {
                 Record::Write { extents, .. } => &extents[..],
                 _ => &[],
             })
@@ -85,14 +102,15 @@ impl Store {
                 tracing::info!(
                     "dropping the last batch of the journal, whose data was not written before the crash"
                 );
+                self.mark.set(batch.number - 1);
+                entries.iter().flat_map(|(.., note)| note).for_each(|note| self.tail.borrow_mut().lose(note));
                 return Ok(());
             }
         }
         extents().for_each(|extent| self.space.reclaim(&extent.blocks()));
         let mut effects = Effects::default();
-        for record in records {
-            // A refusal was reported to its sender at the time.
-            let _ = self.apply(self.load(record).await?, batch.number, &mut effects);
+        for entry in entries {
+            self.apply(self.load(entry).await?, batch.number, &mut effects);
         }
         let freed: Vec<_> = self.account(effects).await?.into_iter().map(|freed| freed.blocks).collect();
         self.space.release(&freed);

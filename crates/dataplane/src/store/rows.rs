@@ -1,8 +1,9 @@
 //! The tables of an OST's index, and the row of an object.
 
 use serde::{Deserialize, Serialize};
-use sheen_proto::oss::ObjectStat;
-use sheen_proto::{Fid, Timestamp};
+use sheen_proto::oss::{ObjectStat, Parent};
+use sheen_proto::scrub::Cursor;
+use sheen_proto::{Epoch, Fid, Result, Timestamp};
 use sheen_volume::Key;
 
 use super::chunk::{Chunk, Extent};
@@ -14,6 +15,14 @@ pub(super) const OBJECTS: u8 = b'o';
 pub(super) const TOMBSTONES: u8 = b't';
 /// FID, chunk number → [`Chunk`].
 pub(super) const CHUNKS: u8 = b'c';
+/// FID, chunk number, snapshot → the [`Chunk`] of the extents that were replaced while that was the newest.
+pub(super) const SHADOW_CHUNKS: u8 = b'd';
+/// FID, 0, snapshot → the [`Object`] before its first change while that was the newest.
+pub(super) const SHADOW_OBJECTS: u8 = b'p';
+/// Keeper, and the key of a shadow.
+pub(super) const KEEPERS: u8 = b'k';
+/// One row: what the shadows of each keeper add up to.
+pub(super) const TALLIES: u8 = b'r';
 /// Gain, FID, chunk number: the chunks worth rewriting.
 pub(super) const UNTIDY: u8 = b'u';
 /// Group number → its bitmap of used blocks.
@@ -22,34 +31,60 @@ pub(super) const GROUPS: u8 = b'g';
 pub(super) const GROUP_COUNTS: u8 = b'h';
 /// Session → the requests that it has had answered.
 pub(super) const SESSIONS: u8 = b's';
+/// One row: the operations that are not known to be settled.
+pub(super) const TAIL: u8 = b'l';
 /// One row: the number of objects.
 pub(super) const OBJECT_COUNT: u8 = b'n';
 
-/// The file that an object belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Parent {
-    pub(crate) file: Fid,
-    pub(crate) stripe: u16,
-}
-
 /// An object has no chunk that starts at or past its size.
-#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Object {
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Object {
     /// Set by the first write or truncate, and cleared by destruction.
-    pub(super) parent: Option<Parent>,
-    pub(super) stat: ObjectStat,
+    pub(crate) parent: Option<Parent>,
+    pub(crate) stat: ObjectStat,
     /// Writes of older layout generations are refused.
     pub(super) generation: u32,
     /// The object is gone, and may be forgotten after this time.
     pub(super) destroyed_until: Option<Timestamp>,
+    /// The epoch of its last change.
+    pub(super) changed: Epoch,
+    /// Of a shadow, the newest snapshot that needs it.
+    pub(super) keeper: Epoch,
 }
 
+impl Object {
+    /// Without the fields in which replicas may differ.
+    pub(super) fn comparable(&self) -> Self {
+        Self { stat: ObjectStat { allocated: 0, ..self.stat }, keeper: Epoch(0), ..self.clone() }
+    }
+}
+
+pub(super) fn shadow_key(table: u8, object: Fid, chunk: u64) -> Key {
+    Key::new(table).fid(object.live()).u64(chunk).u64(object.ver.into())
+}
+
+/// With a FID of a snapshot, this and [`chunk_key`] name that shadow.
 pub(super) fn object_key(object: Fid) -> Key {
-    Key::new(OBJECTS).fid(object)
+    if object.ver == 0 { Key::new(OBJECTS).fid(object) } else { shadow_key(SHADOW_OBJECTS, object, 0) }
 }
 
 pub(super) fn chunk_key(object: Fid, chunk: u64) -> Key {
-    Key::new(CHUNKS).fid(object).u64(chunk)
+    if object.ver == 0 {
+        Key::new(CHUNKS).fid(object).u64(chunk)
+    } else {
+        shadow_key(SHADOW_CHUNKS, object, chunk)
+    }
+}
+
+/// The object and the chunk that any of those keys names.
+pub(super) fn cursor_of(key: &Key) -> Result<Cursor> {
+    let mut fields = key.fields();
+    let (object, chunk, snapshot) = (fields.fid()?, fields.u64().unwrap_or(0), fields.u64().unwrap_or(0));
+    Ok((object.at(Epoch(snapshot.try_into().unwrap_or(u32::MAX))), chunk))
+}
+
+pub(super) fn kept_by(keeper: Epoch) -> Key {
+    Key::new(KEEPERS).u64(keeper.0.into())
 }
 
 pub(super) fn tombstones_before(time: Timestamp) -> Key {
@@ -62,6 +97,9 @@ impl Row for Object {
     }
 
     fn finder(&self, key: &Key) -> Option<Key> {
+        if self.keeper > Epoch(0) {
+            return Some(kept_by(self.keeper).key(key));
+        }
         self.destroyed_until.map(|until| tombstones_before(until).bytes(key.suffix()))
     }
 }
@@ -73,6 +111,9 @@ impl Row for Chunk {
     }
 
     fn finder(&self, key: &Key) -> Option<Key> {
+        if self.keeper > Epoch(0) {
+            return Some(kept_by(self.keeper).key(key));
+        }
         Some(self.gain())
             .filter(|gain| *gain > 0)
             .map(|gain| Key::new(UNTIDY).u64(gain as u64).bytes(key.suffix()))

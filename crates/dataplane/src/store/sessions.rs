@@ -17,11 +17,11 @@ const MAX_WINDOW: u64 = 1 << 20;
 /// A session that ended unnoticed is forgotten after this long. The MDS fences all others.
 const MEMORY: Duration = Duration::from_secs(7 * 24 * 3600);
 
-#[derive(Default, Serialize, Deserialize)]
-struct Session {
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Session {
     floor: u64,
-    /// The numbers from the floor up that have been applied.
-    applied: BTreeSet<u64>,
+    /// The numbers from the floor up that have been applied, each with where a punch began.
+    applied: BTreeMap<u64, u64>,
     fenced: bool,
     forget_after: Timestamp,
 }
@@ -55,25 +55,57 @@ impl Sessions {
         {
             return Err(Error::invalid("the request's number is outside its session's window"));
         }
-        Ok(session.is_none_or(|session| !session.applied.contains(&id.number)))
+        Ok(session.is_none_or(|session| !session.applied.contains_key(&id.number)))
     }
 
-    pub(super) fn note_applied(&mut self, id: RequestId, now: Timestamp) {
-        let session = self.sessions.entry(id.session).or_default();
-        session.floor = session.floor.max(id.floor);
-        session.applied.insert(id.number);
-        while session.applied.first().is_some_and(|number| *number < session.floor) {
-            session.applied.pop_first();
+    /// Takes in what `news` adds. News of different requests may come in any order.
+    pub(super) fn merge(&mut self, id: SessionId, news: Session) {
+        self.dirty.insert(id);
+        let session = self.sessions.entry(id).or_default();
+        if news.fenced {
+            *session = news;
+        } else if !session.fenced {
+            session.floor = session.floor.max(news.floor);
+            session.applied.extend(news.applied);
+            while session.applied.first_key_value().is_some_and(|(number, _)| *number < session.floor) {
+                session.applied.pop_first();
+            }
+            session.forget_after = session.forget_after.max(news.forget_after);
         }
-        session.forget_after = now.plus(MEMORY);
-        self.dirty.insert(id.session);
+    }
+
+    pub(super) fn reach_of(&self, id: RequestId) -> Option<u64> {
+        self.sessions.get(&id.session)?.applied.get(&id.number).copied()
+    }
+
+    pub(super) fn note_applied(&mut self, id: RequestId, reach: u64, now: Timestamp) {
+        let (applied, forget_after) = ([(id.number, reach)].into(), now.plus(MEMORY));
+        self.merge(id.session, Session { floor: id.floor, applied, fenced: false, forget_after });
     }
 
     /// A fence has to outlast only the capabilities that the session already has.
     pub(super) fn fence(&mut self, id: SessionId, now: Timestamp) {
-        let forget_after = now.plus(3 * capability::LIFETIME);
-        self.sessions.insert(id, Session { fenced: true, forget_after, ..Session::default() });
-        self.dirty.insert(id);
+        self.merge(
+            id,
+            Session { fenced: true, forget_after: now.plus(3 * capability::LIFETIME), ..Session::default() },
+        );
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.dirty.extend(std::mem::take(&mut self.sessions).into_keys());
+    }
+
+    /// Everything, as news of a few hundred bytes each.
+    pub(super) fn export(&self) -> Vec<(SessionId, Session)> {
+        let mut news = Vec::new();
+        for (id, session) in &self.sessions {
+            let numbers: Vec<_> = session.applied.clone().into_iter().collect();
+            let parts = numbers.chunks(48).chain(numbers.is_empty().then_some(&[][..]));
+            news.extend(
+                parts.map(|part| (*id, Session { applied: part.iter().copied().collect(), ..*session })),
+            );
+        }
+        news
     }
 
     pub(super) fn forget_old(&mut self, now: Timestamp) {

@@ -2,7 +2,8 @@
 //!
 //! A block is *used* if a committed extent refers to it; that is stored, as one bitmap for each
 //! group. It is *held* while a write to it is in flight, or while a reader may still be reading
-//! what it had; that is only in memory. It can be handed out when it is neither.
+//! what it had; that is only in memory. It can be handed out when it is neither. A block that was partly overwritten
+//! after a snapshot is *shared* by several rows, and stays used until the last has dropped it.
 
 use std::cell::{Cell, RefCell};
 use std::cmp::Reverse;
@@ -24,7 +25,10 @@ const CACHE_BYTES: usize = 4 << 20;
 
 /// A bit for each block of a group. It has no words while no bit is set.
 #[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Bitmap(Vec<[u8; 8]>);
+pub(super) struct Bitmap(Vec<[u8; 8]>, Sharers);
+
+/// For each bit of a shared block, how many further rows refer to it.
+type Sharers = BTreeMap<u64, u32>;
 
 impl Bitmap {
     fn word(&self, number: usize) -> u64 {
@@ -53,7 +57,7 @@ impl Bitmap {
 
 impl Row for Bitmap {
     fn weight(&self) -> usize {
-        8 * self.0.len()
+        8 * self.0.len() + 16 * self.1.len()
     }
 
     fn finder(&self, key: &Key) -> Option<Key> {
@@ -120,6 +124,31 @@ pub(super) struct Reading<'a> {
     era: u64,
 }
 
+/// Held blocks, which are freed again unless they are kept.
+pub(crate) struct Room<'a> {
+    space: &'a Space,
+    runs: Vec<Blocks>,
+}
+
+impl Room<'_> {
+    pub(super) fn runs(&self) -> Vec<Blocks> {
+        self.runs.clone()
+    }
+
+    /// The blocks are about to become used.
+    pub(super) fn keep(mut self) {
+        self.runs.clear();
+    }
+}
+
+impl Drop for Room<'_> {
+    fn drop(&mut self) {
+        if !self.runs.is_empty() {
+            self.space.release(&self.runs);
+        }
+    }
+}
+
 impl State {
     fn set_free(&mut self, group: u64, change: impl FnOnce(u64) -> u64) {
         let free = self.free.entry(group).or_default();
@@ -171,7 +200,7 @@ impl Space {
     }
 
     /// Holds `count` blocks, in as few runs as is easy. The caller has just seen that they are free.
-    pub(super) async fn allocate(&self, count: u64) -> Result<Vec<Blocks>> {
+    pub(super) async fn allocate(&self, count: u64) -> Result<Room<'_>> {
         assert!(count <= self.free_blocks(), "allocating more than is free");
         self.held.update(|held| held + count);
         let (mut runs, mut needed, mut may_scatter) = (Vec::new(), count, false);
@@ -208,7 +237,7 @@ impl Space {
                 may_scatter = true;
             }
         }
-        Ok(runs)
+        Ok(Room { space: self, runs })
     }
 
     /// Holds blocks that the journal says were allocated. Only for replay.
@@ -234,6 +263,31 @@ impl Space {
             self.state.borrow_mut().hold(group, bits, !used);
         }
         Ok(())
+    }
+
+    /// Notes that a further row refers to a used block.
+    pub(super) async fn share(&self, block: u64) -> Result<()> {
+        let bitmap = self.bitmaps.load(Key::new(GROUPS).u64(block / GROUP_BLOCKS)).await?;
+        self.bitmaps.update(&bitmap, |bitmap| *bitmap.1.entry(block % GROUP_BLOCKS).or_default() += 1);
+        Ok(())
+    }
+
+    /// Notes that a row refers to `blocks` no more. Those that no other row does are made held, and returned.
+    pub(super) async fn drop_reference(&self, blocks: &Blocks) -> Result<Option<Blocks>> {
+        // Only the first or last block of an extent can be shared, and those are dropped one by one.
+        if blocks.end - blocks.start == 1 {
+            let (key, bit) = (Key::new(GROUPS).u64(blocks.start / GROUP_BLOCKS), blocks.start % GROUP_BLOCKS);
+            let bitmap = self.bitmaps.load(key).await?;
+            let sharers = bitmap.row().1.get(&bit).copied();
+            if let Some(count) = sharers {
+                self.bitmaps.update(&bitmap, |Bitmap(_, sharers)| match count {
+                    ..=1 => sharers.remove(&bit),
+                    _ => sharers.insert(bit, count - 1),
+                });
+                return Ok(None);
+            }
+        }
+        self.set_used(blocks, false).await.map(|()| Some(blocks.clone()))
     }
 
     /// Frees held blocks that no reader can know of.

@@ -57,6 +57,7 @@ pub(crate) struct Backing {
     pub(crate) env: Env,
     pub(crate) index: Arc<Index>,
     pub(crate) block_count: u64,
+    pub(crate) pulse: Rc<super::pulse::Pulse>,
 }
 
 impl Backing {
@@ -67,7 +68,7 @@ impl Backing {
         limit: usize,
     ) -> Result<Vec<(Key, Vec<u8>)>> {
         let index = self.index.clone();
-        self.env.blocking(move || index.scan(&range, order, limit)).await
+        self.pulse.watch_index(self.env.blocking(move || index.scan(&range, order, limit))).await
     }
 }
 
@@ -90,13 +91,19 @@ impl<R: Row> Table<R> {
         Self { backing, entries, dirty, being_stored, dirty_pages, growth, budget_bytes, added_bytes }
     }
 
+    fn decode(&self, bytes: &[u8]) -> Result<R> {
+        let row = Some(decode::<R>(bytes)?).filter(|row| row.is_sound(self.backing.block_count));
+        row.ok_or_else(|| Error::Io("the index holds an impossible row".into()))
+    }
+
     pub(crate) async fn load(&self, key: Key) -> Result<Held<R>> {
         let entry = self.entry(key);
         let read = async || {
             let (index, key) = (self.backing.index.clone(), entry.key.clone());
-            if let Some(bytes) = self.backing.env.blocking(move || index.get(&key)).await? {
-                let row = Some(decode::<R>(&bytes)?).filter(|row| row.is_sound(self.backing.block_count));
-                let row = row.ok_or_else(|| Error::Io("the index holds an impossible row".into()))?;
+            if let Some(bytes) =
+                self.backing.pulse.watch_index(self.backing.env.blocking(move || index.get(&key))).await?
+            {
+                let row = self.decode(&bytes)?;
                 self.added_bytes.update(|bytes| bytes + row.weight());
                 entry.stored_finder.replace(row.finder(&entry.key));
                 entry.row.replace(row);
@@ -180,6 +187,42 @@ impl<R: Row> Table<R> {
             first(self.entries.borrow().range(range.clone()).map(|(key, _)| key.clone()), order, limit);
         let stored = self.backing.scan(range, order, limit).await?.into_iter().map(|(key, _)| key);
         Ok(first(stored.chain(cached).collect::<std::collections::BTreeSet<_>>().into_iter(), order, limit))
+    }
+
+    /// What `see` makes of about `limit` rows from the start of `range`, and where the rest starts.
+    /// It leaves the cache as it is.
+    pub(crate) async fn page<T>(
+        &self,
+        range: Range<Key>,
+        limit: usize,
+        see: impl Fn(&R) -> T,
+    ) -> Result<(Vec<(Key, T)>, Option<Key>)> {
+        let see = |row: &R| (*row != R::default()).then(|| see(row));
+        let cached: Vec<_> = {
+            let entries = self.entries.borrow();
+            let loaded = entries.range(range.clone()).filter(|(_, entry)| entry.loaded.initialized());
+            loaded.take(limit + 1).map(|(key, entry)| (key.clone(), see(&entry.row()))).collect()
+        };
+        let stored = self.backing.scan(range, Order::Ascending, limit + 1).await?;
+        let next = cached
+            .get(limit)
+            .map(|(key, _)| key)
+            .into_iter()
+            .chain(stored.get(limit).map(|(key, _)| key))
+            .min()
+            .cloned();
+        let stored = stored.into_iter().map(|(key, bytes)| Ok((key, see(&self.decode(&bytes)?))));
+        let mut rows = stored.collect::<Result<BTreeMap<_, _>>>()?;
+        rows.extend(cached);
+        let before_next = rows.into_iter().take_while(|(key, _)| next.as_ref().is_none_or(|next| key < next));
+        Ok((before_next.filter_map(|(key, seen)| Some((key, seen?))).collect(), next))
+    }
+
+    /// The keys of the rows that are `wanted`, among those that the index does not have as they are.
+    pub(crate) fn unstored(&self, wanted: impl Fn(&R) -> bool) -> Vec<Key> {
+        let (dirty, being_stored) = (self.dirty.borrow(), self.being_stored.borrow());
+        let entries = dirty.iter().chain(being_stored.iter().filter(|entry| !entry.dirty.get()));
+        entries.filter(|entry| wanted(&entry.row())).map(|entry| entry.key.clone()).collect()
     }
 
     pub(crate) fn dirty_pages(&self) -> usize {

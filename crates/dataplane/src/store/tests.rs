@@ -5,14 +5,20 @@ use futures_util::future::join_all;
 use sheen_hw::disk::{FakeDisk, ThreadedDisk};
 use sheen_hw::{Env, IoBuf};
 use sheen_proto::cell::{CELL, CHUNK, Checksums, Span, cells};
-use sheen_proto::{Epoch, Error, Fid, MdtIndex, OstIndex, RequestId, Result, SessionId, Target, Timestamp};
+use sheen_proto::map::DeviceId;
+use sheen_proto::oss::Parent;
+use sheen_proto::{
+    Epoch, Error, Fid, MdtIndex, OstIndex, ReplicaIndex, RequestId, Result, SessionId, Target, Timestamp,
+};
 use sheen_volume::{Label, Superblock};
 use tokio::time::{sleep, timeout};
 
 use super::*;
 
+const DEVICE: DeviceId =
+    DeviceId { target: Target::Ost(OstIndex(0)), replica: ReplicaIndex(0), replicas: 1, volume: 2 };
 const SESSION: SessionId = SessionId(1);
-const PARENT: Parent = Parent { file: Fid::ROOT, stripe: 0 };
+const PARENT: Parent = Parent { file: Fid::ROOT, stripe: 0, stripe_count: 1, stripe_size: 1 << 20 };
 
 struct Rig {
     env: Env,
@@ -32,7 +38,7 @@ fn simulate(seed: u64, mib: u64, test: impl AsyncFnOnce(Rig)) {
         let env = Env::simulated(seed);
         let disk = FakeDisk::new(&env, mib << 20);
         let label =
-            Label { cluster: 1, name: "test".into(), target: Target::Ost(OstIndex(0)), volume: 2, salt: 3 };
+            Label { cluster: 1, lost_below: Vec::new(), name: "test".into(), device: DEVICE, salt: 3 };
         let superblock = sheen_volume::format(&disk.attach(), label).unwrap();
         let (process, store) = start(&env, &disk, &superblock).await;
         let rig = Rig { env, process, disk, superblock, store, last_number: Cell::new(0) };
@@ -80,8 +86,35 @@ impl Rig {
         let span = Span::starting_at(offset as u64, data.len() as u64);
         let mut buffer = IoBuf::zeroed(cells(&span.bytes).len() * CELL);
         buffer[offset % CELL..][..data.len()].copy_from_slice(data);
-        let part = sheen_proto::oss::Part { bytes: span.bytes, checksums: Checksums::of(offset, data) };
-        self.store.write((fid, span.chunk), (origin, Epoch(0)), (buffer, &[part])).await
+        let run = runs::Run { bytes: span.bytes, tag: runs::Tag::new(self.env.random()), epoch: Epoch(0) };
+        let pieces = vec![(run, Checksums::of(offset, data))];
+        let op =
+            Op::Write { object: fid, chunk: span.chunk, pieces, holes: Vec::new(), origin: Some(origin) };
+        self.submit(op, buffer).await
+    }
+
+    /// Does as the head of a chain of one.
+    async fn submit(&self, op: Op, buffer: IoBuf) -> Result<()> {
+        if !self.store.is_due(&op, Moment::default()).await? {
+            return Ok(());
+        }
+        let room = self.store.make_room(&op, Taker::Client(SESSION)).await?;
+        self.store.perform(&op, (Moment::default(), None), buffer.freeze(), room).await
+    }
+
+    async fn truncate(
+        &self,
+        object: Fid,
+        size: u64,
+        generation: u32,
+    ) -> Result<sheen_proto::oss::ObjectStat> {
+        self.submit(Op::Truncate { object, parent: PARENT, size, generation }, IoBuf::zeroed(0)).await?;
+        self.store.stat(None, object).await
+    }
+
+    async fn destroy(&self, object: Fid, until: Timestamp) -> Result<()> {
+        self.submit(Op::Destroy { object, until }, IoBuf::zeroed(0)).await?;
+        self.submit(Op::Cut { object, size: 0, generation: None }, IoBuf::zeroed(0)).await
     }
 
     async fn write(&self, fid: Fid, offset: usize, data: &[u8]) -> Result<()> {
@@ -93,7 +126,7 @@ impl Rig {
         let span = Span::starting_at(offset as u64, len as u64);
         let mut dirty = IoBuf::zeroed(cells(&span.bytes).len() * CELL);
         dirty.fill(0xee);
-        let (buffer, answer) = self.store.read(SessionId(2), fid, &span, dirty).await?;
+        let (buffer, answer, _) = self.store.read(SessionId(2), fid, &span, dirty).await?;
         let mut data = buffer[offset % CELL..][..answer.len].to_vec();
         if !answer.checksums.verify(offset, &data) {
             return Err(Error::Corrupt("seen by the client".into()));
@@ -137,7 +170,7 @@ fn power_cuts_keep_every_acknowledged_write_and_tear_none() {
                     assert!(found == acknowledged || found == attempted, "seed {seed}, lane {number}");
                 }
             }
-            rig.store.destroy(object(1), Timestamp::default()).await.unwrap();
+            rig.destroy(object(1), Timestamp::default()).await.unwrap();
             rig.assert_empty().await;
         });
     }
@@ -185,13 +218,13 @@ fn a_retry_never_undoes_a_newer_write_or_truncate_even_after_a_crash() {
         let first = rig.origin();
         rig.write_as(first, object(1), 0, b"old").await.unwrap();
         rig.write(object(1), 0, b"new").await.unwrap();
-        rig.store.truncate(object(2), PARENT, 0, 1).await.unwrap();
+        rig.truncate(object(2), 0, 1).await.unwrap();
         rig.write(object(2), 0, b"kept").await.unwrap();
         for _ in 0..2 {
             rig.crash().await;
             rig.write_as(first, object(1), 0, b"old").await.unwrap();
             assert_eq!(rig.read(object(1), 0, 3).await.unwrap(), b"new");
-            assert_eq!(rig.store.truncate(object(2), PARENT, 0, 1).await.unwrap().size, 4);
+            assert_eq!(rig.truncate(object(2), 0, 1).await.unwrap().size, 4);
         }
         let before_truncate = Origin { generation: 0, ..rig.origin() };
         assert_eq!(rig.write_as(before_truncate, object(2), 0, b"late").await, Err(Error::StaleCapability));
@@ -205,10 +238,10 @@ fn a_retry_never_undoes_a_newer_write_or_truncate_even_after_a_crash() {
 fn fences_and_tombstones_survive_a_crash_and_then_expire() {
     simulate(1, 32, async |mut rig| {
         rig.write(object(1), 0, b"data").await.unwrap();
-        rig.store.destroy(object(1), rig.store.now().plus(sheen_proto::capability::LIFETIME)).await.unwrap();
+        rig.destroy(object(1), rig.store.now().plus(sheen_proto::capability::LIFETIME)).await.unwrap();
         rig.crash().await;
         assert_eq!(rig.write(object(1), 0, b"back").await, Err(Error::Stale));
-        rig.store.fence(SESSION).await.unwrap();
+        rig.submit(Op::Fence { session: SESSION }, IoBuf::zeroed(0)).await.unwrap();
         rig.crash().await;
         assert_eq!(rig.write(object(2), 0, b"late").await, Err(Error::Evicted));
         sleep(Duration::from_secs(600)).await;
@@ -228,8 +261,8 @@ fn truncate_drops_any_number_of_chunks_and_growth_reads_zeros() {
                 rig.crash().await;
             }
         }
-        rig.store.truncate(object(1), PARENT, 3 * CHUNK as u64 + 4, 1).await.unwrap();
-        rig.store.truncate(object(1), PARENT, 1 << 40, 2).await.unwrap();
+        rig.truncate(object(1), 3 * CHUNK as u64 + 4, 1).await.unwrap();
+        rig.truncate(object(1), 1 << 40, 2).await.unwrap();
         rig.crash().await;
         assert_eq!(rig.read(object(1), 3 * CHUNK, 6).await.unwrap(), b"0123\0\0");
         assert_eq!(rig.read(object(1), 900 * CHUNK, 2).await.unwrap(), b"\0\0");
@@ -275,7 +308,7 @@ fn a_full_store_refuses_writes_but_reads_and_deletes() {
             }
             assert_eq!(rig.read(object(0), 0, 1).await.unwrap(), [7]);
             for number in 0..count {
-                rig.store.destroy(object(number), Timestamp::default()).await.unwrap();
+                rig.destroy(object(number), Timestamp::default()).await.unwrap();
             }
             rig.assert_empty().await;
             rig.write(object(count), 0, &vec![7; len]).await.unwrap();
@@ -317,7 +350,7 @@ fn tombstones_of_objects_that_were_never_written_leave_room_for_writers() {
     simulate(1, 32, async |rig| {
         let until = rig.store.now().plus(sheen_proto::capability::LIFETIME);
         let mut next = 0;
-        while join_all((next..next + 500).map(|number| rig.store.destroy(object(number), until)))
+        while join_all((next..next + 500).map(|number| rig.destroy(object(number), until)))
             .await
             .iter()
             .all(Result::is_ok)
@@ -326,7 +359,7 @@ fn tombstones_of_objects_that_were_never_written_leave_room_for_writers() {
         }
         rig.write(object(next + 500), 0, b"room").await.unwrap();
         assert_eq!(
-            rig.store.destroy(object(next + 501), Timestamp::default()).await,
+            rig.destroy(object(next + 501), Timestamp::default()).await,
             Ok(()),
             "it needs no tombstone"
         );

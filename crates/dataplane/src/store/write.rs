@@ -1,105 +1,255 @@
-//! Everything that changes objects.
+//! Everything that changes objects: whether an operation is due, the room for it, and making it.
 //!
-//! A client's write holds its object's lock shared, from after its data is on the disk until it is
-//! applied. Truncate, punch, destroy and reclaim hold it exclusively, and so see no chunk change under them.
+//! A write holds its object's lock shared, from after its data is on the disk until it is applied.
+//! Truncate, punch, destroy and reclaim hold it exclusively, and so see no chunk change under them.
 
-use std::ops::Range;
-
-use sheen_hw::IoBuf;
+use bytes::Bytes;
 use sheen_hw::disk::Segment;
-use sheen_proto::cell::{CELL, packed};
-use sheen_proto::oss::{ObjectStat, Part};
-use sheen_proto::{Epoch, Error, Fid, Result, SessionId, Timestamp};
+use sheen_proto::cell::CELL;
+use sheen_proto::oss::Parent;
+use sheen_proto::{Epoch, Error, Fid, RequestId, Result, SessionId};
 use sheen_volume::device_error;
 use tokio::time::Instant;
 
 use super::Store;
-use super::chunk::{Blocks, Extent};
-use super::commit::{Loaded, Origin, Record};
-use super::rows::{Object, Parent, object_key};
+use super::chunk::Extent;
+use super::commit::{Entry, Loaded, Record};
+use super::op::{Moment, Op, Step};
+use super::rows::{Object, object_key};
+use super::space::Room;
 use super::table::Held;
+use super::tail::Note;
 
 /// A chunk with more extents than this is rewritten before it takes another write.
 const MAX_EXTENTS: usize = 1024;
+/// Snapshots can keep a rewrite from joining extents. With this many, the head writes the chunk anew.
+const SHREDDED: usize = 2 * MAX_EXTENTS;
 /// The most that one client may hold in write-behind for one OST.
 const MAX_GRANT_BLOCKS: u64 = (64 << 20) / CELL as u64;
 
+/// Who needs room.
+#[derive(Clone, Copy)]
+pub(crate) enum Taker {
+    Client(SessionId),
+    /// An operation that the head has already let in.
+    Chain,
+}
+
 impl Store {
-    /// Stores `parts` of a chunk, which lie packed in `buffer`, and were verified.
-    pub(crate) async fn write(
-        &self,
-        (fid, number): (Fid, u64),
-        (origin, epoch): (Origin, Epoch),
-        (buffer, parts): (IoBuf, &[Part]),
-    ) -> Result<()> {
+    /// Whether the request behind `op` has yet to be applied, and its session may still write.
+    pub(crate) fn is_new(&self, op: &Op) -> Result<bool> {
+        op.origin().map_or(Ok(true), |origin| self.sessions.borrow().is_new(origin.id))
+    }
+
+    /// Where the punch that request `id` made began.
+    pub(crate) fn reach_of(&self, id: RequestId) -> Option<u64> {
+        self.sessions.borrow().reach_of(id)
+    }
+
+    /// The head's decision: whether `op` is to be made, rather than refused or taken for a duplicate.
+    /// Nothing that overlaps it may be under way.
+    pub(crate) async fn is_due(&self, op: &Op, moment: Moment) -> Result<bool> {
         self.check_healthy()?;
-        let object = self.objects.load(object_key(fid)).await?;
-        if !self.judge(&object.row(), &origin)? {
-            return Ok(());
+        let (Op::Write { object, .. }
+        | Op::Punch { object, .. }
+        | Op::Truncate { object, .. }
+        | Op::Cut { object, .. }
+        | Op::Destroy { object, .. }) = op
+        else {
+            return Ok(true);
+        };
+        let row = self.row(*object).await?;
+        let absent = row == Object::default();
+        match op {
+            _ if !self.is_new(op)? => Ok(false),
+            // Under a snapshot even deleting takes rows, and the index must keep the room to prune.
+            _ if moment.newest > Epoch(0) && !absent && self.is_overfull().await? => Err(Error::NoSpace),
+            // The tombstone of an object that is not here frees nothing, so it must not crowd out writers.
+            Op::Destroy { until, .. } if absent && self.index_room() < self.usable.get().1 / 2 => {
+                if *until < self.tombstone_cutoff() { Ok(false) } else { Err(Error::NoSpace) }
+            }
+            Op::Destroy { .. } => Ok(true),
+            Op::Cut { size, generation, .. } => {
+                let wanted = generation
+                    .map_or(row.destroyed_until.is_some(), |generation| generation > row.generation);
+                Ok(wanted && *size < row.stat.size)
+            }
+            Op::Truncate { generation, .. }
+                if *generation <= row.generation || row.destroyed_until.is_some() =>
+            {
+                Ok(false)
+            }
+            _ if row.destroyed_until.is_some() => Err(Error::Stale),
+            _ if op.origin().is_some_and(|origin| origin.generation < row.generation) => {
+                Err(Error::StaleCapability)
+            }
+            Op::Truncate { .. } | Op::Punch { .. } if absent && self.index_room() == 0 => Err(Error::NoSpace),
+            _ => Ok(true),
         }
-        let chunk = self.load_chunk(&object, fid, number).await?;
-        if chunk.row().extents().len() > MAX_EXTENTS {
-            // Whole cells add few extents, and may be what replaces the damage.
-            let whole_cells =
-                parts.iter().all(|part| (part.bytes.start | part.bytes.end).is_multiple_of(CELL));
+    }
+
+    async fn is_overfull(&self) -> Result<bool> {
+        let over = || self.backing.index.used_bytes() + self.unstored_bytes() > self.usable.get().1 * 5 / 4;
+        if over() {
+            // What is not stored yet is only an upper estimate.
+            Box::pin(self.checkpoint()).await?;
+        }
+        Ok(over())
+    }
+
+    /// The bytes from a chunk's first extent to its last, if it has too many.
+    pub(crate) async fn shreds(
+        &self,
+        at: sheen_proto::scrub::Cursor,
+    ) -> Result<Option<std::ops::Range<usize>>> {
+        self.with_chunk(at, |chunk| match chunk.extents() {
+            all @ [first, .., last] if all.len() > SHREDDED => Some(first.live.start..last.live.end),
+            _ => None,
+        })
+        .await
+    }
+
+    /// Sets aside the blocks that `op` needs.
+    pub(crate) async fn make_room(&self, op: &Op, taker: Taker) -> Result<Room<'_>> {
+        let &Op::Write { object: fid, chunk: number, ref pieces, .. } = op else {
+            return self.space.allocate(0).await;
+        };
+        let object = self.objects.load(object_key(fid)).await?;
+        if fid.ver == 0 && self.load_chunk(&object, fid, number).await?.row().extents().len() > MAX_EXTENTS {
+            // Whole cells add few extents, and may be what replaces the damage. So may another replica.
+            let harmless = self.floor().term > 0
+                || pieces.iter().all(|(run, _)| (run.bytes.start | run.bytes.end).is_multiple_of(CELL));
             match self.rewrite(fid, number).await {
-                Err(Error::Corrupt(_)) if whole_cells => {}
+                Err(Error::Corrupt(_)) if harmless => {}
                 outcome => drop(outcome?),
             }
         }
-        let runs = self.admit(origin.id.session, (buffer.len() / CELL) as u64).await?;
-        let mut unused = runs.clone().into();
-        let extents =
-            parts.iter().flat_map(|part| Extent::of_write(&part.bytes, &part.checksums, &mut unused, epoch));
-        let record =
-            Record::Write { object: fid, chunk: number, extents: extents.collect(), origin: Some(origin) };
-        let loaded = self.place(record, buffer, parts.iter().map(|part| &part.bytes), &runs).await?;
-        let _shared = object.lock.read().await;
-        self.commit(loaded).await?;
-        self.counters
-            .written_bytes
-            .update(|count| count + parts.iter().map(|part| part.bytes.len() as u64).sum::<u64>());
-        Ok(())
+        self.admit(taker, op.payload().end.div_ceil(CELL) as u64).await
     }
 
-    /// Writes the data of `record` to `runs`, or else gives them back.
-    pub(super) async fn place(
+    /// Makes `op` durably, whatever the state. `data` is its whole buffer, verified, with zeros
+    /// between the pieces. It must be run to its end.
+    pub(crate) async fn perform(
         &self,
-        record: Record,
-        mut buffer: IoBuf,
-        ranges: impl IntoIterator<Item = &Range<usize>>,
-        runs: &[Blocks],
-    ) -> Result<Loaded> {
-        // The buffer's last user may have been another file.
-        let mut filled_to = 0;
-        for data in packed(ranges) {
-            buffer[filled_to..data.start].fill(0);
-            filled_to = data.end;
+        op: &Op,
+        (moment, step): (Moment, Option<Step>),
+        data: Bytes,
+        room: Room<'_>,
+    ) -> Result<()> {
+        let note = |whole| step.map(|step| Note { step, deed: op.deed(), whole });
+        // A repair preserves nothing, since the shadows are repaired too.
+        let moment = if op.is_repair() { Moment { newest: Epoch(0), ..moment } } else { moment };
+        let commit = async |record, whole| self.commit(self.load((record, moment, note(whole))).await?).await;
+        let load = |object| self.objects.load(object_key(object));
+        match *op {
+            Op::Write { object, chunk, ref pieces, ref holes, origin } => {
+                let mut unused = room.runs().into();
+                let extents =
+                    pieces.iter().flat_map(|(run, checksums)| Extent::of_write(run, checksums, &mut unused));
+                let record =
+                    Record::Write { object, chunk, extents: extents.collect(), holes: holes.clone(), origin };
+                let held = load(object).await?;
+                let loaded = self.place((record, moment, note(true)), data, room).await?;
+                let _shared = held.lock.read().await;
+                self.commit(loaded).await?;
+                let counter = if origin.is_some() {
+                    &self.counters.written_bytes
+                } else {
+                    &self.counters.restored_bytes
+                };
+                counter.update(|count| {
+                    count + pieces.iter().map(|(run, _)| run.bytes.len() as u64).sum::<u64>()
+                });
+                Ok(())
+            }
+            Op::Punch { object, ref bytes, size, origin } => {
+                let (held, mut end) = (load(object).await?, bytes.end);
+                let _exclusive = held.lock.write().await;
+                loop {
+                    let (chunks, start) = self.last_step(object, &(bytes.start..end)).await?;
+                    commit(
+                        Record::Punch { object, bytes: start..end, chunks, size, origin },
+                        start == bytes.start,
+                    )
+                    .await?;
+                    if start == bytes.start {
+                        return Ok(());
+                    }
+                    end = start;
+                }
+            }
+            Op::Truncate { object, parent, size, generation } => {
+                let held = load(object).await?;
+                let _exclusive = held.lock.write().await;
+                self.cut((object, &held), size, Some((parent, generation)), &commit).await
+            }
+            Op::Cut { object, size, .. } => {
+                let held = load(object).await?;
+                let _exclusive = held.lock.write().await;
+                self.cut((object, &held), size, None, &commit).await
+            }
+            Op::Destroy { object, until } => commit(Record::Destroy { object, until }, true).await,
+            Op::Restore { object, ref row } => {
+                let held = load(object).await?;
+                let _exclusive = held.lock.write().await;
+                if object.ver == 0 && held.row().stat.size > row.stat.size {
+                    self.cut((object, &held), row.stat.size, None, async |record, _| {
+                        commit(record, false).await
+                    })
+                    .await?;
+                }
+                commit(Record::Restore { object, row: row.clone() }, true).await
+            }
+            Op::Fence { session } => commit(Record::Fence { session }, true).await,
+            Op::ClearSessions => commit(Record::ClearSessions, true).await,
+            Op::MergeSessions(ref news) => commit(Record::MergeSessions(news.clone()), true).await,
         }
-        buffer[filled_to..].fill(0);
+    }
+
+    /// Writes the data of `entry` to `room`.
+    pub(super) async fn place(&self, entry: Entry, data: Bytes, room: Room<'_>) -> Result<Loaded> {
         let mut at = 0;
-        let segments = runs.iter().map(|run| {
+        let segments = room.runs().into_iter().map(|run| {
             let start = at;
             at += run.clone().count() * CELL;
             Segment { buffer: start..at, disk_offset: self.disk_offset(run.start) }
         });
-        let placed = async {
-            self.disk.write(buffer.freeze(), segments.collect()).await.map_err(device_error)?;
-            self.load(record).await
-        };
-        placed.await.inspect_err(|_| self.space.release(runs))
+        self.pulse().watch(self.disk.write(data, segments.collect())).await.map_err(device_error)?;
+        self.load(entry).await.inspect(|_| room.keep())
+    }
+
+    /// Drops the data past `size` from the end down, a bounded step at a time. A crash leaves the
+    /// object at some size in between, and the MDS asks again.
+    async fn cut(
+        &self,
+        (object, held): (Fid, &Held<Object>),
+        size: u64,
+        completes: Option<(Parent, u32)>,
+        commit: impl AsyncFn(Record, bool) -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            let doomed = size..held.row().stat.size;
+            let (chunks, start) = self.last_step(object, &doomed).await?;
+            let completes = completes.filter(|_| start == size);
+            commit(Record::Cut { object, size: start, chunks, completes }, start == size).await?;
+            if start == size {
+                return Ok(());
+            }
+        }
     }
 
     /// Blocks that `session` may take without touching the headroom or another's grant.
     pub(super) fn available_to(&self, session: SessionId) -> u64 {
-        self.space.free_blocks().saturating_sub(self.headroom() + self.grants.borrow().of_others(session))
+        self.space
+            .free_blocks()
+            .saturating_sub(self.reserved_blocks() + self.grants.borrow().of_others(session))
     }
 
     /// Renews `session`'s grant, and returns it in bytes. What it has `buffered_bytes` under an
     /// earlier, larger grant stays covered.
     pub(crate) fn grant(&self, session: SessionId, buffered_bytes: u64) -> Result<u64> {
         self.sessions.borrow().check_not_fenced(session)?;
-        let tight = self.index_room() < self.backing.index.limit_bytes() / 16;
+        let tight = self.index_room() < self.usable.get().1 / 16;
         let blocks = if tight { 0 } else { MAX_GRANT_BLOCKS.min(self.available_to(session) / 16) };
         let mut grants = self.grants.borrow_mut();
         let covered = grants.of(session).min(buffered_bytes.div_ceil(CELL as u64));
@@ -107,61 +257,9 @@ impl Store {
         Ok(blocks * CELL as u64)
     }
 
-    /// Sets the size, once for each generation.
-    pub(crate) async fn truncate(
-        &self,
-        fid: Fid,
-        parent: Parent,
-        size: u64,
-        generation: u32,
-    ) -> Result<ObjectStat> {
-        let object = self.objects.load(object_key(fid)).await?;
-        let _exclusive = object.lock.write().await;
-        let due = generation > object.row().generation && object.row().destroyed_until.is_none();
-        if due {
-            if *object.row() == Object::default() && self.index_room() == 0 {
-                return Err(Error::NoSpace);
-            }
-            self.cut(&object, fid, size, Some((parent, generation))).await?;
-        }
-        self.check_healthy().map(|()| object.row().stat)
-    }
-
-    pub(crate) async fn destroy(&self, fid: Fid, until: Timestamp) -> Result<()> {
-        let object = self.objects.load(object_key(fid)).await?;
-        let _exclusive = object.lock.write().await;
-        // The tombstone of an object that is not here frees nothing, so it must not crowd out writers.
-        let absent = *object.row() == Object::default();
-        if absent && self.index_room() < self.backing.index.limit_bytes() / 2 {
-            return if until < self.tombstone_cutoff() { Ok(()) } else { Err(Error::NoSpace) };
-        }
-        self.commit(self.load(Record::Destroy { object: fid, until }).await?).await?;
-        let has_data = object.row().stat.size > 0;
-        if has_data { self.cut(&object, fid, 0, None).await } else { Ok(()) }
-    }
-
-    /// Drops the data past `size` from the end down, a bounded step at a time. A crash leaves the
-    /// object at some size in between, and the MDS asks again.
-    async fn cut(
-        &self,
-        object: &Held<Object>,
-        fid: Fid,
-        size: u64,
-        completes: Option<(Parent, u32)>,
-    ) -> Result<()> {
-        loop {
-            let doomed = size..object.row().stat.size;
-            let (chunks, start) = self.last_step(fid, &doomed).await?;
-            let completes = completes.filter(|_| start == size);
-            self.commit(self.load(Record::Cut { object: fid, size: start, chunks, completes }).await?)
-                .await?;
-            if start == size {
-                return Ok(());
-            }
-        }
-    }
-
-    pub(crate) async fn fence(&self, session: SessionId) -> Result<()> {
-        self.commit(self.load(Record::Fence { session }).await?).await
+    /// The operations that give another replica all that this one knows of sessions. There is at least one.
+    pub(crate) fn export_sessions(&self) -> Vec<Op> {
+        let news = self.sessions.borrow().export();
+        news.chunks(32).chain([&[][..]]).map(|news| Op::MergeSessions(news.to_vec())).collect()
     }
 }

@@ -1,9 +1,9 @@
 //! Between the kernel's types and the client's.
 
-use fuser::{Errno, FileAttr, FileType, INodeNo, Request, TimeOrNow};
+use fuser::{Errno, FileAttr, FileType, Request, TimeOrNow};
 use rustix::fs::{OFlags, XattrFlags};
 use sheen_client::{
-    Attr, Credentials, Error, Fid, FileKind, Node, OpenOptions, Result, SetTime, StripeSpec, XattrMode,
+    Attr, Credentials, Error, FileKind, Node, OpenOptions, Result, SetTime, StripeSpec, XattrMode,
 };
 
 /// Tools size their buffers by this, and a request of this size costs the least per byte.
@@ -11,10 +11,6 @@ const PREFERRED_IO: u32 = 1 << 20;
 /// The kernel's `__FMODE_EXEC`, set in the flags of an open for `execve`.
 const OPEN_TO_EXECUTE: u32 = 0x20;
 const NOBODY: u32 = 65_534;
-
-pub(crate) fn fid(inode: INodeNo) -> Fid {
-    Fid::from_inode_number(inode.0)
-}
 
 pub(crate) fn errno(error: &Error) -> Errno {
     if error.errno() == Errno::EIO.code() {
@@ -41,7 +37,7 @@ pub(crate) fn file_type(kind: FileKind) -> FileType {
 
 pub(crate) fn file_attr(attr: &Attr) -> FileAttr {
     FileAttr {
-        ino: INodeNo(attr.fid.inode_number()),
+        ino: crate::inodes::number(attr.fid),
         size: attr.size,
         blocks: attr.allocated.div_ceil(512),
         atime: attr.atime.into(),

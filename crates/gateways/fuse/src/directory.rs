@@ -1,12 +1,13 @@
 //! An open directory. The MDS lists many entries at a time and the kernel takes few, so the rest wait here.
 
-use fuser::{FileType, INodeNo, ReplyDirectory};
-use sheen_client::{DirEntry, Fid, Namespace, Result};
+use fuser::{FileType, ReplyDirectory};
+use sheen_client::{DirEntry, Fid, Namespace, ReadDir, Result};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use tokio::sync::Mutex;
 
 use crate::convert::file_type;
+use crate::subtree;
 
 /// Offsets 1 and 2 are `.` and `..`, and an entry's offset is its cursor plus this.
 const DOTS: u64 = 2;
@@ -24,32 +25,30 @@ struct Page {
     /// The entries come after this cursor.
     start: u64,
     entries: Vec<DirEntry>,
-    /// Names added since the listing began have higher cursors, and are left out so that it ends.
-    newest: Option<u64>,
+    listing: Option<ReadDir>,
 }
 
 impl OpenDirectory {
     pub(crate) async fn open(namespace: Namespace, fid: Fid) -> Result<Self> {
-        let (allowed, parent) = tokio::join!(namespace.access(fid, MAY_READ), namespace.lookup(fid, b".."));
+        let (allowed, parent) = tokio::join!(namespace.access(fid, MAY_READ), namespace.parent(fid));
         // A directory may be readable and yet not searchable.
-        let parent = allowed.map(|_| parent.map_or(fid, |parent| parent.fid))?;
+        let parent = allowed.map(|_| parent.ok().filter(|_| !subtree::is_top(fid)).unwrap_or(fid))?;
         Ok(Self { namespace, fid, parent, page: Mutex::default() })
     }
 
     pub(crate) async fn list(&self, offset: u64, reply: &mut ReplyDirectory) -> Result<()> {
-        let (cursor, Page { start, entries, newest }) =
+        let (cursor, Page { start, entries, listing }) =
             (offset.saturating_sub(DOTS), &mut *self.page.lock().await);
         // After a rewind the directory must be seen as it is now.
-        if offset == 0 {
-            *newest = None;
-        } else if newest.is_some_and(|newest| cursor >= newest) && offset >= DOTS {
-            return Ok(());
-        }
-        if newest.is_none() || cursor < *start || entries.last().is_none_or(|last| last.cursor <= cursor) {
-            let listing = self.namespace.read_dir(self.fid, cursor).await?;
-            let newest = *newest.get_or_insert(listing.newest);
-            (*start, *entries) = (cursor, listing.entries);
-            entries.retain(|entry| entry.cursor <= newest);
+        let listing = match listing {
+            Some(listing) if offset > 0 => listing,
+            _ => {
+                entries.clear();
+                listing.insert(self.namespace.read_dir(self.fid).await?)
+            }
+        };
+        if cursor < *start || entries.last().is_none_or(|last| last.cursor <= cursor) {
+            (*entries, *start) = (subtree::list(&self.namespace, (self.fid, listing), cursor).await?, cursor);
         }
         let dots =
             [(1, self.fid, FileType::Directory, &b"."[..]), (2, self.parent, FileType::Directory, b"..")];
@@ -58,7 +57,7 @@ impl OpenDirectory {
             .map(|entry| (entry.cursor + DOTS, entry.fid, file_type(entry.kind), &entry.name[..]));
         for (next, fid, kind, name) in dots.into_iter().chain(names).skip_while(|(next, ..)| *next <= offset)
         {
-            if reply.add(INodeNo(fid.inode_number()), next, kind, OsStr::from_bytes(name)) {
+            if reply.add(crate::inodes::number(fid), next, kind, OsStr::from_bytes(name)) {
                 break;
             }
         }

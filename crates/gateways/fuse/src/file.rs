@@ -1,7 +1,9 @@
 //! An open file: what the kernel's requests mean beyond one call of the client.
 
-use parking_lot::Mutex;
+use std::ops::Range;
+
 use rustix::fs::{FallocateFlags, OFlags};
+use rustix_futex_sync::Mutex;
 use sheen_client::{Attr, Error, File, Namespace, Result, SetAttr};
 
 use crate::rollback::Rollback;
@@ -47,9 +49,17 @@ impl OpenFile {
     }
 
     pub(crate) async fn write(&self, write: Write, data: &[u8]) -> Result<()> {
-        let outcome = self.store(write, data).await;
-        self.rollback.lock().wrote(write.offset..write.offset.saturating_add(data.len() as u64), &outcome);
-        outcome
+        /// A write that is given up has failed too.
+        struct Report<'a>(&'a OpenFile, Range<u64>, Result<()>);
+        impl Drop for Report<'_> {
+            fn drop(&mut self) {
+                self.0.rollback.lock().wrote(self.1.clone(), &self.2);
+            }
+        }
+        let mut report =
+            Report(self, write.offset..write.offset.saturating_add(data.len() as u64), Err(Error::NotReady));
+        report.2 = self.store(write, data).await;
+        report.2.clone()
     }
 
     async fn store(&self, write: Write, data: &[u8]) -> Result<()> {

@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::io::{self, IoSlice};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
@@ -12,15 +13,17 @@ use fuser::{
     ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs,
     ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
-use futures_util::future::join_all;
 use rustix::fs::{FallocateFlags, OFlags};
 use sheen_client::LockOwner::{Flock, Record};
-use sheen_client::{Attr, Error, Health, LockMode, Node, RenameMode, Result, Seek, SetAttr, Target};
+use sheen_client::{Attr, Error, LockMode, Node, RenameMode, Result, Seek, SetAttr, Space};
+use sheen_proto::activity::Op;
 
-use crate::convert::{self, errno, fid, file_attr, permission_bits};
+use crate::convert::{self, file_attr, permission_bits};
 use crate::directory::OpenDirectory;
 use crate::file::{OpenFile, Write};
 use crate::gateway::Gateway;
+use crate::inodes::fid;
+use crate::interrupts::{Caller, repeatable, to_the_end};
 use crate::{control, locks};
 
 const UNCACHED: &Duration = &Duration::ZERO;
@@ -32,14 +35,16 @@ const BLOCK: u32 = 4096;
 
 /// Awaits a result, and replies with its error or as the last argument says.
 macro_rules! answer {
-    ($gateway:expr, $reply:ident, $work:expr, |$value:pat_param| $success:expr) => {
+    ($gateway:expr, $op:ident, $caller:expr, $reply:ident, $work:expr, |$value:pat_param| $success:expr) => {{
+        let (calls, call) = ($gateway.calls.clone(), (Some(Op::$op), Caller::from($caller)));
         $gateway.run(async move {
-            match async { $work }.await {
+            let outcome = calls.serve(call, std::pin::pin!(async { $work })).await;
+            match outcome {
                 Ok($value) => $success,
-                Err(error) => $reply.error(errno(&error)),
+                Err(error) => $reply.error(error),
             }
         })
-    };
+    }};
 }
 
 fn bytes(name: &OsStr) -> Vec<u8> {
@@ -71,6 +76,8 @@ impl Gateway {
         let (namespace, name) = (self.namespace(request).with_umask(permission_bits(umask)), bytes(name));
         answer!(
             self,
+            Create,
+            request,
             reply,
             namespace.make(fid(parent), &name, permission_bits(mode), node?).await,
             |attr| entry(reply, &attr)
@@ -104,14 +111,27 @@ impl Filesystem for Gateway {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let (namespace, name) = (self.namespace(request), bytes(name));
-        answer!(self, reply, namespace.lookup(fid(parent), &name).await, |attr| entry(reply, &attr));
+        answer!(
+            self,
+            Lookup,
+            repeatable(request),
+            reply,
+            crate::subtree::lookup(&namespace, fid(parent), &name).await,
+            |attr| entry(reply, &attr)
+        );
     }
 
-    fn getattr(&self, _: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+    fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
         let (namespace, removed) = (self.client.namespace(), self.removed.clone());
         let last_seen = move |error| removed.0.lock().get(&fid(inode)).cloned().ok_or(error);
-        answer!(self, reply, namespace.attr(fid(inode)).await.or_else(last_seen), |attr| reply
-            .attr(UNCACHED, &file_attr(&attr)));
+        answer!(
+            self,
+            GetAttr,
+            repeatable(request),
+            reply,
+            namespace.attr(fid(inode)).await.or_else(last_seen),
+            |attr| reply.attr(UNCACHED, &file_attr(&attr))
+        );
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, _: u64) {
@@ -120,6 +140,7 @@ impl Filesystem for Gateway {
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {
         self.waiters.interrupt(request);
+        self.calls.interrupts.note(request);
         Ok(())
     }
 
@@ -149,6 +170,8 @@ impl Filesystem for Gateway {
         let open = handle.and_then(|handle| self.files.get(handle).ok());
         answer!(
             self,
+            SetAttr,
+            request,
             reply,
             match &open {
                 Some(open) => open.set_attr(&namespace, set).await,
@@ -160,12 +183,13 @@ impl Filesystem for Gateway {
 
     fn access(&self, request: &Request, inode: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         let (namespace, mask) = (self.namespace(request), permission_bits(mask.bits().cast_unsigned()));
-        answer!(self, reply, namespace.access(fid(inode), mask).await, |_| reply.ok());
+        answer!(self, GetAttr, request, reply, namespace.access(fid(inode), mask).await, |_| reply.ok());
     }
 
-    fn readlink(&self, _: &Request, inode: INodeNo, reply: ReplyData) {
+    fn readlink(&self, request: &Request, inode: INodeNo, reply: ReplyData) {
         let namespace = self.client.namespace();
-        answer!(self, reply, namespace.read_link(fid(inode)).await, |target| reply.data(&target));
+        answer!(self, GetAttr, request, reply, namespace.read_link(fid(inode)).await, |target| reply
+            .data(&target));
     }
 
     fn mknod(
@@ -209,15 +233,17 @@ impl Filesystem for Gateway {
 
     fn link(&self, request: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let (namespace, name) = (self.namespace(request), bytes(name));
-        answer!(self, reply, namespace.link(fid(inode), fid(parent), &name).await, |attr| entry(
-            reply, &attr
-        ));
+        answer!(self, Link, request, reply, namespace.link(fid(inode), fid(parent), &name).await, |attr| {
+            entry(reply, &attr)
+        });
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (namespace, name, removed) = (self.namespace(request), bytes(name), self.removed.clone());
         answer!(
             self,
+            Remove,
+            request,
             reply,
             namespace.unlink(fid(parent), &name).await.map(|attr| removed.note(attr)),
             |()| reply.ok()
@@ -228,6 +254,8 @@ impl Filesystem for Gateway {
         let (namespace, name, removed) = (self.namespace(request), bytes(name), self.removed.clone());
         answer!(
             self,
+            Remove,
+            request,
             reply,
             namespace.remove_dir(fid(parent), &name).await.map(|attr| removed.note(attr)),
             |()| reply.ok()
@@ -254,6 +282,8 @@ impl Filesystem for Gateway {
         let (namespace, name, new_name) = (self.namespace(request), bytes(name), bytes(new_name));
         answer!(
             self,
+            Rename,
+            request,
             reply,
             namespace.rename((fid(parent), &name), (fid(new_parent), &new_name), mode).await,
             |()| reply.ok()
@@ -264,7 +294,7 @@ impl Filesystem for Gateway {
         let (namespace, files, flags) =
             (self.namespace(request), self.files.clone(), convert::flags(flags.0));
         let (options, how) = (convert::open_options(flags), self.open_mode(flags));
-        answer!(self, reply, namespace.open(fid(inode), &options).await, |(attr, file)| {
+        answer!(self, Open, request, reply, namespace.open(fid(inode), &options).await, |(attr, file)| {
             reply.opened(files.insert(OpenFile::new(&attr, file, flags)), how);
         });
     }
@@ -292,6 +322,8 @@ impl Filesystem for Gateway {
         let look_again = |error| if error == Error::SymlinkLoop { Error::Stale } else { error };
         answer!(
             self,
+            Create,
+            request,
             reply,
             namespace.open_at(fid(parent), &name, &options).await.map_err(look_again),
             |(attr, file)| {
@@ -303,7 +335,7 @@ impl Filesystem for Gateway {
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -312,7 +344,7 @@ impl Filesystem for Gateway {
         process: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let open = self.files.get(handle);
+        let (open, meters) = (self.files.get(handle), self.calls.meters.clone());
         let read = async move {
             let file = &open?.file;
             // A read that names no process fills the page cache.
@@ -321,14 +353,17 @@ impl Filesystem for Gateway {
             }
             file.read_parts(size as usize, offset).await
         };
-        answer!(self, reply, read.await, |parts| {
+        // The kernel would turn an interrupted page fault into `SIGBUS`.
+        let caller = if process.is_some() { repeatable(request) } else { request.into() };
+        answer!(self, Read, caller, reply, read.await, |parts| {
+            meters.read_bytes.fetch_add(parts.iter().map(|part| part.len() as u64).sum(), Ordering::Relaxed);
             reply.data_vectored(&parts.iter().map(|part| IoSlice::new(part)).collect::<Vec<_>>());
         });
     }
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -349,27 +384,35 @@ impl Filesystem for Gateway {
             durable: flags.intersects(OFlags::SYNC | OFlags::DSYNC),
             unprivileged: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
-        Gateway::write(self, open, write, data, move |outcome| match outcome {
+        let caller = if write.append || write.mapped { request.into() } else { repeatable(request) };
+        Gateway::write(self, (caller, open), write, data, move |outcome| match outcome {
             Ok(()) => reply.written(len),
-            Err(error) => reply.error(errno(&error)),
+            Err(error) => reply.error(error),
         });
     }
 
     /// Every `close(2)` comes here. It drops the process's record locks, and is the last chance to report
     /// a failed write.
-    fn flush(&self, _: &Request, _: INodeNo, handle: FileHandle, process: LockOwner, reply: ReplyEmpty) {
+    fn flush(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        process: LockOwner,
+        reply: ReplyEmpty,
+    ) {
         let open = self.files.get(handle);
         let close = async move {
             let open = open?;
             let flushed = if open.writable { open.file.flush().await } else { Ok(()) };
             flushed.and(open.file.unlock(Record(process.0)).await)
         };
-        answer!(self, reply, close.await, |()| reply.ok());
+        answer!(self, Close, request, reply, to_the_end(close).await, |()| reply.ok());
     }
 
     fn getlk(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         owner: LockOwner,
@@ -381,7 +424,7 @@ impl Filesystem for Gateway {
     ) {
         let (open, lock) =
             (self.files.get(handle), locks::lock(Record(owner.0), kind, pid, Some((first, last))));
-        answer!(self, reply, open?.file.conflicting_lock(lock?).await, |found| match found {
+        answer!(self, Lock, request, reply, open?.file.conflicting_lock(lock?).await, |found| match found {
             Some(lock) => reply.locked(lock.first, lock.last, locks::kind(lock.mode), lock.pid),
             None => reply.locked(first, last, locks::kind(LockMode::Unlocked), 0),
         });
@@ -435,12 +478,19 @@ impl Filesystem for Gateway {
     ) {
         let (open, mode) = (self.files.get(handle), FallocateFlags::from_bits_retain(mode.cast_unsigned()));
         let unprivileged = request.uid() != Some(0);
-        answer!(self, reply, open?.allocate(offset, len, mode, unprivileged).await, |()| reply.ok());
+        answer!(
+            self,
+            Allocate,
+            request,
+            reply,
+            open?.allocate(offset, len, mode, unprivileged).await,
+            |()| reply.ok()
+        );
     }
 
     fn lseek(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: i64,
@@ -449,10 +499,17 @@ impl Filesystem for Gateway {
     ) {
         let (open, what) =
             (self.files.get(handle), if whence == libc::SEEK_DATA { Seek::Data } else { Seek::Hole });
-        answer!(self, reply, open?.file.seek(offset.cast_unsigned(), what).await, |found| match found {
-            Some(offset) => reply.offset(offset.cast_signed()),
-            None => reply.error(Errno::ENXIO),
-        });
+        answer!(
+            self,
+            GetAttr,
+            repeatable(request),
+            reply,
+            open?.file.seek(offset.cast_unsigned(), what).await,
+            |found| match found {
+                Some(offset) => reply.offset(offset.cast_signed()),
+                None => reply.error(Errno::ENXIO),
+            }
+        );
     }
 
     fn copy_file_range(
@@ -470,13 +527,19 @@ impl Filesystem for Gateway {
     ) {
         let (source, target, unprivileged) =
             (self.files.get(source), self.files.get(target), request.uid() != Some(0));
-        answer!(self, reply, target?.copy((&*source?, from), to, len, unprivileged).await, |copied| reply
-            .written(copied));
+        answer!(
+            self,
+            Other,
+            request,
+            reply,
+            target?.copy((&*source?, from), to, len, unprivileged).await,
+            |copied| reply.written(copied)
+        );
     }
 
-    fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
+    fn fsync(&self, request: &Request, _: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
         let open = self.files.get(handle);
-        answer!(self, reply, open?.file.sync().await, |()| reply.ok());
+        answer!(self, Sync, repeatable(request), reply, open?.file.sync().await, |()| reply.ok());
     }
 
     fn release(
@@ -495,13 +558,20 @@ impl Filesystem for Gateway {
 
     fn opendir(&self, request: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let (namespace, directories) = (self.namespace(request), self.directories.clone());
-        answer!(self, reply, OpenDirectory::open(namespace, fid(inode)).await, |open| reply
+        answer!(self, Open, request, reply, OpenDirectory::open(namespace, fid(inode)).await, |open| reply
             .opened(directories.insert(open), FopenFlags::empty()));
     }
 
-    fn readdir(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+    fn readdir(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: u64,
+        mut reply: ReplyDirectory,
+    ) {
         let open = self.directories.get(handle);
-        answer!(self, reply, open?.list(offset, &mut reply).await, |()| reply.ok());
+        answer!(self, ReadDir, request, reply, open?.list(offset, &mut reply).await, |()| reply.ok());
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
@@ -518,46 +588,31 @@ impl Filesystem for Gateway {
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
         let client = self.client.clone();
         self.run(async move {
-            let targets = client.targets().await.targets;
-            let healths =
-                join_all(targets.iter().map(|target| client.health(*target)).collect::<Vec<_>>()).await;
-            let sum = |counts: fn(&Target) -> bool, field: fn(&Health) -> u64| -> u64 {
-                targets
-                    .iter()
-                    .zip(&healths)
-                    .filter(|(target, _)| counts(target))
-                    .flat_map(|(_, health)| health)
-                    .map(field)
-                    .sum()
-            };
-            let blocks = |field| sum(|target| matches!(target, Target::Ost(_)), field) / u64::from(BLOCK);
-            let inodes = |field| sum(|target| matches!(target, Target::Mdt(_)), field);
-            let (free, free_inodes) =
-                (blocks(|health| health.available_bytes), inodes(|health| health.free_inodes));
-            reply.statfs(
-                blocks(|health| health.total_bytes),
-                free,
-                free,
-                inodes(|health| health.inodes) + free_inodes,
-                free_inodes,
-                BLOCK,
-                255,
-                BLOCK,
-            );
+            let Space { total_bytes, free_bytes, total_inodes, free_inodes } = client.space().await;
+            let [total, free] = [total_bytes, free_bytes].map(|bytes| bytes / u64::from(BLOCK));
+            reply.statfs(total, free, free, total_inodes, free_inodes, BLOCK, 255, BLOCK);
         });
     }
 
     fn getxattr(&self, request: &Request, inode: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
-        let (client, verb) = (self.client.clone(), control::verb(name));
+        if let Some(path) = self.client.config_path().filter(|_| name == control::CONFIG) {
+            return xattr(reply, path.as_os_str().as_bytes(), size);
+        }
+        let (client, admin) = (self.client.clone(), control::is_admin(request));
+        let asked = control::verb(name).map(|piece| self.questions.take(&piece));
         // The kernel asks for these at every turn, and they are open to all.
-        let public = name.as_bytes().starts_with(b"system.") || name.as_bytes().starts_with(b"security.");
+        let public = asked.is_none()
+            && (name.as_bytes().starts_with(b"system.") || name.as_bytes().starts_with(b"security."));
         let (namespace, name) =
             (if public { client.namespace() } else { self.namespace(request) }, bytes(name));
         answer!(
             self,
+            Xattr,
+            repeatable(request),
             reply,
-            match verb {
-                Some(verb) => Box::pin(control::answer_get(&client, fid(inode), &verb)).await,
+            match asked {
+                Some(asked) =>
+                    Box::pin(control::answer_get((&client, &namespace), admin, fid(inode), asked?)).await,
                 None => namespace.xattr(fid(inode), &name).await,
             },
             |value| xattr(reply, &value, size)
@@ -576,11 +631,21 @@ impl Filesystem for Gateway {
     ) {
         let (namespace, verb, name, value) =
             (self.namespace(request), control::verb(name), bytes(name), value.to_vec());
+        if verb.as_deref() == Some(control::ARM) {
+            if !control::is_admin(request) {
+                return reply.error(Errno::EPERM);
+            }
+            self.questions.arm(&value);
+            return reply.ok();
+        }
+
         answer!(
             self,
+            Xattr,
+            request,
             reply,
             match verb {
-                Some(verb) => control::answer_set(&namespace, fid(inode), &verb, &value).await,
+                Some(_) => Box::pin(control::answer_set(&namespace, fid(inode), &value)).await,
                 None => namespace.set_xattr(fid(inode), &name, &value, convert::xattr_mode(flags)).await,
             },
             |()| reply.ok()
@@ -589,12 +654,13 @@ impl Filesystem for Gateway {
 
     fn removexattr(&self, request: &Request, inode: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let (namespace, name) = (self.namespace(request), bytes(name));
-        answer!(self, reply, namespace.remove_xattr(fid(inode), &name).await, |()| reply.ok());
+        answer!(self, Xattr, request, reply, namespace.remove_xattr(fid(inode), &name).await, |()| reply
+            .ok());
     }
 
     fn listxattr(&self, request: &Request, inode: INodeNo, size: u32, reply: ReplyXattr) {
         let namespace = self.namespace(request);
-        answer!(self, reply, namespace.xattr_names(fid(inode)).await, |names| {
+        answer!(self, Xattr, request, reply, namespace.xattr_names(fid(inode)).await, |names| {
             xattr(
                 reply,
                 &names.into_iter().flat_map(|name| name.into_iter().chain([0])).collect::<Vec<_>>(),

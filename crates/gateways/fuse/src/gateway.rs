@@ -1,20 +1,25 @@
 //! The mount's state, and how its requests are run without tying up the threads that read them.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use fuser::{FileHandle, FopenFlags, Request};
+use fuser::{Errno, FileHandle, FopenFlags, Request};
 use futures_util::FutureExt;
-use parking_lot::{Mutex, RwLock};
 use rustix::fs::OFlags;
+use rustix_futex_sync::{Mutex, RwLock};
 use sheen_client::{Attr, Client, Error, Fid, FileKind, Namespace, Result};
+use sheen_proto::activity::Op;
 use slab::Slab;
 use tokio::runtime::Handle;
 
+use crate::calls::Calls;
+use crate::control::Questions;
 use crate::convert::credentials;
 use crate::directory::OpenDirectory;
 use crate::file::{OpenFile, Write};
+use crate::interrupts::Caller;
 use crate::locks::Waiters;
 
 pub(crate) struct Gateway {
@@ -23,6 +28,8 @@ pub(crate) struct Gateway {
     pub(crate) directories: Arc<Handles<OpenDirectory>>,
     pub(crate) removed: Removed,
     pub(crate) waiters: Waiters,
+    pub(crate) questions: Questions,
+    pub(crate) calls: Arc<Calls>,
     /// Whether the kernel lets a file that bypasses the page cache be mapped shared, as from Linux 6.6.
     pub(crate) maps_direct_files: bool,
     runtime: Handle,
@@ -64,11 +71,13 @@ impl Gateway {
         let (files, directories) =
             (Arc::new(Handles(RwLock::default())), Arc::new(Handles(RwLock::default())));
         Self {
+            calls: Arc::new(Calls::new(client.meters().clone())),
             client,
             files,
             directories,
             removed: Removed::default(),
             waiters: Waiters::default(),
+            questions: Questions::default(),
             maps_direct_files: false,
             runtime: Handle::current(),
             spare_threads: AtomicUsize::new(threads - 1),
@@ -102,22 +111,24 @@ impl Gateway {
     /// `data` lives in this thread's buffer, so either the thread waits or the data is copied once more.
     pub(crate) fn write(
         &self,
-        open: Arc<OpenFile>,
+        (caller, open): (Caller, Arc<OpenFile>),
         write: Write,
         data: &[u8],
-        reply: impl FnOnce(Result<()>) + Send + 'static,
+        reply: impl FnOnce(Result<(), Errno>) + Send + 'static,
     ) {
+        let call = (Some(Op::Write), caller);
+        self.calls.meters.written_bytes.fetch_add(data.len() as u64, Ordering::Relaxed);
         if self
             .spare_threads
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |spare| spare.checked_sub(1))
             .is_ok()
         {
-            let outcome = self.runtime.block_on(open.write(write, data));
+            let outcome = self.runtime.block_on(self.calls.serve(call, pin!(open.write(write, data))));
             self.spare_threads.fetch_add(1, Ordering::Relaxed);
             reply(outcome);
         } else {
-            let data = data.to_vec();
-            self.run(async move { reply(open.write(write, &data).await) });
+            let (data, calls) = (data.to_vec(), self.calls.clone());
+            self.run(async move { reply(calls.serve(call, pin!(open.write(write, &data))).await) });
         }
     }
 }

@@ -4,14 +4,19 @@
 //! caching is the client's, under its leases, so a recall never waits for the kernel. Only mappings
 //! and `splice` use pages, which are dropped when another client syncs or closes the file.
 
+mod calls;
 pub mod control;
 mod convert;
 mod directory;
 mod file;
 mod filesystem;
 mod gateway;
+mod inodes;
+mod interrupts;
+mod jobs;
 mod locks;
 mod mount;
 mod rollback;
+mod subtree;
 
-pub use mount::{Mount, check_host, clear_stale, mount_points};
+pub use mount::{Flags, Mount, Options, check_host, clear_stale, mount_points};

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fuser::{Errno, FileHandle, ReplyEmpty, Request, RequestId};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use sheen_client::{Error, Lock, LockMode, LockOwner, Result};
+use sheen_proto::activity::Op;
 use tokio::sync::oneshot;
 
 use crate::convert::errno;
@@ -57,6 +58,7 @@ impl Gateway {
         let (open, waiters, id) = (self.files.get(handle), self.waiters.clone(), request.request_id());
         let (waiter, interrupted) = oneshot::channel();
         waiters.0.lock().insert(id.0, waiter);
+        let (calls, call) = (self.calls.clone(), ((!waits).then_some(Op::Lock), request.into()));
         self.run(async move {
             let give_up = async |owner| match (waits, owner) {
                 (true, _) => drop(interrupted.await),
@@ -67,12 +69,12 @@ impl Gateway {
                 let (open, lock) = (open?, lock?);
                 open.file.lock(lock, give_up(lock.owner)).await
             };
-            let outcome = outcome.await;
+            let outcome = calls.serve(call, std::pin::pin!(outcome)).await;
             waiters.interrupt(id);
             match outcome {
                 Ok(()) => reply.ok(),
-                Err(Error::WouldBlock) if waits => reply.error(Errno::EINTR),
-                Err(error) => reply.error(errno(&error)),
+                Err(error) if waits && error == errno(&Error::WouldBlock) => reply.error(Errno::EINTR),
+                Err(error) => reply.error(error),
             }
         });
     }

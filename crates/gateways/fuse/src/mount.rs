@@ -6,10 +6,11 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use fuser::{Config, INodeNo, MountOption, Session, SessionACL};
+use fuser::{Config, MountOption, Session, SessionACL};
 use rustix::io::Errno;
+pub use rustix::mount::MountFlags as Flags;
 use rustix::mount::UnmountFlags;
-use sheen_client::Client;
+use sheen_client::{Client, Fid};
 use tokio::sync::oneshot;
 
 use crate::gateway::Gateway;
@@ -21,6 +22,31 @@ const SUBTYPE: &str = "sheen";
 pub struct Mount {
     path: PathBuf,
     ended: Option<oneshot::Receiver<io::Result<()>>>,
+}
+
+/// What is mounted, and how.
+pub struct Options {
+    /// The directory that appears at the mount point.
+    pub top: Fid,
+    /// What the mount table shows as its source, if not the file system's name.
+    pub source: Option<String>,
+    /// `RDONLY`, `NOSUID`, `NODEV`, `NOEXEC`, `SYNCHRONOUS` and `DIRSYNC` count. The kernel enforces them.
+    pub flags: Flags,
+}
+
+impl Options {
+    fn for_kernel(&self) -> impl Iterator<Item = MountOption> {
+        let choices = [
+            (Flags::RDONLY, MountOption::RO, MountOption::RW),
+            (Flags::NOSUID, MountOption::NoSuid, MountOption::Suid),
+            (Flags::NODEV, MountOption::NoDev, MountOption::Dev),
+            (Flags::NOEXEC, MountOption::NoExec, MountOption::Exec),
+            (Flags::SYNCHRONOUS, MountOption::Sync, MountOption::Async),
+        ];
+        let chosen =
+            choices.into_iter().map(|(flag, on, off)| if self.flags.contains(flag) { on } else { off });
+        chosen.chain(self.flags.contains(Flags::DIRSYNC).then_some(MountOption::DirSync))
+    }
 }
 
 pub(crate) fn is_root() -> bool {
@@ -91,7 +117,8 @@ fn unescape(field: &[u8]) -> PathBuf {
 
 impl Mount {
     /// Mounts `client`'s file system at the directory `path`. Root's mount is open to all users.
-    pub async fn new(client: Client, path: &Path) -> io::Result<Self> {
+    /// All mounts of one process must have the same `top`.
+    pub async fn new(client: Client, path: &Path, options: &Options) -> io::Result<Self> {
         check_host()?;
         clear_stale(path)?;
         let path = path.canonicalize()?;
@@ -101,14 +128,16 @@ impl Mount {
         if !path.is_dir() {
             return Err(ErrorKind::NotADirectory.into());
         }
+        crate::subtree::choose(options.top)?;
         let threads = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16);
         let mut config = Config::default();
         config.mount_options = vec![
-            MountOption::FSName(client.targets().await.name),
+            MountOption::FSName(options.source.clone().unwrap_or(client.targets().await.name)),
             // `MountOption::Subtype` reaches only the helper, which root does not use.
             MountOption::CUSTOM(format!("subtype={SUBTYPE}")),
             MountOption::NoAtime,
         ];
+        config.mount_options.extend(options.for_kernel());
         // The kernel opens pipes and sockets without asking, so it has to check other users itself.
         config.mount_options.extend(is_root().then_some(MountOption::DefaultPermissions));
         config.acl = if is_root() { SessionACL::All } else { SessionACL::Owner };
@@ -116,7 +145,7 @@ impl Mount {
         let session = Session::new(Gateway::new(client.clone(), threads), &path, &config)?;
         let notifier = session.notifier();
         // It fails only if the kernel has already dropped the inode.
-        client.on_stale_pages(move |fid| drop(notifier.inval_inode(INodeNo(fid.inode_number()), 0, 0)));
+        client.on_stale_pages(move |fid| drop(notifier.inval_inode(crate::inodes::number(fid), 0, 0)));
         let (done, ended) = oneshot::channel();
         std::thread::Builder::new().name("fuse".into()).spawn(move || drop(done.send(session.run())))?;
         Ok(Self { path, ended: Some(ended) })

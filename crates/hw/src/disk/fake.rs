@@ -6,7 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
+use rustix_futex_sync::{Mutex, MutexGuard};
 
 use super::Device;
 use super::flushes::Flushes;
@@ -30,6 +30,7 @@ struct State {
     /// How many more writes and flushes succeed before the power fails.
     fuse: Option<u64>,
     fail_next_flush: bool,
+    tally: [usize; 3],
 }
 
 type Blocks = BTreeMap<u64, Box<[u8; BLOCK]>>;
@@ -52,6 +53,7 @@ impl FakeDisk {
             boot: 0,
             fuse: None,
             fail_next_flush: false,
+            tally: [0; 3],
         })))
     }
 
@@ -73,6 +75,20 @@ impl FakeDisk {
     /// Makes the next flush fail and lose its writes.
     pub fn fail_next_flush(&self) {
         self.0.lock().fail_next_flush = true;
+    }
+
+    /// The bytes read, the bytes written and the flushes so far.
+    pub fn tally(&self) -> [usize; 3] {
+        self.0.lock().tally
+    }
+
+    /// A second disk with what is durable on this one.
+    #[must_use]
+    pub fn copy(&self) -> Self {
+        let state = self.0.lock();
+        let copy = Self::new(&state.env, state.size);
+        copy.0.lock().durable.clone_from(&state.durable);
+        copy
     }
 
     /// Inverts one bit of the medium.
@@ -110,7 +126,7 @@ impl State {
             }
         }
         self.cache.clear();
-        self.fuse = None;
+        (self.fuse, self.fail_next_flush) = (None, false);
         self.boot += 1;
     }
 
@@ -156,8 +172,9 @@ impl Device for Attachment {
     }
 
     fn read_at(&self, into: &mut [u8], start: u64) -> io::Result<()> {
-        let state = self.powered()?;
+        let mut state = self.powered()?;
         state.check(into, start)?;
+        state.tally[0] += into.len();
         for (offset, block) in block_offsets(start).zip(into.chunks_mut(BLOCK)) {
             match state.cache.get(&offset).or_else(|| state.durable.get(&offset)) {
                 Some(stored) => block.copy_from_slice(&stored[..]),
@@ -170,6 +187,7 @@ impl Device for Attachment {
     fn write_at(&self, data: &[u8], start: u64) -> io::Result<()> {
         let mut state = self.powered()?;
         state.check(data, start)?;
+        state.tally[1] += data.len();
         for (offset, block) in block_offsets(start).zip(data.chunks(BLOCK)) {
             block_mut(&mut state.cache, offset).copy_from_slice(block);
         }
@@ -182,6 +200,7 @@ impl Device for Attachment {
         self.flushes.judge(|| {
             state.burn_fuse()?;
             state.unflushed.clear();
+            state.tally[2] += 1;
             let cache = std::mem::take(&mut state.cache);
             if std::mem::take(&mut state.fail_next_flush) {
                 return Err(io::Error::other("the flush failed"));

@@ -36,6 +36,12 @@ pub enum OpenError {
     Io(#[from] io::Error),
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Access {
+    Exclusive,
+    Look,
+}
+
 /// A real device.
 #[derive(Debug)]
 pub struct FileDevice {
@@ -48,6 +54,15 @@ pub struct FileDevice {
 impl FileDevice {
     /// Opens what is already at `path`.
     pub fn open(path: &Path) -> Result<Self, OpenError> {
+        Self::open_as(path, Access::Exclusive)
+    }
+
+    /// Opens it only to read, even if it is in use.
+    pub fn inspect(path: &Path) -> Result<Self, OpenError> {
+        Self::open_as(path, Access::Look)
+    }
+
+    fn open_as(path: &Path, access: Access) -> Result<Self, OpenError> {
         let kind = path.metadata()?.file_type();
         if !kind.is_file() && !kind.is_block_device() {
             return Err(OpenError::WrongKind);
@@ -56,6 +71,9 @@ impl FileDevice {
         let flags = if kind.is_file() { OFlags::DIRECT } else { OFlags::DIRECT | OFlags::EXCL };
         let deadline = Instant::now() + LOCK_PATIENCE;
         let mut file = loop {
+            if access == Access::Look {
+                break File::open(path)?;
+            }
             match open_locked(path, flags) {
                 Err(OpenError::InUse) if Instant::now() < deadline => std::thread::sleep(LOCK_PATIENCE / 200),
                 opened => break opened?,

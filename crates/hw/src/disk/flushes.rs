@@ -9,7 +9,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use parking_lot::{Condvar, Mutex};
+use rustix_futex_sync::{Condvar, Mutex};
 
 #[derive(Debug, Default)]
 pub(super) struct Flushes {
@@ -30,13 +30,13 @@ impl Flushes {
         state.begun += 1;
         let number = state.begun;
         state.running.insert(number);
-        let result = parking_lot::MutexGuard::unlocked(&mut state, flush);
+        let result = rustix_futex_sync::MutexGuard::unlocked(&mut state, flush);
         state.running.remove(&number);
         state.failed |= result.is_err();
         self.ended.notify_all();
         result?;
         let begun = state.begun;
-        self.ended.wait_while(&mut state, |state| {
+        let state = self.ended.wait_while(state, |state| {
             !state.failed && state.running.first().is_some_and(|oldest| *oldest <= begun)
         });
         if state.failed { Err(io::Error::other("another flush failed")) } else { Ok(()) }

@@ -244,6 +244,13 @@ fn entries(
     (entries.collect(), segments.iter().map(|segment| segment.buffer.len()).sum())
 }
 
+impl Drop for RingDisk {
+    /// Lets go of the device's lock. The slot is never used again, since queued entries may name it.
+    fn drop(&mut self) {
+        let _ = self.ring.shared.state.borrow().uring.submitter().register_files_update(self.file.0, &[-1]);
+    }
+}
+
 impl Disk for RingDisk {
     fn read(&self, mut buffer: IoBuf, segments: Vec<Segment>) -> LocalBoxFuture<'_, io::Result<IoBuf>> {
         let (fixed, len, base) = (self.is_fixed(&buffer), buffer.len(), buffer.as_mut_ptr());

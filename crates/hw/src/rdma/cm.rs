@@ -7,7 +7,7 @@ use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use rustix_futex_sync::{Mutex, MutexGuard};
 use socket2::{SockAddr, SockAddrStorage};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;

@@ -10,7 +10,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::{Counters, Id, Owned, check, library, operations, sys};
 use crate::Memory;

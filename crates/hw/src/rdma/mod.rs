@@ -7,6 +7,7 @@
 
 mod cm;
 mod domain;
+mod loader;
 mod nic;
 mod ports;
 mod queue_pair;
@@ -27,26 +28,16 @@ use std::ffi::c_int;
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::NonNull;
-use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;
 
 pub use cm::{Event, Id, Offer};
+pub use loader::check_library;
+use loader::library;
 pub use nic::{Completion, FRAGMENT, Nic};
 pub use ports::{Port, explain, is_down, ports};
 pub use queue_pair::{Fragment, QueuePair, Remote};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-
-/// `librdmacm` brings `libibverbs` with it.
-static LIBRARY: LazyLock<Result<sys::Library, String>> = LazyLock::new(|| {
-    // SAFETY: these are the system's rdma-core libraries, whose ABI the bindings were made from.
-    unsafe { sys::Library::new("librdmacm.so.1") }.map_err(|error| {
-        format!(
-            "the RDMA libraries cannot be loaded ({error}); install librdmacm1 and ibverbs-providers, or \
-             librdmacm and libibverbs on Red Hat"
-        )
-    })
-});
 
 /// What has been asked of the NICs.
 #[derive(Debug, Default)]
@@ -69,16 +60,6 @@ pub struct Counters {
     pub signalled: AtomicU64,
     /// Memory regions registered.
     pub registrations: AtomicU64,
-}
-
-/// Whether the RDMA libraries can be loaded. The error says what to install.
-pub fn check_library() -> io::Result<()> {
-    LIBRARY.as_ref().map(drop).map_err(|cause| io::Error::other(cause.clone()))
-}
-
-/// Everything here starts from an [`Id`], which checks the library.
-fn library() -> &'static sys::Library {
-    LIBRARY.as_ref().unwrap_or_else(|cause| panic!("{cause}"))
 }
 
 /// A verbs object, destroyed when this is dropped.

@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 

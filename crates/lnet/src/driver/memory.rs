@@ -1,14 +1,19 @@
 //! The in-memory driver, for tests and the simulation. It carries the same frames as TCP.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use sheen_hw::Env;
-use tokio::io::DuplexStream;
+use tokio::io::{AsyncRead, DuplexStream, ReadBuf, ReadHalf};
 use tokio::sync::mpsc;
+use tokio::time::{Sleep, sleep};
 
 use super::{Connected, Driver, Link, Listener, stream};
 use crate::{Error, Nid};
@@ -22,13 +27,40 @@ pub struct MemoryNetwork(Arc<Mutex<Switch>>);
 
 #[derive(Default)]
 struct Switch {
-    listeners: BTreeMap<Nid, mpsc::UnboundedSender<DuplexStream>>,
+    listeners: BTreeMap<Nid, (HostId, mpsc::UnboundedSender<(HostId, DuplexStream)>)>,
+    /// By sender and receiver.
+    hindrances: BTreeMap<(HostId, HostId), Hindrance>,
+    /// Readers that wait for a cut to heal.
+    stalled: Vec<Waker>,
     links: Vec<Weak<dyn Link>>,
     last_port: u16,
 }
 
+/// Names a machine on a [`MemoryNetwork`].
+pub type HostId = usize;
+
+/// What befalls the bytes that go one way between two hosts. As with TCP, they are late and never lost.
+#[derive(Clone, Copy, Debug)]
+pub enum Hindrance {
+    /// They wait until the network heals.
+    Cut,
+    /// Each read waits for up to so many milliseconds.
+    Delay(u64),
+}
+
+/// The receiving end of a pipe.
+struct Inlet {
+    pipe: ReadHalf<DuplexStream>,
+    host: Host,
+    from: HostId,
+    /// Bytes that have arrived and are being held back, and for how long.
+    held: io::Cursor<Vec<u8>>,
+    delay: Option<Pin<Box<Sleep>>>,
+}
+
 #[derive(Clone)]
 struct Host {
+    id: HostId,
     env: Env,
     network: MemoryNetwork,
     copied_bytes: Arc<AtomicU64>,
@@ -37,13 +69,27 @@ struct Host {
 struct Listening {
     host: Host,
     nid: Nid,
-    callers: mpsc::UnboundedReceiver<DuplexStream>,
+    callers: mpsc::UnboundedReceiver<(HostId, DuplexStream)>,
 }
 
 impl MemoryNetwork {
-    /// The driver of the process `env`.
-    pub fn driver(&self, env: &Env) -> Arc<dyn Driver> {
-        Arc::new(Host { env: env.clone(), network: self.clone(), copied_bytes: Arc::default() })
+    /// The driver of the process `env`, on the machine `id`.
+    pub fn driver(&self, env: &Env, id: HostId) -> Arc<dyn Driver> {
+        Arc::new(Host { id, env: env.clone(), network: self.clone(), copied_bytes: Arc::default() })
+    }
+
+    /// Hinders what `from` sends to `to`.
+    pub fn hinder(&self, from: HostId, to: HostId, hindrance: Hindrance) {
+        self.0.lock().hindrances.insert((from, to), hindrance);
+    }
+
+    /// Ends every hindrance.
+    pub fn heal(&self) {
+        let mut switch = self.0.lock();
+        switch.hindrances.clear();
+        let stalled = std::mem::take(&mut switch.stalled);
+        drop(switch);
+        stalled.into_iter().for_each(Waker::wake);
     }
 
     /// Breaks each end of a connection for which `choose` says so, losing what it had queued.
@@ -53,9 +99,42 @@ impl MemoryNetwork {
     }
 }
 
+impl AsyncRead for Inlet {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self { pipe, host, from, held, delay } = self.get_mut();
+        let mut switch = host.network.0.lock();
+        let hindrance = switch.hindrances.get(&(*from, host.id)).copied();
+        if let Some(Hindrance::Cut) = hindrance {
+            switch.stalled.push(context.waker().clone());
+            return Poll::Pending;
+        }
+        drop(switch);
+        if held.position() == held.get_ref().len() as u64 {
+            let Some(Hindrance::Delay(millis)) = hindrance else {
+                return Pin::new(pipe).poll_read(context, into);
+            };
+            let mut space = [std::mem::MaybeUninit::uninit(); PIPE_BYTES];
+            let mut arrived = ReadBuf::uninit(&mut space);
+            ready!(Pin::new(pipe).poll_read(context, &mut arrived))?;
+            *held = io::Cursor::new(arrived.filled().to_vec());
+            *delay = Some(Box::pin(sleep(Duration::from_millis(host.env.below(millis + 1)))));
+        }
+        if let Some(running) = delay {
+            ready!(running.as_mut().poll(context));
+            *delay = None;
+        }
+        Pin::new(held).poll_read(context, into)
+    }
+}
+
 impl Host {
-    fn link(&self, pipe: DuplexStream) -> Connected {
-        let (reader, writer) = tokio::io::split(pipe);
+    fn link(&self, (from, pipe): (HostId, DuplexStream)) -> Connected {
+        let (pipe, writer) = tokio::io::split(pipe);
+        let reader = Inlet { pipe, host: self.clone(), from, held: io::Cursor::default(), delay: None };
         let connected =
             stream::link(&self.env, ("memory".into(), None), reader, writer, self.copied_bytes.clone());
         let links = &mut self.network.0.lock().links;
@@ -70,9 +149,11 @@ impl Driver for Host {
         Box::pin(async move {
             self.env.jitter().await;
             let (near, far) = tokio::io::duplex(PIPE_BYTES);
-            let taken =
-                self.network.0.lock().listeners.get(&nid).and_then(|listener| listener.send(far).ok());
-            taken.map(|()| self.link(near)).ok_or_else(|| Error::Io("connection refused".into()))
+            let call = |(id, listener): &(HostId, mpsc::UnboundedSender<_>)| {
+                listener.send((self.id, far)).ok().map(|()| *id)
+            };
+            let taken = self.network.0.lock().listeners.get(&nid).and_then(call);
+            taken.map(|id| self.link((id, near))).ok_or_else(|| Error::Io("connection refused".into()))
         })
     }
 
@@ -82,11 +163,11 @@ impl Driver for Host {
             switch.last_port = switch.last_port.wrapping_add(1) | 0x8000;
             nid.address.set_port(switch.last_port);
         }
-        if switch.listeners.get(&nid).is_some_and(|listener| !listener.is_closed()) {
+        if switch.listeners.get(&nid).is_some_and(|(_, listener)| !listener.is_closed()) {
             return Err(Error::InUse);
         }
         let (listener, callers) = mpsc::unbounded_channel();
-        switch.listeners.insert(nid, listener);
+        switch.listeners.insert(nid, (self.id, listener));
         Ok(Box::new(Listening { host: self.clone(), nid, callers }))
     }
 

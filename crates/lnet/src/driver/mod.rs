@@ -14,7 +14,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 pub use host::host;
-pub use memory::MemoryNetwork;
+pub use memory::{Hindrance, HostId, MemoryNetwork};
 use sheen_hw::topology::NumaNode;
 use sheen_hw::{Bulk, IoBuf, Memory};
 use zerocopy::little_endian::{U32, U64};
@@ -60,6 +60,8 @@ pub trait Driver: Send + Sync {
     }
     /// What the driver has done so far, by name.
     fn counters(&self) -> Vec<(&'static str, u64)>;
+    /// Sees each request as it is sent. A simulation sends copies of some later.
+    fn overhear(&self, _nids: &[Nid], _body: &[u8], _bulk: Option<&Bulk>) {}
 }
 
 /// Accepts connections until it is dropped.
@@ -92,6 +94,11 @@ pub trait Link: Send + Sync {
     fn close(&self, reason: Error);
     /// The other end, for logs.
     fn peer(&self) -> String;
+    /// The same without its port.
+    fn host(&self) -> String {
+        let peer = self.peer();
+        peer.rsplit_once(':').map_or(&*peer, |(host, _)| host).into()
+    }
     /// Where this end's NIC sits.
     fn numa_node(&self) -> Option<NumaNode>;
 }

@@ -27,7 +27,7 @@ fn run(nid: &'static str, in_memory: bool, test: impl AsyncFnOnce(Rig) + Send + 
     }
     let main = async move |env: Env| {
         let (network, any_port) = (MemoryNetwork::default(), nid.parse::<Nid>().unwrap());
-        let host = || if in_memory { network.driver(&env) } else { driver::host(&env) };
+        let host = || if in_memory { network.driver(&env, 0) } else { driver::host(&env) };
         let (driver, server) = (host(), Served::start(&env, host(), &any_port.into()));
         let (net, arena) = (caller(&env, &driver, Networks::Any), registered_arena(&*driver));
         let rig = Rig { env: env.clone(), driver, arena, net, any_port, server };
@@ -52,7 +52,7 @@ suite!(
     a_broken_connection_returns_the_buffer_and_is_made_again,
     a_peer_reaches_only_the_buffer_of_an_open_request,
     a_stalled_or_dead_peer_costs_only_its_own_requests,
-    a_wrong_key_role_or_version_is_refused,
+    a_wrong_key_or_version_is_refused,
     garbage_on_the_port_harms_nobody
 );
 
@@ -183,12 +183,12 @@ async fn a_peer_reaches_only_the_buffer_of_an_open_request(rig: Rig) {
 }
 
 async fn a_stalled_or_dead_peer_costs_only_its_own_requests(rig: Rig) {
-    let (key, mut inboxes) = (server_key().for_role(Role::Client), Vec::new());
+    let (key, mut inboxes) = (node_key("node"), Vec::new());
     let data = rig.buffer(MAX_BULK, true).await.freeze();
     // It asks for more than the server has memory for, on as many connections as two rails have, and never listens.
     for _ in 0..8 {
         let (link, mut inbox) = rig.driver.connect(rig.server.nids[0]).await.unwrap();
-        handshake::connect(&rig.env, (Role::Client, &key, [1; 16]), &*link, &mut *inbox).await.unwrap();
+        handshake::connect(&rig.env, (&key, [1; 16]), &*link, &mut *inbox).await.unwrap();
         inboxes.push((link, inbox));
     }
     for (id, (link, _)) in (0..80).zip(inboxes.iter().cycle()) {
@@ -205,13 +205,9 @@ async fn a_stalled_or_dead_peer_costs_only_its_own_requests(rig: Rig) {
     assert_eq!(rig.call(Lane::Bulk, "echo").await.unwrap(), "echo");
 }
 
-async fn a_wrong_key_role_or_version_is_refused(rig: Rig) {
-    for (role, key) in
-        [(Role::Client, Key::new([8; 32])), (Role::Server, server_key().for_role(Role::Client))]
-    {
-        let net = Net::new(rig.env.clone(), rig.driver.clone(), role, key, Networks::Any);
-        assert_eq!(cause(rig.server.call(&net, Lane::Normal, "echo").await), Error::WrongKey);
-    }
+async fn a_wrong_key_or_version_is_refused(rig: Rig) {
+    let net = Net::new(rig.env.clone(), rig.driver.clone(), Keyring::generate([8; 32]), Networks::Any);
+    assert_eq!(cause(rig.server.call(&net, Lane::Normal, "echo").await), Error::WrongKey);
     let mut newer = rig.server.driver.listen(rig.any_port).unwrap();
     let nids = [newer.nid()];
     let greet = async {

@@ -1,6 +1,7 @@
 //! A server that moves test data, and a caller, on any driver.
 
 mod conformance;
+mod keys;
 mod rails;
 
 use std::cell::Cell;
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use sheen_hw::{Arena, Env, Task};
+use sheen_proto::key::{Claim, Power};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
@@ -31,8 +33,12 @@ struct Served {
     _task: Task,
 }
 
-fn server_key() -> Key {
-    Key::new([7; 32])
+fn server_key() -> Keyring {
+    Keyring::generate([7; 32])
+}
+
+fn node_key(name: &str) -> Keyring {
+    server_key().issue(Claim::new(name, 1, Power::Node { squash: false }))
 }
 
 fn pattern(len: usize) -> Vec<u8> {
@@ -46,7 +52,7 @@ fn registered_arena(driver: &dyn Driver) -> Arena {
 }
 
 fn caller(env: &Env, driver: &Arc<dyn Driver>, networks: Networks) -> Net {
-    Net::new(env.clone(), driver.clone(), Role::Client, server_key().for_role(Role::Client), networks)
+    Net::new(env.clone(), driver.clone(), node_key("node"), networks)
 }
 
 fn cause<T: std::fmt::Debug>(outcome: Result<T, Failure>) -> Error {

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use sheen_hw::rdma::{Completion, Event, Fragment, Id, QueuePair, Remote};
 use sheen_hw::topology::NumaNode;
 use sheen_hw::{Bulk, Env, IoBuf};

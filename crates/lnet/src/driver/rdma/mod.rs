@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 use sheen_hw::rdma::{self, Counters, Event, Id, Nic, Offer};
 use sheen_hw::{Env, Memory, WeakMemory};
 use tokio::time::Instant;

@@ -1,0 +1,141 @@
+//! The ways to a handle: by FID, from the cache, by name, and by making the file.
+
+use std::sync::Arc;
+
+use sheen_proto::capability::Access;
+use sheen_proto::inode::{Attr, Child};
+use sheen_proto::mds::{Intent, Name, Opened, Reached, Request};
+use sheen_proto::{Error, Fid, Result};
+
+use super::File;
+use crate::session::Session;
+use crate::{Namespace, OpenOptions};
+
+impl File {
+    pub(crate) async fn open(
+        namespace: Namespace,
+        session: Arc<Session>,
+        fid: Fid,
+        options: &OpenOptions,
+    ) -> Result<(Attr, Self)> {
+        let (how, own) = ((options.intent(), options.permission_bits()), session.clone());
+        session.to_the_end(async move { Self::open_now(namespace, &own, fid, how).await }).await
+    }
+
+    async fn open_now(
+        namespace: Namespace,
+        session: &Arc<Session>,
+        fid: Fid,
+        (intent, check): (Intent, u16),
+    ) -> Result<(Attr, Self)> {
+        let shared = session.file(fid);
+        let mut handles = shared.handles.lock().await;
+        let attr = shared.request(&handles, intent, &namespace.credentials, check).await?;
+        Ok((attr, Self::new(shared.clone(), &mut handles, namespace, intent.access())))
+    }
+
+    /// Opens a small file for reading with no request, if the cache has its data.
+    pub(crate) async fn open_cached(
+        namespace: &Namespace,
+        session: &Arc<Session>,
+        fid: Fid,
+        options: &OpenOptions,
+    ) -> Result<Option<(Attr, Self)>> {
+        let shared = session.file(fid);
+        let (mut handles, valid) =
+            (shared.handles.lock().await, session.is_valid() && shared.may_keep_small());
+        // The cache stays locked, so that whoever makes it forget the file finds that open.
+        let cache = session.cache.lock();
+        let view = cache.view(fid).filter(|view| valid && view.unsettled.is_none());
+        let (Some(view), Some(data)) = (view, cache.data(fid)) else { return Ok(None) };
+        view.check(&namespace.credentials, options.permission_bits())?;
+        let attr = shared.state.lock().open_with(data).then(|| view.attr.clone());
+        drop(cache);
+        Ok(attr.map(|attr| (attr, Self::new(shared.clone(), &mut handles, namespace.clone(), Access::Read))))
+    }
+
+    /// If the MDS does not open the file, this says what the name stands for.
+    pub(crate) async fn open_by_name(
+        namespace: Namespace,
+        session: Arc<Session>,
+        at: Name,
+        options: &OpenOptions,
+    ) -> Result<Result<(Attr, Self), Child>> {
+        let (intent, check, own) = (options.intent(), options.permission_bits(), session.clone());
+        let open = async move {
+            let (ticket, credentials) = (own.numbers.take(), namespace.credentials.clone());
+            let reached =
+                own.ask(&Request::OpenAt { id: ticket.id(), credentials, at, intent, check }).await?;
+            drop(ticket);
+            match reached {
+                Reached::Opened(opened) => {
+                    Self::take_up(namespace, &own, *opened, (intent, check)).await.map(Ok)
+                }
+                Reached::Repeated(fid) => {
+                    let opened = Self::open_now(namespace, &own, fid, (intent, check)).await;
+                    if opened.is_err() {
+                        let shared = own.file(fid);
+                        shared.disown(&*shared.handles.lock().await).await;
+                    }
+                    opened.map(Ok)
+                }
+                Reached::Named(child) => child.map(Err).ok_or(Error::NotFound),
+            }
+        };
+        session.to_the_end(open).await
+    }
+
+    pub(crate) async fn create(
+        namespace: Namespace,
+        session: Arc<Session>,
+        at: Name,
+        options: &OpenOptions,
+    ) -> Result<(Attr, Self)> {
+        let (intent, check, mode, stripe) =
+            (options.intent(), options.permission_bits(), options.mode, options.stripe.clone());
+        let (own, umask, atime_nanos) =
+            (session.clone(), namespace.umask | options.umask, options.atime_nanos);
+        let create = async move {
+            let (ticket, credentials) = (own.numbers.take(), namespace.credentials.clone());
+            let request = Request::Create {
+                id: ticket.id(),
+                credentials,
+                at: at.clone(),
+                mode,
+                umask,
+                stripe,
+                intent,
+                atime_nanos,
+            };
+            let opened: Opened = own.change(&request, &[at.parent], &[&at]).await?;
+            drop(ticket);
+            Self::take_up(namespace, &own, opened, (intent, check)).await
+        };
+        session.to_the_end(create).await
+    }
+
+    /// Makes a handle of a grant for a file that the request did not know the FID of.
+    async fn take_up(
+        namespace: Namespace,
+        session: &Arc<Session>,
+        opened: Opened,
+        (intent, check): (Intent, u16),
+    ) -> Result<(Attr, Self)> {
+        let (shared, who) = (session.file(opened.attr.fid), &namespace.credentials);
+        let mut handles = shared.handles.lock().await;
+        // Meanwhile another task may have found the file by its name, opened it and closed it.
+        let overtaken = opened.serial <= session.state.lock().closed_serial;
+        let attr = match if overtaken { None } else { shared.install(opened, Some(0)).await } {
+            Some(attr) => Ok(attr),
+            // The new file's mode does not bind its creator, as long as the MDS has it open.
+            None => match shared.request(&handles, intent, who, 0).await {
+                Err(Error::Access) => shared.request(&handles, intent, who, check).await,
+                outcome => outcome,
+            },
+        };
+        if attr.is_err() {
+            shared.disown(&handles).await;
+        }
+        Ok((attr?, Self::new(shared.clone(), &mut handles, namespace, intent.access())))
+    }
+}

@@ -1,0 +1,93 @@
+//! What only gateways ask.
+
+use std::net::SocketAddr;
+
+use futures_util::future::join_all;
+use sheen_lnet::Lane;
+use sheen_proto::inode::FileKind;
+use sheen_proto::lock::Lock;
+use sheen_proto::mds::{MAY_EXECUTE, MAY_READ, MAY_WRITE, Request};
+use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target};
+
+use crate::{Client, Namespace};
+
+/// The sums over the targets that answer.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Space {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub total_inodes: u64,
+    pub free_inodes: u64,
+}
+
+#[doc(hidden)]
+impl Client {
+    /// For `statfs(2)`.
+    pub async fn space(&self) -> Space {
+        let (targets, mut space) = (self.targets().await.targets, Space::default());
+        let healths = join_all(targets.iter().map(|target| self.health(*target)).collect::<Vec<_>>()).await;
+        for answer in targets.iter().zip(healths) {
+            match answer {
+                (Target::Ost(_), Ok(health)) => {
+                    space.total_bytes += health.total_bytes;
+                    space.free_bytes += health.available_bytes;
+                }
+                (Target::Mdt(_), Ok(health)) => {
+                    space.total_inodes += health.inodes + health.free_inodes;
+                    space.free_inodes += health.free_inodes;
+                }
+                _ => {}
+            }
+        }
+        space
+    }
+
+    /// The NFS data server of the first replica in an OST's chain that answers and has one.
+    pub async fn data_server(&self, ost: OstIndex) -> Option<SocketAddr> {
+        let (cluster, target) = (self.cluster(), Target::Ost(ost));
+        for replica in cluster.refresh().await.targets.get(&target)?.in_sync() {
+            if let Some(address) =
+                cluster.replica_health(target, replica).await.ok().and_then(|health| health.data_server)
+            {
+                return Some(address);
+            }
+        }
+        None
+    }
+
+    /// The locks on `mdt` that an [inheriting](crate::Config::inheriting) client has been left. To keep them, or to be rid
+    /// of them, it must open each file and take them as its own.
+    pub async fn inherited_locks(&self, mdt: MdtIndex) -> Result<Vec<(Fid, Lock)>> {
+        let (session, mut all) = (self.session(Fid::first_file(mdt)).await?, Vec::new());
+        while let request = (Request::HeldLocks { session: session.id, after: all.last().copied() })
+            && let more = session.call::<Vec<(Fid, Lock)>>(Lane::Normal, &request).await?
+            && !more.is_empty()
+        {
+            all.extend(more);
+        }
+        Ok(all)
+    }
+}
+
+#[doc(hidden)]
+impl Namespace {
+    /// An inode's kind, and the permission bits that the user has.
+    pub async fn permissions(&self, fid: Fid) -> Result<(FileKind, u16)> {
+        let (bits, mut may) = ([MAY_READ, MAY_WRITE, MAY_EXECUTE], 0);
+        if let Some(view) = self.cached(fid).await? {
+            return Ok((
+                view.attr.kind,
+                bits.into_iter().filter(|bit| view.check(&self.credentials, *bit).is_ok()).sum(),
+            ));
+        }
+        for bit in bits {
+            match self.access(fid, bit).await {
+                Ok(_) => may |= bit,
+                Err(Error::Access | Error::ReadOnly) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok((self.attr(fid).await?.kind, may))
+    }
+}

@@ -1,0 +1,77 @@
+//! Listing a directory, one shard after another.
+
+use std::sync::Arc;
+
+use sheen_cluster::job;
+use sheen_hw::Task;
+use sheen_proto::inode::{DirEntry, Listing};
+use sheen_proto::mds::Query;
+use sheen_proto::shards::CURSOR_BITS;
+use sheen_proto::{Error, Fid, Result};
+use tokio::sync::oneshot;
+
+use crate::Namespace;
+
+/// A listing in progress. It returns each name that stays exactly once, and ends although names are added.
+pub struct ReadDir {
+    namespace: Namespace,
+    shards: Arc<[Fid]>,
+    /// For each shard that has been begun, the highest cursor that it had then.
+    ends: Vec<Option<u64>>,
+    /// The request for what comes after this cursor.
+    ahead: Option<(u64, Task, oneshot::Receiver<Result<Listing>>)>,
+}
+
+/// A shard's index, and a cursor of that shard.
+fn split(cursor: u64) -> (usize, u64) {
+    ((cursor >> CURSOR_BITS).try_into().unwrap_or(usize::MAX), cursor & ((1 << CURSOR_BITS) - 1))
+}
+
+impl Namespace {
+    /// Starts a listing.
+    pub async fn read_dir(&self, directory: Fid) -> Result<ReadDir> {
+        let shards = self.shards(directory).await?;
+        Ok(ReadDir { namespace: self.clone(), ends: vec![None; shards.len()], shards, ahead: None })
+    }
+}
+
+impl ReadDir {
+    fn request(&self, cursor: u64) -> impl Future<Output = Result<Listing>> + use<> {
+        let (namespace, (shard, cursor)) = (self.namespace.clone(), split(cursor));
+        let fid = self.shards[shard];
+        async move { namespace.query(fid, Query::ReadDir { fid, cursor }).await }
+    }
+
+    /// Some entries after `cursor`, which is 0 or an entry's, and none at the end. They exclude `.` and `..`.
+    pub async fn after(&mut self, mut cursor: u64) -> Result<Vec<DirEntry>> {
+        while let (shard, within) = split(cursor)
+            && let Some(&end) = self.ends.get(shard)
+        {
+            if end.is_none_or(|end| within < end) {
+                let listing = match self.ahead.take() {
+                    Some((at, _task, answer)) if at == cursor => answer.await.unwrap_or(Err(Error::NotReady)),
+                    _ => self.request(cursor).await,
+                };
+                let Listing { mut entries, newest } = listing?;
+                let (end, base) = (*self.ends[shard].get_or_insert(newest), cursor - within);
+                entries.retain(|entry| entry.cursor <= end);
+                entries.iter_mut().for_each(|entry| entry.cursor += base);
+                if let Some(last) = entries.last().map(|last| last.cursor) {
+                    if last - base < end {
+                        let (request, (done, answer)) = (self.request(last), oneshot::channel());
+                        let task = self
+                            .namespace
+                            .client
+                            .base()
+                            .env
+                            .task(job::carry(async move { drop(done.send(request.await)) }));
+                        self.ahead = Some((last, task, answer));
+                    }
+                    return Ok(entries);
+                }
+            }
+            cursor = (shard as u64 + 1) << CURSOR_BITS;
+        }
+        Ok(Vec::new())
+    }
+}

@@ -1,0 +1,89 @@
+//! Opening regular files, by FID and by name.
+
+use sheen_proto::inode::{Attr, Child, FileKind, SetAttr};
+use sheen_proto::mds::{Depth, Intent, Query};
+use sheen_proto::{Error, Fid, Result};
+
+use crate::{File, Namespace, OpenOptions};
+
+/// How often an open may lose its name to other clients. In a damaged directory it could seem to for ever.
+const RACES: usize = 1000;
+
+impl Namespace {
+    /// Opens a regular file. The options about creating do not apply.
+    pub async fn open(&self, fid: Fid, options: &OpenOptions) -> Result<(Attr, File)> {
+        if options.truncate {
+            // A truncate that could not be followed by the open would destroy data for nothing.
+            if options.read {
+                self.access(fid, options.permission_bits()).await?;
+            }
+            let mut set = SetAttr::default();
+            (set.size, set.drop_privileges) = (Some(0), self.credentials.uid != 0);
+            Box::pin(self.set_attr(fid, set, None)).await?;
+        }
+        let session = self.client.session(fid).await?;
+        let small =
+            || session.cache.lock().view(fid).is_some_and(|view| view.small && view.unsettled.is_none());
+        if options.intent() == Intent::Read && small() {
+            self.client.base().appetite.note_open();
+            if session.cache.lock().data(fid).is_none() {
+                self.query::<Attr>(fid, Query::Inode { fid, depth: Depth::Contents }).await?;
+            }
+            if let Some(opened) = File::open_cached(self, &session, fid, options).await? {
+                return Ok(opened);
+            }
+        }
+        File::open(self.clone(), session, fid, options).await
+    }
+
+    /// Opens `name`, making it as `options` say. A symbolic link is not followed.
+    pub async fn open_at(&self, parent: Fid, name: &[u8], options: &OpenOptions) -> Result<(Attr, File)> {
+        let mut gone = None;
+        for _ in 0..RACES {
+            if options.create || options.create_new {
+                let create = || async {
+                    let at = self.route(parent, name).0;
+                    File::create(self.clone(), self.client.session(at.parent).await?, at, options).await
+                };
+                match self.routed(&[parent], create).await {
+                    Err(Error::Exists) if !options.create_new => {}
+                    outcome => return outcome,
+                }
+            }
+            let child = match self.routed(&[parent], || self.reach(parent, name, options)).await {
+                Ok(Ok(opened)) => return Ok(opened),
+                Ok(Err(child)) if child.kind == FileKind::Symlink => return Err(Error::SymlinkLoop),
+                Ok(Err(child)) => child,
+                Err(Error::NotFound) if options.create => continue,
+                // The file was replaced before it was open, or else the directory is gone.
+                Err(Error::Stale) => match self.resolve(parent, name).await {
+                    Err(Error::NotFound) if options.create => continue,
+                    child => child?,
+                },
+                Err(error) => return Err(error),
+            };
+            match self.open(child.fid, options).await {
+                // Another client replaced it in between, unless the name still stands for it.
+                Err(Error::Stale) if gone.replace(child.fid) != Some(child.fid) => {}
+                outcome => return outcome,
+            }
+        }
+        Err(Error::Stale)
+    }
+
+    /// Opens a name in the request that looks it up, or else says what it stands for.
+    async fn reach(
+        &self,
+        parent: Fid,
+        name: &[u8],
+        options: &OpenOptions,
+    ) -> Result<Result<(Attr, File), Child>> {
+        let (at, hashed) = self.route(parent, name);
+        let session = self.client.session(at.parent).await?;
+        match self.cached_name(&session, &at, hashed) {
+            Some(child) => child.map(Err),
+            None if options.truncate => self.resolve(parent, name).await.map(Err),
+            None => File::open_by_name(self.clone(), session, at, options).await,
+        }
+    }
+}

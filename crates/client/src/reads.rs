@@ -1,0 +1,208 @@
+//! Reading many files, or parts of them, without opening them.
+//!
+//! One request looks up many names, and brings each file's data or a capability for it. A file that is being
+//! written, or that changes meanwhile, is opened and read like any other.
+
+use std::collections::BTreeMap;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, FutureExt};
+use futures_util::{StreamExt, stream};
+use sheen_proto::inode::Attr;
+use sheen_proto::mds::{Depth, Name, Query, Storage};
+use sheen_proto::{Error, Fid, Result};
+
+use crate::file::{OpenFile, STEP, part_of};
+use crate::{Buffer, Client, File, Namespace, OpenOptions};
+
+/// How many files are looked up before they are read. It bounds their data that waits in memory to 64 MiB.
+const GROUP: usize = 1024;
+const IN_FLIGHT: usize = 64;
+
+/// Called whenever a long call has got further.
+#[doc(hidden)]
+pub type Progress<'a> = &'a (dyn Fn() + Sync);
+
+/// What to read of a file.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct Portion {
+    pub offset: u64,
+    /// Without one, it reaches to the end.
+    pub len: Option<u64>,
+    /// Without one, memory is allocated.
+    pub into: Option<Buffer>,
+}
+
+/// What has been read.
+#[doc(hidden)]
+pub struct Got {
+    pub len: usize,
+    /// It is empty if the portion had a buffer.
+    pub data: Bytes,
+}
+
+type Sighting = Option<Result<(Attr, Option<Storage>)>>;
+
+impl Portion {
+    /// How much of it a file of `size` bytes has.
+    fn len_in(&self, size: u64) -> Result<usize> {
+        let len = size.saturating_sub(self.offset).min(self.len.unwrap_or(u64::MAX));
+        match (self.into.as_ref().map(|buffer| buffer.len() as u64), self.len.unwrap_or(len)) {
+            (Some(room), needed) if room < needed => {
+                Err(Error::invalid(format!("the buffer has {room} bytes, and {needed} are to be read")))
+            }
+            _ => len.try_into().map_err(|_| Error::TooLarge),
+        }
+    }
+
+    /// The buffer for `len` bytes, which is `own` unless the caller has given one.
+    fn room<'a>(&'a mut self, own: &'a mut Option<Buffer>, len: usize) -> Result<&'a mut Buffer> {
+        if let Some(buffer) = &mut self.into {
+            return Ok(buffer);
+        }
+        let mut memory = Vec::new();
+        memory.try_reserve_exact(len).map_err(|_| Error::TooLarge)?;
+        memory.resize(len, 0);
+        Ok(own.insert(Buffer::unregistered(memory)))
+    }
+}
+
+impl Got {
+    fn new(own: Option<Buffer>, len: usize) -> Self {
+        Self { len, data: own.map(|buffer| buffer.0.freeze().slice(..len)).unwrap_or_default() }
+    }
+}
+
+impl Namespace {
+    async fn read_sighted(
+        &self,
+        (attr, storage): (Attr, Option<Storage>),
+        portion: &mut Portion,
+    ) -> Option<Got> {
+        let (len, mut own) = (portion.len_in(attr.size).ok()?, None);
+        let bytes = portion.offset..portion.offset + len as u64;
+        match storage? {
+            Storage::Inode { contents, .. } => {
+                let data = part_of(contents.data(), bytes);
+                let Some(buffer) = &mut portion.into else { return Some(Got { len: data.len(), data }) };
+                buffer[..data.len()].copy_from_slice(&data);
+                Some(Got::new(None, data.len()))
+            }
+            Storage::Objects(layout, capability) if len <= STEP => {
+                let (session, buffer) =
+                    (self.client.session(attr.fid).await.ok()?, portion.room(&mut own, len).ok()?);
+                let unchanged =
+                    OpenFile::read_unopened(session, (&attr, layout, capability), &mut buffer.0, bytes).await;
+                unchanged.then(|| Got::new(own, len))
+            }
+            Storage::Objects(..) => None,
+        }
+    }
+
+    async fn read_portion<'a>(
+        &self,
+        sighting: Sighting,
+        open: impl FnOnce() -> BoxFuture<'a, Result<File>>,
+        mut portion: Portion,
+        progress: Progress<'_>,
+    ) -> Result<Got> {
+        if let Some(sighted) = sighting.transpose()?
+            && let Some(got) = self.read_sighted(sighted, &mut portion).await
+        {
+            progress();
+            return Ok(got);
+        }
+        let opened = async {
+            let (file, offset, mut own) = (open().await?, portion.offset, None);
+            let len = portion.len_in(file.metadata().await?.size)?;
+            let len = file.read_into_with(portion.room(&mut own, len)?, 0..len, offset, progress).await?;
+            file.close().await.map(|()| Got::new(own, len))
+        };
+        Box::pin(opened).await.inspect(|_| progress())
+    }
+
+    /// All the data of each regular file. A symbolic link is not followed.
+    pub async fn read_many(&self, directory: Fid, names: &[impl AsRef<[u8]>]) -> Result<Vec<Result<Bytes>>> {
+        let (names, mut all) = (names.iter().map(AsRef::as_ref).collect::<Vec<_>>(), Vec::new());
+        for names in names.chunks(GROUP) {
+            let read = |(index, sighting): (usize, Sighting)| {
+                let open = move || {
+                    async move { Ok(self.open_at(directory, names[index], &OpenOptions::new()).await?.1) }
+                        .boxed()
+                };
+                self.read_portion(sighting, open, Portion::default(), &|| ())
+                    .map(|got| got.map(|got| got.data))
+            };
+            let sightings = self.gather(&self.route_all(directory, names).await?, Depth::Contents).await;
+            all.extend(
+                stream::iter(sightings).enumerate().map(read).buffered(IN_FLIGHT).collect::<Vec<_>>().await,
+            );
+        }
+        Ok(all)
+    }
+}
+
+impl Client {
+    /// Looks up each path, but each of its directories and files only once.
+    async fn sight(&self, paths: &[PathBuf], progress: Progress<'_>) -> Vec<Sighting> {
+        let (namespace, mut directories) =
+            (&self.namespace(), BTreeMap::<&[u8], BTreeMap<&[u8], Vec<usize>>>::new());
+        for (index, path) in paths.iter().map(|path| path.as_os_str().as_bytes()).enumerate() {
+            let (directory, name) =
+                path.split_at(path.iter().rposition(|byte| *byte == b'/').map_or(0, |at| at + 1));
+            if !name.is_empty() {
+                directories.entry(directory).or_default().entry(name).or_default().push(index);
+            }
+        }
+        let routes: Vec<_> = directories
+            .iter()
+            .map(|(directory, files)| {
+                async move {
+                    let directory = self.directory(Path::new(std::ffi::OsStr::from_bytes(directory))).await?;
+                    // Once that is cached, so is whether it is striped.
+                    namespace
+                        .inode(directory, Query::Inode { fid: directory, depth: Depth::Inode }, 0)
+                        .await?;
+                    let names =
+                        namespace.route_all(directory, &files.keys().copied().collect::<Vec<_>>()).await?;
+                    progress();
+                    Result::<_>::Ok(names.into_iter().zip(files.values()).collect::<Vec<_>>())
+                }
+                .boxed()
+            })
+            .collect();
+        let routes: Vec<_> = stream::iter(routes).buffered(IN_FLIGHT).collect().await;
+        let (names, askers): (Vec<Name>, Vec<_>) = routes.into_iter().flatten().flatten().unzip();
+        let mut sightings = vec![None; paths.len()];
+        for (sighting, askers) in namespace.gather(&names, Depth::Contents).await.into_iter().zip(askers) {
+            askers.iter().for_each(|index| sightings[*index] = sighting.clone());
+        }
+        sightings
+    }
+
+    /// Reads a portion of each file, which is shorter only at the file's end. Each has an outcome of its own.
+    #[doc(hidden)]
+    pub async fn read_many(
+        &self,
+        wanted: Vec<(PathBuf, Portion)>,
+        progress: Progress<'_>,
+    ) -> Vec<Result<Got>> {
+        let (namespace, mut wanted, mut all) = (self.namespace(), wanted.into_iter(), Vec::new());
+        while wanted.len() > 0 {
+            let (paths, portions): (Vec<_>, Vec<_>) = wanted.by_ref().take(GROUP).unzip();
+            let (sightings, paths) = (self.sight(&paths, progress).await, &paths);
+            let read = |(index, (sighting, portion)): (usize, (Sighting, Portion))| {
+                let open = move || async move { self.open(&paths[index], &OpenOptions::new()).await }.boxed();
+                namespace.read_portion(sighting, open, portion, progress).map(move |got| (index, got))
+            };
+            let reads = stream::iter(sightings.into_iter().zip(portions).enumerate()).map(read);
+            let mut some: Vec<_> = reads.buffer_unordered(IN_FLIGHT).collect().await;
+            some.sort_unstable_by_key(|(index, _)| *index);
+            all.extend(some.into_iter().map(|(_, got)| got));
+        }
+        all
+    }
+}

@@ -1,0 +1,144 @@
+//! Striped directories: sending a name to its shard, and adding up what the shards know.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use sheen_cluster::job;
+use sheen_proto::inode::Attr;
+use sheen_proto::mds::{Name, Query};
+use sheen_proto::shards::{Sharding, shard_of};
+use sheen_proto::{Error, Fid, MdtIndex, Result};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use crate::Namespace;
+
+/// When the lists have this many shards, they are dropped.
+const MAX_KNOWN: usize = 1 << 18;
+/// A directory's attributes wait this long for a shard: longer than a failover and its grace period.
+const PATIENCE: Duration = Duration::from_secs(13);
+
+#[derive(Default)]
+pub(crate) struct Shards {
+    /// A directory's shards never change. One that is not here is taken to be its only shard until its MDT objects.
+    lists: BTreeMap<Fid, Arc<[Fid]>>,
+    known: usize,
+    /// The MDTs that have not answered in time, and not since.
+    absent: BTreeSet<MdtIndex>,
+}
+
+impl Namespace {
+    fn known_shards(&self, directory: Fid) -> Option<Arc<[Fid]>> {
+        self.client.base().shards.lock().lists.get(&directory).cloned()
+    }
+
+    /// Where `name` is, as far as is known, and whether that is because the directory is known to be striped.
+    pub(crate) fn route(&self, directory: Fid, name: &[u8]) -> (Name, bool) {
+        let shards = self.known_shards(directory);
+        let hashed = shards
+            .as_deref()
+            .filter(|_| !matches!(name, b"." | b".."))
+            .and_then(|shards| shard_of(shards, name));
+        (Name { parent: hashed.unwrap_or(directory), name: name.to_vec() }, shards.is_some())
+    }
+
+    /// How a directory is spread over the MDTs.
+    pub async fn sharding(&self, directory: Fid) -> Result<Sharding> {
+        let sharding: Sharding = self.query(directory, Query::Sharding(directory)).await?;
+        if sharding.shards.first() != Some(&directory) {
+            return Err(Error::Stale);
+        }
+        if sharding.shards.len() > 1 {
+            let mut all = self.client.base().shards.lock();
+            if all.known >= MAX_KNOWN {
+                (all.lists, all.known) = Default::default();
+            }
+            all.known += sharding.shards.len();
+            all.lists.insert(directory, sharding.shards[..].into());
+        }
+        Ok(sharding)
+    }
+
+    pub(crate) async fn shards(&self, directory: Fid) -> Result<Arc<[Fid]>> {
+        match self.known_shards(directory) {
+            Some(shards) => Ok(shards),
+            None if self.cached(directory).await?.is_some_and(|view| view.attr.shards == 1) => {
+                Ok([directory].into())
+            }
+            None => Ok(Box::pin(self.sharding(directory)).await?.shards.into()),
+        }
+    }
+
+    /// Runs `attempt`, and again if it fails for not knowing that one of `directories` is striped.
+    pub(crate) async fn routed<T, F: Future<Output = Result<T>>>(
+        &self,
+        directories: &[Fid],
+        attempt: impl Fn() -> F,
+    ) -> Result<T> {
+        // Once is enough, unless the lists are dropped just then. Damaged shards may disown a name for ever.
+        for _ in 0..3 {
+            match attempt().await {
+                Err(Error::WrongShard) => {}
+                outcome => return outcome,
+            }
+            let mut striped = false;
+            for directory in directories {
+                striped |= Box::pin(self.sharding(*directory)).await?.shards.len() > 1;
+            }
+            striped.then_some(()).ok_or(Error::WrongShard)?;
+        }
+        Err(Error::WrongShard)
+    }
+
+    /// Completes the attributes of a directory's first shard. A shard that is away is left out, or no path through the
+    /// others would work. The link count is then 1, which programs take for unknown.
+    pub(crate) async fn whole(&self, mut attr: Attr) -> Result<Attr> {
+        if attr.shards < 2 || attr.nlink == 0 {
+            return Ok(attr);
+        }
+        let shards = self.shards(attr.fid).await?;
+        let others =
+            Box::pin(join_all(shards[1..].iter().map(|shard| self.shard_attr(*shard)).collect::<Vec<_>>()))
+                .await;
+        for shard in others.iter().flatten() {
+            attr.nlink = attr.nlink.saturating_add(shard.nlink.saturating_sub(2));
+            attr.shard_times = attr.shard_times.wrapping_add(shard.ctime.wrapping_nanos());
+            (attr.mtime, attr.ctime) = (attr.mtime.max(shard.mtime), attr.ctime.max(shard.ctime));
+        }
+        if others.contains(&None) {
+            attr.nlink = 1;
+        }
+        Ok(attr)
+    }
+
+    async fn shard_attr(&self, shard: Fid) -> Option<Attr> {
+        if let Some(attr) = self
+            .client
+            .valid_session(shard)
+            .and_then(|session| Some(session.cache.lock().view(shard)?.attr.clone()))
+        {
+            return Some(attr);
+        }
+        if self.client.base().shards.lock().absent.contains(&shard.mdt()) {
+            return None;
+        }
+        let (namespace, (done, answer)) = (self.clone(), oneshot::channel());
+        self.client.base().env.spawn(job::carry(async move {
+            let mut ask =
+                std::pin::pin!(namespace.query::<Attr>(shard, Query::GetAttr { fid: shard, check: 0 }));
+            let (early, shards) = (timeout(PATIENCE, &mut ask).await, &namespace.client.base().shards);
+            let first_to_miss = early.is_err() && shards.lock().absent.insert(shard.mdt());
+            let early = early.unwrap_or(Err(Error::NotReady));
+            let _ = done.send(
+                early.inspect_err(|error| tracing::debug!("leaving out the shard {shard}: {error}")).ok(),
+            );
+            if first_to_miss {
+                let _ = ask.await;
+                shards.lock().absent.remove(&shard.mdt());
+            }
+        }));
+        answer.await.ok().flatten()
+    }
+}

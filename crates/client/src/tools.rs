@@ -1,0 +1,110 @@
+//! What the `lfs` verbs and LFSCK ask of the MDTs.
+
+use std::collections::BTreeMap;
+
+use sheen_lnet::Lane;
+use sheen_proto::find::{Filter, Sifted};
+use sheen_proto::inode::FileKind;
+use sheen_proto::lfsck::{Order, Step};
+use sheen_proto::mds::{Links, Name, Query, Request, Striping};
+use sheen_proto::{Error, Fid, MdtIndex, Result, Target};
+
+use crate::Namespace;
+
+/// A path that is longer starts with `...`.
+const MAX_PATH: usize = 32 << 10;
+/// An answer takes no more paths once they have this many bytes.
+const PATH_BYTES: usize = 24 << 10;
+
+/// One hard link.
+#[doc(hidden)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct HardLink {
+    /// What continues the list after it.
+    pub at: Name,
+    /// The directory that holds it.
+    pub directory: Fid,
+    /// From the root.
+    pub path: Vec<u8>,
+}
+
+impl Namespace {
+    /// How many shards a directory has, and what passes `filter` after `cursor` in one of them. A hit stays undecided
+    /// only if its inode cannot be examined.
+    #[doc(hidden)]
+    pub async fn find(
+        &self,
+        (directory, shard): (Fid, u16),
+        cursor: u64,
+        filter: &Filter,
+    ) -> Result<(u16, Sifted)> {
+        let shards = self.shards(directory).await?;
+        let fid = *shards.get(usize::from(shard)).ok_or(Error::Stale)?;
+        let mut sifted: Sifted = self.query(fid, Query::Find { fid, cursor, filter: filter.clone() }).await?;
+        for hit in sifted.hits.iter_mut().filter(|hit| hit.passes.is_none()) {
+            hit.passes = match self.passes(hit.child.fid, filter).await {
+                Err(Error::Stale) => Some(false),
+                passes => passes.ok(),
+            };
+        }
+        Ok((shards.len().try_into().unwrap_or(u16::MAX), sifted))
+    }
+
+    /// Whether an inode passes the tests of `filter` that need it.
+    #[doc(hidden)]
+    pub async fn passes(&self, fid: Fid, filter: &Filter) -> Result<bool> {
+        let attr = self.attr(fid).await?;
+        let striping = if attr.kind == FileKind::File { Some(self.striping(fid).await?) } else { None };
+        Ok(filter.passes_inode(
+            &attr,
+            if let Some(Striping::File(layout)) = &striping { Some(layout) } else { None },
+        ))
+    }
+
+    /// Some of an inode's hard links after the one at `after`, from its linkEA, and none at the end. Only root may ask.
+    #[doc(hidden)]
+    pub async fn hard_links(&self, fid: Fid, after: Option<Name>) -> Result<Vec<HardLink>> {
+        let (Links { names, .. }, mut links, mut bytes) =
+            (self.query(fid, Query::Links { fid, after }).await?, Vec::new(), 0);
+        let mut shards = BTreeMap::new();
+        for at in names {
+            if bytes >= PATH_BYTES {
+                break;
+            }
+            let (directory, above): (Fid, Vec<u8>) = match shards.get(&at.parent) {
+                Some(known) => Clone::clone(known),
+                None => self.path_of(at.parent).await?,
+            };
+            shards.insert(at.parent, (directory, above.clone()));
+            let path = [above, at.name.clone()].concat();
+            bytes += path.len() + at.name.len() + 40;
+            links.push(HardLink { at, directory, path });
+        }
+        Ok(links)
+    }
+
+    /// The directory that `shard` belongs to, and its path with a `/` after each name.
+    async fn path_of(&self, shard: Fid) -> Result<(Fid, Vec<u8>)> {
+        let (mut fid, mut directory, mut path) = (shard, None, Vec::new());
+        while fid != Fid::ROOT {
+            let Links { of, names } = self.query(fid, Query::Links { fid, after: None }).await?;
+            directory.get_or_insert(of);
+            fid = match names.into_iter().next() {
+                _ if of != fid => of,
+                Some(at) if path.len() < MAX_PATH => {
+                    path = [at.name, path].join(&b'/');
+                    at.parent
+                }
+                _ => return Ok((directory.unwrap_or(shard), [b".../", &path[..]].concat())),
+            };
+        }
+        Ok((directory.unwrap_or(shard), path))
+    }
+
+    /// Has an MDT take one step of LFSCK. That takes an administrator's key.
+    #[doc(hidden)]
+    pub async fn check(&self, mdt: MdtIndex, order: Order) -> Result<Step> {
+        let request = Request::Lfsck(order);
+        self.client.base().cluster.call(Target::Mdt(mdt), Lane::Normal, &request).await
+    }
+}

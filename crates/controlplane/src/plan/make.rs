@@ -1,0 +1,123 @@
+//! Making an inode.
+
+use sheen_proto::inode::{Attr, FileKind, MAX_SYMLINK};
+use sheen_proto::layout::StripeSpec;
+use sheen_proto::mds::{Name, Node};
+use sheen_proto::small::Contents;
+use sheen_proto::{Error, Fid, OstIndex, Result, Timestamp};
+
+use super::Call;
+use super::permission::{SETGID, allowed_mode, require};
+use crate::mdt::effects::Effect;
+use crate::mdt::inode::{Body, Directory, File, Inode, Mark, Small};
+
+/// Where a new file's data goes.
+pub(crate) enum Home {
+    /// In its inode, until it outgrows this layout's limit.
+    Inode(StripeSpec),
+    Objects(Placement),
+}
+
+/// Where a file's objects go.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Placement {
+    pub(crate) stripe_size: u32,
+    pub(crate) osts: Vec<OstIndex>,
+    pub(crate) pool: Option<String>,
+}
+
+impl Call<'_> {
+    /// `None` if the inode cannot hold `contents`.
+    pub(super) fn make(
+        &self,
+        at: &Name,
+        (mode, umask): (u16, u16),
+        node: &Node,
+        contents: &Contents,
+        atime_nanos: Option<u32>,
+    ) -> Result<Option<Attr>> {
+        let parent = self.vacancy(at)?;
+        let (kind, body, rdev) = match *node {
+            Node::File(_) => (FileKind::File, self.new_file()?, 0),
+            Node::Directory | Node::PlacedDirectory(_) => {
+                (FileKind::Directory, self.new_directory(&parent)?, 0)
+            }
+            Node::Symlink(ref target) if target.len() > MAX_SYMLINK => return Err(Error::NameTooLong),
+            Node::Symlink(ref target) if target.is_empty() || target.contains(&0) => {
+                return Err(Error::NotFound);
+            }
+            Node::Symlink(ref target) => (FileKind::Symlink, Body::Symlink(target.clone()), 0),
+            Node::Fifo => (FileKind::Fifo, Body::Special, 0),
+            Node::Socket => (FileKind::Socket, Body::Special, 0),
+            Node::CharDevice(rdev) => {
+                require(self.who.uid == 0).map(|()| (FileKind::CharDevice, Body::Special, rdev))?
+            }
+            Node::BlockDevice(rdev) => {
+                require(self.who.uid == 0).map(|()| (FileKind::BlockDevice, Body::Special, rdev))?
+            }
+            _ => return Err(Error::invalid("an unknown kind of file")),
+        };
+        let limit = if let Body::Small(small) = &body { small.spec.small_up_to() } else { 0 };
+        if contents.data().len() as u64 > limit.into() {
+            return Ok(None);
+        }
+        let here = [at.parent.mdt()];
+        let mdts = if self.prepared.mdts.is_empty() { &here } else { &self.prepared.mdts[..] };
+        let fids = mdts.iter().map(|mdt| self.plan.fresh(*mdt)).collect::<Result<Vec<_>>>()?;
+
+        let inherits_group = parent.attr.mode & SETGID != 0;
+        let gid = if inherits_group { parent.attr.gid } else { self.who.gid };
+        let mode = allowed_mode(self.who, gid, mode);
+        let mut inode = Inode::new(Attr::new(fids[0], kind, mode, (self.who.uid, gid), self.plan.now), body);
+        inode.attr.rdev = rdev;
+        if let Some(nanos) = atime_nanos.map(|nanos| nanos % 1_000_000_000) {
+            inode.attr.atime =
+                Timestamp { secs: self.plan.now.secs - i64::from(nanos > self.plan.now.nanos), nanos };
+        }
+        inode.attr.relaxed = parent.attr.relaxed && matches!(kind, FileKind::File | FileKind::Directory);
+        match &mut inode.body {
+            Body::Directory(directory) => {
+                inode.attr.mode = mode & 0o1777 | if inherits_group { SETGID } else { 0 };
+                inode.attr.shards = fids.len().try_into().unwrap_or(u16::MAX);
+                directory.shards.extend(fids.iter().filter(|_| fids.len() > 1));
+            }
+            Body::Symlink(target) => (inode.attr.mode, inode.attr.size) = (0o777, target.len() as u64),
+            Body::Small(_) if !contents.data().is_empty() => {
+                inode.hold(contents.data());
+                self.plan.add(Effect::Contents(fids[0], contents.clone()));
+            }
+            _ => {}
+        }
+        if kind != FileKind::Symlink {
+            (inode.acls, inode.attr.mode) = parent.acls.inherit(kind, inode.attr.mode, umask);
+        }
+        fids.iter().for_each(|fid| self.plan.add(Effect::Make(Box::new(inode.as_shard(*fid)))));
+        self.plan.set_name(at, &inode.attr, true);
+        Ok(Some(inode.attr))
+    }
+
+    fn new_directory(&self, parent: &Inode) -> Result<Body> {
+        let Directory { default, shard_default, .. } = parent.directory()?;
+        // The root's default layout is looked up live.
+        let default = if parent.attr.fid == Fid::ROOT { StripeSpec::default() } else { default.clone() };
+        Ok(Body::Directory(Directory {
+            default,
+            shard_default: *shard_default,
+            ..Directory::under(parent.whole())
+        }))
+    }
+
+    fn new_file(&self) -> Result<Body> {
+        let stamp = Timestamp::default();
+        match self.prepared.home.as_ref().ok_or(Error::NoSpace)? {
+            Home::Inode(spec) => Ok(Body::Small(Small { spec: spec.clone(), stamp })),
+            Home::Objects(placement) => {
+                let (layout, mark) = (
+                    self.plan.fids.layout(placement.clone())?,
+                    self.prepared.writer.map_or(Mark::Clear, Mark::Creator),
+                );
+                Ok(Body::File(File { layout, mark, stamp, has_objects: mark != Mark::Clear, made: 0 }))
+            }
+        }
+    }
+}

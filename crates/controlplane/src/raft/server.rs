@@ -1,0 +1,332 @@
+//! One member's life: recovering, taking its place, answering its peers, and leading.
+
+use std::cell::{Cell, RefCell};
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use openraft::async_runtime::WatchReceiver;
+use openraft::{Raft, ServerState};
+use sheen_cluster::{Node, Seat, reply, unpack};
+use sheen_hw::Env;
+use sheen_hw::disk::Disk;
+use sheen_lnet::{Request, Server};
+use sheen_proto::activity::Op;
+use sheen_proto::map::Chain;
+use sheen_proto::status::{Condition, Health, Role};
+use sheen_proto::{Addressee, Error, Result, Target, replica};
+use sheen_volume::{Superblock, Volume};
+use tokio::sync::{Mutex, watch};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::network::{Network, Peer};
+use super::snapshot::Incoming;
+use super::storage::{Member, Storage};
+use super::{Apply, Group, LEADER_LEASE, Rows, config, failed, member_id, runtime};
+
+const PAGE_CACHE_BYTES: usize = 128 << 20;
+/// How long a caller's wait for this member to lead lasts.
+const AWAIT_TIME: Duration = Duration::from_secs(20);
+/// A follower that is further behind than this many entries is catching up.
+const MAX_LAG: u64 = 1000;
+
+/// What the leader of a group serves.
+pub(crate) trait Service: 'static {
+    const APPLY: Apply;
+
+    fn answer(self: Rc<Self>, request: Request) -> impl Future<Output = ()>;
+    /// The MGT's members, if these rows list them.
+    fn mgs_members(_rows: &Rows) -> Option<Chain> {
+        None
+    }
+    /// Adds what every member knows, and with `leader` what only that does.
+    fn describe(_rows: &Rows, _leader: Option<&Self>, _health: &mut Health) -> Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) struct Host<S> {
+    pub(super) node: Node,
+    pub(super) group: Group,
+    disk: Rc<dyn Disk>,
+    /// The term, and the tasks and the service of the tenure.
+    serving: watch::Sender<Option<(u64, Env, Rc<S>)>>,
+    /// Whether its group had another voter when it started.
+    pub(super) had_rivals: bool,
+    /// Before this, the member may still owe an earlier leader its lease.
+    pub(super) votes_from: Instant,
+    /// When a leader was last heard, and how far it had committed.
+    pub(super) heard: Cell<Option<(Instant, u64)>>,
+    pub(super) incoming: Mutex<Incoming>,
+    pub(super) receiving: RefCell<Option<Condition>>,
+    pub(super) installing: Cell<bool>,
+}
+
+/// Runs the member on `disk` until `stop` completes, the MGS refuses it or the device fails.
+pub(crate) async fn run<S: Service>(
+    (node, server): (Node, Server),
+    (superblock, disk): (&Superblock, Rc<dyn Disk>),
+    start: impl AsyncFn(Node, Group) -> Result<Rc<S>>,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let ((env, _tasks), began) = (node.env.scope(), Instant::now());
+    let (node, device, nids) = (node.within(env.clone()), superblock.label.device, server.nids().clone());
+    let Volume { index, batches, last_batch, mut committer } =
+        Volume::open(&env, disk.clone(), superblock, PAGE_CACHE_BYTES).await?;
+    let member = Rc::new(Member::recover(Rows::new(index), (&batches, last_batch), S::APPLY)?);
+    drop(batches);
+    committer.checkpoint(&*member).await?;
+
+    let (seat, serving) = (std::cell::OnceCell::new(), watch::Sender::new(None));
+    let mut sit = pin!(
+        Seat::take(&node, device, &nids, (last_batch, 0))
+            .map(|taken| taken.map(|taken| drop(seat.set(taken))))
+            .fuse()
+    );
+    let serve = async {
+        let mut stop = pin!(stop);
+        // The MGT's members need each other to register.
+        if device.target != Target::Mgt {
+            tokio::select! {
+                biased;
+                () = &mut stop => return Ok(()),
+                seated = &mut sit => seated?,
+            }
+        }
+        let (id, storage) = (member_id(device.replica, device.volume), Storage(member.clone()));
+        let network = Network { node: node.clone(), target: device.target, member: id, own: member.clone() };
+        let raft = Raft::new(
+            id,
+            Arc::new(config(member.rows.limit_and_used().0)?),
+            network,
+            storage.clone(),
+            storage,
+        )
+        .await
+        .map_err(failed)?;
+        let had_rivals = raft
+            .with_raft_state(move |state| {
+                state.membership_state.effective().voter_ids().any(|voter| voter != id)
+            })
+            .await
+            .map_err(failed)?;
+        let host = Rc::new(Host {
+            node: node.clone(),
+            group: Group {
+                metrics: raft.metrics(),
+                raft,
+                member: member.clone(),
+                device,
+                env: env.clone(),
+                lease: Rc::default(),
+            },
+            disk,
+            serving: serving.clone(),
+            had_rivals,
+            votes_from: began + LEADER_LEASE * 11 / 10 * had_rivals.into(),
+            heard: Cell::default(),
+            incoming: Mutex::default(),
+            receiving: RefCell::default(),
+            installing: Cell::default(),
+        });
+        let own = host.clone();
+        env.spawn_local(server.serve(move |request| own.dispatch(request)));
+        let keep = async {
+            if seat.get().is_none() {
+                sit.await?;
+            }
+            // Storing an MGT's mark raises it, so that is told only when the map has changed.
+            let told = Cell::new((0, last_batch));
+            let mark = || {
+                let version = node.cluster.map().version;
+                told.update(|old| {
+                    if device.target == Target::Mgt && old.0 == version {
+                        old
+                    } else {
+                        (version, member.mark.get())
+                    }
+                });
+                told.get().1
+            };
+            Err(match seat.get().expect("taken above").keep(mark).await {
+                Error::Retired => Error::Retired,
+                cause => Error::Io(cause.to_string()),
+            })
+        };
+        let (stopped, station) = (host.group.raft.wait(None), node.station(device.target));
+        let unreliable = async {
+            let fault = member.rows.fault.wait().await;
+            let _ = stopped.metrics(|_| !host.group.is_alone(), "not alone").await;
+            fault.clone()
+        };
+        tokio::select! {
+            biased;
+            () = stop => {
+                member.end_tenure();
+                serving.send_replace(None);
+                host.resign().await;
+                Ok(())
+            }
+            _ = stopped.state(ServerState::Shutdown, "stopped") => Err(host.group.raft.is_initialized().await.err().map_or(Error::NotReady, failed)),
+            fault = unreliable => Err(fault),
+            never = host.locate_peers(), if device.target == Target::Mgt => match never {},
+            outcome = keep => outcome,
+            never = station.attend(async || host.health().await) => match never {},
+            never = host.trim_log() => match never {},
+            outcome = async { tokio::try_join!(biased; host.join(), host.lead(start)) } => outcome.map(drop),
+        }
+    };
+    let mut served = Ok(());
+    let until_stopped = async {
+        served = runtime::under(&env, serve).await;
+        member.end_tenure();
+    };
+    let committed = committer.run(&*member, until_stopped).await;
+    serving.send_replace(None);
+    if let (Ok(()), Ok(()), Some(seat)) = (&committed, &served, seat.get()) {
+        seat.leave(member.mark.get()).await;
+    }
+    committed.and(served)
+}
+
+impl<S: Service> Host<S> {
+    /// `openraft` counts entries, which small files' data makes large.
+    async fn trim_log(&self) -> std::convert::Infallible {
+        loop {
+            if let Some(last) = self.group.member.surplus().await {
+                // Only what is in a snapshot is purged, so this one serves the next turn.
+                let _ = self.group.raft.trigger().purge_log(last).await;
+                let _ = self.group.raft.trigger().snapshot().await;
+            }
+        }
+    }
+
+    /// The MGT's members find each other by their own logs. The entry that names one may need it to be committed.
+    async fn locate_peers(&self) -> std::convert::Infallible {
+        let progress = |now: &openraft::RaftMetrics<_>| (now.last_log_index, now.last_applied);
+        loop {
+            let seen = progress(&self.group.metrics.borrow_watched());
+            if let Some(members) = self.group.member.foresee(S::mgs_members) {
+                self.node.cluster.suggest_mgs(members);
+            }
+            if self.group.raft.wait(None).metrics(|now| progress(now) != seen, "logged").await.is_err() {
+                return std::future::pending().await;
+            }
+        }
+    }
+
+    /// Runs a service whenever this member leads.
+    async fn lead(&self, start: impl AsyncFn(Node, Group) -> Result<Rc<S>>) -> Result<()> {
+        let (Group { raft, member, device, .. }, mut term) = (&self.group, 0);
+        loop {
+            let elected = raft
+                .wait(None)
+                .metrics(|now| now.state.is_leader() && now.current_term > term, "elected")
+                .await;
+            let Ok(elected) = elected else { return std::future::pending().await };
+            let ((env, tasks), waiter) = (self.node.env.scope(), raft.wait(None));
+            term = elected.current_term;
+            let tenure = async {
+                while raft.write_blank().await.is_err() {
+                    sleep(Duration::from_millis(20)).await;
+                }
+                let service = start(self.node.within(env.clone()), self.group.clone()).await?;
+                self.serving.send_replace(Some((term, env, service)));
+                if !self.group.is_alone() {
+                    tracing::info!("{device} is the leader");
+                }
+                self.follow_map().await
+            };
+            tokio::select! {
+                biased;
+                () = member.hold_tenure(&elected.vote, tasks) => {}
+                _ = waiter.metrics(|now| !now.state.is_leader() || now.current_term != term, "deposed") => {}
+                outcome = tenure => return outcome,
+            }
+            member.end_tenure();
+            self.group.lease.take();
+            self.serving.send_replace(None);
+        }
+    }
+
+    fn dispatch(self: &Rc<Self>, request: Request) {
+        match (self.node.receive(&request), &*self.serving.borrow()) {
+            (Err(error), _) => reply::<()>(request, &Err(error)),
+            (Ok((target, _)), _) if target != self.group.device.target => {
+                reply::<()>(request, &Err(Error::NotReady))
+            }
+            (Ok((_, Addressee::Replica)), _) => self.node.env.spawn_local(self.clone().answer(request)),
+            (Ok(_), Some((_, env, service))) => env.spawn_local(service.clone().answer(request)),
+            (Ok(_), None) => reply::<()>(request, &Err(Error::NotReady)),
+        }
+    }
+
+    async fn answer(self: Rc<Self>, request: Request) {
+        let Some((request, envelope)) = unpack(request, replica::Request::<Peer>::needs) else { return };
+        match envelope.request {
+            replica::Request::Health => reply(request, &self.health().await),
+            replica::Request::AwaitLead(known) => {
+                let mut serving = self.serving.subscribe();
+                let leads =
+                    serving.wait_for(|serving| serving.as_ref().is_some_and(|(term, ..)| *term > known));
+                let term =
+                    timeout(AWAIT_TIME, leads).await.ok().and_then(|leads| Some(leads.ok()?.as_ref()?.0));
+                reply(request, &term.ok_or(Error::NotReady));
+            }
+            replica::Request::Activity(window) => {
+                reply(request, &Box::pin(self.node.station(envelope.target).watch(window)).await)
+            }
+            replica::Request::Members => reply(request, &Ok(self.node.cluster.mgs_members())),
+            replica::Request::Check => {
+                let index = self.group.rows().index();
+                reply(request, &self.node.env.blocking(move || index.verify()).await);
+            }
+            replica::Request::Peer(peer) => {
+                let _timer = self.node.station(envelope.target).meter.begin(Op::Replicate);
+                self.answer_peer(request, peer).await
+            }
+        }
+    }
+
+    async fn health(&self) -> Result<Health> {
+        let (Group { member, metrics, .. }, mut health) = (&self.group, Health::default());
+        let service = self.serving.borrow().as_ref().map(|(.., service)| service.clone());
+        let (term, leads, votes, applied) = {
+            let now = metrics.borrow_watched();
+            let votes = now.membership_config.voter_ids().any(|voter| voter == now.id);
+            (now.current_term, now.state.is_leader(), votes, now.last_applied.map_or(0, |last| last.index))
+        };
+        let (waiting, heard) = (|cause: &str| Condition::Waiting(cause.into()), self.heard.get());
+        health.role = if leads {
+            Role::Leader
+        } else if votes {
+            Role::Follower
+        } else {
+            Role::Joining
+        };
+        let receiving = self.receiving.borrow().clone();
+        health.condition = match heard.filter(|(when, _)| when.elapsed() < 2 * LEADER_LEASE) {
+            _ if leads && self.group.confirm().await.is_err() => waiting("it cannot reach a majority"),
+            _ if leads && service.is_none() => waiting("it is taking over"),
+            _ if leads => Condition::InSync,
+            None => waiting("it hears from no leader"),
+            Some((_, committed)) if votes && applied + MAX_LAG >= committed && receiving.is_none() => {
+                Condition::InSync
+            }
+            Some((_, committed)) => receiving.unwrap_or(Condition::resyncing(applied, committed)),
+        };
+        (health.total_bytes, health.used_bytes) = member.rows.limit_and_used();
+        health.available_bytes = health.total_bytes.saturating_sub(health.used_bytes);
+        (health.engine, health.sector_size) = (self.disk.engine().into(), self.disk.device().sector_size());
+        let counters = [
+            ("commits", member.commits.get()),
+            ("term", term),
+            ("log_entries", member.log_len()),
+            ("snapshots_installed", member.installed.get()),
+        ];
+        health.counters.extend(counters.map(|(name, count)| (name.into(), count)));
+        S::describe(&member.rows, service.as_deref(), &mut health).map(|()| health)
+    }
+}

@@ -1,0 +1,146 @@
+//! Taking data from one replica and writing it again. Only a head does this.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use sheen_hw::IoBuf;
+use sheen_proto::cell::{CELL, CHUNK, Checksums, cells};
+use sheen_proto::scrub::Cursor;
+use sheen_proto::{Error, Result};
+use tokio::time::Instant;
+
+use super::Term;
+use super::link::Link;
+use super::peer::{Hop, Message};
+use crate::store::runs::{Run, Tag, select, within};
+use crate::store::{Footprint, Image, Moment, Op, Origin, Step};
+use crate::transfer::seal;
+
+/// The most holes in one operation.
+const MAX_HOLES: usize = 256;
+
+/// Another replica, or else this one.
+pub(super) type Place<'a> = Option<&'a Link>;
+
+impl Term {
+    /// Every replica of the chain, this one first.
+    pub(super) fn members(&self) -> impl Iterator<Item = Place<'_>> + Clone {
+        [None].into_iter().chain(self.links.values().map(|link| Some(&**link)))
+    }
+
+    pub(super) async fn image(&self, from: Place<'_>, chunk: Cursor, bytes: &Range<usize>) -> Result<Image> {
+        let Some(link) = from else {
+            return self
+                .site
+                .store
+                .image(chunk, bytes.clone())
+                .await
+                .map_err(|cause| self.site.unreadable(cause));
+        };
+        let image: Image = self.call(link, Message::Image(chunk, bytes.clone())).await?;
+        Some(image)
+            .filter(|image| image.is_sound(bytes))
+            .ok_or(Error::Io("a replica sent an impossible image".into()))
+    }
+
+    /// The first replica's image, with what is damaged in it taken from the others.
+    pub(super) async fn best_image(
+        &self,
+        mut from: impl Iterator<Item = Place<'_>>,
+        chunk: Cursor,
+        bytes: &Range<usize>,
+    ) -> Result<Image> {
+        let mut image = self.image(from.next().flatten(), chunk, bytes).await?;
+        while let Some(other) = from.next().filter(|_| image.is_damaged()) {
+            image.patch(&self.image(other, chunk, bytes).await?);
+        }
+        Ok(image)
+    }
+
+    /// The operation that writes `runs` of `image`, which take at most a chunk's worth of blocks, and its buffer.
+    pub(super) async fn write_of(
+        &self,
+        ((object, chunk), image): (Cursor, &Image),
+        (runs, holes): (Vec<Run>, Vec<Range<usize>>),
+        origin: Option<Origin>,
+    ) -> (Op, Bytes) {
+        let pieces =
+            runs.into_iter().map(|run| (run.clone(), Checksums::of(run.bytes.start, image.data(&run.bytes))));
+        let op = Op::Write { object, chunk, pieces: pieces.collect(), holes, origin };
+        let len = op.payload().end.next_multiple_of(CELL);
+        let mut buffer =
+            if self.is_alone() { IoBuf::zeroed(len) } else { self.site.buffers.repairs.alloc(len).await };
+        for ((run, _), place) in op.pieces().iter().zip(op.places()) {
+            buffer[place].copy_from_slice(image.data(&run.bytes));
+        }
+        let data = seal(&op, buffer);
+        (op, data)
+    }
+
+    pub(super) async fn give(&self, to: Place<'_>, work: (Step, &Rc<Op>, &Bytes)) -> Result<()> {
+        match to {
+            Some(link) => self.pass(link, Hop::Last, work).await,
+            None => self.follow(work).await,
+        }
+    }
+
+    /// Makes a repair on one replica. The caller has claimed what it changes.
+    pub(super) async fn repair(&self, to: Place<'_>, op: Op, data: Bytes) -> Result<()> {
+        self.within_window().await?;
+        let step = self.open_step(Moment { epoch: self.site.node.cluster.epoch(), ..Moment::default() });
+        let outcome = self.give(to, (step, &Rc::new(op), &data)).await;
+        self.close_step(step).and(outcome)
+    }
+
+    /// Makes `ranges` of a claimed chunk on one replica as `image` has them.
+    pub(super) async fn copy(
+        &self,
+        to: Place<'_>,
+        source: (Cursor, &Image),
+        ranges: &[Range<usize>],
+    ) -> Result<()> {
+        let mut runs: Vec<_> = ranges.iter().flat_map(|bytes| within(&source.1.runs, bytes)).collect();
+        let wanted =
+            |bytes: &Range<usize>| Run { bytes: bytes.clone(), tag: Tag::LOST, epoch: Default::default() };
+        let mut holes = select(&ranges.iter().map(wanted).collect::<Vec<_>>(), &runs, |_, tag| tag.is_none());
+        while !runs.is_empty() || !holes.is_empty() {
+            let blocks = runs.iter().scan(0, |blocks, run| {
+                *blocks += cells(&run.bytes).len();
+                Some(*blocks)
+            });
+            let count = blocks.take_while(|blocks| *blocks <= CHUNK / CELL).count();
+            let part = (runs.drain(..count).collect(), holes.drain(..holes.len().min(MAX_HOLES)).collect());
+            let (op, data) = self.write_of(source, part, None).await;
+            self.repair(to, op, data).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes a chunk over with its own data, in one extent, if it has too many. The snapshots keep the old ones.
+    pub(super) async fn consolidate(&self, at @ (object, chunk): Cursor) -> Result<()> {
+        let (store, claim) =
+            (&self.site.store, self.claim(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await);
+        let (Some(bytes), row) = (store.shreds(at).await?, store.row(object).await?) else { return Ok(()) };
+        let (image, ticket) = (self.best_image(self.members(), at, &bytes).await?, self.own_writes.take());
+        let Some(parent) = row.parent.filter(|_| !image.is_damaged()) else { return Ok(()) };
+        let origin = Origin { id: ticket.id(), parent, generation: u32::MAX, stamp: row.stat.stamp };
+        let run = Run { bytes, tag: Tag::new(self.site.node.env.random()), epoch: claim.moment.epoch };
+        let write = self.write_of((at, &image), (vec![run], Vec::new()), Some(origin)).await;
+        match self.decide(write, claim.moment, || Ok(())).await {
+            // The client's own write may have a grant.
+            Err(Error::NoSpace) => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Runs background `work`, and rests as long afterwards if clients were busy meanwhile.
+    pub(super) async fn paced<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let (began, traffic) = (Instant::now(), self.site.store.traffic());
+        let outcome = work.await?;
+        if self.site.store.traffic() != traffic {
+            self.pause(began.elapsed().min(std::time::Duration::from_secs(1))).await?;
+        }
+        Ok(outcome)
+    }
+}

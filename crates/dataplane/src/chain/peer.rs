@@ -1,0 +1,205 @@
+//! What the replicas of an OST say to each other, and a replica's answers.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::future::OptionFuture;
+use serde::{Deserialize, Serialize};
+use sheen_cluster::reply;
+use sheen_lnet::Request;
+use sheen_proto::cell::CHUNK;
+use sheen_proto::scrub::Cursor;
+use sheen_proto::{Error, Result, activity, encode};
+
+use super::{Ost, Term};
+use crate::store::{Capacity, Listed, Op, Step, Taker, Version};
+use crate::transfer::receive;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Peer {
+    /// The version of the chain. A replica answers only in that one.
+    pub(super) term: u64,
+    pub(super) message: Message,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Message {
+    /// Answered, once no earlier operation is under way, by a [`Standing`].
+    Begin {
+        floor: Version,
+    },
+    Settle {
+        floor: Version,
+        progress: Option<u8>,
+    },
+    /// Answered once it is durable. Short data is `inline`.
+    Apply {
+        step: Step,
+        op: Rc<Op>,
+        inline: Bytes,
+        hop: Hop,
+    },
+    /// Answered by an operation of the tail, with its step and without its data.
+    Deed(Version),
+    /// Answered by a page of digests.
+    Page(Listed, Cursor),
+    /// Answered by a chunk's runs.
+    Runs(Cursor),
+    /// Answered by an image.
+    Image(Cursor, Range<usize>),
+    /// Answered by whether each chunk is damaged.
+    Verify(Vec<Cursor>),
+}
+
+/// Whether the receiver passes an operation on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Hop {
+    /// It does, if the chain has a third replica.
+    Second,
+    Last,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Standing {
+    pub(super) floor: Version,
+    /// The tail, and whether each operation has been applied in full.
+    pub(super) deeds: BTreeMap<Version, bool>,
+    pub(super) newest: Version,
+    pub(super) newest_shared: Version,
+    pub(super) dropped: Option<Version>,
+    pub(super) capacity: Capacity,
+}
+
+impl Ost {
+    pub(crate) async fn answer(&self, request: Request, Peer { term, message }: Peer) {
+        let (term, store) = match self.term(term).await {
+            Ok(term) => (term, &self.site.store),
+            Err(error) => return reply::<()>(request, &Err(error)),
+        };
+        let blame = |cause| self.site.give_up(cause);
+        let in_range =
+            |(_, chunk): &Cursor| sheen_proto::cell::Span { chunk: *chunk, bytes: 0..1 }.is_valid();
+        match message {
+            Message::Apply { step, op, inline, hop } if op.is_sound() => {
+                let _timer =
+                    self.site.node.station(self.site.device.target).meter.begin(activity::Op::Replicate);
+                let share =
+                    if hop == Hop::Second { &self.site.shares.second } else { &self.site.shares.last };
+                let take = async {
+                    (
+                        share.take(op.payload().end).await,
+                        receive(&request, (&op, &inline), &share.arena, store).await,
+                    )
+                };
+                // Dropping the request closes the connection, which gets the buffer back from a stopped sender.
+                let Ok((_share, received)) = term.during(take).await else {
+                    return;
+                };
+                let follow = async {
+                    let work = (step, &op, &received?);
+                    let next = term
+                        .links
+                        .values()
+                        .next()
+                        .filter(|_| hop == Hop::Second && step.version > store.floor());
+                    let onward = OptionFuture::from(next.map(|link| term.pass(link, Hop::Last, work)));
+                    let (onward, here) = tokio::join!(biased; onward, term.follow(work));
+                    here.and(onward.unwrap_or(Ok(())))
+                };
+                reply(request, &follow.await);
+            }
+            Message::Begin { .. } if term.check_responsive().is_err() => {
+                reply(request, &term.check_responsive())
+            }
+            // A new head so learns of any epoch that the last one has sealed.
+            Message::Begin { floor } => self.site.node.answer(request, encode(&term.standing(floor).await)),
+            Message::Settle { floor, progress } => {
+                term.settle(floor);
+                term.progress.set(progress);
+                reply(request, &term.check_responsive());
+            }
+            Message::Deed(version) => reply(request, &term.deed(version)),
+            Message::Page(listed, from) => {
+                reply(request, &Box::pin(store.page(listed, from)).await.map_err(blame))
+            }
+            Message::Runs(chunk) if in_range(&chunk) => {
+                reply(request, &Box::pin(store.runs(chunk)).await.map_err(blame))
+            }
+            Message::Image(chunk, bytes) if in_range(&chunk) && bytes.start < bytes.end => {
+                reply(request, &Box::pin(store.image(chunk, bytes)).await.map_err(blame));
+            }
+            Message::Verify(chunks) if chunks.iter().all(in_range) => {
+                reply(request, &Box::pin(term.verify(&chunks)).await)
+            }
+            _ => reply::<()>(request, &Err(Error::invalid("the request is out of range"))),
+        }
+    }
+}
+
+impl Term {
+    /// A hung member is left to the MGS, which sees whether the others are any better.
+    fn check_responsive(&self) -> Result<()> {
+        self.site.store.check_healthy()?;
+        match !self.is_member() && self.site.store.pulse().is_hung() {
+            true => Err(Error::Io("its device does not answer".into())),
+            false => Ok(()),
+        }
+    }
+    pub(super) async fn standing(&self, floor: Version) -> Result<Standing> {
+        let (store, dropped) = (&self.site.store, self.site.store.tail.borrow().dropped);
+
+        self.settle(floor);
+        let _idle = self.site.busy.write().await;
+        store.check_healthy().map_err(|_| Error::NotReady)?;
+        let tail = store.tail.borrow();
+        Ok(Standing {
+            floor: tail.floor(),
+            deeds: tail.deeds(),
+            newest: tail.newest,
+            newest_shared: tail.newest_shared,
+            dropped,
+            capacity: store.capacity(),
+        })
+    }
+
+    pub(super) fn deed(&self, version: Version) -> Result<(Step, Op)> {
+        self.site.store.tail.borrow().deed(version).ok_or(Error::NotReady)
+    }
+
+    /// Makes an operation that the head has decided on, once however often it comes.
+    pub(super) async fn follow(&self, (step, op, data): (Step, &Rc<Op>, &Bytes)) -> Result<()> {
+        let (site, store) = (&self.site, &self.site.store);
+        let _busy = site.busy.read().await;
+        while site.running.borrow().contains(&step.version) {
+            self.during(site.ran.notified()).await?;
+        }
+        self.check_alive()?;
+        if store.tail.borrow().has(step.version) {
+            return Ok(());
+        }
+        site.running.borrow_mut().insert(step.version);
+        match store.make_room(op, Taker::Chain).await {
+            Ok(room) => self.perform((step, op, data), room).await,
+            Err(cause) => {
+                site.end_run(step.version);
+                Err(match cause {
+                    // The head may know of a deleted snapshot, whose space this replica is about to free too.
+                    Error::NoSpace if step.map > site.node.cluster.map().version => Error::NotReady,
+                    Error::NoSpace => cause,
+                    _ => site.give_up(cause),
+                })
+            }
+        }
+    }
+
+    pub(super) async fn verify(&self, chunks: &[Cursor]) -> Result<Vec<bool>> {
+        let mut damaged = Vec::new();
+        for chunk in chunks {
+            let image = self.site.store.image(*chunk, 0..CHUNK).await;
+            damaged.push(image.map_err(|cause| self.site.unreadable(cause))?.is_damaged());
+        }
+        Ok(damaged)
+    }
+}

@@ -1,0 +1,256 @@
+"""Sheen as an fsspec file system: `sheen:///path`. fsspec finds it by its entry point."""
+
+import contextlib
+import errno
+import os
+import posixpath
+import secrets
+import shutil
+import stat
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+from fsspec import AbstractFileSystem
+from fsspec.utils import stringify_path
+
+from ._client import connect, remove_tree
+from ._file import File
+from ._values import AnyPath, Layout, Range
+
+__all__ = ["SheenFileSystem"]
+
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
+    """`cluster` and `timeout` are those of `sheenfs.connect`. With `auto_mkdir`, writing makes directories.
+
+    Unlike fsspec's defaults, nothing here takes a cluster that does not answer for a missing file.
+    """
+
+    protocol = "sheen"
+    root_marker = "/"
+    _extra_tokenize_attributes = ("_default_cluster",)
+
+    class _DefaultCluster:
+        """Keeps fsspec from answering with a cached instance after the variable has changed."""
+
+        def __get__(self, *_: object) -> str | None:
+            return os.environ.get("SHEEN_CLUSTER")
+
+    _default_cluster = _DefaultCluster()
+
+    def __init__(
+        self,
+        cluster: AnyPath | None = None,
+        timeout: float | None = 60,
+        auto_mkdir: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.client = connect(cluster, timeout=timeout)
+        self.auto_mkdir = auto_mkdir
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(one) for one in path]
+        names = stringify_path(path).removeprefix("sheen://").split("/")
+        return "/" + "/".join(name for name in names if name not in ("", "."))
+
+    def _describe(self, path: str, attributes: os.stat_result) -> dict[str, Any]:
+        link: dict[str, Any] = {"islink": stat.S_ISLNK(attributes.st_mode)}
+        if link["islink"]:
+            link["destination"] = self.client.readlink(path)
+            try:
+                attributes = self.client.stat(path)
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES):
+                    raise
+        kind = {stat.S_IFDIR: "directory", stat.S_IFREG: "file"}.get(stat.S_IFMT(attributes.st_mode), "other")
+        fields = ("size", "mode", "uid", "gid", "mtime", "ino", "nlink")
+        return {"name": path, "type": kind, **link} | {
+            name: getattr(attributes, f"st_{name}") for name in fields
+        }
+
+    def info(self, path: str, **_: Any) -> dict[str, Any]:
+        path = self._strip_protocol(path)
+        return self._describe(path, self.client.stat(path, follow_symlinks=False))
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
+        path = self._strip_protocol(path)
+        try:
+            if not detail:
+                return sorted(posixpath.join(path, name) for name in self.client.listdir(path))
+            entries = sorted(self.client.stat_dir(path).items())
+        except NotADirectoryError:
+            return [self.info(path) if detail else self.info(path)["name"]]
+        listing = [self._describe(posixpath.join(path, name), attributes) for name, attributes in entries]
+        # As locally, a walk does not go through links: it would find files twice, and remove others'.
+        return [
+            one | {"type": "other"} if one["islink"] and one["type"] == "directory" else one
+            for one in listing
+        ]
+
+    def walk(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        topdown: bool = True,
+        on_error: Any = "omit",
+        **options: Any,
+    ) -> Iterator[Any]:
+        def omit(error: OSError) -> None:
+            if not isinstance(error, (*_ABSENT, PermissionError)) and error.errno != errno.ELOOP:
+                raise error
+
+        # The base class does not pass `on_error` down, so deeper levels get the default.
+        yield from super().walk(path, maxdepth, topdown, omit if on_error == "omit" else on_error, **options)
+
+    def _type(self, path: str) -> str | None:
+        try:
+            return str(self.info(path)["type"])
+        except _ABSENT:
+            return None
+
+    def exists(self, path: str, **_: Any) -> bool:
+        return self.client.exists(self._strip_protocol(path))
+
+    def lexists(self, path: str, **_: Any) -> bool:
+        return self._type(path) is not None
+
+    def isdir(self, path: str) -> bool:
+        return self._type(path) == "directory"
+
+    def isfile(self, path: str) -> bool:
+        return self._type(path) == "file"
+
+    def modified(self, path: str) -> datetime:
+        return datetime.fromtimestamp(self.info(path)["mtime"], UTC)
+
+    def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
+        (self.client.makedirs if create_parents else self.client.mkdir)(self._strip_protocol(path))
+
+    def makedirs(self, path: str, exist_ok: bool = False) -> None:
+        self.client.makedirs(self._strip_protocol(path), exist_ok=exist_ok)
+
+    def rmdir(self, path: str) -> None:
+        self.client.rmdir(self._strip_protocol(path))
+
+    def rm_file(self, path: str) -> None:
+        self.client.remove(self._strip_protocol(path))
+
+    def rm(self, path: str | list[str], recursive: bool = False, maxdepth: int | None = None) -> None:
+        for one in reversed(self.expand_path(path)):
+            self._remove(one, recursive, maxdepth)
+
+    def _remove(self, path: str, recursive: bool, depth: int | None) -> None:
+        if not stat.S_ISDIR(self.client.stat(path, follow_symlinks=False).st_mode) or not recursive:
+            self.client.remove(path)
+        elif depth is None:
+            remove_tree(self.client, path)
+        else:
+            for name in self.client.listdir(path) if depth > 0 else ():
+                self._remove(posixpath.join(path, name), recursive, depth - 1)
+            if not self.client.listdir(path):
+                self.client.rmdir(path)
+
+    def mv(
+        self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
+    ) -> None:
+        """One name is moved atomically, and into `path2` if that is a directory."""
+        if not isinstance(path1, str) or not isinstance(path2, str) or maxdepth or not self.lexists(path1):
+            return super().mv(path1, path2, recursive, maxdepth)  # type: ignore[no-any-return]
+        source, target = self._strip_protocol([path1, path2])
+        if source != target and (path2.endswith("/") or self.isdir(target)):
+            if path1.endswith("/"):
+                return super().mv(path1, path2, recursive)  # type: ignore[no-any-return]
+            target = posixpath.join(target, posixpath.basename(source))
+        if self.auto_mkdir:
+            self.makedirs(self._parent(target), exist_ok=True)
+        self.client.rename(source, target)
+
+    def cp_file(self, path1: str, path2: str, **_: Any) -> None:
+        source, target = self._strip_protocol([path1, path2])
+        if self.isdir(source):
+            return self.makedirs(target, exist_ok=True)
+        if self.client.exists(target) and os.path.samestat(
+            self.client.stat(source), self.client.stat(target)
+        ):
+            raise shutil.SameFileError(f"{source!r} and {target!r} are the same file")
+        with self._open(source) as reader, self._open(target, "wb") as writer:
+            shutil.copyfileobj(reader, writer, 1 << 20)
+
+    def touch(self, path: str, truncate: bool = True, **options: Any) -> None:
+        self.open(path, "wb" if truncate else "ab", **options).close()
+
+    def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **options: Any) -> None:
+        with self.open(path, "xb" if mode == "create" else "wb", **options) as file:
+            file.write(value)
+
+    def _range(self, path: str, start: int | None, end: int | None) -> Range:
+        path, start = self._strip_protocol(path), start or 0
+        if start < 0 or (end is not None and end < 0):
+            start, end, _ = slice(start, end).indices(self.client.stat(path).st_size)
+        return Range(path, start, None if end is None else max(end - start, 0))
+
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
+        return self.client.read_many([self._range(path, start, end)])[0]
+
+    def cat_ranges(
+        self,
+        paths: list[str],
+        starts: Any,
+        ends: Any,
+        max_gap: Any = None,
+        on_error: str = "return",
+        **options: Any,
+    ) -> list[Any]:
+        starts, ends = (
+            edges if isinstance(edges, list) else [edges] * len(paths) for edges in (starts, ends)
+        )
+        if not isinstance(paths, list) or any(edge is not None and edge < 0 for edge in starts + ends):
+            return list(super().cat_ranges(paths, starts, ends, max_gap, on_error, **options))
+        ranges = [self._range(*one) for one in zip(paths, starts, ends, strict=True)]
+        return self.client.read_many(ranges, return_exceptions=on_error == "return")
+
+    def cat(self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any) -> Any:
+        paths = self.expand_path(path, recursive=recursive)
+        if not isinstance(path, list) and paths == [self._strip_protocol(path)]:
+            return self.cat_file(path, **options)
+        ranges = [self._range(one, options.get("start"), options.get("end")) for one in paths]
+        outcomes = zip(
+            paths, self.client.read_many(ranges, return_exceptions=on_error != "raise"), strict=True
+        )
+        return {one: data for one, data in outcomes if on_error == "return" or isinstance(data, bytes)}
+
+    def _open(
+        self, path: str, mode: str = "rb", autocommit: bool = True, layout: Layout | None = None, **_: Any
+    ) -> File:
+        path = place = self._strip_protocol(path)
+        if not autocommit and mode != "rb":
+            if mode not in ("wb", "xb"):
+                raise ValueError(f"a transaction can only write whole files, and not use the mode {mode!r}")
+            place = posixpath.join(self._parent(path), f".sheen-{secrets.token_hex(8)}")
+        try:
+            file: Any = self.client.open(place, mode, layout=layout)
+        except FileNotFoundError:
+            if not self.auto_mkdir or "r" in mode:
+                raise
+            self.makedirs(self._parent(path), exist_ok=True)
+            file = self.client.open(place, mode, layout=layout)
+        if place != path:
+
+            def commit() -> None:
+                file.close()
+                self.client.rename(place, path, replace=mode == "wb")
+
+            def discard() -> None:
+                with contextlib.suppress(OSError):
+                    file.close()
+                self.client.remove(place)
+
+            file.commit, file.discard = commit, discard
+        file.fs, file.path = self, path
+        return file  # type: ignore[no-any-return]

@@ -1,0 +1,124 @@
+//! Who is let in at a listener, and how many.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use sheen_proto::key::{Claim, Rank};
+use tokio::time::{Instant, sleep_until};
+
+use crate::Error;
+use crate::driver::Link;
+
+/// A stranger keeps its place at least this long, so that a crowd of honest ones gets through.
+const STRANGER_TIME: Duration = Duration::from_millis(250);
+
+/// Who is at the other end of a connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Caller {
+    /// The key that it has proved.
+    pub claim: Claim,
+    /// Its address, without a port.
+    pub host: String,
+    /// What it says all its connections have in common.
+    pub id: [u8; 16],
+}
+
+/// How many connections one listener takes.
+#[derive(Clone, Copy, Debug)]
+pub struct ConnectionLimits {
+    /// Those that are still in the handshake. Beyond that, the oldest is closed.
+    pub strangers: usize,
+    /// Those of one key's name from one address.
+    pub per_host: usize,
+    /// Those of all clients. Servers and administrators get in beyond that.
+    pub in_all: usize,
+}
+
+impl Default for ConnectionLimits {
+    fn default() -> Self {
+        Self { strangers: 1024, per_host: 8192, in_all: 1 << 17 }
+    }
+}
+
+type Arrival = (Instant, Arc<dyn Link>);
+
+pub(crate) struct Door {
+    pub(crate) limits: ConnectionLimits,
+    pub(crate) is_revoked: Box<dyn Fn(&Claim) -> bool>,
+    /// In the order of their arrival.
+    strangers: RefCell<BTreeMap<u64, Arrival>>,
+    arrivals: Cell<u64>,
+    guests: RefCell<BTreeMap<(String, String), usize>>,
+    guest_count: Cell<usize>,
+}
+
+/// A place among those who have proved nothing yet.
+pub(crate) struct Stranger(Rc<Door>, u64);
+
+/// A place among those who have.
+pub(crate) struct Guest(Rc<Door>, (String, String));
+
+impl Door {
+    pub(crate) fn new() -> Self {
+        let (limits, strangers, arrivals, guests, guest_count) = Default::default();
+        Self { limits, is_revoked: Box::new(|_| false), strangers, arrivals, guests, guest_count }
+    }
+
+    /// Waits, at most [`STRANGER_TIME`] for each that has to go, until there is a place for another stranger.
+    pub(crate) async fn make_room(&self) {
+        while self.strangers.borrow().len() >= self.limits.strangers {
+            let oldest =
+                self.strangers.borrow().first_key_value().map(|(number, (came, _))| (*number, *came));
+            let Some((number, came)) = oldest else { return };
+            sleep_until(came + STRANGER_TIME).await;
+            let still_there = self.strangers.borrow_mut().remove(&number);
+            still_there.into_iter().for_each(|(_, link)| link.close(Error::TimedOut));
+        }
+    }
+
+    pub(crate) fn arrive(self: &Rc<Self>, link: Arc<dyn Link>) -> Stranger {
+        let number = self.arrivals.replace(self.arrivals.get() + 1);
+        self.strangers.borrow_mut().insert(number, (Instant::now(), link));
+        Stranger(self.clone(), number)
+    }
+
+    pub(crate) fn admit(self: &Rc<Self>, Caller { claim, host, .. }: &Caller) -> Result<Guest, Error> {
+        if (self.is_revoked)(claim) {
+            return Err(Error::Revoked);
+        }
+        let (who, mut guests) = ((claim.name.clone(), host.clone()), self.guests.borrow_mut());
+        let full = match claim.power.rank() {
+            Rank::Server => false,
+            _ if guests.get(&who).is_some_and(|count| *count >= self.limits.per_host) => true,
+            rank => rank < Rank::Admin && self.guest_count.get() >= self.limits.in_all,
+        };
+        if full {
+            return Err(Error::Crowded);
+        }
+        *guests.entry(who.clone()).or_default() += 1;
+        self.guest_count.update(|count| count + 1);
+        Ok(Guest(self.clone(), who))
+    }
+}
+
+impl Drop for Stranger {
+    fn drop(&mut self) {
+        self.0.strangers.borrow_mut().remove(&self.1);
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        self.0.guest_count.update(|count| count - 1);
+        if let Entry::Occupied(mut count) = self.0.guests.borrow_mut().entry(std::mem::take(&mut self.1)) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
+    }
+}

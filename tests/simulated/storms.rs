@@ -1,0 +1,222 @@
+//! Replicated clusters in bad weather. Several workloads run at once, and each checks every result.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use sheen_client::{Error, Fid, File, Lock, LockMode, LockOwner, OstIndex, StripeCount, StripeSpec};
+use tokio::time::{Instant, sleep};
+
+use super::chains::{Chain, keep_snapshots};
+use super::model::Run;
+use super::tree::Tree;
+use super::{Host, MDT, OSTS, Shape, World, seeds, simulate_shape, weather, writing};
+use crate::noise;
+
+/// About a minute's worth.
+const USUAL: &str = "0..160";
+const STRIPE: usize = 64 << 10;
+
+async fn rest(world: &World, up_to_millis: u64) {
+    sleep(Duration::from_millis(world.env.below(up_to_millis))).await;
+}
+
+/// Opens `name` on every host, with a stripe on each of `count` OSTs.
+pub(super) async fn open_everywhere(hosts: &[Host], name: &str, (first, count): (u16, u16)) -> Vec<File> {
+    let (mut stripe, mut files) = (StripeSpec::default(), Vec::new());
+    (stripe.size, stripe.count, stripe.first_ost) =
+        (Some(STRIPE as u64), Some(StripeCount::Exactly(count)), Some(OstIndex(first)));
+    for host in hosts {
+        files.push(host.client.open(name, &writing().stripe(stripe.clone())).await.unwrap());
+    }
+    files
+}
+
+/// A record that one host at a time counts up and all read, past every cache. A read must show a
+/// whole value, none older than one that was acknowledged or seen before it began, and none unwritten.
+pub(super) async fn register(world: &World, (files, slot): (&[File], usize), done: &Cell<bool>) {
+    let (len, at) = ([8, 5000][world.below(2)], (slot * STRIPE + world.below(9000)) as u64);
+    let (record, attempted, least) =
+        (|value: u64| value.to_le_bytes().repeat(len / 8), Cell::new(0), Cell::new(0));
+    files[0].write_at(&record(0), at).await.unwrap();
+    let write = async {
+        while !done.get() {
+            attempted.update(|value| value + 1);
+            files[world.below(files.len())].write_at(&record(attempted.get()), at).await.unwrap();
+            least.set(attempted.get());
+            rest(world, 300).await;
+        }
+    };
+    let read = async |file: &File| {
+        while !done.get() {
+            let (mut found, before) = (vec![0; len], least.get());
+            assert_eq!(file.read_at(&mut found, at).await, Ok(len));
+            let value = u64::from_le_bytes(found[..8].try_into().unwrap());
+            assert!(
+                found == record(value) && (before..=attempted.get()).contains(&value),
+                "read {value} after {before}"
+            );
+            least.update(|least| least.max(value));
+            rest(world, 400).await;
+        }
+    };
+    tokio::join!(biased; write, join_all(files.iter().map(read)));
+}
+
+/// Made a second time, each of these changes would fail.
+pub(super) async fn names(world: &World, hosts: &[Host], done: &Cell<bool>) {
+    while !done.get() {
+        let client = || &hosts[world.below(hosts.len())].client;
+        client().create_dir("first").await.unwrap();
+        client().rename("first", "second").await.unwrap();
+        assert_eq!(client().metadata("first").await.err(), Some(Error::NotFound));
+        client().remove_dir("second").await.unwrap();
+        // Enough for the log to be compacted past a member that is away.
+        let (one, burst) = (client(), if world.below(12) == 0 { 60 } else { 0 });
+        let churn = async |number: u32| {
+            one.create_dir(number.to_string()).await.and(one.remove_dir(number.to_string()).await)
+        };
+        assert!(join_all((0..burst).map(churn)).await.iter().all(Result::is_ok));
+        rest(world, 1000).await;
+    }
+}
+
+/// Locks outlast failovers: two hosts are never inside at once.
+pub(super) async fn locks(world: &World, files: &[File], done: &Cell<bool>) {
+    let (owner, inside) = (LockOwner::Record(1), Cell::new(false));
+    let contend = async |file: &File| {
+        while !done.get() {
+            file.lock(Lock::new(owner, LockMode::Exclusive), std::future::pending()).await.unwrap();
+            assert!(!inside.replace(true), "two hosts hold the lock");
+            rest(world, 1200).await;
+            inside.set(false);
+            file.unlock(owner).await.unwrap();
+        }
+    };
+    join_all(files[..2].iter().map(contend)).await;
+}
+
+/// Fills an OST. All that was synced is there, and deleting makes room.
+async fn fill(hosts: &[Host]) {
+    let (file, block, mut synced) =
+        (open_everywhere(&hosts[..1], "full", (0, 1)).await.remove(0), noise(1, 700_000), 0);
+    let refusal = loop {
+        match file.write_at(&block, (synced * block.len()) as u64).await.and(file.sync().await) {
+            Ok(()) => synced += 1,
+            Err(error) => break error,
+        }
+    };
+    assert!(refusal == Error::NoSpace && synced > 5, "{refusal} after {synced} blocks");
+    assert!(hosts[1].read("full").await.unwrap().starts_with(&block.repeat(synced)));
+    drop(file);
+    hosts[0].client.remove_file("full").await.unwrap();
+}
+
+/// A digest of the run, and how often its rare paths ran.
+fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
+    let pick = |count: usize, salt: u64| usize::from(noise(seed + (salt << 40), 1)[0]) % count;
+    let (members, copies) =
+        ([3, 3, 3, 3, 3, 3, 5, 1][pick(8, 1)], [[3; 3], [3; 3], [2; 3], [3, 2, 1]][pick(4, 2)]);
+    let mdts = if members < 5 && pick(4, 5) == 0 { 4 } else { 1 };
+    let spares = if pick(4, 8) == 0 { 3 } else { 0 };
+    simulate_shape(
+        Shape { members, mdts, copies, spares, drift: true, ..Shape::PLAIN },
+        seed,
+        async |world| {
+            let hosts = [world.host().await, world.host().await, world.host().await];
+            let (files, done, began) =
+                (open_everywhere(&hosts, "shared", (2, 3)).await, Cell::new(false), Instant::now());
+            hosts[0].place(Fid::ROOT, "files", (mdts - 1, mdts)).await;
+            let (max_size, mut tree) = (
+                [40_000, 40_000, 300_000, 300_000, 300_000, 300_000, 300_000, 1_300_000][pick(8, 3)],
+                Tree::new(world, &hosts).await,
+            );
+            let (mut model, mut trace, mut repaired) =
+                (Run::new(world, &hosts, "files/f", max_size), blake3::Hasher::new(), 0);
+            let changes = async {
+                while !done.get() {
+                    tree.step().await;
+                    rest(world, [1, 50, 600][world.below(3)]).await;
+                }
+            };
+            let checks = async {
+                while !done.get() && pick(4, 6) == 0 {
+                    assert_eq!(hosts[1].lfsck(false).await, []);
+                    rest(world, 1000).await;
+                }
+            };
+            let calls = async {
+                for step in (0..).take_while(|_| !done.get()) {
+                    model.step(&format!("step {step}")).await;
+                    trace.update(&began.elapsed().as_nanos().to_le_bytes());
+                    rest(world, [1, 2, 50, 400][world.below(4)]).await;
+                }
+            };
+            let spells = async {
+                for _ in 0..3 {
+                    rest(world, 200).await;
+                    repaired += weather::spell(world, &hosts).await;
+                }
+                done.set(true);
+            };
+            let snapshots = async {
+                if pick(2, 7) == 0 {
+                    let chains = [Chain::new(world, &hosts, "chain").await];
+                    tokio::join!(biased; chains[0].run(&done), keep_snapshots(world, &hosts, &chains, &done));
+                }
+            };
+            let registers = join_all((0..3).map(|slot| register(world, (&files, slot), &done)));
+            let work = async {
+                tokio::join!(biased; calls, changes, checks, Box::pin(snapshots), registers, names(world, &hosts, &done), locks(world, &files, &done), spells)
+            };
+            tokio::time::timeout(Duration::from_secs(400), work).await.expect("no progress after healing");
+            if pick(32, 4) == 0 {
+                tokio::join!(biased; fill(&hosts), weather::spell(world, &hosts));
+            }
+            *world.echo.percent.lock().unwrap() = 0;
+            hosts[0].until_in_sync().await;
+            model.finish().await;
+            tree.finish().await;
+            drop(files);
+
+            let count = async |targets: &[_], name: &str| {
+                let healths = join_all(targets.iter().map(|target| hosts[0].replicas(*target))).await;
+                healths.into_iter().flatten().flatten().map(|health| health.counters[name]).sum::<u64>()
+            };
+            let elections = hosts[0].health(MDT).await.counters["term"] - 1;
+            let rare = [
+                repaired,
+                count(&OSTS, "restored_bytes").await,
+                count(&[MDT], "snapshots_installed").await,
+                elections,
+            ];
+            hosts[0].assert_nothing_leaks().await;
+            trace.update(&began.elapsed().as_nanos().to_le_bytes());
+            (trace.finalize(), rare)
+        },
+    )
+}
+
+#[test]
+fn no_call_fails_and_nothing_is_lost_in_any_weather() {
+    let (mut rare, mut failed) = ([0; 4], Vec::new());
+    for seed in seeds(USUAL) {
+        match std::panic::catch_unwind(|| run(seed)) {
+            Ok((_, counts)) => rare = std::array::from_fn(|path| rare[path] + u64::from(counts[path] > 0)),
+            Err(_) => {
+                eprintln!("that was seed {seed}");
+                failed.push(seed);
+            }
+        }
+    }
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+    eprintln!("seeds with a repair, a resync, a Raft snapshot and an election: {rare:?}");
+    assert!(seeds(USUAL).count() < 100 || rare.iter().all(|seeds| *seeds > 0));
+}
+
+#[test]
+fn a_stormy_seed_replays_identically() {
+    let digests = [1, 2, 3, 1, 2, 3].map(|seed| run(seed).0);
+    assert_eq!(digests[..3], digests[3..]);
+    assert_ne!(digests[0], digests[1]);
+}
