@@ -17,7 +17,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 KIB, MIB = 1 << 10, 1 << 20
-SECONDS_PER_CASE = 30
+# This is to catch a hang. Thousands of flushes are slow on a disk that another test streams to.
+SECONDS_PER_CASE = 90
 Case = Callable[[Path, Path], None]
 
 

@@ -143,11 +143,12 @@ fn an_overwrite_after_a_snapshot_copies_nothing_and_flushes_as_often() {
             let (end, after) = (disk.tally(), host.health(OSTS[0]).await.counters);
             assert_eq!(after["snapshot_bytes"] > 0, snapshot);
             let [read, written, flushes] = std::array::from_fn(|kind| end[kind] - start[kind]);
-            // The journal's mark is one block, and is written when the commits pause.
-            (read, written >> 16, flushes, after["commits"] - before["commits"])
+            // 266 blocks of data and 4 of the journal. Its mark is one more whenever the commits pause.
+            assert!((270..=274).contains(&(written >> 12)), "{written} bytes");
+            (read, flushes, after["commits"] - before["commits"])
         })
     };
-    assert_eq!([cost(false), cost(true)], [(0, 17, 4, 4); 2]);
+    assert_eq!([cost(false), cost(true)], [(0, 4, 4); 2]);
 }
 
 #[test]

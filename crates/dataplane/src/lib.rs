@@ -2,9 +2,11 @@
 //! that serves several of them.
 
 mod chain;
+mod engine;
 mod oss;
 mod store;
 mod transfer;
 
+pub use engine::Engine;
 pub use oss::Oss;
 pub use transfer::Buffers;

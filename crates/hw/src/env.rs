@@ -143,8 +143,10 @@ impl Env {
     }
 
     /// Like [`Env::spawn`], for work that stays on the calling thread's local runtime.
+    #[inline]
     pub fn spawn_local(&self, work: impl Future<Output = ()> + 'static) {
-        self.local_task(work).detach();
+        // A request's work takes several KiB, which the runtime would move several times.
+        self.local_task(Box::pin(work)).detach();
     }
 
     /// Like [`Env::task`], for work that stays on the calling thread's local runtime.

@@ -4,6 +4,7 @@
 mod arena;
 mod buffer;
 pub mod cores;
+mod crc;
 pub mod disk;
 mod env;
 mod memory;
@@ -13,6 +14,7 @@ pub mod topology;
 
 pub use arena::{Arena, MAX_BUFFER};
 pub use buffer::{BLOCK, Bulk, IoBuf};
+pub use crc::crc_of_blocks;
 pub use env::{Env, Task};
 pub use memory::{Memory, WeakMemory};
 pub use pattern::fits_pattern;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 /// Bytes in a cell.
-pub const CELL: usize = 4096;
+pub const CELL: usize = sheen_hw::BLOCK;
 /// Bytes in a chunk.
 pub const CHUNK: usize = 1 << 20;
 
@@ -80,25 +80,24 @@ pub fn crc(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)
 }
 
-/// The checksum of each cell's part of `data`, which starts `start` bytes into a chunk.
-pub fn checksums(start: usize, data: &[u8]) -> impl Iterator<Item = u32> {
-    let (head, rest) = data.split_at(data.len().min(CELL - start % CELL));
-    head.chunks(CELL).chain(rest.chunks(CELL)).map(crc)
-}
-
 /// A list of checksums, encoded at four bytes each where `postcard` would mostly take five.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checksums(pub Vec<[u8; 4]>);
 
 impl Checksums {
-    /// Computes [`checksums`].
+    /// The checksum of each cell's part of `data`, which starts `start` bytes into a chunk.
     pub fn of(start: usize, data: &[u8]) -> Self {
-        Self(checksums(start, data).map(u32::to_le_bytes).collect())
+        let (head, rest) = data.split_at(data.len().min((CELL - start % CELL) % CELL));
+        let mut sums = Vec::with_capacity(1 + rest.len().div_ceil(CELL));
+        for part in [head, rest] {
+            sheen_hw::crc_of_blocks(part, |sum| sums.push(sum.to_le_bytes()));
+        }
+        Self(sums)
     }
 
     /// Whether these are exactly the checksums of `data`.
     pub fn verify(&self, start: usize, data: &[u8]) -> bool {
-        checksums(start, data).map(u32::to_le_bytes).eq(self.0.iter().copied())
+        Self::of(start, data) == *self
     }
 }
 
@@ -111,8 +110,8 @@ mod tests {
         assert_eq!(crc(b"123456789"), 0xe306_9283);
         let data: Vec<u8> = (0..=250).cycle().take(CELL + 10).collect();
         let expected = [crc(&data[..6]), crc(&data[6..CELL + 6]), crc(&data[CELL + 6..])];
-        assert!(checksums(3 * CELL - 6, &data).eq(expected));
+        assert_eq!(Checksums::of(3 * CELL - 6, &data).0, expected.map(u32::to_le_bytes));
         assert!(!Checksums::default().verify(0, &data));
-        assert_eq!((checksums(5, &[]).count(), cells(&(5..5)).len()), (0, 0));
+        assert_eq!((Checksums::of(5, &[]).0.len(), cells(&(5..5)).len()), (0, 0));
     }
 }

@@ -11,8 +11,9 @@ use std::fmt;
 use std::io;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use redb::{BackendError, StorageBackend};
-use rustix_futex_sync::Mutex;
+use rustix_futex_sync::{Mutex, MutexGuard};
 use sheen_hw::disk::Device;
 use sheen_hw::{BLOCK, IoBuf};
 
@@ -24,14 +25,17 @@ use crate::superblock::INDEX_ROOTS;
 const PAGE: u64 = BLOCK as u64;
 const ROOT_MAGIC: frame::Magic = *b"SHEENIDX";
 const SUMS_PER_BLOCK: u64 = PAGE / 4;
-/// Written pages wait until there are this many, so that neighbours go out together.
-const MAX_PENDING_PAGES: usize = 256;
+/// Written pages wait until there are this many, so that neighbours go out together. `redb` hands them over in no order.
+const MAX_PENDING_PAGES: usize = 8192;
+const MAX_WRITE_PAGES: usize = 256;
 /// Blocks of checksums kept in memory. Each covers 4 MiB of the index.
 const MAX_SUM_BLOCKS: usize = 512;
 
 pub(crate) struct Backend {
     device: Arc<dyn Device>,
     superblock: Superblock,
+    /// Held by whoever adds or takes pending pages.
+    writer: Mutex<()>,
     state: Mutex<State>,
 }
 
@@ -44,7 +48,7 @@ struct Root {
 struct State {
     root: Root,
     root_changed: bool,
-    pending: BTreeMap<u64, Vec<u8>>,
+    pending: BTreeMap<u64, Bytes>,
     sums: BTreeMap<u64, Sums>,
     ahead: Ahead,
 }
@@ -80,7 +84,7 @@ impl Backend {
             sums,
             ahead,
         };
-        Self { device, superblock: superblock.clone(), state: Mutex::new(state) }
+        Self { device, superblock: superblock.clone(), writer: Mutex::new(()), state: Mutex::new(state) }
     }
 
     pub(crate) fn open(device: Arc<dyn Device>, superblock: &Superblock) -> io::Result<Self> {
@@ -152,13 +156,15 @@ impl Backend {
         Ok(())
     }
 
-    fn write_pending(&self, state: &mut State) -> io::Result<()> {
-        let pages: Vec<_> = state.pending.iter().collect();
-        for run in pages.chunk_by(|a, b| a.0 + 1 == *b.0) {
+    /// The pages stay pending until all are written, so readers need not wait for the device.
+    fn write_pending(&self, _writer: &MutexGuard<'_, ()>) -> io::Result<()> {
+        let pages: Vec<_> = self.state.lock().pending.clone().into_iter().collect();
+        for run in pages.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(MAX_WRITE_PAGES)) {
             let mut bytes = IoBuf::zeroed(run.len() * BLOCK);
             bytes.chunks_mut(BLOCK).zip(run).for_each(|(slot, (_, page))| slot.copy_from_slice(page));
-            self.device.write_at(&bytes, self.offset_of(*run[0].0))?;
+            self.device.write_at(&bytes, self.offset_of(run[0].0))?;
         }
+        let mut state = self.state.lock();
         std::mem::take(&mut state.pending).into_keys().for_each(|page| state.ahead.forget(page));
         Ok(())
     }
@@ -173,7 +179,8 @@ impl Backend {
     /// Takes the lock only around the lookups, so that readers wait for the device side by side.
     fn read_page(&self, page: u64) -> io::Result<IoBuf> {
         let mut state = self.state.lock();
-        if let Some(held) = if page == 0 { Some(&state.root.first_page) } else { state.pending.get(&page) } {
+        let first = (page == 0).then_some(&state.root.first_page[..]);
+        if let Some(held) = first.or(state.pending.get(&page).map(|held| &held[..])) {
             return Ok(IoBuf::padded(held));
         }
         let (stored, advice) = (self.stored_sum(&mut state, page, None)?, state.ahead.advise(page));
@@ -225,7 +232,7 @@ impl StorageBackend for Backend {
         if len > self.capacity() {
             return Err(io::Error::new(io::ErrorKind::StorageFull, "the index region is full").into());
         }
-        let mut state = self.state.lock();
+        let (_writer, mut state) = (self.writer.lock(), self.state.lock());
         for page in state.root.len.div_ceil(PAGE)..len.div_ceil(PAGE) {
             self.stored_sum(&mut state, page, Some(self.sum(page, &[])))?;
         }
@@ -235,8 +242,9 @@ impl StorageBackend for Backend {
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
+        let writer = self.writer.lock();
+        self.write_pending(&writer)?;
         let mut state = self.state.lock();
-        self.write_pending(&mut state)?;
         self.write_sums(&mut state)?;
         let (root, changed) = (state.root.clone(), std::mem::take(&mut state.root_changed));
         // `redb` has one writer, so only readers can come in between, and they must not wait for flushes.
@@ -250,6 +258,7 @@ impl StorageBackend for Backend {
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
         self.check_range(offset, data.len())?;
+        let writer = self.writer.lock();
         for (page, within, part) in by_page(offset, data.len()) {
             let mut contents =
                 if within.len() == BLOCK { vec![0; BLOCK] } else { self.read_page(page)?.to_vec() };
@@ -260,9 +269,10 @@ impl StorageBackend for Backend {
                 continue;
             }
             self.stored_sum(&mut state, page, Some(self.sum(page, &contents)))?;
-            state.pending.insert(page, contents);
+            state.pending.insert(page, contents.into());
             if state.pending.len() >= MAX_PENDING_PAGES {
-                self.write_pending(&mut state)?;
+                drop(state);
+                self.write_pending(&writer)?;
             }
         }
         Ok(())

@@ -144,8 +144,7 @@ impl Journal {
             self.superblock.place(offset),
             &[&number.to_le_bytes(), records].concat(),
         );
-        self.disk.write_at(offset, batch).await.map_err(device_error)?;
-        self.disk.flush().await.map_err(device_error)?;
+        self.disk.write_and_flush(offset, batch).await.map_err(device_error)?;
         self.head = Position { next_batch: number + 1, bytes: extent.end };
         self.flushed.send_replace(number);
         Ok(Flushed(number))

@@ -144,13 +144,18 @@ impl Folder {
     /// The shape of the file system that is here, or `None` if the folder is free for one.
     pub(super) fn inspect(&self) -> Result<Option<Shape>> {
         if self.join(SHAPE).try_exists()? {
-            let shape: Shape = sheen_cluster::read_config(&self.join(SHAPE))?;
+            /// A later version may have other fields.
+            #[derive(Deserialize)]
+            struct Head {
+                version: u32,
+            }
+            let Head { version } = sheen_cluster::read_config(&self.join(SHAPE))?;
             ensure!(
-                shape.version == VERSION,
-                "{} has version {}, and this program reads version {VERSION}",
-                text(&self.join(SHAPE)),
-                shape.version
+                version == VERSION,
+                "{} has version {version}, and this program reads version {VERSION}",
+                text(&self.join(SHAPE))
             );
+            let shape: Shape = sheen_cluster::read_config(&self.join(SHAPE))?;
             ensure!(
                 (1..=256).contains(&shape.osts)
                     && (1..=64).contains(&shape.mdts)

@@ -7,7 +7,7 @@ use futures_util::future::select_ok;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption, RaftNetworkFactory, RaftNetworkV2};
 use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, TransferLeaderRequest,
+    AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest,
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::type_config::alias::{SnapshotOf, VoteOf};
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use sheen_cluster::{Node, reply};
 use sheen_lnet::{Lane, Request};
 use sheen_proto::{Error, Result, Target, replica};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::server::Host;
 use super::snapshot::{Contents, Fragment};
@@ -26,6 +26,9 @@ use super::{Types, replica_of};
 
 /// The pause before a member that did not answer is tried again.
 const BACKOFF: Duration = Duration::from_millis(200);
+/// `openraft` sends no heartbeat while one is unanswered. After this, the next still has the time to take another rail
+/// before the lease ends.
+const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(450);
 const SLOW_FLUSH: Duration = Duration::from_millis(30);
 /// A member with a hung device must not keep the leader from compacting its log for longer than this.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -49,12 +52,12 @@ pub(super) enum Message {
         committed: Option<EntryId>,
     },
     /// Answered by the member's vote, its last entry, and whether it agrees. A `trial` binds nobody, and
-    /// an `heir` need not wait for the last leader's lease.
+    /// the lease of the leader that this is the `heir_of` need not be waited for.
     Vote {
         vote: Vote,
         last: Option<EntryId>,
         trial: bool,
-        heir: bool,
+        heir_of: Option<Vote>,
     },
     /// The leader has stopped serving, and `heir` is to stand once it has the entry `last`. Answered by `()`.
     HandOver {
@@ -74,7 +77,6 @@ pub(super) enum Message {
 #[derive(Serialize, Deserialize)]
 enum Appended {
     All,
-    UpTo(Option<EntryId>),
     Conflict,
     HigherVote(Vote),
 }
@@ -122,7 +124,7 @@ impl Network {
             vote: (&asked.vote).into(),
             last: asked.last_log_id.map(Into::into),
             trial,
-            heir: asked.leadership_transfer,
+            heir_of: asked.leadership_transfer_from.as_ref().map(Into::into),
         };
         let (vote, last, granted): (Vote, Option<EntryId>, bool) = self.call(message).await?;
         Ok(VoteResponse::new(VoteOf::<Types>::from(vote), last.map(Into::into), granted))
@@ -144,21 +146,23 @@ impl RaftNetworkV2<Types> for Network {
         &mut self,
         asked: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
+        let last = asked.entries.last().map(|entry| entry.log_id).or(asked.prev_log_id);
+        let patience = if asked.entries.is_empty() { HEARTBEAT_PATIENCE } else { PATIENCE };
         let message = Message::Append {
             vote: (&asked.vote).into(),
             previous: asked.prev_log_id.map(Into::into),
             entries: asked.entries.into_iter().map(Into::into).collect(),
             committed: asked.leader_commit.map(Into::into),
         };
-        Ok(match self.call(message).await? {
-            Appended::All => AppendEntriesResponse::Success,
-            Appended::UpTo(last) => AppendEntriesResponse::PartialSuccess(last.map(Into::into)),
-            Appended::Conflict if asked.prev_log_id.is_none() => {
-                return Err(Unreachable::new(&Error::invalid("a conflict with nothing")).into());
+        let answer = timeout(patience, self.call(message)).await.map_err(|late| Unreachable::new(&late))?;
+        Ok(match answer? {
+            Appended::All => Ok(last),
+            Appended::Conflict => {
+                let baseless = || Unreachable::new(&Error::invalid("a conflict with nothing"));
+                Err(AppendError::Conflict { log_id: asked.prev_log_id.ok_or_else(baseless)?, hint: None })
             }
-            Appended::Conflict => AppendEntriesResponse::Conflict,
-            Appended::HigherVote(vote) => AppendEntriesResponse::HigherVote(vote.into()),
+            Appended::HigherVote(vote) => Err(AppendError::HigherVote(vote.into())),
         })
     }
 
@@ -210,13 +214,14 @@ impl RaftNetworkV2<Types> for Network {
 }
 
 impl<S> Host<S> {
-    /// `openraft` answers a heartbeat only once all earlier entries are flushed, so a slow disk would
-    /// cost the leader its majority. It has renewed its promise to the leader by the time it shows its vote.
+    /// `openraft` may hold a heartbeat's answer back behind work on the disk, which would cost the leader its
+    /// majority. It has renewed its promise to the leader by the time it shows its vote.
     async fn has_taken_heartbeat(&self, vote: Vote, previous: Option<EntryId>) -> bool {
         tokio::time::sleep(SLOW_FLUSH).await;
         let current = self.group.raft.with_raft_state(|state| Vote::from(state.vote_ref())).await;
         current.is_ok_and(|current| current == vote) && self.group.member.has_durably(vote, previous)
     }
+
     pub(super) async fn answer_peer(&self, request: Request, Peer { member, message }: Peer) {
         let (raft, stopped) = (&self.group.raft, |_| Error::NotReady);
         match message {
@@ -229,8 +234,12 @@ impl<S> Host<S> {
                     .map_err(|_| Error::NotReady),
             ),
             _ if member != *raft.node_id() => reply::<()>(request, &Err(Error::NotReady)),
-            // Entries after a snapshot that is not durable yet would leave a gap in the log.
-            Message::Append { vote, previous, entries, committed } if !self.installing.get() => {
+            // Entries after a snapshot that is not durable yet would leave a gap in the log. A heartbeat must still
+            // be answered: a leader that loses its majority drops the snapshot, and later sends it all again.
+            Message::Append { vote, previous, entries, committed }
+                if !self.installing.get()
+                    || (entries.is_empty() && self.group.member.has_durably(vote, previous)) =>
+            {
                 let sent = || previous.into_iter().chain(entries.iter().map(|entry| entry.id));
                 let is_possible = |committed: EntryId| {
                     self.group.member.may_be_committed(committed) && sent().all(|id| id.fits(committed))
@@ -251,14 +260,13 @@ impl<S> Host<S> {
                 };
                 let answer = tokio::select! {
                     biased;
-                    answer = raft.append_entries(asked) => answer,
-                    true = self.has_taken_heartbeat(vote, previous), if is_heartbeat => Ok(AppendEntriesResponse::Success),
+                    answer = raft.append_entries(asked) => answer.map(|answer| answer.map(drop)),
+                    true = self.has_taken_heartbeat(vote, previous), if is_heartbeat => Ok(Ok(())),
                 };
                 let appended = answer.map_err(stopped).map(|answer| match answer {
-                    AppendEntriesResponse::Success => Appended::All,
-                    AppendEntriesResponse::PartialSuccess(last) => Appended::UpTo(last.map(Into::into)),
-                    AppendEntriesResponse::Conflict => Appended::Conflict,
-                    AppendEntriesResponse::HigherVote(vote) => Appended::HigherVote((&vote).into()),
+                    Ok(()) => Appended::All,
+                    Err(AppendError::Conflict { .. }) => Appended::Conflict,
+                    Err(AppendError::HigherVote(vote)) => Appended::HigherVote((&vote).into()),
                 });
                 if !matches!(appended, Ok(Appended::HigherVote(_))) {
                     self.heard.set(Some((Instant::now(), committed.map_or(0, |last| last.index))));
@@ -269,9 +277,9 @@ impl<S> Host<S> {
                 }
                 reply(request, &appended);
             }
-            Message::Vote { vote, last, trial, heir } if Instant::now() >= self.votes_from => {
+            Message::Vote { vote, last, trial, heir_of } if Instant::now() >= self.votes_from => {
                 let asked = VoteRequest {
-                    leadership_transfer: heir,
+                    leadership_transfer_from: heir_of.map(Into::into),
                     ..VoteRequest::new(vote.into(), last.map(Into::into))
                 };
                 let answer =

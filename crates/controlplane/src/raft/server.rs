@@ -71,7 +71,7 @@ pub(crate) async fn run<S: Service>(
     start: impl AsyncFn(Node, Group) -> Result<Rc<S>>,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    let ((env, _tasks), began) = (node.env.scope(), Instant::now());
+    let (env, _tasks) = node.env.scope();
     let (node, device, nids) = (node.within(env.clone()), superblock.label.device, server.nids().clone());
     let Volume { index, batches, last_batch, mut committer } =
         Volume::open(&env, disk.clone(), superblock, PAGE_CACHE_BYTES).await?;
@@ -87,14 +87,6 @@ pub(crate) async fn run<S: Service>(
     );
     let serve = async {
         let mut stop = pin!(stop);
-        // The MGT's members need each other to register.
-        if device.target != Target::Mgt {
-            tokio::select! {
-                biased;
-                () = &mut stop => return Ok(()),
-                seated = &mut sit => seated?,
-            }
-        }
         let (id, storage) = (member_id(device.replica, device.volume), Storage(member.clone()));
         let network = Network { node: node.clone(), target: device.target, member: id, own: member.clone() };
         let raft = Raft::new(
@@ -106,6 +98,16 @@ pub(crate) async fn run<S: Service>(
         )
         .await
         .map_err(failed)?;
+        // It does nothing until it is served, but the lease that it may owe an earlier leader runs out from here.
+        let began = Instant::now();
+        // The MGT's members need each other to register.
+        if device.target != Target::Mgt {
+            tokio::select! {
+                biased;
+                () = &mut stop => return Ok(()),
+                seated = &mut sit => seated?,
+            }
+        }
         let had_rivals = raft
             .with_raft_state(move |state| {
                 state.membership_state.effective().voter_ids().any(|voter| voter != id)

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use futures_util::FutureExt;
+use futures_util::future::join;
 use sheen_hw::IoBuf;
 use sheen_hw::disk::Segment;
 use sheen_proto::cell::{CELL, Checksums, Span, cells, crc, part};
@@ -84,43 +86,51 @@ impl Store {
         let _reading = self.space.begin_reading();
         let first = bytes.start / CELL;
         let place = |range: Range<usize>| range.start - first * CELL..range.end - first * CELL;
-        let mut checksums = vec![None; cells(bytes).len()];
 
-        // An extent that supplies all that is wanted of a cell is read in place; others, aside.
-        let (mut in_place, mut aside) = (Vec::new(), Vec::new());
+        // The first extent to touch a cell has its block read in place, and any other aside.
+        let (mut own, mut aside, mut next_cell) = (Vec::with_capacity(extents.len()), Vec::new(), 0);
         for extent in extents {
-            let supplies_all = |cell: &usize| part(&extent.live, *cell) == part(bytes, *cell);
-            let whole: Vec<_> = extent.cells().filter(supplies_all).collect();
-            if let (Some(&start), Some(&last)) = (whole.first(), whole.last()) {
-                let disk_offset = self.disk_offset(extent.block(start));
-                in_place.push(Segment { buffer: place(start * CELL..(last + 1) * CELL), disk_offset });
-            }
-            aside.extend(extent.cells().filter(|cell| !supplies_all(cell)).map(|cell| (extent, cell)));
+            let cells = extent.cells();
+            aside.extend((cells.start < next_cell).then_some((extent, cells.start)));
+            own.extend(
+                Some((extent, cells.start.max(next_cell)..cells.end)).filter(|(_, own)| !own.is_empty()),
+            );
+            next_cell = cells.end;
         }
-        let mut buffer = self.pulse().watch(self.disk.read(buffer, in_place)).await.map_err(device_error)?;
+        let in_place = own.iter().map(|(extent, cells)| Segment {
+            buffer: place(cells.start * CELL..cells.end * CELL),
+            disk_offset: self.disk_offset(extent.block(cells.start)),
+        });
+        let in_place = self.disk.read(buffer, in_place.collect());
+        let (buffer, mut early) = match aside.chunks(SCRATCH_BLOCKS).next() {
+            None => (self.pulse().watch(in_place).await, None),
+            Some(group) => {
+                Box::pin(self.pulse().watch(join(in_place, self.read_blocks(group).map(Some)))).await
+            }
+        };
+        let mut buffer = buffer.map_err(device_error)?;
 
-        let mut filled_to = bytes.start;
-        for extent in extents {
-            buffer[place(filled_to..extent.live.start)].fill(0);
-            filled_to = extent.live.end;
-            for cell in extent.cells().filter(|cell| part(&extent.live, *cell) == part(bytes, *cell)) {
-                if part(&extent.stored, cell) == part(bytes, cell) {
+        let mut checksums = vec![None; cells(bytes).len()];
+        for (extent, cells) in own {
+            for cell in cells {
+                let wanted = part(bytes, cell);
+                if part(&extent.live, cell) == wanted && part(&extent.stored, cell) == wanted {
                     checksums[cell - first] = Some(extent.checksum(cell));
                 } else {
                     self.verify(extent, cell, &buffer[(cell - first) * CELL..])?;
                 }
             }
         }
-
+        let mut filled_to = bytes.start;
+        for extent in extents {
+            buffer[place(filled_to..extent.live.start)].fill(0);
+            filled_to = extent.live.end;
+        }
         for group in aside.chunks(SCRATCH_BLOCKS) {
-            let segments = group.iter().zip((0..).step_by(CELL)).map(|((extent, cell), at)| Segment {
-                buffer: at..at + CELL,
-                disk_offset: self.disk_offset(extent.block(*cell)),
-            });
-            let scratch = self
-                .pulse()
-                .watch(self.disk.read(IoBuf::zeroed(group.len() * CELL), segments.collect()))
-                .await;
+            let scratch = match early.take() {
+                Some(scratch) => scratch,
+                None => Box::pin(self.pulse().watch(self.read_blocks(group))).await,
+            };
             for ((extent, cell), block) in group.iter().zip(scratch.map_err(device_error)?.chunks(CELL)) {
                 self.verify(extent, *cell, block)?;
                 let wanted = part(&extent.live, *cell);
@@ -134,6 +144,15 @@ impl Store {
         });
         let checksums = Checksums(checksums.collect());
         Ok((buffer, checksums))
+    }
+
+    /// Reads the block in which each extent keeps that cell.
+    async fn read_blocks(&self, blocks: &[(&Extent, usize)]) -> std::io::Result<IoBuf> {
+        let segments = blocks.iter().zip((0..).step_by(CELL)).map(|((extent, cell), at)| Segment {
+            buffer: at..at + CELL,
+            disk_offset: self.disk_offset(extent.block(*cell)),
+        });
+        self.disk.read(IoBuf::zeroed(blocks.len() * CELL), segments.collect()).await
     }
 
     /// Checks `block`, which is where `extent` keeps `cell`.

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use fuser::{Errno, FileHandle, FopenFlags, Request};
-use futures_util::FutureExt;
 use rustix::fs::OFlags;
 use rustix_futex_sync::{Mutex, RwLock};
 use sheen_client::{Attr, Client, Error, Fid, FileKind, Namespace, Result};
@@ -102,10 +101,7 @@ impl Gateway {
     /// Starts `work` on this thread, which finishes whatever the client's caches can answer, and
     /// leaves the rest to the runtime.
     pub(crate) fn run(&self, work: impl Future<Output = ()> + Send + 'static) {
-        let (_inside, mut work) = (self.runtime.enter(), Box::pin(work));
-        if (&mut work).now_or_never().is_none() {
-            self.runtime.spawn(work);
-        }
+        crate::handover::start(&self.runtime, work);
     }
 
     /// `data` lives in this thread's buffer, so either the thread waits or the data is copied once more.

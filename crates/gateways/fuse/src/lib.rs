@@ -11,6 +11,7 @@ mod directory;
 mod file;
 mod filesystem;
 mod gateway;
+mod handover;
 mod inodes;
 mod interrupts;
 mod jobs;

@@ -57,6 +57,14 @@ pub trait Disk {
     fn write(&self, data: Bytes, segments: Vec<Segment>) -> LocalBoxFuture<'_, io::Result<()>>;
     /// As [`Device::flush`].
     fn flush(&self) -> LocalBoxFuture<'_, io::Result<()>>;
+    /// Writes all of `data` at `disk_offset`, and then flushes.
+    fn write_and_flush(&self, disk_offset: u64, data: IoBuf) -> LocalBoxFuture<'_, io::Result<()>> {
+        let segment = Segment { buffer: 0..data.len(), disk_offset };
+        Box::pin(async move {
+            self.write(data.freeze(), vec![segment]).await?;
+            self.flush().await
+        })
+    }
     /// The blocking view.
     fn device(&self) -> Arc<dyn Device>;
     /// How I/O reaches the device, in words for `sheen status`.

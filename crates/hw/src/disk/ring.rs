@@ -1,7 +1,7 @@
 //! One core's io_uring, driven from inside its tokio runtime.
 //!
 //! Operations queue their entries and wake the driver task, which runs after the other runnable
-//! tasks and so submits all their entries with one system call. An operation's buffer stays in the
+//! tasks and so submits their entries with one system call. An operation's buffer stays in the
 //! ring's table until its last completion has arrived, whatever happens to its future.
 #![allow(unsafe_code, reason = "the kernel works on buffers behind the compiler's back")]
 
@@ -26,6 +26,9 @@ use crate::{Arena, Env, IoBuf, Task};
 
 /// Entries in the kernel at once. Further ones wait in the backlog.
 const DEPTH: u32 = 512;
+/// This many entries are submitted at once. If they waited for the driver, a device that completes its work in bursts
+/// would stand idle while each burst is replaced.
+const BATCH: usize = 4;
 /// Devices on one core.
 const MAX_FILES: u32 = 256;
 
@@ -225,6 +228,10 @@ impl RingDisk {
             let operation = Operation { buffer, entries_left: entries.len(), bytes_left, error: None, done };
             let key = state.operations.insert(operation) as u64;
             state.backlog.extend(entries.into_iter().map(|entry| entry.user_data(key)));
+            if state.backlog.len() >= BATCH {
+                // The driver sees to a failure.
+                let _ = state.turn();
+            }
         }
         self.ring.shared.queued.notify_one();
         result.await.map_err(|_| io::Error::other("the ring was shut down"))?
@@ -279,6 +286,14 @@ impl Disk for RingDisk {
         // The kernel would hand it to a thread as well. `flushes` says why it must be one of ours.
         let device = self.device();
         Box::pin(self.ring.env.blocking(move || device.flush()))
+    }
+
+    /// The flush's thread writes too, which spares the reactor a wake-up between the two.
+    fn write_and_flush(&self, disk_offset: u64, data: IoBuf) -> LocalBoxFuture<'_, io::Result<()>> {
+        let device = self.device();
+        Box::pin(
+            self.ring.env.blocking(move || device.write_at(&data, disk_offset).and_then(|()| device.flush())),
+        )
     }
 
     fn device(&self) -> Arc<dyn Device> {

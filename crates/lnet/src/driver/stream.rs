@@ -6,9 +6,9 @@ use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::{Poll, ready};
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -28,6 +28,9 @@ use crate::Error;
 pub(super) const COPIED_BYTES: &str = "network_copied_bytes";
 /// How much is read ahead, so that one system call brings in several small messages.
 const STAGING_BYTES: usize = 4096;
+/// After moving more than this, a task lets all others run. A small request takes several turns on its thread, and
+/// would wait at each for all the data that is in flight.
+const LARGE_BYTES: usize = 128 << 10;
 
 #[derive(Clone, Copy, TryFromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(u8)]
@@ -47,7 +50,12 @@ struct Frame {
     window: U64,
 }
 
+/// Whoever writes holds the lock, from before it takes anything out of the queue.
+type Writer = tokio::sync::Mutex<dyn AsyncWrite + Unpin + Send>;
+
 struct Shared {
+    /// The sending task owns it, so the stream closes when that ends.
+    writer: Weak<Writer>,
     peer: String,
     numa_node: Option<NumaNode>,
     state: Mutex<State>,
@@ -59,6 +67,8 @@ struct Shared {
 #[derive(Default)]
 struct State {
     outgoing: Vec<(Frame, Bytes)>,
+    /// How many bytes of the first have left already.
+    begun: usize,
     exposed: BTreeMap<u64, Bulk>,
     last_window: u64,
     fetches: BTreeMap<u64, Fetch>,
@@ -89,8 +99,10 @@ pub(super) fn link(
     writer: impl AsyncWrite + Unpin + Send + 'static,
     copied_bytes: Arc<AtomicU64>,
 ) -> Connected {
-    let closed = CancellationToken::new();
+    let (closed, writer) =
+        (CancellationToken::new(), Arc::new(tokio::sync::Mutex::new(writer)) as Arc<Writer>);
     let shared = Arc::new(Shared {
+        writer: Arc::downgrade(&writer),
         peer,
         numa_node,
         state: Mutex::default(),
@@ -100,11 +112,7 @@ pub(super) fn link(
     });
     let sender = shared.clone();
     env.spawn(async move {
-        tokio::select! {
-            biased;
-            () = sender.closed.cancelled() => {}
-            Err(failure) = sender.transmit(writer) => sender.close(failure),
-        }
+        sender.closed.run_until_cancelled(sender.transmit(&writer)).await;
     });
     let reader = Reader { stream: reader, staging: vec![0; STAGING_BYTES].into(), staged: 0..0 };
     (shared.clone(), Box::new(Receiver { shared, reader }))
@@ -117,7 +125,16 @@ impl Shared {
         if let Some(failure) = &state.failure {
             return Err(failure.clone());
         }
-        state.outgoing.push((Frame { kind, len: len.into(), window: window.into() }, data));
+        let frame = Frame { kind, len: len.into(), window: window.into() };
+        // A task leaves it to the sending task, which runs next on the same thread and sends several at once. Any other
+        // thread would have to wake one.
+        if state.outgoing.is_empty() && tokio::task::try_id().is_none() {
+            match self.write_at_once(&frame, &data) {
+                all if all == size_of::<Frame>() + data.len() => return Ok(()),
+                part => state.begun = part,
+            }
+        }
+        state.outgoing.push((frame, data));
         let overfull = state.outgoing.len() > MAX_BACKLOG;
         drop(state);
         self.queued.notify_one();
@@ -127,27 +144,54 @@ impl Shared {
         Ok(())
     }
 
-    async fn transmit(&self, mut writer: impl AsyncWrite + Unpin) -> Result<(), Error> {
+    /// Returns how much the stream took without waiting. The sending task will meet any error again.
+    fn write_at_once(&self, frame: &Frame, data: &[u8]) -> usize {
+        let writer = self.writer.upgrade();
+        let Some(Ok(mut writer)) = writer.as_ref().map(|writer| writer.try_lock()) else { return 0 };
+        let parts = [frame.as_bytes(), data].map(IoSlice::new);
+        match Pin::new(&mut *writer).poll_write_vectored(&mut Context::from_waker(Waker::noop()), &parts) {
+            Poll::Ready(Ok(written)) => written,
+            Poll::Ready(Err(_)) | Poll::Pending => 0,
+        }
+    }
+
+    async fn transmit(&self, writer: &Writer) {
         loop {
             self.queued.notified().await;
-            let batch = std::mem::take(&mut self.state.lock().outgoing);
-            let mut batch = batch.into_iter();
-            // Each group ends with its first large buffer, which so goes home as soon as it is sent.
-            while !batch.as_slice().is_empty() {
-                let large = batch.as_slice().iter().position(|(_, data)| data.len() > 128 << 10);
-                let count = large.map_or(usize::MAX, |at| at + 2);
-                let group: Vec<_> = batch.by_ref().take(count).collect();
-                let parts = group.iter().flat_map(|(frame, data)| [frame.as_bytes(), data]);
-                let mut parts: Vec<_> = parts.map(IoSlice::new).collect();
-                let (mut parts, deadline) = (&mut parts[..], tokio::time::Instant::now() + STALL_LIMIT);
-                while !parts.is_empty() {
-                    match tokio::time::timeout_at(deadline, writer.write_vectored(parts)).await?? {
-                        0 => return Err(Error::Closed),
-                        written => IoSlice::advance_slices(&mut parts, written),
-                    }
-                }
+            let mut writer = writer.lock().await;
+            // It closes with the lock held, so that nothing can follow a frame that was cut short.
+            if let Err(failure) = self.send_queued(&mut *writer).await {
+                return self.close(failure);
             }
         }
+    }
+
+    async fn send_queued(&self, writer: &mut (dyn AsyncWrite + Unpin + Send)) -> Result<(), Error> {
+        let (mut batch, mut begun) = {
+            let state = &mut *self.state.lock();
+            (std::mem::take(&mut state.outgoing).into_iter(), std::mem::take(&mut state.begun))
+        };
+        // Each group ends with its first large buffer, which so goes home as soon as it is sent.
+        while !batch.as_slice().is_empty() {
+            let large = batch.as_slice().iter().position(|(_, data)| data.len() > LARGE_BYTES);
+            let count = large.map_or(usize::MAX, |at| at + 2);
+            let group: Vec<_> = batch.by_ref().take(count).collect();
+            let parts = group.iter().flat_map(|(frame, data)| [frame.as_bytes(), data]);
+            let mut parts: Vec<_> = parts.map(IoSlice::new).collect();
+            let (mut parts, deadline) = (&mut parts[..], tokio::time::Instant::now() + STALL_LIMIT);
+            IoSlice::advance_slices(&mut parts, std::mem::take(&mut begun));
+            while !parts.is_empty() {
+                match tokio::time::timeout_at(deadline, writer.write_vectored(parts)).await?? {
+                    0 => return Err(Error::Closed),
+                    written => IoSlice::advance_slices(&mut parts, written),
+                }
+            }
+            if large.is_some() {
+                drop(group);
+                tokio::task::yield_now().await;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -188,7 +232,7 @@ impl Link for Shared {
     fn close(&self, reason: Error) {
         let mut state = self.state.lock();
         state.failure.get_or_insert(reason);
-        state.outgoing.clear();
+        (state.outgoing, state.begun) = Default::default();
         state.fetches.clear();
         drop(state);
         self.closed.cancel();
@@ -266,6 +310,9 @@ impl<R: AsyncRead + Unpin> Reader<R> {
                         fetch.filter(|fetch| fetch.range.len() == len).ok_or(STRAY)?;
                     self.fill_bulk(shared, &mut into[range]).await?;
                     let _ = done.send(into);
+                    if len > LARGE_BYTES {
+                        tokio::task::yield_now().await;
+                    }
                 }
                 Kind::Deliver => {
                     *lent = shared.state.lock().exposed.remove_entry(&window);
@@ -300,5 +347,25 @@ impl<R: AsyncRead + Unpin + Send> Inbox for Receiver<R> {
 impl<R> Drop for Receiver<R> {
     fn drop(&mut self) {
         self.shared.close(Error::Closed);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_that_left_in_part_is_finished_before_the_next() {
+    let (env, (near, far)) = (Env::simulated(1), tokio::io::duplex(20));
+    let [(sender, _unused), (_link, mut inbox)] = [near, far].map(|end| {
+        let (reader, writer) = tokio::io::split(end);
+        link(&env, (String::new(), None), reader, writer, Arc::default())
+    });
+    // This is no task, so the first message of each burst is begun here.
+    for len in [0, 3, 7, 8, 100] {
+        let burst = [1, 2, 3].map(|fill| Bytes::from(vec![fill; len]));
+        burst.iter().for_each(|message| sender.send(message.clone()).unwrap());
+        for message in burst {
+            assert_eq!(
+                tokio::time::timeout(STALL_LIMIT, inbox.receive(100)).await.unwrap().unwrap(),
+                message
+            );
+        }
     }
 }
