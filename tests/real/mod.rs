@@ -17,6 +17,7 @@ mod network;
 mod nfs;
 mod operations;
 mod posix;
+mod released;
 mod repair;
 mod snapshots;
 
