@@ -18,6 +18,8 @@ MIB = 1 << 20
 DEADLINE = 600
 BARE_DISK = ("--direct=1", "--ioengine=io_uring", "--iodepth=32", "--fixedbufs", "--registerfiles")
 SHEEN = os.environ.get("SHEEN", "sheen")
+# The program of `benches/tool`.
+TOOL = str(Path(SHEEN).with_name("sheen-bench"))
 
 
 def parser(description: str | None, disk: bool = True) -> argparse.ArgumentParser:
@@ -55,8 +57,30 @@ def running(ready: str, *command: str | Path) -> Iterator[subprocess.Popen[bytes
                 process.kill()
 
 
+@contextmanager
+def two_mounts(folder: Path, *flags: str) -> Iterator[list[Path]]:
+    """A new cluster, whose configuration is `folder`/cluster/client.toml."""
+    cluster, second = folder / "cluster", folder / "second"
+    second.mkdir(parents=True)
+    with (
+        running("Ctrl-C", SHEEN, "up", cluster, *flags),
+        running("mounted", SHEEN, "mount", cluster / "client.toml", second),
+    ):
+        yield [cluster / "mnt", second]
+
+
 def output(*command: str | Path) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=DEADLINE).stdout
+
+
+def bench(*arguments: str | Path) -> float:
+    """MiB/s of a `sheen bench` command."""
+    return float(json.loads(output(SHEEN, "bench", *arguments, "--json"))["bytes_per_second"]) / MIB
+
+
+def drop_caches() -> None:
+    os.sync()
+    Path("/proc/sys/vm/drop_caches").write_text("3")
 
 
 def targets(cluster: Path, sheen: str = SHEEN) -> list[dict[str, Any]]:
@@ -73,15 +97,19 @@ def empty(mount: Path, sheen: str = SHEEN) -> None:
         time.sleep(0.05)
 
 
+def fio_report(*options: str, run: Callable[..., str] = output) -> list[dict[str, Any]]:
+    """The results of each group of jobs."""
+    text = run("fio", "--output-format=json", "--group_reporting", "--iomem_align=4096", *options)
+    return list(json.loads(text[text.index("{") :])["jobs"])
+
+
 def fio(
     directory: Path, direction: str, jobs: int, mib: int, *options: str, run: Callable[..., str] = output
 ) -> float:
-    """MiB/s of streaming `mib` in 1 MiB blocks, split over `jobs` files. Writes count until fsync returns."""
-    command = ["fio", f"--name=stream{jobs}", f"--directory={directory}", f"--rw={direction}", "--bs=1m"]
-    command += [f"--numjobs={jobs}", f"--size={mib // jobs}m", "--end_fsync=1", "--group_reporting"]
-    command += ["--iomem_align=4096"]
-    text = run(*command, "--output-format=json", *options)
-    return float(json.loads(text[text.index("{") :])["jobs"][0][direction]["bw_bytes"]) / MIB
+    """MiB/s of moving `mib`, split over `jobs` files, by default in 1 MiB blocks. Writes count until fsync returns."""
+    job = [f"--name=stream{jobs}", f"--directory={directory}", f"--rw={direction}", "--bs=1m"]
+    job += [f"--numjobs={jobs}", f"--size={mib // jobs}m", "--end_fsync=1"]
+    return float(fio_report(*job, *options, run=run)[0][direction.removeprefix("rand")]["bw_bytes"]) / MIB
 
 
 def free_port() -> str:
@@ -119,5 +147,5 @@ def show(name: str, rates: list[float], limits: list[float] | None = None, of: s
     """Prints a row. Returns the median of the rates' shares of the same rounds' limits."""
     shares = [rate / limit for rate, limit in zip(rates, limits or rates, strict=True)]
     share = f"{spread(shares, '.0%')} of {of}" if limits else ""
-    print(f"{name:22}{spread(rates, '.0f' if min(rates) > 99 else '.1f'):24}{share}".rstrip())
+    print(f"{name:30}{spread(rates, '.0f' if min(rates) > 99 else '.1f'):28}{share}".rstrip(), flush=True)
     return statistics.median(shares)

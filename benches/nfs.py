@@ -5,8 +5,7 @@ The NFS client is `sheen bench nfs`, which verifies what it reads. Exits 1 if a 
 
 import json
 
-from harness import MIB, SHEEN, empty, output, parser, rounds, running, scratch, show
-from shared import bench
+from harness import MIB, SHEEN, bench, empty, output, parser, rounds, running, scratch, show
 
 TARGET = 0.7
 DIRECTIONS = ("write", "read")

@@ -24,9 +24,9 @@ from typing import Any
 
 import sheenfs
 import torch
-from harness import DEADLINE, MIB, SHEEN, empty, parser, rounds, running, scratch, show
+from harness import DEADLINE, MIB, SHEEN, bench, empty, parser, rounds, running, scratch, show
+from rivals import PEERS, peer
 from safetensors.torch import save_file
-from shared import PEERS, bench, peer
 from sheenfs.torch import Batches, CheckpointReader, CheckpointWriter, Feed, Files, Records, load_safetensors
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import async_save, save

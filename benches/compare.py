@@ -1,0 +1,132 @@
+"""Sheen, CephFS, GlusterFS, MooseFS and the bare limits, in interleaved rounds, on a disk and on tmpfs.
+
+Each file system has four targets, one copy of the data, its default settings and two mounts. The
+path limit is the lower of fio on the bare medium and half of iperf3 on loopback. The idle server is
+a FUSE server that only flushes once for each create and delete. It prints medians, spread and
+ratios, and writes every sample as JSON, and a chart. It needs root, and exits 1 if a target is missed.
+"""
+
+import json
+import shutil
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+from chart import draw
+from harness import BARE_DISK, bench, empty, iperf3, parser, scratch, show, two_mounts
+from rivals import PEERS, idle_server, peer
+from workloads import RANKS, large_files, shared_file, small_files
+
+# For each row, each contender's figure in each round.
+Samples = dict[str, dict[str, list[float]]]
+
+SHEEN, BEST, LIMIT, IDLE, NETWORK = "Sheen", "the best peer", "the path limit", "the idle server", "iperf3"
+LIBRARY = "library stream read"
+# Any one of a row's targets will do.
+ANYWHERE: dict[str, dict[str, float]] = {
+    "128 KiB random read": {BEST: 2, LIMIT: 0.9},
+    "4 KiB random read": {BEST: 3},
+    "shared strided write": {BEST: 2},
+    "small file create": {BEST: 3, IDLE: 0.8},
+    "small file stat": {BEST: 3},
+    "small file read": {BEST: 3},
+    "small file delete": {BEST: 3, IDLE: 0.8},
+}
+TARGETS = {
+    "disk": {"stream write": {LIMIT: 0.9}, "stream read": {LIMIT: 0.9}} | ANYWHERE,
+    "tmpfs": {"stream write": {BEST: 2.0}, "stream read": {BEST: 2.0}, LIBRARY: {NETWORK: 0.7}} | ANYWHERE,
+}
+WORKLOADS: dict[str, Callable[[list[Path], int], dict[str, float]]] = {
+    "large": large_files,
+    "shared": lambda views, mib: shared_file(views, mib // 4),
+    "small": lambda views, _: small_files(views),
+}
+
+
+def measure(parent: Path, peers: list[str], workloads: list[str], rounds: int, mib: int) -> Samples:
+    samples: Samples = defaultdict(lambda: defaultdict(list))
+
+    def note(contender: str, figures: dict[str, float]) -> None:
+        for row, figure in figures.items():
+            samples[row][contender].append(figure)
+
+    with scratch(parent) as folder, ExitStack() as stack:
+        sizes = (f"--ost-size={mib // 3 + 64}M", "--mdt-size=1G")
+        systems = {SHEEN: stack.enter_context(two_mounts(folder, *sizes))}
+        systems |= {PEERS[name]: stack.enter_context(peer(name, folder / name)) for name in peers}
+        idle, bare = stack.enter_context(idle_server(folder / "idle")), folder / "bare"
+        bare.mkdir()
+        # Like Sheen's targets, the bare files are allocated before they are timed.
+        large_files([bare], mib, *BARE_DISK)
+        for _ in range(rounds):
+            for workload in workloads:
+                for name, mounts in systems.items():
+                    directory = f"round.{time.time_ns()}"
+                    (mounts[0] / directory).mkdir()
+                    note(name, WORKLOADS[workload]([mount / directory for mount in mounts], mib))
+                    shutil.rmtree(mounts[0] / directory)
+                    empty(systems[SHEEN][0])
+                if workload == "small":
+                    note(IDLE, small_files([idle], ("create", "delete")))
+                if workload == "large":
+                    network, medium = iperf3(), large_files([bare], mib, *BARE_DISK)
+                    note("fio", medium)
+                    note(
+                        LIMIT,
+                        {row: min(rate, network / 2) for row, rate in medium.items() if "4 K" not in row},
+                    )
+                    note(NETWORK, {LIBRARY: network})
+                    job = (f"--jobs={RANKS}", f"--size={mib // RANKS}M")
+                    note(SHEEN, {LIBRARY: bench("io", folder / "cluster/client.toml", *job)})
+                    empty(systems[SHEEN][0])
+    return samples
+
+
+def report(samples: Samples, targets: dict[str, dict[str, float]]) -> bool:
+    met = True
+    for row, contenders in samples.items():
+        print(f"{row}, {'a second' if '4 K' in row or 'small' in row else 'MiB/s'}:")
+        for name, figures in contenders.items():
+            show(f"  {name}", figures)
+        peers = [contenders[name] for name in PEERS.values() if name in contenders]
+        limits = contenders | ({BEST: max(peers, key=statistics.median)} if peers else {})
+        passes = [
+            show(f"  {SHEEN}, target {share:.0%}", contenders[SHEEN], limits[name], name) >= share
+            for name, share in targets.get(row, {}).items()
+            if name in limits and all(limits[name])
+        ]
+        met &= any(passes) or not passes
+    return met
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--tmpfs", type=Path, default=Path("/dev/shm"), help="a folder on tmpfs")
+    arguments.add_argument("--media", nargs="+", choices=TARGETS, default=list(TARGETS))
+    arguments.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    arguments.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    arguments.add_argument("--rounds", type=int, default=3)
+    arguments.add_argument(
+        "--mib", type=int, default=1024, help="data in large files; the shared has a quarter"
+    )
+    arguments.add_argument(
+        "--output", default="compare", help="the start of the .json's and the .svg's names"
+    )
+    args = arguments.parse_args()
+
+    media, met = {}, True
+    for medium in args.media:
+        parent = args.dir if medium == "disk" else args.tmpfs
+        media[medium] = measure(parent, args.peers, args.only, args.rounds, args.mib)
+        print(f"On {medium}: medians of {args.rounds} rounds (lowest to highest).")
+        met &= report(media[medium], TARGETS[medium])
+    Path(f"{args.output}.json").write_text(json.dumps(media, indent=1))
+    draw(media, [SHEEN, *(PEERS[name] for name in args.peers)], Path(f"{args.output}.svg"))
+    raise SystemExit(not met)
+
+
+if __name__ == "__main__":
+    main()
