@@ -187,7 +187,8 @@ fn declarations(source: &str) -> Vec<String> {
         }
         found.push(words.join(" ").replace(", }", " }"));
     }
-    found.retain(|line| !["Rc<", "RefCell<", "Held<", "&"].iter().any(|local| line.contains(local)));
+    let is_local = |line: &String| ["Rc<", "RefCell<", "Held<", "&"].iter().any(|sign| line.contains(sign));
+    found.retain(|line| !(line.starts_with("type ") && is_local(line)));
     let uses_serde = !found.is_empty() && source.contains("erialize");
     if uses_serde { found } else { Vec::new() }
 }
