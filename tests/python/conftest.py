@@ -1,8 +1,12 @@
 import secrets
+import signal
 
 import pytest
 import sheenfs
 from lab import Cluster, need
+
+# A shell starts a background job with SIGINT ignored, and Python then leaves it so.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -74,18 +74,17 @@ async fn count_direct_reads(lab: &Lab, data: &[u8]) {
         counters
     };
     let mut cost = BTreeMap::new();
-    // The first passes open the connections of both rails.
-    for _ in 0..3 {
+    // The cheapest pass counts. The first ones open the connections of both rails, and the MDS asks now and then too.
+    for _ in 0..6 {
         let before = counters().await;
         for offset in (0..READS).map(|read| 2 * read * MIB as u64) {
             assert_eq!(file.read_into(&mut buffer, 0..MIB, offset).await.unwrap(), MIB);
             assert!(buffer[..MIB] == data[usize::try_from(offset).unwrap()..][..MIB]);
         }
-        cost = counters()
-            .await
-            .into_iter()
-            .map(|(name, count)| (name.clone(), count.saturating_sub(before[&name])))
-            .collect();
+        for (name, count) in counters().await {
+            let spent = count.saturating_sub(before[&name]);
+            cost.entry(name).and_modify(|least: &mut u64| *least = spent.min(*least)).or_insert(spent);
+        }
     }
     // Asking for the counters is one more request and reply.
     let names = [

@@ -25,8 +25,11 @@ fn two_mounts_of(mdts: u16, tools: &[&str]) -> Option<(Running, Running, Lab)> {
 #[test]
 fn faults_reported_against_other_file_systems_are_absent() {
     for mdts in [1, 4] {
-        let Some((_second, _up, lab)) = &two_mounts_of(mdts, &["python3"]) else { return };
-        assert_eq!(lab.run(&format!("python3 -B {PROGRAMS}/two_mounts.py c/mnt m")), "12 passed, 0 failed\n");
+        let Some((_second, _up, lab)) = &two_mounts_of(mdts, &["/usr/bin/python3"]) else { return };
+        assert_eq!(
+            lab.run(&format!("/usr/bin/python3 -B {PROGRAMS}/two_mounts.py c/mnt m")),
+            "12 passed, 0 failed\n"
+        );
         lab.run("XDG_STATE_HOME=. sheen lfsck m");
     }
 }
@@ -34,11 +37,13 @@ fn faults_reported_against_other_file_systems_are_absent() {
 #[test]
 fn system_calls_behave_as_on_a_local_file_system() {
     for mdts in [1, 4] {
-        let Some((_second, _up, lab)) = &two_mounts_of(mdts, &["python3", "setfacl"]).filter(|_| is_root())
+        let Some((_second, _up, lab)) =
+            &two_mounts_of(mdts, &["/usr/bin/python3", "setfacl"]).filter(|_| is_root())
         else {
             return;
         };
-        let report = lab.run(&format!("umask 022; python3 -B {PROGRAMS}/system_calls.py $PWD/c/mnt $PWD/m"));
+        let report =
+            lab.run(&format!("umask 022; /usr/bin/python3 -B {PROGRAMS}/system_calls.py $PWD/c/mnt $PWD/m"));
         assert_eq!(report, "17 passed, 0 failed\n");
         lab.run("XDG_STATE_HOME=. sheen lfsck m");
     }
