@@ -23,6 +23,8 @@ LIBC = ctypes.CDLL(None, use_errno=True)
 KEEP_SIZE, PUNCH_HOLE, ZERO_RANGE = 1, 2, 16
 NOREPLACE, EXCHANGE = 1, 2
 CWD = -100
+IO_SETUP, IO_SUBMIT, IO_GETEVENTS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}[os.uname().machine]
+AIO_READ, AIO_WRITE = 0, 1
 
 
 def c_call(name, *arguments):
@@ -32,6 +34,32 @@ def c_call(name, *arguments):
 
 def fallocate(fd, mode, offset, length):
     c_call("fallocate", fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length))
+
+
+def aio_context():
+    context = ctypes.c_ulong()
+    c_call("syscall", IO_SETUP, 64, ctypes.byref(context))
+    return context
+
+
+def aio(context, opcode, fd, transfers):
+    """Submits pairs of a mapping and an offset at once, and returns their results in that order."""
+    blocks = []
+    for tag, (memory, offset) in enumerate(transfers):
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        block = struct.pack("Q8xH2xIQQq16x", tag, opcode, fd, address, len(memory), offset)
+        blocks.append(ctypes.create_string_buffer(block))
+    count, events = ctypes.c_long(len(blocks)), ctypes.create_string_buffer(32 * len(blocks))
+    pointers = (ctypes.c_void_p * len(blocks))(*map(ctypes.addressof, blocks))
+    assert LIBC.syscall(IO_SUBMIT, context, count, pointers) == len(blocks)
+    assert LIBC.syscall(IO_GETEVENTS, context, count, count, events, None) == len(blocks)
+    return [result for _, result in sorted(struct.iter_unpack("Q8xq8x", events.raw))]
+
+
+def aligned(data):
+    memory = mmap.mmap(-1, len(data))
+    memory[:] = data
+    return memory
 
 
 def fails(number, call, *arguments):
@@ -258,6 +286,29 @@ def direct_and_synchronous_files_work(a, b):
     assert back[:] == block[:]
 
 
+def asynchronous_reads_and_writes_work(a, b):
+    context, size = aio_context(), MIB + 8 * KIB
+    (a / "f").write_bytes(bytes(16 * size))
+    parts = [(aligned(os.urandom(size)), at * size) for at in range(16)]
+    assert aio(context, AIO_WRITE, os.open(a / "f", os.O_WRONLY | os.O_DIRECT), parts) == [size] * 16
+    read = [(aligned(bytes(size)), at * size) for at in range(17)]
+    assert aio(context, AIO_READ, os.open(b / "f", os.O_RDONLY | os.O_DIRECT), read) == [size] * 16 + [0]
+    assert [memory[:] for memory, _ in read[:16]] == [memory[:] for memory, _ in parts]
+
+
+def the_pieces_of_an_asynchronous_append_keep_their_order(a, b):
+    """The kernel splits it at 1 MiB, and the short piece is the quicker to take."""
+    context, large, small = aio_context(), aligned(os.urandom(MIB + 4 * KIB)), os.urandom(4 * KIB)
+    for between in (b"", small):
+        ours = os.open(a / "f", os.O_WRONLY | os.O_APPEND | os.O_DIRECT | os.O_CREAT | os.O_TRUNC)
+        with (b / "f").open("ab", buffering=0) as theirs:
+            for _ in range(12):
+                assert aio(context, AIO_WRITE, ours, [(large, 0)]) == [len(large)]
+                theirs.write(between)
+        os.close(ours)
+        assert (b / "f").read_bytes() == (large[:] + between) * 12
+
+
 def record_locks_split_report_and_go_with_any_close(a, b):
     first, second = open_both(a, b)
 
@@ -330,6 +381,8 @@ if __name__ == "__main__":
             mappings_see_each_other_at_msync_and_close,
             programs_run_and_are_replaced,
             direct_and_synchronous_files_work,
+            asynchronous_reads_and_writes_work,
+            the_pieces_of_an_asynchronous_append_keep_their_order,
             record_locks_split_report_and_go_with_any_close,
             a_wait_for_a_lock_ends_with_a_signal_or_the_holder,
             a_flock_is_free_as_soon_as_its_file_is_closed,

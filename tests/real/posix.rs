@@ -44,7 +44,7 @@ fn system_calls_behave_as_on_a_local_file_system() {
         };
         let report =
             lab.run(&format!("umask 022; /usr/bin/python3 -B {PROGRAMS}/system_calls.py $PWD/c/mnt $PWD/m"));
-        assert_eq!(report, "17 passed, 0 failed\n");
+        assert_eq!(report, "19 passed, 0 failed\n");
         lab.run("XDG_STATE_HOME=. sheen lfsck m");
     }
 }

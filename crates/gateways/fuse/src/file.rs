@@ -1,11 +1,13 @@
 //! An open file: what the kernel's requests mean beyond one call of the client.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix_futex_sync::Mutex;
 use sheen_client::{Attr, Error, File, Namespace, Result, SetAttr};
 
+use crate::appends::{Appends, Piece};
 use crate::rollback::Rollback;
 
 /// One request copies at most this much, in steps of the second size.
@@ -15,65 +17,91 @@ const COPY_STEP: usize = 1 << 20;
 pub(crate) struct OpenFile {
     pub(crate) file: File,
     pub(crate) writable: bool,
+    pub(crate) appends: Arc<Appends>,
     rollback: Mutex<Rollback>,
 }
 
 /// A write, apart from its data.
-#[derive(Clone, Copy)]
 pub(crate) struct Write {
     pub(crate) offset: u64,
     /// Ignore the offset: the kernel's idea of the end may be out of date.
-    pub(crate) append: bool,
+    pub(crate) append: Option<Piece>,
     /// It comes from the page cache.
     pub(crate) mapped: bool,
     pub(crate) durable: bool,
     pub(crate) unprivileged: bool,
 }
 
+/// Notes how a write has ended, when it is dropped. One that is given up has failed too.
+struct Report<'a> {
+    file: &'a OpenFile,
+    asked: Range<u64>,
+    placed: Option<Range<u64>>,
+    appends: bool,
+    succeeded: bool,
+}
+
+impl Drop for Report<'_> {
+    fn drop(&mut self) {
+        let mut rollback = self.file.rollback.lock();
+        if let Some(placed) = self.placed.take() {
+            rollback.wrote(placed, self.succeeded && !self.appends);
+        }
+        if !self.succeeded {
+            rollback.failed(self.asked.end);
+        }
+    }
+}
+
 impl OpenFile {
     pub(crate) fn new(attr: &Attr, file: File, flags: OFlags) -> Self {
         let writable = flags & OFlags::ACCMODE != OFlags::RDONLY;
-        Self { file, writable, rollback: Mutex::new(Rollback::new(attr.size)) }
+        Self { file, writable, appends: Arc::default(), rollback: Mutex::new(Rollback::new(attr.size)) }
     }
 
     pub(crate) async fn set_attr(&self, namespace: &Namespace, set: SetAttr) -> Result<Attr> {
-        let failed = set.size.and_then(|size| self.rollback.lock().undoes(size));
-        if let (Some(failed), Some(size)) = (failed, set.size)
-            && failed.would_cut_more(size, self.file.metadata().await?.size)
+        let own = set.size.and_then(|size| self.rollback.lock().undoes(size));
+        if let (Some(own), Some(size)) = (own, set.size)
+            && own.would_cut_more(size, self.file.metadata().await?.size)
         {
             return Err(Error::Io("refusing to undo a failed write by cutting off other data".into()));
         }
+        let resizes = set.size.is_some();
         let attr = namespace.set_attr(self.file.fid(), set, Some(&self.file)).await?;
-        self.rollback.lock().resized(attr.size);
+        if resizes {
+            *self.rollback.lock() = Rollback::new(attr.size);
+        }
         Ok(attr)
     }
 
     pub(crate) async fn write(&self, write: Write, data: &[u8]) -> Result<()> {
-        /// A write that is given up has failed too.
-        struct Report<'a>(&'a OpenFile, Range<u64>, Result<()>);
-        impl Drop for Report<'_> {
-            fn drop(&mut self) {
-                self.0.rollback.lock().wrote(self.1.clone(), &self.2);
-            }
-        }
-        let mut report =
-            Report(self, write.offset..write.offset.saturating_add(data.len() as u64), Err(Error::NotReady));
-        report.2 = self.store(write, data).await;
-        report.2.clone()
-    }
-
-    async fn store(&self, write: Write, data: &[u8]) -> Result<()> {
         if write.mapped {
             Box::pin(self.file.write_pages(data, write.offset)).await?;
             // A mapping may outlive its descriptor, and then no close is left to report an error.
             return self.file.write_back().await;
         }
+        let from = |start: u64| start..start.saturating_add(data.len() as u64);
+        let (asked, appends) = (from(write.offset), write.append.is_some());
+        let mut report = Report {
+            file: self,
+            placed: (!appends).then(|| asked.clone()),
+            asked,
+            appends,
+            succeeded: false,
+        };
+        if let Some(piece) = &write.append {
+            Box::pin(piece.wait_for_turn()).await?;
+        }
         self.file.drop_privileges(write.unprivileged).await?;
         match write.append {
-            false => self.file.write_at(data, write.offset).await?,
-            true => drop(Box::pin(self.file.append(data)).await?),
+            None => self.file.write_at(data, write.offset).await?,
+            Some(_turn) => report.placed = Some(from(Box::pin(self.file.append(data)).await?)),
         }
-        if write.durable { self.file.write_back().await } else { Ok(()) }
+        if write.durable {
+            self.file.write_back().await?;
+        }
+        report.succeeded = true;
+        Ok(())
     }
 
     /// The kernel has checked that the range ends within the largest file.

@@ -21,7 +21,7 @@ use sheen_proto::activity::Op;
 use crate::convert::{self, file_attr, permission_bits};
 use crate::directory::OpenDirectory;
 use crate::file::{OpenFile, Write};
-use crate::gateway::Gateway;
+use crate::gateway::{Gateway, MAX_BACKGROUND};
 use crate::inodes::fid;
 use crate::interrupts::{Caller, repeatable, to_the_end};
 use crate::{control, locks};
@@ -30,7 +30,6 @@ const UNCACHED: &Duration = &Duration::ZERO;
 /// FIDs are never reused, so one generation does for all.
 const GENERATION: Generation = Generation(0);
 const MAX_REQUEST: u32 = 1 << 20;
-const MAX_BACKGROUND: u16 = 128;
 const BLOCK: u32 = 4096;
 
 /// Awaits a result, and replies with its error or as the last argument says.
@@ -87,7 +86,6 @@ impl Gateway {
 
 impl Filesystem for Gateway {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // Not `FUSE_ASYNC_DIO`: the pieces of one append would then arrive in any order.
         let mut wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
             | InitFlags::FUSE_DONT_MASK
             | InitFlags::FUSE_POSIX_LOCKS
@@ -97,6 +95,8 @@ impl Filesystem for Gateway {
             | InitFlags::FUSE_CACHE_SYMLINKS
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
             | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
+        // The pieces of one append then come in any order, which takes a view of the readers to restore.
+        wanted.set(InitFlags::FUSE_ASYNC_DIO, self.readers.visible);
         // Only on root's mount does the kernel check permissions.
         wanted.set(InitFlags::FUSE_POSIX_ACL, crate::mount::is_root());
         self.maps_direct_files = config.capabilities().contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP);
@@ -376,15 +376,16 @@ impl Filesystem for Gateway {
         let (Ok(open), Ok(len)) = (self.files.get(handle), u32::try_from(data.len())) else {
             return reply.error(Errno::EBADF);
         };
-        let flags = convert::flags(flags.0);
+        let (flags, mapped) = (convert::flags(flags.0), how.contains(WriteFlags::FUSE_WRITE_CACHE));
+        let append = flags.contains(OFlags::APPEND) && !mapped;
         let write = Write {
             offset,
-            append: flags.contains(OFlags::APPEND),
-            mapped: how.contains(WriteFlags::FUSE_WRITE_CACHE),
+            append: append.then(|| open.appends.add(request.request_id(), offset, &self.readers)),
+            mapped,
             durable: flags.intersects(OFlags::SYNC | OFlags::DSYNC),
             unprivileged: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
         };
-        let caller = if write.append || write.mapped { request.into() } else { repeatable(request) };
+        let caller = if append || mapped { request.into() } else { repeatable(request) };
         Gateway::write(self, (caller, open), write, data, move |outcome| match outcome {
             Ok(()) => reply.written(len),
             Err(error) => reply.error(error),

@@ -20,6 +20,10 @@ use crate::directory::OpenDirectory;
 use crate::file::{OpenFile, Write};
 use crate::interrupts::Caller;
 use crate::locks::Waiters;
+use crate::readers::Readers;
+
+/// How many asynchronous requests the kernel may have in flight.
+pub(crate) const MAX_BACKGROUND: u16 = 128;
 
 pub(crate) struct Gateway {
     pub(crate) client: Client,
@@ -29,6 +33,7 @@ pub(crate) struct Gateway {
     pub(crate) waiters: Waiters,
     pub(crate) questions: Questions,
     pub(crate) calls: Arc<Calls>,
+    pub(crate) readers: Arc<Readers>,
     /// Whether the kernel lets a file that bypasses the page cache be mapped shared, as from Linux 6.6.
     pub(crate) maps_direct_files: bool,
     runtime: Handle,
@@ -77,6 +82,7 @@ impl Gateway {
             removed: Removed::default(),
             waiters: Waiters::default(),
             questions: Questions::default(),
+            readers: Arc::new(Readers::new(threads)),
             maps_direct_files: false,
             runtime: Handle::current(),
             spare_threads: AtomicUsize::new(threads - 1),
@@ -101,6 +107,7 @@ impl Gateway {
     /// Starts `work` on this thread, which finishes whatever the client's caches can answer, and
     /// leaves the rest to the runtime.
     pub(crate) fn run(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.readers.shown();
         crate::handover::start(&self.runtime, work);
     }
 
@@ -119,7 +126,8 @@ impl Gateway {
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |spare| spare.checked_sub(1))
             .is_ok()
         {
-            let outcome = self.runtime.block_on(self.calls.serve(call, pin!(open.write(write, data))));
+            let wait = || self.runtime.block_on(self.calls.serve(call, pin!(open.write(write, data))));
+            let outcome = self.readers.shown_while(wait);
             self.spare_threads.fetch_add(1, Ordering::Relaxed);
             reply(outcome);
         } else {

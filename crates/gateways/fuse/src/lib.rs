@@ -4,6 +4,7 @@
 //! caching is the client's, under its leases, so a recall never waits for the kernel. Only mappings
 //! and `splice` use pages, which are dropped when another client syncs or closes the file.
 
+mod appends;
 mod calls;
 pub mod control;
 mod convert;
@@ -17,6 +18,7 @@ mod interrupts;
 mod jobs;
 mod locks;
 mod mount;
+mod readers;
 mod rollback;
 mod subtree;
 
