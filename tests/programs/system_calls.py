@@ -299,8 +299,8 @@ def asynchronous_reads_and_writes_work(a, b):
 def the_pieces_of_an_asynchronous_append_keep_their_order(a, b):
     """The kernel splits it at 1 MiB, and the short piece is the quicker to take."""
     context, large, small = aio_context(), aligned(os.urandom(MIB + 4 * KIB)), os.urandom(4 * KIB)
-    for between in (b"", small):
-        ours = os.open(a / "f", os.O_WRONLY | os.O_APPEND | os.O_DIRECT | os.O_CREAT | os.O_TRUNC)
+    for between, direct in ((b"", os.O_DIRECT), (small, os.O_DIRECT), (small, 0)):
+        ours = os.open(a / "f", os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC | direct)
         with (b / "f").open("ab", buffering=0) as theirs:
             for _ in range(12):
                 assert aio(context, AIO_WRITE, ours, [(large, 0)]) == [len(large)]

@@ -20,15 +20,24 @@ const ID_STEP: u64 = 2;
 /// One handle's unfinished pieces. The kernel lets only one append to a file be under way.
 #[derive(Default)]
 pub(crate) struct Appends {
-    /// Their offsets and ids, and the id of the last to come.
-    state: Mutex<(BTreeSet<(u64, u64)>, u64)>,
+    state: Mutex<State>,
     ended: Notify,
 }
 
-/// The pieces behind this one wait until it is dropped.
+#[derive(Default)]
+struct State {
+    /// Their offsets and ids.
+    pieces: BTreeSet<(u64, u64)>,
+    last_id: u64,
+    /// Where the last piece to end would have ended, if it failed.
+    gap_end: Option<u64>,
+}
+
+/// The pieces behind this one wait until it is dropped, and fail unless it has [`Piece::landed`].
 pub(crate) struct Piece {
     appends: Arc<Appends>,
     key: (u64, u64),
+    gap_end: Option<u64>,
     /// Unless the request just before was this handle's too, an earlier piece may be with one of these.
     readers: Option<Arc<Readers>>,
 }
@@ -38,15 +47,16 @@ impl Appends {
     pub(crate) fn add(
         self: &Arc<Self>,
         RequestId(id): RequestId,
-        offset: u64,
+        (offset, len): (u64, u32),
         readers: &Arc<Readers>,
     ) -> Piece {
-        let (pieces, last) = &mut *self.state.lock();
-        pieces.insert((offset, id));
-        let follows = std::mem::replace(last, id).wrapping_add(ID_STEP) == id;
+        let mut state = self.state.lock();
+        state.pieces.insert((offset, id));
+        let follows = std::mem::replace(&mut state.last_id, id).wrapping_add(ID_STEP) == id;
         Piece {
             appends: self.clone(),
             key: (offset, id),
+            gap_end: offset.checked_add(len.into()),
             readers: (readers.visible && !follows).then(|| readers.clone()),
         }
     }
@@ -60,17 +70,46 @@ impl Piece {
         }
         loop {
             let ended = pin!(self.appends.ended.notified());
-            if self.appends.state.lock().0.first() == Some(&self.key) {
-                return Ok(());
+            match &*self.appends.state.lock() {
+                state if state.pieces.first() != Some(&self.key) => {}
+                state if state.gap_end == Some(self.key.0) => {
+                    return Err(Error::Io("the start of this append has failed".into()));
+                }
+                _ => return Ok(()),
             }
             ended.await;
         }
+    }
+
+    pub(crate) fn landed(mut self) {
+        self.gap_end = None;
     }
 }
 
 impl Drop for Piece {
     fn drop(&mut self) {
-        self.appends.state.lock().0.remove(&self.key);
+        let mut state = self.appends.state.lock();
+        state.pieces.remove(&self.key);
+        state.gap_end = self.gap_end;
         self.appends.ended.notify_waiters();
     }
+}
+
+#[tokio::test]
+async fn a_piece_waits_for_those_before_it_and_fails_with_them() {
+    use futures_util::FutureExt;
+
+    let (appends, readers) = (Arc::<Appends>::default(), Arc::new(Readers::new(0)));
+    let add = |id, offset| appends.add(RequestId(id), (offset, 10), &readers);
+    let turn = |piece: &Piece| piece.wait_for_turn().now_or_never().map(|turn| turn.is_ok());
+    let [second, first, third, fourth] = [add(6, 10), add(4, 0), add(8, 20), add(10, 30)];
+    assert_eq!([turn(&first), turn(&second)], [Some(true), None]);
+    first.landed();
+    assert_eq!([turn(&second), turn(&third)], [Some(true), None]);
+    drop(second);
+    assert_eq!(turn(&third), Some(false));
+    drop(third);
+    assert_eq!(turn(&fourth), Some(false));
+    drop(fourth);
+    assert_eq!(turn(&add(12, 0)), Some(true));
 }

@@ -8,7 +8,8 @@ use rustix_futex_sync::Mutex;
 use sheen_client::{Attr, Error, File, Namespace, Result, SetAttr};
 
 use crate::appends::{Appends, Piece};
-use crate::rollback::Rollback;
+use crate::interrupts::Caller;
+use crate::rollback::{Own, Rollback};
 
 /// One request copies at most this much, in steps of the second size.
 const MAX_COPY: u64 = 256 << 20;
@@ -36,20 +37,13 @@ pub(crate) struct Write {
 struct Report<'a> {
     file: &'a OpenFile,
     asked: Range<u64>,
-    placed: Option<Range<u64>>,
-    appends: bool,
+    in_place: bool,
     succeeded: bool,
 }
 
 impl Drop for Report<'_> {
     fn drop(&mut self) {
-        let mut rollback = self.file.rollback.lock();
-        if let Some(placed) = self.placed.take() {
-            rollback.wrote(placed, self.succeeded && !self.appends);
-        }
-        if !self.succeeded {
-            rollback.failed(self.asked.end);
-        }
+        self.file.rollback.lock().wrote(self.asked.clone(), self.in_place, self.succeeded);
     }
 }
 
@@ -59,9 +53,12 @@ impl OpenFile {
         Self { file, writable, appends: Arc::default(), rollback: Mutex::new(Rollback::new(attr.size)) }
     }
 
-    pub(crate) async fn set_attr(&self, namespace: &Namespace, set: SetAttr) -> Result<Attr> {
-        let own = set.size.and_then(|size| self.rollback.lock().undoes(size));
-        if let (Some(own), Some(size)) = (own, set.size)
+    pub(crate) async fn set_attr(&self, namespace: &Namespace, set: SetAttr, caller: Caller) -> Result<Attr> {
+        // A write also fails inside the kernel, unseen here, if its caller is killed while it waits to be queued.
+        let undoes =
+            |size| self.rollback.lock().undoes(size).or_else(|| caller.is_killed().then(Own::default));
+        if let Some(size) = set.size
+            && let Some(own) = undoes(size)
             && own.would_cut_more(size, self.file.metadata().await?.size)
         {
             return Err(Error::Io("refusing to undo a failed write by cutting off other data".into()));
@@ -80,22 +77,16 @@ impl OpenFile {
             // A mapping may outlive its descriptor, and then no close is left to report an error.
             return self.file.write_back().await;
         }
-        let from = |start: u64| start..start.saturating_add(data.len() as u64);
-        let (asked, appends) = (from(write.offset), write.append.is_some());
-        let mut report = Report {
-            file: self,
-            placed: (!appends).then(|| asked.clone()),
-            asked,
-            appends,
-            succeeded: false,
-        };
-        if let Some(piece) = &write.append {
+        let asked = write.offset..write.offset.saturating_add(data.len() as u64);
+        let mut report = Report { file: self, asked, in_place: write.append.is_none(), succeeded: false };
+        if let Some(piece) = write.append {
             Box::pin(piece.wait_for_turn()).await?;
-        }
-        self.file.drop_privileges(write.unprivileged).await?;
-        match write.append {
-            None => self.file.write_at(data, write.offset).await?,
-            Some(_turn) => report.placed = Some(from(Box::pin(self.file.append(data)).await?)),
+            self.file.drop_privileges(write.unprivileged).await?;
+            report.in_place = Box::pin(self.file.append(data)).await? == write.offset;
+            piece.landed();
+        } else {
+            self.file.drop_privileges(write.unprivileged).await?;
+            self.file.write_at(data, write.offset).await?;
         }
         if write.durable {
             self.file.write_back().await?;

@@ -167,14 +167,14 @@ impl Filesystem for Gateway {
         (set.mode, set.uid, set.gid, set.size) = (mode.map(permission_bits), uid, gid, size);
         (set.atime, set.mtime, set.drop_privileges) =
             (atime.map(convert::set_time), mtime.map(convert::set_time), drop_privileges);
-        let open = handle.and_then(|handle| self.files.get(handle).ok());
+        let (open, caller) = (handle.and_then(|handle| self.files.get(handle).ok()), request.into());
         answer!(
             self,
             SetAttr,
             request,
             reply,
             match &open {
-                Some(open) => open.set_attr(&namespace, set).await,
+                Some(open) => open.set_attr(&namespace, set, caller).await,
                 None => namespace.set_attr(fid(inode), set, None).await,
             },
             |attr| reply.attr(UNCACHED, &file_attr(&attr))
@@ -380,7 +380,7 @@ impl Filesystem for Gateway {
         let append = flags.contains(OFlags::APPEND) && !mapped;
         let write = Write {
             offset,
-            append: append.then(|| open.appends.add(request.request_id(), offset, &self.readers)),
+            append: append.then(|| open.appends.add(request.request_id(), (offset, len), &self.readers)),
             mapped,
             durable: flags.intersects(OFlags::SYNC | OFlags::DSYNC),
             unprivileged: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),

@@ -41,6 +41,12 @@ impl From<&Request> for Caller {
     }
 }
 
+impl Caller {
+    pub(crate) fn is_killed(self) -> bool {
+        fate(self.thread).is_some_and(|(killed, _)| killed)
+    }
+}
+
 /// The caller of a request that does no harm if it is given up and made again. Any signal ends that.
 pub(crate) fn repeatable(request: &Request) -> Caller {
     Caller { repeatable: true, ..request.into() }

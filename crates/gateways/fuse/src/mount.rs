@@ -117,7 +117,7 @@ fn unescape(field: &[u8]) -> PathBuf {
 
 impl Mount {
     /// Mounts `client`'s file system at the directory `path`. Root's mount is open to all users.
-    /// All mounts of one process must have the same `top`.
+    /// A process can mount only once.
     pub async fn new(client: Client, path: &Path, options: &Options) -> io::Result<Self> {
         check_host()?;
         clear_stale(path)?;

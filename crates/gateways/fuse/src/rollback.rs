@@ -25,6 +25,7 @@ struct Run {
 }
 
 /// What may be cut off all the same, since this handle wrote it.
+#[derive(Default)]
 pub(crate) struct Own(Range<u64>);
 
 impl Rollback {
@@ -32,8 +33,13 @@ impl Rollback {
         Self { size, runs: VecDeque::new(), failed_end: None }
     }
 
-    /// `bytes` are where a write has gone, or would have.
-    pub(crate) fn wrote(&mut self, mut bytes: Range<u64>, mut as_asked: bool) {
+    /// The kernel has asked for a write to `asked`. It is `in_place` unless it is an append that did not go there.
+    pub(crate) fn wrote(&mut self, asked: Range<u64>, in_place: bool, succeeded: bool) {
+        if !succeeded {
+            self.failed_end = self.failed_end.max(Some(asked.end));
+        }
+        let mut bytes = if in_place { asked } else { asked.start..asked.start };
+        let mut as_asked = in_place && succeeded;
         self.runs.retain(|run| {
             let apart = run.bytes.end < bytes.start || bytes.end < run.bytes.start;
             if !apart {
@@ -46,10 +52,6 @@ impl Rollback {
         if self.runs.len() > MAX_RUNS {
             self.size = self.size.max(self.runs.pop_front().map_or(0, |run| run.known_end()));
         }
-    }
-
-    pub(crate) fn failed(&mut self, end: u64) {
-        self.failed_end = self.failed_end.max(Some(end));
     }
 
     /// Whether a truncate to `size` may be the kernel's undoing of a write. Only the first can be.
@@ -82,9 +84,8 @@ mod tests {
     fn refuses(writes: &[Range<u64>], size: u64, actual: u64) -> bool {
         let mut rollback = Rollback::new(0);
         let (failed, earlier) = writes.split_last().unwrap();
-        earlier.iter().for_each(|bytes| rollback.wrote(bytes.clone(), true));
-        rollback.wrote(failed.clone(), false);
-        rollback.failed(failed.end);
+        earlier.iter().for_each(|bytes| rollback.wrote(bytes.clone(), true, true));
+        rollback.wrote(failed.clone(), true, false);
         let refused = rollback.undoes(size).is_some_and(|own| own.would_cut_more(size, actual));
         assert!(rollback.undoes(size).is_none());
         refused
@@ -106,11 +107,13 @@ mod tests {
     }
 
     #[test]
-    fn a_failed_append_covers_nothing_of_what_others_appended() {
-        let mut rollback = Rollback::new(0);
-        rollback.wrote(0..10, false);
-        rollback.wrote(30..40, false);
-        rollback.failed(1000);
-        assert!(rollback.undoes(20).unwrap().would_cut_more(20, 40));
+    fn only_appends_that_went_where_the_kernel_thinks_may_be_cut() {
+        for (in_place, actual, refused) in [(true, 20, false), (true, 25, true), (false, 25, true)] {
+            let mut rollback = Rollback::new(0);
+            rollback.wrote(0..10, true, true);
+            rollback.wrote(10..20, in_place, true);
+            rollback.wrote(20..30, false, false);
+            assert_eq!(rollback.undoes(5).unwrap().would_cut_more(5, actual), refused);
+        }
     }
 }

@@ -11,8 +11,7 @@ use sheen_proto::snapshot::FOLDER;
 static TOP: OnceLock<Fid> = OnceLock::new();
 
 pub(crate) fn choose(top: Fid) -> io::Result<()> {
-    let taken = || io::Error::other("this process has already mounted another directory");
-    (*TOP.get_or_init(|| top) == top).then_some(()).ok_or_else(taken)
+    TOP.set(top).map_err(|_| io::Error::other("this process already has a mount"))
 }
 
 pub(crate) fn top() -> Fid {
