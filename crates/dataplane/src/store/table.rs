@@ -252,8 +252,13 @@ impl<R: Row> Table<R> {
         self.growth.update(|[since, _]| [0, since]);
     }
 
+    /// Rows that have been emptied leave the cache, which deleted files would otherwise fill.
     pub(crate) fn checkpointed(&self) {
-        self.being_stored.take();
+        for entry in self.being_stored.take() {
+            if Rc::strong_count(&entry) == 2 && *entry.row() == R::default() {
+                self.entries.borrow_mut().remove(&entry.key);
+            }
+        }
         self.growth.update(|[since, _]| [since, 0]);
     }
 }
