@@ -66,6 +66,11 @@ fn keys_are_issued_rotated_and_revoked_under_a_running_mount() {
            if echo late >&3 && sync m/tmp/f && ! cmp expected c/mnt/tmp/f; then exit 1; fi; cmp expected m/tmp/f"#,
     );
     lab.refuses("sheen evict c/client.toml nobody", "no client has");
+    lab.run(
+        r#"exec 3< m/tmp/f; flock 3; process=$(sheen clients c/client.toml | awk '$6 == "node" && $5 == 1 { print $7 }')
+           grep -aq node.toml "/proc/${process#"$(uname -n)":}/cmdline"
+           sheen evict c/client.toml "$process"; flock -n c/mnt/tmp/f true"#,
+    );
 
     lab.run("sheen key revoke c/client.toml node");
     wait_until("the mount is refused", || {

@@ -16,7 +16,8 @@ const ROOT: Fid = Fid::ROOT;
 #[test]
 fn the_mds_checks_permissions() {
     simulate(1, async |world| {
-        let client = world.host().await.client;
+        let host = world.host().await;
+        let client = &host.client;
         let user = |uid, groups: &[u32]| {
             client.namespace_for(Credentials { uid, gid: uid, groups: groups.to_vec() })
         };
@@ -28,6 +29,10 @@ fn the_mds_checks_permissions() {
         let (attr, file) = owner.open_at(sticky, b"f", &writing().mode(0o440)).await.unwrap();
         file.write_at(b"kept", 0).await.unwrap();
         file.set_len(4).await.unwrap();
+        let (mut cut, recalls) = (SetAttr::default(), host.health(MDT).await.counters["recalls"]);
+        cut.size = Some(0);
+        assert_eq!(stranger.set_attr(attr.fid, cut, None).await, Err(Error::Access));
+        assert_eq!(host.health(MDT).await.counters["recalls"], recalls);
         file.close().await.unwrap();
         assert!(member.open(attr.fid, &OpenOptions::new()).await.is_ok());
         assert_eq!(stranger.open(attr.fid, &OpenOptions::new()).await.err(), Some(Error::Access));

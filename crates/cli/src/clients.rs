@@ -11,6 +11,7 @@ use serde_json::json;
 use sheen_client::{Client, MdtIndex, Target};
 use sheen_lnet::Lane;
 use sheen_proto::SessionId;
+use sheen_proto::activity::Label;
 use sheen_proto::key::Rank;
 use sheen_proto::mds::{Request, SessionReport};
 
@@ -33,7 +34,7 @@ pub(crate) struct List {
 pub(crate) struct Evict {
     /// The client.toml of an administrator's key
     cluster: PathBuf,
-    /// An id that `sheen clients` shows or, for all that have it, an address or a key's name
+    /// An id that `sheen clients` shows or, for all that have it, a HOST:PID, an address or a key's name
     client: String,
 }
 
@@ -47,6 +48,8 @@ struct Who {
 #[derive(Default)]
 struct Holdings {
     sessions: Vec<(MdtIndex, SessionId)>,
+    /// As `sheen top` names it.
+    process: Option<String>,
     open_files: u64,
     locks: u64,
     lapsed: bool,
@@ -73,13 +76,16 @@ async fn gather(client: &Client, failures: &mut Failures) -> Result<BTreeMap<Who
     let mut clients = BTreeMap::<_, Holdings>::new();
     for answer in join_all(client.cluster().map().mdts().map(sessions)).await {
         failures.note(answer.map(|(mdt, reports)| {
-            for SessionReport { session, key, client, open_files, locks, lapsed } in reports {
+            for SessionReport { session, key, client, process, open_files, locks, lapsed } in reports {
                 let known = client.map(|(id, address)| (hex::encode(&id[..6]), address));
                 let (id, address) = known.unwrap_or_else(|| ("-".into(), "-".into()));
                 let held = clients.entry(Who { key, address, id }).or_default();
                 held.sessions.push((mdt, session));
                 (held.open_files, held.locks) = (held.open_files + open_files, held.locks + locks);
                 held.lapsed |= lapsed;
+                if process != Label::NONE {
+                    held.process = Some(process.as_str().into());
+                }
             }
         }));
     }
@@ -92,19 +98,24 @@ pub(crate) async fn list(List { cluster, json }: List) -> Result<()> {
     let state = |held: &Holdings| if held.lapsed { "silent" } else { "live" };
     if json {
         let rows = clients.iter().map(|(Who { key, address, id }, held)| {
-            json!({ "id": id, "key": key, "address": address, "state": state(held), "open_files": held.open_files, "locks": held.locks })
+            json!({
+                "id": id, "key": key, "address": address, "process": held.process, "state": state(held),
+                "open_files": held.open_files, "locks": held.locks,
+            })
         });
         output::json(&rows.collect())?;
         return failures.finish();
     }
     let width = clients.keys().map(|who| who.address.len()).fold(7, usize::max);
-    say!("{:12}  {:width$}  STATE  {:>10} {:>8}  KEY", "CLIENT", "ADDRESS", "OPEN FILES", "LOCKS")?;
+    let keys = clients.keys().map(|who| who.key.len()).fold(3, usize::max);
+    say!("CLIENT        {:width$}  STATE  OPEN FILES    LOCKS  {:keys$}  PROCESS", "ADDRESS", "KEY")?;
     for (Who { key, address, id }, held) in &clients {
         say!(
-            "{id:12}  {address:width$}  {:6} {:>10} {:>8}  {key}",
+            "{id:12}  {address:width$}  {:6} {:>10} {:>8}  {key:keys$}  {}",
             state(held),
             held.open_files,
-            held.locks
+            held.locks,
+            held.process.as_deref().unwrap_or("-")
         )?;
     }
     failures.finish()
@@ -113,12 +124,13 @@ pub(crate) async fn list(List { cluster, json }: List) -> Result<()> {
 pub(crate) async fn evict(Evict { cluster, client: wanted }: Evict) -> Result<()> {
     let (client, mut failures) = (Reach::connect(&cluster).await?, Failures::default());
     let mut clients = gather(&client, &mut failures).await?;
-    clients.retain(|Who { key, address, id }, _| {
-        [key, id, address.trim_matches(['[', ']'])].contains(&wanted.trim_matches(['[', ']']))
+    clients.retain(|Who { key, address, id }, held| {
+        held.process.as_ref() == Some(&wanted)
+            || [key, id, address.trim_matches(['[', ']'])].contains(&wanted.trim_matches(['[', ']']))
     });
     if clients.is_empty() {
         failures.finish()?;
-        bail!("no client has the id, address or key {wanted:?}; `sheen clients` lists them");
+        bail!("no client has the id, process, address or key {wanted:?}; `sheen clients` lists them");
     }
     for (Who { key, address, id }, held) in clients {
         let evict = async |&(mdt, session): &_| ask::<()>(&client, mdt, &Request::Evict(session)).await;

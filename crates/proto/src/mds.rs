@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::activity::Label;
 use crate::capability::{Access, Capability};
 use crate::find::Filter;
 use crate::inode::{Attr, Child, Credentials, RenameMode, SetAttr};
@@ -246,6 +247,8 @@ pub struct SessionReport {
     pub key: String,
     /// What its client's connections have in common, and its address, once this server has heard from it.
     pub client: Option<([u8; 16], String)>,
+    /// What its client calls itself.
+    pub process: Label,
     /// How many files it has open.
     pub open_files: u64,
     /// How many locks it holds.

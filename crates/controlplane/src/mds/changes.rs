@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials, SetAttr};
-use sheen_proto::mds::{Change, Lease, MAX_AT_ONCE, Name, Node, Outcomes};
+use sheen_proto::mds::{Change, Lease, MAX_AT_ONCE, MAY_WRITE, Name, Node, Outcomes};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
 use tokio::time::timeout;
 
@@ -204,6 +204,11 @@ impl Service {
                 (Change::SetAttr { fid, set, through_handle }, Some(locked)) => {
                     let opener = self.leases.borrow().opener(*fid, session).filter(|_| *through_handle);
                     prepared.writer = opener.filter(|opener| opener.access == Access::Write).map(|_| session);
+                    // A truncate that will be refused takes nobody's lease.
+                    if set.size.is_some() && prepared.writer.is_none() {
+                        let inode = self.tables().inode(*fid)?;
+                        inode.check_regular().and_then(|()| inode.check(asked.who, MAY_WRITE))?;
+                    }
                     Box::pin(self.prepare_set_attr(locked, set, &mut prepared)).await?;
                 }
                 (Change::Make { at, node: Node::File(spec), .. }, _) => {

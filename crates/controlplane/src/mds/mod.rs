@@ -32,6 +32,7 @@ use futures_util::future::LocalBoxFuture;
 use sheen_cluster::{Node, Numbers, unpack};
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Caller, Nids, Server};
+use sheen_proto::activity::Label;
 use sheen_proto::key::Power;
 use sheen_proto::mds::{Change, Intent, Node as Make, Request, first_serial};
 use sheen_proto::small::Contents;
@@ -151,7 +152,7 @@ impl raft::Service for Service {
             &self.counters.requests
         };
         let visit = self.node.visit(&envelope, Request::op(&envelope.request));
-        let answer = self.carry_out(envelope.request, request.caller()).await;
+        let answer = self.carry_out(envelope.request, request.caller(), envelope.sender.client).await;
         visit.end(&request, &answer);
         let reply = self.group.reply(answer);
         counter.update(|count| count + 1);
@@ -245,7 +246,12 @@ impl Service {
         self.check_session(session)
     }
 
-    async fn carry_out(self: &Rc<Self>, mut request: Request, caller: &Rc<Caller>) -> Result<Vec<u8>> {
+    async fn carry_out(
+        self: &Rc<Self>,
+        mut request: Request,
+        caller: &Rc<Caller>,
+        process: Label,
+    ) -> Result<Vec<u8>> {
         self.authorise(&mut request, caller)?;
         match &request {
             Request::Query { session, .. }
@@ -276,7 +282,7 @@ impl Service {
             Request::Disconnect { session } => self.evict(session).await.map(ok),
             Request::Poll { session, incarnation, after } => {
                 // It counts first, so that a time without a majority is not held against the client.
-                let polled = self.poll(session, incarnation, after).await;
+                let polled = self.poll((session, process), incarnation, after).await;
                 self.group.confirm().await.and(polled).map(ok)
             }
             Request::Acknowledge { session, id, written } => self.acknowledge(session, id, written).map(ok),

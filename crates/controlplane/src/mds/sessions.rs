@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sheen_lnet::{Caller, Lane};
+use sheen_proto::activity::Label;
 use sheen_proto::capability::Access;
 use sheen_proto::lock::Lock;
 use sheen_proto::mds::{BATCH, Claim, Demand, ESTATE_TIME, LEASE_TIME, Notice, Owner, Polled, SessionReport};
@@ -42,6 +43,7 @@ const LAPSED: &str = "which has not renewed its lease";
 pub(super) struct Session {
     owner: Option<Owner>,
     pub(super) holder: Holder,
+    process: Label,
     /// How many locks it has.
     pub(super) locks: usize,
     phase: Phase,
@@ -80,6 +82,7 @@ impl Session {
         Self {
             owner,
             holder: Holder::new(key),
+            process: Label::NONE,
             locks: 0,
             phase,
             lease_ends: now + LEASE_TIME,
@@ -224,9 +227,15 @@ impl Service {
         Ok(if phase == Phase::Reclaiming { 0 } else { self.incarnation })
     }
 
-    pub(super) async fn poll(&self, id: SessionId, incarnation: u64, after: u64) -> Result<Polled> {
+    pub(super) async fn poll(
+        &self,
+        (id, process): (SessionId, Label),
+        incarnation: u64,
+        after: u64,
+    ) -> Result<Polled> {
         let noticed = self.with_session(id, |session| {
             (session.lease_ends, session.lapsed) = (self.node.env.lease_clock() + LEASE_TIME, false);
+            session.process = process;
             session.noticed.clone()
         })?;
         if incarnation != self.incarnation {
@@ -348,6 +357,7 @@ impl Service {
             session: *id,
             key: session.holder.key.clone(),
             client: session.holder.caller.as_ref().map(|caller| (caller.id, caller.host.clone())),
+            process: session.process,
             open_files: self.leases.borrow().files_of(*id) as u64,
             locks: session.locks as u64,
             lapsed: session.lapsed,
