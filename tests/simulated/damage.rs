@@ -21,7 +21,7 @@ use crate::noise;
 type Rows = BTreeMap<(Target, Key), Vec<u8>>;
 
 /// Stores changes in a checkpoint.
-struct Editor(Vec<Change>);
+pub(super) struct Editor(pub(super) Vec<Change>);
 
 impl Owner for Editor {
     type Pending = ();

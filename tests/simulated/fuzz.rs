@@ -15,9 +15,10 @@ use sheen_hw::disk::ThreadedDisk;
 use sheen_hw::{BLOCK, Env, IoBuf};
 use sheen_lnet::driver::{Connected, Driver, Inbox, Listener};
 use sheen_lnet::{Net, Networks, Nid};
-use sheen_volume::{Change, Flushed, Key, Order, Owner, Superblock, Volume};
+use sheen_volume::{Key, Order, Superblock, Volume};
 use tokio::time::{sleep, timeout};
 
+use super::damage::Editor;
 use super::world::{Drive, Shape, World, server_key};
 use super::{seeds, simulate_shape, small, writing};
 use crate::noise;
@@ -234,31 +235,6 @@ fn mangle_frame(env: &Env, Drive { superblock, disk, .. }: &Drive, magic: &[u8; 
     device.write_at(&IoBuf::padded(&sealed), *offset).and_then(|()| device.flush()).unwrap();
 }
 
-/// Has a checkpoint store its rows.
-struct Rows(Vec<Change>);
-
-impl Owner for Rows {
-    type Pending = ();
-
-    async fn changed(&self) {}
-    fn take_batch(&self) -> Option<(Vec<u8>, ())> {
-        None
-    }
-    async fn committed(&self, (): (), _: Flushed) -> Result<()> {
-        Ok(())
-    }
-    fn dirty_pages(&self) -> usize {
-        0
-    }
-    fn wants_checkpoint(&self) -> bool {
-        false
-    }
-    fn capture(&self) -> Vec<Change> {
-        self.0.clone()
-    }
-    fn checkpointed(&self) {}
-}
-
 async fn mangle_rows(env: &Env, superblock: Superblock, disk: ThreadedDisk) {
     let Volume { index, mut committer, .. } =
         Volume::open(env, Rc::new(disk), &superblock, 1 << 20).await.unwrap();
@@ -266,7 +242,7 @@ async fn mangle_rows(env: &Env, superblock: Superblock, disk: ThreadedDisk) {
     rows.retain(|_| env.below(8) == 0);
     rows.iter_mut().for_each(|(_, value)| mangle(env, value, 0));
     committer
-        .checkpoint(&Rows(rows.into_iter().map(|(key, value)| (key, Some(value))).collect()))
+        .checkpoint(&Editor(rows.into_iter().map(|(key, value)| (key, Some(value))).collect()))
         .await
         .unwrap();
 }

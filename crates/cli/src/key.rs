@@ -235,7 +235,7 @@ async fn list(client: &Client, as_json: bool) -> Result<()> {
     if as_json {
         let rows = records.iter().map(|record @ Record { claim, since, .. }| {
             let mut row = to_json(claim);
-            (row["state"], row["since"]) = (json!(state(record)), json!(output::date(*since)));
+            (row["state"], row["since"]) = (json!(state(record)), json!(since.date()));
             row
         });
         return Ok(output::json(&rows.collect())?);
@@ -246,7 +246,7 @@ async fn list(client: &Client, as_json: bool) -> Result<()> {
         say!(
             "{name:width$}  {serial:>6} {:9} {}  {issuer:08x}  {}",
             state(record),
-            output::date(*since),
+            since.date(),
             kind(power)
         )?;
     }

@@ -4,9 +4,8 @@ use std::fmt::Write as _;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
 
-use sheen_client::{Condition, Target, Timestamp};
+use sheen_client::{Condition, Target};
 
 /// Like `println!`, but a closed pipe is an error and not a panic.
 macro_rules! say {
@@ -59,13 +58,6 @@ pub(crate) fn text(path: &Path) -> String {
         escape(&mut text, chunk.invalid());
     }
     text
-}
-
-/// A time in UTC, as RFC 3339 writes it.
-pub(crate) fn date(time: Timestamp) -> String {
-    // `humantime` takes only the years from 1970 to 9999.
-    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(time.secs.clamp(0, 1 << 37).cast_unsigned());
-    humantime::format_rfc3339_seconds(time).to_string()
 }
 
 /// `sheen-OST0003`, as Lustre names targets.

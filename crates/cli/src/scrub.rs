@@ -96,7 +96,7 @@ async fn show_schedule(reach: &Reach, as_json: bool) -> Result<(Value, Findings)
         say!("The MGS {every}{}.", if running { ", and a scrub is under way" } else { "" })?;
     }
     let Some((ended, findings)) = last else { return Ok((value, Findings::default())) };
-    let ended = output::date(ended);
+    let ended = ended.date();
     if !as_json {
         say!("The last one ended at {ended}.")?;
     }

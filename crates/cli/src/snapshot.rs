@@ -11,7 +11,7 @@ use sheen_fuse::control::{Order, Question};
 use sheen_proto::snapshot::{Retained, Retention, Snapshot, check_name};
 
 use crate::interval::Interval;
-use crate::output::{self, date, say, text};
+use crate::output::{self, say, text};
 use crate::reach::Reach;
 use crate::size::Size;
 
@@ -91,13 +91,13 @@ async fn list(reach: &Reach, as_json: bool) -> Result<()> {
     let (retained, absent): (Retained, usize) = reach.ask(Question::Retained).await?;
     let held = |snapshot: &Snapshot| retained.get(&snapshot.epoch).copied().unwrap_or(0);
     if as_json {
-        let row = |one: &Snapshot| json!({ "name": shown(&one.name), "time": date(one.time), "scheduled": one.scheduled, "held_bytes": held(one) });
+        let row = |one: &Snapshot| json!({ "name": shown(&one.name), "time": one.time.date(), "scheduled": one.scheduled, "held_bytes": held(one) });
         output::json(&all.iter().map(row).collect())?;
     } else {
         say!("{:20}  {:8} {:>8}  NAME", "TIME", "MADE BY", "HOLDS")?;
         for one in &all {
             let maker = if one.scheduled { "schedule" } else { "hand" };
-            say!("{}  {maker:8} {:>8}  {}", date(one.time), Size(held(one)).rounded(), shown(&one.name))?;
+            say!("{}  {maker:8} {:>8}  {}", one.time.date(), Size(held(one)).rounded(), shown(&one.name))?;
         }
     }
     ensure!(absent == 0, "the space leaves out {absent} targets that are down");

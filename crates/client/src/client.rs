@@ -154,6 +154,7 @@ impl Client {
     }
 
     /// The namespace by FID, on behalf of another user. This is what a gateway needs.
+    #[doc(hidden)]
     pub fn namespace_for(&self, mut credentials: Credentials) -> Namespace {
         // So that the cache decides as the MDS does. That refuses a user whom the key does not speak for.
         let _ = self.0.config.key.claim().power.vouch(&mut credentials);
@@ -187,6 +188,7 @@ impl Client {
     }
 
     /// How this client has fared on each of a target's NIDs, and whether it has fallen back to TCP.
+    #[doc(hidden)]
     pub fn route(&self, target: Target) -> Route {
         self.0.base.cluster.route(target, None)
     }

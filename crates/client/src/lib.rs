@@ -28,6 +28,7 @@ mod shards;
 mod tools;
 
 pub use buffer::Buffer;
+pub use bytes::Bytes;
 pub use client::{BUFFER_BYTES, Client, Targets};
 pub use config::Config;
 pub use file::File;
@@ -37,8 +38,11 @@ pub use meters::Meters;
 pub use namespace::Namespace;
 pub use options::OpenOptions;
 pub use reads::{Got, Portion, Progress};
+#[doc(hidden)]
 pub use sheen_lnet::{Network, Nid, PathReport, PathState, Route};
-pub use sheen_proto::inode::{Attr, Credentials, DirEntry, FileKind, RenameMode, SetAttr, SetTime};
+#[doc(hidden)]
+pub use sheen_proto::inode::Credentials;
+pub use sheen_proto::inode::{Attr, DirEntry, FileKind, RenameMode, SetAttr, SetTime};
 pub use sheen_proto::layout::{Layout, StripeCount, StripeSpec};
 pub use sheen_proto::lock::{Lock, LockMode, LockOwner};
 pub use sheen_proto::mds::{Node, Striping};

@@ -54,6 +54,7 @@ impl OpenOptions {
     }
 
     /// Whether the caller needs permission to execute, which then stands in for that to read.
+    #[doc(hidden)]
     pub fn execute(self, execute: bool) -> Self {
         Self { execute, ..self }
     }

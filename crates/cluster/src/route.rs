@@ -308,7 +308,7 @@ impl Cluster {
     }
 
     /// Asks the MGS for its map, once.
-    pub async fn fetch_map(&self) -> Result<Result<Arc<ClusterMap>>, Unreachable> {
+    pub(crate) async fn fetch_map(&self) -> Result<Result<Arc<ClusterMap>>, Unreachable> {
         self.watch(Target::Mgt);
         Ok(self.router.fetch_map(self.router.env.random::<u8>().into(), false).await?.map(|()| self.map()))
     }

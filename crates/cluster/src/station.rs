@@ -155,11 +155,8 @@ impl Cluster {
         replica: ReplicaIndex,
         window: Duration,
     ) -> Result<Activity> {
-        let (request, mut none) = (replica::Request::<()>::Activity(window), None);
-        let asked = self.ask((target, replica), (Lane::Normal, &request), &mut none, std::future::pending());
-        match timeout(window.saturating_add(2 * PATIENCE), asked).await {
-            Ok(answer) => answer.unwrap_or_else(|failure| Err(Error::Io(failure.to_string()))),
-            Err(_) => Err(Error::Io(format!("{target} did not answer in time"))),
-        }
+        let request = replica::Request::Activity(window);
+        self.ask_within((target, replica), (Lane::Normal, &request), window.saturating_add(2 * PATIENCE))
+            .await
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-use sheen_lnet::{Nid, Nids};
+use sheen_lnet::{Nid, Nids, nid_texts};
 use sheen_proto::map::{Chain, ClusterMap, REPLICA_INDEXES};
 use sheen_proto::{ReplicaIndex, Target};
 
@@ -42,17 +42,7 @@ impl Serialize for MgsList {
 
 impl<'de> Deserialize<'de> for MgsList {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged, expecting = "expected a NID in quotes, or a list of them")]
-        enum Written {
-            One(String),
-            Many(Vec<String>),
-        }
-        let texts = match Written::deserialize(deserializer)? {
-            Written::One(text) => vec![text],
-            Written::Many(texts) => texts,
-        };
-        let members = texts.iter().map(|text| text.parse()).collect::<Result<_, _>>();
+        let members = nid_texts(deserializer)?.iter().map(|text| text.parse()).collect::<Result<_, _>>();
         Self::new(members.map_err(de::Error::custom)?).map_err(de::Error::custom)
     }
 }

@@ -19,9 +19,7 @@ use sheen_proto::inode::MAX_FILE_SIZE;
 use sheen_proto::map::DeviceId;
 use sheen_proto::oss::{self, Parent, ReadReply};
 use sheen_proto::status::Health;
-use sheen_proto::{
-    Addressee, Envelope, Epoch, Error, Fid, RequestId, Result, Target, Timestamp, encode, replica,
-};
+use sheen_proto::{Addressee, Epoch, Error, Fid, RequestId, Result, Target, Timestamp, encode, replica};
 use sheen_volume::Superblock;
 use tokio::sync::Notify;
 
@@ -46,6 +44,10 @@ struct Core {
 
 /// An OST that has failed answers with the reason.
 type Served = (DeviceId, Result<Rc<Ost>>);
+
+fn ok(answer: impl serde::Serialize) -> Vec<u8> {
+    encode(&Result::<_>::Ok(answer))
+}
 
 impl Oss {
     /// Listens at `nids`. Data passes through `buffers`, between the NIC and the disk.
@@ -156,7 +158,7 @@ impl Core {
             Ok((ost, Addressee::Target)) => self.node.env.spawn_local(async move {
                 let Some((request, envelope)) = unpack(request, oss::Request::needs) else { return };
                 let visit = core.node.visit(&envelope, Some(oss::Request::op(&envelope.request)));
-                let answer = core.answer(&request, &ost, envelope).await;
+                let answer = core.answer(&request, &ost, envelope.request).await;
                 visit.end(&request, &answer);
                 match answer {
                     Ok(answer) => core.node.answer(request, answer),
@@ -187,92 +189,79 @@ impl Core {
         }
     }
 
-    async fn answer(
-        &self,
-        request: &Request,
-        ost: &Ost,
-        envelope: Envelope<oss::Request>,
-    ) -> Result<Vec<u8>> {
-        fn ok(answer: impl serde::Serialize) -> Vec<u8> {
-            encode(&Result::<_>::Ok(answer))
-        }
-        match &envelope.request {
+    async fn answer(&self, call: &Request, ost: &Ost, request: oss::Request) -> Result<Vec<u8>> {
+        match request {
             oss::Request::Read { capability, stripe, span } => {
-                self.read(request, ost, (capability, *stripe), span).await.map(ok)
+                self.read(call, ost, (&capability, stripe), &span).await.map(ok)
             }
-            oss::Request::Write(write) => self.write(request, ost, write).await.map(ok),
-            _ => {
-                Box::pin(async {
-                    use oss::Request::*;
-                    let (term, store) = (ost.serving(Need::Head).await?, &ost.site.store);
-                    let verify = |capability, stripe, access| {
-                        self.node.signer.verify(capability, stripe, access, self.node.now())
-                    };
-                    let submit = async |op: Op| match op.is_sound() {
-                        true => term.submit(op, Bytes::new(), || Ok(())).await,
-                        false => Err(Error::TooLarge),
-                    };
-                    let vouch = async |object, answer: Vec<u8>| {
-                        ost.site.check_kept(object)?;
-                        let seen = store.newest_in(object, || Footprint::whole(object));
-                        term.vouch(seen).await.map(|()| answer)
-                    };
-                    match envelope.request {
-                        Read { .. } | Write(_) => unreachable!("answered above"),
-                        Stat { ref capability, stripe } => {
-                            let object = verify(capability, stripe, Access::Read)?;
-                            vouch(object, ok(store.stat(Some(capability.rights.session), object).await?))
-                                .await
-                        }
-                        Grant { ref capability, buffered_bytes } => {
-                            verify(capability, 0, Access::Write)?;
-                            store.grant(capability.rights.session, buffered_bytes).map(ok)
-                        }
-                        Punch { id, ref capability, stripe, ref bytes, size, stamp } => {
-                            let admit = || self.admit(id, capability, stripe, stamp);
-                            let (object, origin) = admit()?;
-                            let punch = |bytes| Op::Punch { object, bytes, size, origin };
-                            if !punch(bytes.clone()).is_sound() {
-                                return Err(Error::TooLarge);
-                            }
-                            let (_, start) = store.last_step(object, bytes).await?;
-                            term.submit(punch(start..bytes.end), Bytes::new(), || admit().map(drop)).await?;
-                            Ok(ok(store.reach_of(id).unwrap_or(bytes.end)))
-                        }
-                        Seek { ref capability, stripe, from, what } => {
-                            let object = verify(capability, stripe, Access::Read)?;
-                            vouch(
-                                object,
-                                ok(store
-                                    .seek(capability.rights.session, object, MAX_FILE_SIZE.min(from), what)
-                                    .await?),
-                            )
-                            .await
-                        }
-                        Scrub { from } => term.scrub(from).await.map(ok),
-                        Retained => Ok(ok(store.retained())),
-                        Losses => Ok(ok(&store.lost_below)),
-                        Seal => term.seal().await.map(ok),
-                        Inspect { object } => vouch(object, ok(store.stat(None, object).await?)).await,
-                        List { objects, limit } => store.census(objects, limit.into()).await.map(ok),
-                        Truncate { object, parent, size, generation } => {
-                            term.shrink(object, size, Some(generation)).await?;
-                            submit(Op::Truncate { object, parent, size, generation }).await?;
-                            vouch(object, ok(store.row(object).await?.stat)).await
-                        }
-                        Destroy { object, until } => {
-                            submit(Op::Destroy { object, until }).await?;
-                            term.shrink(object, 0, None).await?;
-                            // A copy of this request may be making the last step.
-                            vouch(object, ok(())).await
-                        }
-                        Fence { session } => {
-                            submit(Op::Fence { session }).await?;
-                            term.drain().await.map(ok)
-                        }
-                    }
-                })
+            oss::Request::Write(write) => self.write(call, ost, &write).await.map(ok),
+            other => Box::pin(self.answer_without_data(ost, other)).await,
+        }
+    }
+
+    async fn answer_without_data(&self, ost: &Ost, request: oss::Request) -> Result<Vec<u8>> {
+        use oss::Request::*;
+        let (term, store) = (ost.serving(Need::Head).await?, &ost.site.store);
+        let verify =
+            |capability, stripe, access| self.node.signer.verify(capability, stripe, access, self.node.now());
+        let submit = async |op: Op| match op.is_sound() {
+            true => term.submit(op, Bytes::new(), || Ok(())).await,
+            false => Err(Error::TooLarge),
+        };
+        let vouch = async |object, answer: Vec<u8>| {
+            ost.site.check_kept(object)?;
+            let seen = store.newest_in(object, || Footprint::whole(object));
+            term.vouch(seen).await.map(|()| answer)
+        };
+        match request {
+            Read { .. } | Write(_) => unreachable!("they carry data"),
+            Stat { ref capability, stripe } => {
+                let object = verify(capability, stripe, Access::Read)?;
+                vouch(object, ok(store.stat(Some(capability.rights.session), object).await?)).await
+            }
+            Grant { ref capability, buffered_bytes } => {
+                verify(capability, 0, Access::Write)?;
+                store.grant(capability.rights.session, buffered_bytes).map(ok)
+            }
+            Punch { id, ref capability, stripe, ref bytes, size, stamp } => {
+                let admit = || self.admit(id, capability, stripe, stamp);
+                let (object, origin) = admit()?;
+                let punch = |bytes| Op::Punch { object, bytes, size, origin };
+                if !punch(bytes.clone()).is_sound() {
+                    return Err(Error::TooLarge);
+                }
+                let (_, start) = store.last_step(object, bytes).await?;
+                term.submit(punch(start..bytes.end), Bytes::new(), || admit().map(drop)).await?;
+                Ok(ok(store.reach_of(id).unwrap_or(bytes.end)))
+            }
+            Seek { ref capability, stripe, from, what } => {
+                let object = verify(capability, stripe, Access::Read)?;
+                vouch(
+                    object,
+                    ok(store.seek(capability.rights.session, object, MAX_FILE_SIZE.min(from), what).await?),
+                )
                 .await
+            }
+            Scrub { from } => term.scrub(from).await.map(ok),
+            Retained => Ok(ok(store.retained())),
+            Losses => Ok(ok(&store.lost_below)),
+            Seal => term.seal().await.map(ok),
+            Inspect { object } => vouch(object, ok(store.stat(None, object).await?)).await,
+            List { objects, limit } => store.census(objects, limit.into()).await.map(ok),
+            Truncate { object, parent, size, generation } => {
+                term.shrink(object, size, Some(generation)).await?;
+                submit(Op::Truncate { object, parent, size, generation }).await?;
+                vouch(object, ok(store.row(object).await?.stat)).await
+            }
+            Destroy { object, until } => {
+                submit(Op::Destroy { object, until }).await?;
+                term.shrink(object, 0, None).await?;
+                // A copy of this request may be making the last step.
+                vouch(object, ok(())).await
+            }
+            Fence { session } => {
+                submit(Op::Fence { session }).await?;
+                term.drain().await.map(ok)
             }
         }
     }

@@ -51,7 +51,7 @@ pub fn allowed_nodes() -> Vec<NumaNode> {
 }
 
 /// The node of the device `name` of a sysfs class such as `net`. A virtual device has none.
-pub fn device_node(class: &str, name: &str) -> Option<NumaNode> {
+pub(crate) fn device_node(class: &str, name: &str) -> Option<NumaNode> {
     attribute(&Path::new("/sys/class").join(class).join(name).join("device/numa_node"))?.parse().ok()
 }
 

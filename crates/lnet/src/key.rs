@@ -182,7 +182,7 @@ impl Keyring {
     }
 
     /// The reverse. An error quotes nothing of `text`.
-    pub fn from_text(text: &str) -> Result<Self, &'static str> {
+    pub(crate) fn from_text(text: &str) -> Result<Self, &'static str> {
         let mut words = text.trim_start_matches('\u{feff}').split_ascii_whitespace();
         if words.next() != Some(HEADING) {
             return Err("it is not a Sheen key");

@@ -22,14 +22,14 @@ pub use client::{Lane, Net, Networks};
 pub use door::{Caller, ConnectionLimits};
 pub use error::{Error, Failure};
 pub use key::Keyring;
-pub use nid::{Network, Nid, NidError, Nids};
+pub use nid::{Network, Nid, NidError, Nids, nid_texts};
 pub use query::test_pattern;
 pub use rails::{PathReport, PathState, Route};
 pub use server::{BulkPermit, Request, Server};
 pub use sheen_hw::Bulk;
 
 /// The largest request. With the credits, it bounds what a connection can make a server hold.
-pub const MAX_REQUEST: usize = 96 << 10;
+const MAX_REQUEST: usize = 96 << 10;
 /// The largest reply.
 pub const MAX_REPLY: usize = 2 << 20;
 /// The largest bulk transfer.

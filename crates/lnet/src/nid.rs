@@ -174,19 +174,24 @@ impl fmt::Display for Nids {
     }
 }
 
+/// Reads a setting that is one string of NIDs, or a list of such strings.
+pub fn nid_texts<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a NID in quotes, or a list of them")]
+    enum Written {
+        One(String),
+        Many(Vec<String>),
+    }
+    Ok(match Written::deserialize(deserializer)? {
+        Written::One(text) => vec![text],
+        Written::Many(texts) => texts,
+    })
+}
+
 impl<'de> Deserialize<'de> for Nids {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(untagged, expecting = "expected a NID in quotes, or a list of them")]
-        enum Written {
-            One(String),
-            Many(Vec<String>),
-        }
-        let parsed = match Written::deserialize(deserializer)? {
-            Written::Many(texts) if texts.is_empty() => Err(NidError::Count),
-            Written::Many(texts) => texts.join(",").parse(),
-            Written::One(text) => text.parse(),
-        };
-        parsed.map_err(de::Error::custom)
+        let texts = nid_texts(deserializer)?;
+        if texts.is_empty() { Err(NidError::Count) } else { texts.join(",").parse() }
+            .map_err(de::Error::custom)
     }
 }

@@ -6,7 +6,7 @@ use crate::inode::{Attr, Credentials, FileKind};
 use crate::{Error, Result};
 
 /// The most entries in one list.
-pub const MAX_ENTRIES: usize = 512;
+const MAX_ENTRIES: usize = 512;
 /// Starts a list in an extended attribute. Each entry follows as a tag, permission bits and an id.
 const HEADER: [u8; 4] = 2u32.to_le_bytes();
 const NO_ID: u32 = u32::MAX;

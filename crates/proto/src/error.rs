@@ -53,18 +53,24 @@ pub enum Error {
     #[error("this client was evicted after it lost contact with the MDS")]
     Evicted,
     #[error("the capability has expired or predates a truncate")]
+    #[doc(hidden)]
     StaleCapability,
     #[error("the target is not ready at this address")]
+    #[doc(hidden)]
     NotReady,
     #[error("the replica has been moved or removed")]
+    #[doc(hidden)]
     Retired,
     #[error("the name belongs to another shard of its directory")]
+    #[doc(hidden)]
     WrongShard,
     #[error("the inode cannot hold that data")]
+    #[doc(hidden)]
     Outgrown,
     #[error("snapshots are read-only")]
     ReadOnly,
     #[error("that takes {0}")]
+    #[doc(hidden)]
     NeedsKey(crate::key::Rank),
     #[error("this client's key has been revoked")]
     Revoked,

@@ -55,16 +55,19 @@ impl Fid {
     }
 
     /// The first FID that `mdt` gives to a file.
+    #[doc(hidden)]
     pub fn first_file(mdt: MdtIndex) -> Self {
         Self { seq: FIRST_FILE_SEQUENCE + (u64::from(mdt.0) << SEQUENCE_BITS), oid: 1, ver: 0 }
     }
 
     /// The first FID that `mdt` gives to an object.
+    #[doc(hidden)]
     pub fn first_object(mdt: MdtIndex) -> Self {
         Self { seq: FIRST_OBJECT_SEQUENCE + (u64::from(mdt.0) << SEQUENCE_BITS), oid: 1, ver: 0 }
     }
 
     /// Treats `self` as a counter: takes `count` consecutive FIDs of one sequence, and returns the first.
+    #[doc(hidden)]
     pub fn take(&mut self, count: u16) -> Self {
         if self.oid.checked_add(count.into()).is_none() {
             *self = Self { seq: self.seq + 1, oid: 1, ver: 0 };
@@ -94,6 +97,7 @@ impl Fid {
 
     /// The inverse of [`Fid::inode_number`].
     #[expect(clippy::cast_possible_truncation, reason = "the low half is the object number")]
+    #[doc(hidden)]
     pub fn from_inode_number(number: u64) -> Self {
         let seq = if number >> 32 == 0 { Self::ROOT.seq } else { (number >> 32) + FIRST_FILE_SEQUENCE - 1 };
         Self { seq, oid: number as u32, ver: 0 }

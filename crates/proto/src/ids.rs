@@ -87,8 +87,17 @@ impl Timestamp {
         self.secs.cast_unsigned().wrapping_mul(1_000_000_000).wrapping_add(self.nanos.into())
     }
 
+    /// In UTC, as RFC 3339 writes it.
+    #[doc(hidden)]
+    pub fn date(self) -> String {
+        // `humantime` takes only the years from 1970 to 9999.
+        let time = UNIX_EPOCH + Duration::from_secs(self.secs.clamp(0, 1 << 37).cast_unsigned());
+        humantime::format_rfc3339_seconds(time).to_string()
+    }
+
     /// The time that lies `duration` later.
     #[must_use]
+    #[doc(hidden)]
     pub fn plus(self, duration: Duration) -> Self {
         let total = duration.saturating_add(Duration::from_nanos(self.nanos.into()));
         Self { secs: self.secs.saturating_add_unsigned(total.as_secs()), nanos: total.subsec_nanos() }

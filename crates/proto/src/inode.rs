@@ -74,6 +74,7 @@ pub struct Attr {
 
 impl Attr {
     /// Whether running it changes the user or the group. Without group execute, setgid does not.
+    #[doc(hidden)]
     pub fn is_set_id(&self) -> bool {
         self.mode & 0o4000 != 0 || self.mode & 0o2010 == 0o2010
     }
@@ -169,13 +170,16 @@ pub struct SetAttr {
     pub mtime: Option<SetTime>,
     pub relaxed: Option<bool>,
     /// Clear setuid and setgid, as a write by an unprivileged user does.
+    #[doc(hidden)]
     pub drop_privileges: bool,
     /// Remove `security.capability`, as any write does.
+    #[doc(hidden)]
     pub drop_capabilities: bool,
 }
 
 /// What a rename does about an existing destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum RenameMode {
     /// Replace it.
     Replace,

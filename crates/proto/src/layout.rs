@@ -11,7 +11,7 @@ use crate::small::MAX_SMALL;
 use crate::{Error, Fid, OstIndex, Result};
 
 /// Every stripe size is a multiple of this.
-pub const STRIPE_UNIT: u64 = 64 << 10;
+const STRIPE_UNIT: u64 = 64 << 10;
 /// The stripe size where nothing sets another.
 pub const DEFAULT_STRIPE_SIZE: u32 = 1 << 20;
 /// Where nothing sets a count, a file is striped over up to this many OSTs.
@@ -54,6 +54,7 @@ pub struct StripeSpec {
 impl StripeSpec {
     /// Fills what this leaves open from `parent`.
     #[must_use]
+    #[doc(hidden)]
     pub fn or(self, parent: &Self) -> Self {
         // An inherited OST need not be in a pool that is asked for, nor the reverse.
         let names_osts = self.first_ost.is_some() || !self.osts.is_empty();
@@ -79,14 +80,13 @@ impl StripeSpec {
     }
 
     /// Checks the limits, and that the OSTs and the pool that it names exist. Returns the stripe size to use.
+    #[doc(hidden)]
     pub fn validate(&self, osts: &[OstIndex], pools: &Pools) -> Result<u32> {
         if self.osts.len() > MAX_STRIPE_COUNT.into() {
             return Err(Error::invalid(format!("the list has more than {MAX_STRIPE_COUNT} OSTs")));
         }
         let named = || self.first_ost.iter().chain(&self.osts);
-        if let Some(OstIndex(unknown)) = named().find(|ost| !osts.contains(ost)) {
-            return Err(Error::invalid(format!("there is no OST {unknown}; `sheen osts` lists them")));
-        }
+        pool::check_known(named(), osts)?;
         if let Some(name) = &self.pool {
             let members = pool::members(pools, name)?;
             if members.is_empty() {
@@ -144,6 +144,7 @@ pub struct Piece {
 
 impl Layout {
     /// A layout whose objects are numbered consecutively from `first_object`.
+    #[doc(hidden)]
     pub fn new(stripe_size: u32, osts: Vec<OstIndex>, first_object: Fid) -> Result<Self> {
         let count = u16::try_from(osts.len()).unwrap_or(u16::MAX);
         StripeSpec {
@@ -199,6 +200,7 @@ impl Layout {
     }
 
     /// Rises with every truncate.
+    #[doc(hidden)]
     pub fn generation(&self) -> u32 {
         self.generation
     }

@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, OstIndex, Result};
 
 /// The longest name, as in Lustre.
-pub const MAX_POOL_NAME: usize = 15;
+const MAX_POOL_NAME: usize = 15;
 /// The most pools.
-pub const MAX_POOLS: usize = 1024;
+const MAX_POOLS: usize = 1024;
 
 /// The OSTs of each pool. An OST may be in several.
 pub type Pools = BTreeMap<String, BTreeSet<OstIndex>>;
@@ -35,14 +35,24 @@ pub fn members<'a>(pools: &'a Pools, name: &str) -> Result<&'a BTreeSet<OstIndex
     })
 }
 
+pub(crate) fn check_known<'a>(
+    named: impl IntoIterator<Item = &'a OstIndex>,
+    osts: &[OstIndex],
+) -> Result<()> {
+    match named.into_iter().find(|ost| !osts.contains(ost)) {
+        Some(OstIndex(unknown)) => {
+            Err(Error::invalid(format!("there is no OST {unknown}; `sheen osts` lists them")))
+        }
+        None => Ok(()),
+    }
+}
+
 impl PoolChange {
     /// Applies the change to the pool `name` of a file system with `osts`.
     #[doc(hidden)]
     pub fn apply(&self, pools: &mut Pools, name: &str, osts: &[OstIndex]) -> Result<()> {
-        if let Self::New(named) | Self::Add(named) = self
-            && let Some(OstIndex(unknown)) = named.iter().find(|ost| !osts.contains(ost))
-        {
-            return Err(Error::invalid(format!("there is no OST {unknown}; `sheen osts` lists them")));
+        if let Self::New(named) | Self::Add(named) = self {
+            check_known(named, osts)?;
         }
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
         let changed = match self {

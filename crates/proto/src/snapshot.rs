@@ -13,7 +13,7 @@ pub const FOLDER: &[u8] = b".snapshots";
 /// The most snapshots at once.
 pub const MAX_SNAPSHOTS: usize = 4096;
 /// The most that a schedule may keep.
-pub const MAX_SCHEDULED: u32 = 2048;
+const MAX_SCHEDULED: u32 = 2048;
 /// How often a schedule may take one.
 pub const INTERVALS: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(24 * 366);
 

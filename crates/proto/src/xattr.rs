@@ -16,15 +16,16 @@ pub const MAX_NAME_BYTES: usize = 63 << 10;
 /// The most that one inode's values may take.
 pub const MAX_VALUE_BYTES: usize = 1 << 20;
 /// The name of the access ACL.
-pub const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+pub(crate) const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 /// The name of the default ACL.
-pub const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
+pub(crate) const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
 /// The name of a program's capabilities.
 pub const CAPABILITIES: &[u8] = b"security.capability";
 const STICKY: u16 = 0o1000;
 
 /// What setting an extended attribute expects to find.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum XattrMode {
     /// Anything.
     Any,

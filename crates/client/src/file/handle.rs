@@ -262,6 +262,7 @@ impl File {
 
     /// As [`File::sync`], but a lost write is reported again by the next call. For a gateway's
     /// `close(2)`, which may be a child process's, and ignored.
+    #[doc(hidden)]
     pub async fn flush(&self) -> Result<()> {
         self.shared.publish().await;
         self.shared

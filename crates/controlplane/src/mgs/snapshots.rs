@@ -109,9 +109,7 @@ impl Service {
         let period = |time| since_1970(time).as_nanos() / retention.every.as_nanos().max(1);
         let (time, mut outcome) = (self.node.now(), Ok(()));
         if last.map(period) != Some(period(time)) {
-            // `humantime` takes only the years up to 9999.
-            let date = SystemTime::UNIX_EPOCH + since_1970(time).min(Duration::from_secs(1 << 37));
-            let name = format!("auto-{}", humantime::format_rfc3339_seconds(date)).replace(':', "-").into();
+            let name = format!("auto-{}", time.date()).replace(':', "-").into();
             let begin = Command::Begin { nonce: 0, name, time, scheduled: true };
             outcome = self.change::<()>(mgt::Command::Snapshot(begin)).await.and(self.finish_pending().await);
         }

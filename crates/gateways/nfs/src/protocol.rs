@@ -9,7 +9,7 @@ pub const MAX_IO: usize = 1 << 20;
 pub const MAX_MESSAGE: usize = MAX_IO + (8 << 10);
 /// The longest name of a client or an owner.
 pub(crate) const OPAQUE_LIMIT: usize = 1024;
-pub const FILES_LAYOUT: u32 = 1;
+pub(crate) const FILES_LAYOUT: u32 = 1;
 
 /// The operations that are served.
 pub mod op {

@@ -64,7 +64,7 @@ pub struct Writer {
 
 /// A place in a [`Writer`].
 #[derive(Clone, Copy)]
-pub struct Mark(usize, usize);
+pub(crate) struct Mark(usize, usize);
 
 impl Writer {
     pub fn u32(&mut self, value: u32) -> &mut Self {
@@ -97,7 +97,7 @@ impl Writer {
     }
 
     /// Opaque data that is sent from where it is.
-    pub fn spliced(&mut self, parts: Vec<Bytes>) -> &mut Self {
+    pub(crate) fn spliced(&mut self, parts: Vec<Bytes>) -> &mut Self {
         let len = parts.iter().map(Bytes::len).sum();
         let at = self.size(len).bytes.len();
         self.splices.extend(parts.into_iter().map(|part| (at, part)));
@@ -118,22 +118,22 @@ impl Writer {
         bits.to_be_bytes().rchunks(4).take(words as usize).fold(self, |out, word| out.fixed(word))
     }
 
-    pub fn mark(&self) -> Mark {
+    pub(crate) fn mark(&self) -> Mark {
         Mark(self.bytes.len(), self.splices.len())
     }
 
     /// Leaves room for a number.
-    pub fn reserve(&mut self) -> Mark {
+    pub(crate) fn reserve(&mut self) -> Mark {
         let mark = self.mark();
         self.u32(0);
         mark
     }
 
-    pub fn patch(&mut self, Mark(at, _): Mark, value: u32) {
+    pub(crate) fn patch(&mut self, Mark(at, _): Mark, value: u32) {
         self.bytes[at..at + 4].copy_from_slice(&value.to_be_bytes());
     }
 
-    pub fn rewind(&mut self, Mark(bytes, splices): Mark) {
+    pub(crate) fn rewind(&mut self, Mark(bytes, splices): Mark) {
         self.bytes.truncate(bytes);
         self.splices.truncate(splices);
     }

@@ -49,7 +49,7 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.client = connect(cluster, timeout=timeout)
+        self._client = connect(cluster, timeout=timeout)
         self.auto_mkdir = auto_mkdir
 
     @classmethod
@@ -62,9 +62,9 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _describe(self, path: str, attributes: os.stat_result) -> dict[str, Any]:
         link: dict[str, Any] = {"islink": stat.S_ISLNK(attributes.st_mode)}
         if link["islink"]:
-            link["destination"] = self.client.readlink(path)
+            link["destination"] = self._client.readlink(path)
             try:
-                attributes = self.client.stat(path)
+                attributes = self._client.stat(path)
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES):
                     raise
@@ -76,14 +76,14 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:
         path = self._strip_protocol(path)
-        return self._describe(path, self.client.stat(path, follow_symlinks=False))
+        return self._describe(path, self._client.stat(path, follow_symlinks=False))
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         path = self._strip_protocol(path)
         try:
             if not detail:
-                return sorted(posixpath.join(path, name) for name in self.client.listdir(path))
-            entries = sorted(self.client.stat_dir(path).items())
+                return sorted(posixpath.join(path, name) for name in self._client.listdir(path))
+            entries = sorted(self._client.stat_dir(path).items())
         except NotADirectoryError:
             return [self.info(path) if detail else self.info(path)["name"]]
         listing = [self._describe(posixpath.join(path, name), attributes) for name, attributes in entries]
@@ -115,7 +115,7 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
             return None
 
     def exists(self, path: str, **_: Any) -> bool:
-        return self.client.exists(self._strip_protocol(path))
+        return self._client.exists(self._strip_protocol(path))
 
     def lexists(self, path: str, **_: Any) -> bool:
         return self._type(path) is not None
@@ -130,31 +130,31 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return datetime.fromtimestamp(self.info(path)["mtime"], UTC)
 
     def mkdir(self, path: str, create_parents: bool = True, **_: Any) -> None:
-        (self.client.makedirs if create_parents else self.client.mkdir)(self._strip_protocol(path))
+        (self._client.makedirs if create_parents else self._client.mkdir)(self._strip_protocol(path))
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
-        self.client.makedirs(self._strip_protocol(path), exist_ok=exist_ok)
+        self._client.makedirs(self._strip_protocol(path), exist_ok=exist_ok)
 
     def rmdir(self, path: str) -> None:
-        self.client.rmdir(self._strip_protocol(path))
+        self._client.rmdir(self._strip_protocol(path))
 
     def rm_file(self, path: str) -> None:
-        self.client.remove(self._strip_protocol(path))
+        self._client.remove(self._strip_protocol(path))
 
     def rm(self, path: str | list[str], recursive: bool = False, maxdepth: int | None = None) -> None:
         for one in reversed(self.expand_path(path)):
             self._remove(one, recursive, maxdepth)
 
     def _remove(self, path: str, recursive: bool, depth: int | None) -> None:
-        if not stat.S_ISDIR(self.client.stat(path, follow_symlinks=False).st_mode) or not recursive:
-            self.client.remove(path)
+        if not stat.S_ISDIR(self._client.stat(path, follow_symlinks=False).st_mode) or not recursive:
+            self._client.remove(path)
         elif depth is None:
-            remove_tree(self.client, path)
+            remove_tree(self._client, path)
         else:
-            for name in self.client.listdir(path) if depth > 0 else ():
+            for name in self._client.listdir(path) if depth > 0 else ():
                 self._remove(posixpath.join(path, name), recursive, depth - 1)
-            if not self.client.listdir(path):
-                self.client.rmdir(path)
+            if not self._client.listdir(path):
+                self._client.rmdir(path)
 
     def mv(
         self, path1: Any, path2: Any, recursive: bool = False, maxdepth: int | None = None, **_: Any
@@ -169,14 +169,14 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
             target = posixpath.join(target, posixpath.basename(source))
         if self.auto_mkdir:
             self.makedirs(self._parent(target), exist_ok=True)
-        self.client.rename(source, target)
+        self._client.rename(source, target)
 
     def cp_file(self, path1: str, path2: str, **_: Any) -> None:
         source, target = self._strip_protocol([path1, path2])
         if self.isdir(source):
             return self.makedirs(target, exist_ok=True)
-        if self.client.exists(target) and os.path.samestat(
-            self.client.stat(source), self.client.stat(target)
+        if self._client.exists(target) and os.path.samestat(
+            self._client.stat(source), self._client.stat(target)
         ):
             raise shutil.SameFileError(f"{source!r} and {target!r} are the same file")
         with self._open(source) as reader, self._open(target, "wb") as writer:
@@ -192,11 +192,11 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _range(self, path: str, start: int | None, end: int | None) -> Range:
         path, start = self._strip_protocol(path), start or 0
         if start < 0 or (end is not None and end < 0):
-            start, end, _ = slice(start, end).indices(self.client.stat(path).st_size)
+            start, end, _ = slice(start, end).indices(self._client.stat(path).st_size)
         return Range(path, start, None if end is None else max(end - start, 0))
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
-        return self.client.read_many([self._range(path, start, end)])[0]
+        return self._client.read_many([self._range(path, start, end)])[0]
 
     def cat_ranges(
         self,
@@ -213,7 +213,7 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if not isinstance(paths, list) or any(edge is not None and edge < 0 for edge in starts + ends):
             return list(super().cat_ranges(paths, starts, ends, max_gap, on_error, **options))
         ranges = [self._range(*one) for one in zip(paths, starts, ends, strict=True)]
-        return self.client.read_many(ranges, return_exceptions=on_error == "return")
+        return self._client.read_many(ranges, return_exceptions=on_error == "return")
 
     def cat(self, path: Any, recursive: bool = False, on_error: str = "raise", **options: Any) -> Any:
         paths = self.expand_path(path, recursive=recursive)
@@ -221,7 +221,7 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
             return self.cat_file(path, **options)
         ranges = [self._range(one, options.get("start"), options.get("end")) for one in paths]
         outcomes = zip(
-            paths, self.client.read_many(ranges, return_exceptions=on_error != "raise"), strict=True
+            paths, self._client.read_many(ranges, return_exceptions=on_error != "raise"), strict=True
         )
         return {one: data for one, data in outcomes if on_error == "return" or isinstance(data, bytes)}
 
@@ -234,22 +234,22 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 raise ValueError(f"a transaction can only write whole files, and not use the mode {mode!r}")
             place = posixpath.join(self._parent(path), f".sheen-{secrets.token_hex(8)}")
         try:
-            file: Any = self.client.open(place, mode, layout=layout)
+            file: Any = self._client.open(place, mode, layout=layout)
         except FileNotFoundError:
             if not self.auto_mkdir or "r" in mode:
                 raise
             self.makedirs(self._parent(path), exist_ok=True)
-            file = self.client.open(place, mode, layout=layout)
+            file = self._client.open(place, mode, layout=layout)
         if place != path:
 
             def commit() -> None:
                 file.close()
-                self.client.rename(place, path, replace=mode == "wb")
+                self._client.rename(place, path, replace=mode == "wb")
 
             def discard() -> None:
                 with contextlib.suppress(OSError):
                     file.close()
-                self.client.remove(place)
+                self._client.remove(place)
 
             file.commit, file.discard = commit, discard
         file.fs, file.path = self, path
