@@ -1,6 +1,6 @@
 //! NFS. The client is Linux's own, in the guest of `tests/guest`.
 
-use super::{Lab, PROGRAMS, Running, SMALL, is_root};
+use super::{Lab, PROGRAMS, Running, SMALL, is_root, wait_until};
 
 #[test]
 fn a_gateway_is_off_unless_configured_and_refuses_a_bad_configuration() {
@@ -24,8 +24,18 @@ fn a_gateway_is_off_unless_configured_and_refuses_a_bad_configuration() {
     }
     lab.run("sed 's/2049/3000/; /nfs0.pid/d; /root_squash/d' c/nfs0.toml > c/second.toml");
     let second = lab.start(&inside("serve c/second.toml"), "serving NFS on 127.0.0.1:3000");
-    lab.refuses(&inside("bench nfs 127.0.0.1:3000"), "the NFS error 13");
+    lab.refuses(&inside("bench nfs 127.0.0.1:3000"), "may squash root");
     [second, up].into_iter().for_each(Running::stop);
+    // A session that outlived a stop would hold the next start up for its lease.
+    lab.run(r#"(echo 'nfs = "127.0.0.1:2049"'; cat c/mds0.toml; sed -n '/^.\[export/,$p' c/nfs0.toml) > c/both.toml"#);
+    let serve = |name| lab.start(&inside(&format!("serve c/{name}.toml")), "serving");
+    let sessions = || lab.attempt(&inside("clients c/client.toml --json")).1;
+    let (mgs, both) = (serve("mgs0"), serve("both"));
+    wait_until("the gateway has a session", || sessions().contains("nfs"));
+    both.stop();
+    let mds = serve("mds0");
+    assert_eq!(sessions().trim(), "[]");
+    [mds, mgs].into_iter().for_each(Running::stop);
     let _up = lab.start(&inside("up c --no-mount"), "Ctrl-C");
     [2049, 2050]
         .into_iter()
@@ -35,7 +45,7 @@ fn a_gateway_is_off_unless_configured_and_refuses_a_bad_configuration() {
 mod guest {
     use std::collections::BTreeSet;
 
-    use super::super::{available, in_guest, wait_until};
+    use super::super::{available, in_guest};
     use super::*;
 
     /// A cluster with its FUSE mount at `c/mnt` and an NFS mount at `n`, which goes first.

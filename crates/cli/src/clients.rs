@@ -24,6 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 #[derive(clap::Args)]
 pub(crate) struct List {
     /// The client.toml of an administrator's key
+    #[arg(value_name = "ADMIN.toml")]
     cluster: PathBuf,
     /// Print JSON
     #[arg(long)]
@@ -33,6 +34,7 @@ pub(crate) struct List {
 #[derive(clap::Args)]
 pub(crate) struct Evict {
     /// The client.toml of an administrator's key
+    #[arg(value_name = "ADMIN.toml")]
     cluster: PathBuf,
     /// An id that `sheen clients` shows or, for all that have it, a HOST:PID, an address or a key's name
     client: String,

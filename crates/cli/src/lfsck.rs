@@ -154,7 +154,7 @@ async fn report(reach: &Reach, run: &Run, as_json: bool) -> Result<()> {
     let verdict = if *remaining == 0 {
         "The file system is clean.".into()
     } else {
-        format!("{remaining} faults remain.")
+        format!("Faults that remain: {remaining}.")
     };
     Ok(say!("Made {checked} checks and {repaired} repairs. {verdict}")?)
 }
@@ -209,7 +209,8 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
     let outcome = async {
         let run = check_all(&reach, &arguments, &mut Stop::listen()?).await?;
         report(&reach, &run, arguments.json).await?;
-        let advice = if arguments.repair { "it cannot repair all of that" } else { "--repair repairs it" };
+        let advice =
+            if arguments.repair { "it cannot repair all of that" } else { "--repair repairs what it can" };
         ensure!(run.remaining == 0, "the file system is damaged; {advice}");
         Ok(())
     };

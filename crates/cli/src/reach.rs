@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use sheen_client::{Client, Config, Fid, HardLink, Health, Pools, Role, Route, Target, Targets};
 use sheen_fuse::control::{self, Order, Question};
@@ -115,9 +116,13 @@ impl Reach {
         match self {
             Self::Mount(path) => {
                 let own = path.clone();
-                tokio::task::spawn_blocking(move || control::ask(&own, question))
-                    .await?
-                    .with_context(|| text(path))
+                match tokio::task::spawn_blocking(move || control::ask(&own, question)).await? {
+                    Err(error) if Errno::from_io_error(&error) == Some(Errno::PERM) => {
+                        Err(error).context("only root and the user who mounted it may ask that of a mount")
+                    }
+                    answer => Ok(answer?),
+                }
+                .with_context(|| text(path))
             }
             Self::Library(client) => Ok(sheen_proto::decode(&question.answer(client).await)?),
         }

@@ -70,12 +70,15 @@ impl Servers {
         threads.resize_with(first_core + cores, Vec::new);
         osts.into_iter().enumerate().for_each(|(number, ost)| threads[first_core + number % cores].push(ost));
 
-        let ((stop, stopped), (ended, outcomes)) = (watch::channel(()), mpsc::unbounded_channel());
+        let ((mut stop, stopped), (ended, outcomes)) = (watch::channel(()), mpsc::unbounded_channel());
         if let Some(nfs) = crate::nfs::Bound::new(config, metrics.clone())? {
-            let (mut stopped, ended) = (stopped.clone(), ended.clone());
-            tokio::spawn(
-                async move { drop(ended.send(nfs.run(async { drop(stopped.changed().await) }).await)) },
-            );
+            // It stops first, so that it can end its sessions with this process's MDTs.
+            let ((first, mut told), ended) = (watch::channel(()), ended.clone());
+            let others = std::mem::replace(&mut stop, first);
+            tokio::spawn(async move {
+                let _ = ended.send(nfs.run(async { drop(told.changed().await) }).await);
+                drop(others);
+            });
         }
         let (senders, starting): (Vec<_>, _) = threads.iter().map(|_| oneshot::channel()).unzip();
         for ((number, devices), started) in (0..).zip(threads).zip(senders) {

@@ -193,7 +193,11 @@ impl Session {
         if self.state.lock().lease.take().is_some() {
             self.keeper.lock().take();
             self.renewed.notify_waiters();
-            self.call::<()>(Lane::Urgent, &Request::Disconnect { session: self.id }).await?;
+            match self.call::<()>(Lane::Urgent, &Request::Disconnect { session: self.id }).await {
+                // The MDS has ended it already.
+                Err(Error::Evicted | Error::Revoked) => {}
+                outcome => outcome?,
+            }
         }
         lost.into_iter().collect()
     }

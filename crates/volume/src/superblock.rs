@@ -69,7 +69,9 @@ pub struct Superblock {
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say it")]
 pub enum Refusal {
-    #[error("it has never been formatted; `sheen format` does that")]
+    #[error(
+        "it has never been formatted; `sheen format` does that, or `sheen replace` if it takes a lost one's place"
+    )]
     Blank,
     #[error("its format was interrupted; `sheen format` does it again")]
     Unfinished,

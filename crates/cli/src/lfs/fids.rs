@@ -36,6 +36,7 @@ pub(crate) struct FidToPath {
     #[arg(long, conflicts_with = "print0")]
     json: bool,
     /// A mount point or a client.toml
+    #[arg(value_name = "CLUSTER")]
     mount: PathBuf,
     /// Such as [0x200000400:0x1:0x0]
     #[arg(required = true)]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use sheen_client::{Fid, Layout, OstIndex, StripeCount, Striping};
+use sheen_client::{Fid, Layout, OstIndex, StripeCount, StripeSpec, Striping};
 use sheen_fuse::control;
 use sheen_proto::layout::{DEFAULT_STRIPE_COUNT, DEFAULT_STRIPE_SIZE};
 
@@ -118,9 +118,12 @@ impl Report {
                     spec.small_up_to(),
                     spec.osts.iter().map(|ost| ost.0.to_string()).collect::<Vec<_>>().join(","),
                 );
+                // Any other setting implies a limit of 0.
+                let mut rest = spec.clone();
+                rest.small_limit = None;
                 let extras = [
                     spec.small_limit
-                        .is_some_and(|limit| limit > 0)
+                        .is_some_and(|limit| limit > 0 || rest == StripeSpec::default())
                         .then(|| ("small_limit", small_limit.to_string())),
                     (!list.is_empty()).then_some(("osts", list)),
                 ];

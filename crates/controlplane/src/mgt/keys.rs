@@ -66,6 +66,9 @@ pub(super) fn carry_out(rows: &Rows, Order { name, change, issuer, now }: Order)
         (KeyChange::Revoke { .. }, Some(_)) | (KeyChange::Revoke { unknown: true }, None) => {
             revoke_below(next)
         }
+        (KeyChange::Revoke { .. }, None) => {
+            refuse("has been neither issued here nor used; --unused revokes it anyway")
+        }
         (_, None) => refuse("has been neither issued here nor used"),
         (_, Some((_, true))) => refuse("has been revoked; issue it anew"),
         (KeyChange::Rotate, Some((claim, false))) => issue(claim.power.clone()),

@@ -62,7 +62,11 @@ pub(super) fn register(
         })?;
     // Serving an empty device in place of the real one would turn its data into holes.
     if *place.volume.get_or_insert(device.volume) != device.volume {
-        let remedy = if count > 1 { "; name it to `sheen replace` to format it anew" } else { "" };
+        let remedy = match device.target {
+            _ if count > 1 => "; name it to `sheen replace` to format it anew",
+            Target::Ost(_) => "; if that is lost, `sheen replace --lose-data` gives up what it held",
+            _ => "",
+        };
         return Err(Error::invalid(format!("{device} already lives on another device{remedy}")));
     }
     (place.nids, place.in_sync) = (nids, place.in_sync || first);

@@ -41,6 +41,12 @@ impl From<io::Error> for Failure {
 impl std::fmt::Display for Failure {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
+            Self::Status(status) if *status == Status::Access as u32 => {
+                f.write_str("NFS denied access; the export may squash root")
+            }
+            Self::Status(status) if *status == Status::Layoutunavailable as u32 => {
+                f.write_str("NFS has no layout for the file; its OSTs may have no data server")
+            }
             Self::Status(status) => write!(f, "the NFS error {status}"),
             Self::Other(cause) => f.write_str(cause),
         }

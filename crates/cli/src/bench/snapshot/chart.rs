@@ -31,7 +31,7 @@ const PANELS: [(&str, &[Line]); 6] = [
     (
         "MiB",
         &[
-            ("held by snapshots", |at| Some(at.retained_bytes as f64 / MIB)),
+            ("held by snapshots", |at| Some(at.held_bytes as f64 / MIB)),
             ("dirty", |at| Some(at.dirty_bytes as f64 / MIB)),
         ],
     ),

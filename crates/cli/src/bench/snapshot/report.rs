@@ -26,7 +26,7 @@ pub(super) struct Gauges {
     transfer_micros: u64,
     copied_bytes: u64,
     pruned_bytes: u64,
-    retained_bytes: u64,
+    held_bytes: u64,
     pub(super) prunable_bytes: u64,
     dirty_bytes: u64,
 }
@@ -40,7 +40,7 @@ impl Gauges {
             transfer_micros: survey.count("transfer_micros"),
             copied_bytes: survey.count("relocated_bytes"),
             pruned_bytes: survey.count("pruned_bytes"),
-            retained_bytes: survey.count("snapshot_bytes"),
+            held_bytes: survey.count("snapshot_bytes"),
             prunable_bytes: survey.count("prunable_bytes"),
             dirty_bytes: buffered_bytes + survey.count("unstored_bytes"),
         }
@@ -73,7 +73,7 @@ pub(super) struct Stretch {
     pub(super) queue_depth: f64,
     /// These two are the highest levels.
     pub(super) dirty_bytes: u64,
-    pub(super) retained_bytes: u64,
+    pub(super) held_bytes: u64,
     pub(super) copied_bytes: u64,
     pub(super) pruned_bytes: u64,
 }
@@ -135,7 +135,7 @@ fn stretch(calls: &[Call], gauges: &[Gauges], clock: impl Fn(Instant) -> f64) ->
         commit_ms: records.map(|records| risen(|now| now.commit_micros) as f64 / 1e3 / records as f64),
         queue_depth: risen(|now| now.transfer_micros) as f64 / 1e6 / seconds,
         dirty_bytes: highest(|now| now.dirty_bytes),
-        retained_bytes: highest(|now| now.retained_bytes),
+        held_bytes: highest(|now| now.held_bytes),
         copied_bytes: risen(|now| now.copied_bytes),
         pruned_bytes: risen(|now| now.pruned_bytes),
     }
@@ -181,7 +181,7 @@ impl Report {
             ("queue", "depth", |row| Some(row.whole.queue_depth)),
             ("dirty", "bytes", |row| Some(row.whole.dirty_bytes as f64)),
             ("copied", "bytes", |row| Some(row.whole.copied_bytes as f64)),
-            ("held", "bytes", |row| Some(row.whole.retained_bytes as f64)),
+            ("held", "bytes", |row| Some(row.whole.held_bytes as f64)),
             ("pruned", "bytes", |row| Some(row.whole.pruned_bytes as f64)),
         ];
         say!("{:15}{}", "", columns.map(|(name, ..)| format!("{name:>8}")).concat())?;
