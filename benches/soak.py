@@ -18,6 +18,8 @@ from load import loaded
 from rehearsal import SERVERS, Cluster, cluster
 
 STRETCHES = 10
+# Seconds. A process returns its free memory every 10.
+REST = 12
 SURVIVORS = ("mgs0", "mds0", "oss0")
 # A share of the earlier figure, and an amount.
 ALLOWANCES = {"MiB": (0.05, 4), "descriptors": (0.1, 4), "KiB of rows": (0.05, 16)}
@@ -75,7 +77,7 @@ def main() -> None:
         pids = {name: int((sheen.folder / f"{name}.pid").read_text()) for name in SURVIVORS}
         for _ in range(STRETCHES):
             faults, steps, longest = stretch(sheen, mounts, rng, args.minutes * 60 / STRETCHES)
-            time.sleep(3)
+            time.sleep(REST)
             history.append(holdings(sheen, pids | {"the mount": sheen.up.pid}))
             print(f"{faults} faults and {steps} steps, the longest {longest:.1f} s", flush=True)
     steady = True

@@ -143,6 +143,7 @@ fn run(command: Command) -> Result<()> {
         let limit = getrlimit(resource);
         let _ = setrlimit(resource, Rlimit { current: limit.maximum, ..limit });
     }
+    sheen_hw::heap::keep_trimmed()?;
     let workers = sheen_hw::cores::available().min(16);
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
