@@ -68,6 +68,9 @@ fn layouts_inherit_from_the_directory() {
     }
     let lab = Lab::new();
     let _up = lab.up(SMALL);
+    lab.run(
+        "cd c/mnt; mkdir e; sheen setstripe -E 0 -L mdt e; sheen getstripe -d e | grep 'small_limit: *0'",
+    );
     let script = r#"cd c/mnt
         show() { echo "$(sheen getstripe -d -c "$1")x$(sheen getstripe -d -S "$1")"; }
         head -c 65537 /dev/zero > plain; show plain
@@ -81,9 +84,6 @@ fn layouts_inherit_from_the_directory() {
         "4x1048576\n2x131072\n2x131072\n4x131072\n4x1048576\n2x131072\n3x65536\n{directory}\n\n[0x200000007:0x1:0x0]\n"
     );
     assert_eq!(lab.run(script), expected);
-    lab.run(
-        "cd c/mnt; mkdir e; sheen setstripe -E 0 -L mdt e; sheen getstripe -d e | grep 'small_limit: *0'",
-    );
     let odd = lab.json(
         r"mkdir c/mnt/odd; sheen setstripe -c 1 c/mnt/odd/$'\xff\n\\é'; sheen getstripe --json c/mnt/odd",
     );

@@ -96,4 +96,6 @@ fn keys_are_issued_rotated_and_revoked_under_a_running_mount() {
             "{file} has been shown"
         );
     }
+    // It was refused, but has lost nothing.
+    mount.stop();
 }
