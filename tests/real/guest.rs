@@ -2,8 +2,11 @@
 //! counts, and say nothing of speed.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use rustix::fs::OFlags;
 use rustix::process::{Pid, Signal, kill_process};
 use sheen_client::{Client, Config, OstIndex, Target};
 
@@ -15,14 +18,26 @@ const MIB: usize = 1 << 20;
 
 /// Blank drives and working rails, whatever an earlier test left.
 fn lab() -> Option<Lab> {
-    let lab = available("the SoftRoCE guest; use tests/run", in_guest()).then(Lab::new)?;
-    lab.run(
-        "for n in 0 1; do
-           ip link set rail$n up; rdma link delete rxe$n; rdma link add rxe$n type rxe netdev rail$n
-           umount -ql /dev/nvme${n}n1 || true; blkdiscard -f /dev/nvme${n}n1
-         done",
-    );
+    let lab = available("the QEMU guest; use tests/run", in_guest()).then(Lab::new)?;
+    for n in 0..2 {
+        let drive = format!("/dev/nvme{n}n1");
+        lab.attempt(&format!("umount -l {drive}"));
+        // The servers of a killed `sheen up` take a while to stop, and a ring's files outlive its process.
+        let claim =
+            || File::options().read(true).custom_flags(OFlags::EXCL.bits().cast_signed()).open(&drive);
+        wait_until(&format!("{drive} is free"), || claim().is_ok());
+        lab.run(&format!(
+            "blkdiscard -f {drive}; ip link set rail{n} up; rdma link delete rxe{n}; rdma link add rxe{n} type rxe netdev rail{n}"
+        ));
+    }
     Some(lab)
+}
+
+/// The same, with a drive's file system at `c`.
+pub(super) fn lab_on_drive() -> Option<Lab> {
+    lab().inspect(|lab| {
+        lab.run("mkdir c; modprobe ext4; mkfs.ext4 -q -E lazy_itable_init=1,nodiscard /dev/nvme0n1; mount /dev/nvme0n1 c");
+    })
 }
 
 fn read_number(path: &str) -> u64 {
@@ -166,8 +181,7 @@ fn data_goes_between_raw_drives_and_clients_by_rdma_with_no_copy() {
 
 #[test]
 fn a_write_outlives_one_rail_and_then_both_and_returns_to_rdma() {
-    let Some(lab) = lab() else { return };
-    lab.run("mkdir c; modprobe ext4; mkfs.ext4 -q -E lazy_itable_init=1,nodiscard /dev/nvme0n1; mount /dev/nvme0n1 c");
+    let Some(lab) = lab_on_drive() else { return };
     let up = lab.up("--net o2ib --osts 2 --ost-size 1G --mdt-size 32M");
     let (done, path) = (AtomicBool::new(false), lab.path("c/mnt/f"));
     let block = |number: u64| noise(number, MIB);
@@ -181,7 +195,7 @@ fn a_write_outlives_one_rail_and_then_both_and_returns_to_rdma() {
     let fallbacks = || lab.run("sheen status c/mnt | grep OST").matches("fallback to TCP").count();
     let blocks = std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
-            let (file, mut blocks) = (std::fs::File::create(&path).unwrap(), 0);
+            let (file, mut blocks) = (File::create(&path).unwrap(), 0);
             // The file's space is used again and again, so that checking it is quick.
             while !done.load(Ordering::Relaxed) {
                 std::os::unix::fs::FileExt::write_all_at(&file, &block(blocks), blocks % 24 * MIB as u64)
@@ -221,19 +235,12 @@ fn a_write_outlives_one_rail_and_then_both_and_returns_to_rdma() {
     let up = lab.up("--net tcp");
     lab.run("cmp expected c/mnt/f; ! grep -q o2ib c/*.toml");
     up.stop();
-    unmount_drive(&lab);
-}
-
-/// The kernel lets go of a ring's files a moment after its process has ended.
-fn unmount_drive(lab: &Lab) {
-    wait_until("the drive is unmounted", || lab.attempt("umount c").0 == Some(0));
 }
 
 /// This kernel cannot map a file that bypasses the page cache, so its mounts use that cache.
 #[test]
 fn two_mounts_agree_on_a_kernel_before_6_6() {
-    let Some(lab) = lab() else { return };
-    lab.run("mkdir c; modprobe ext4; mkfs.ext4 -q -E lazy_itable_init=1,nodiscard /dev/nvme0n1; mount /dev/nvme0n1 c");
+    let Some(lab) = lab_on_drive() else { return };
     let (up, second) = (lab.up("--osts 2 --ost-size 64M --mdt-size 32M"), lab.mount());
     let run =
         |program, cases| lab.run(&format!("/usr/bin/python3 -B {PROGRAMS}/{program}.py c/mnt m {cases}"));
@@ -241,7 +248,6 @@ fn two_mounts_agree_on_a_kernel_before_6_6() {
     assert_eq!(run("two_mounts", cases), "3 passed, 0 failed\n");
     assert_eq!(run("system_calls", "mappings_see_each_other_at_msync_and_close"), "1 passed, 0 failed\n");
     [second, up].into_iter().for_each(Running::stop);
-    unmount_drive(&lab);
 }
 
 #[test]
@@ -267,8 +273,7 @@ fn a_port_that_is_down_and_a_low_memlock_limit_are_named() {
 
 #[test]
 fn no_call_fails_while_each_server_is_killed_and_stopped_in_turn_with_tcp_forbidden() {
-    let Some(lab) = lab() else { return };
-    lab.run("modprobe ext4; mkfs.ext4 -q /dev/nvme0n1; mkdir c; mount /dev/nvme0n1 c");
+    let Some(lab) = lab_on_drive() else { return };
     let up = lab.up("--net o2ib --rdma-only --osts 1 --replicas 3 --ost-size 96M --mdt-size 32M --processes");
     let (second, mut load) = (lab.mount(), Load::start(&lab));
     // Under emulation each takes half a minute. These start as the leaders and as the head and tail.
@@ -276,5 +281,4 @@ fn no_call_fails_while_each_server_is_killed_and_stopped_in_turn_with_tcp_forbid
     load.finish();
     assert_eq!(lab.status("ost", "/network"), ["o2ib"; 3]);
     drop((second, up, returned));
-    lab.run("umount -l c");
 }

@@ -66,7 +66,8 @@ fn can_mount() -> bool {
 }
 
 fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
-    let deadline = Instant::now() + DEADLINE;
+    // Emulation is slow, and more so on busy cores.
+    let deadline = Instant::now() + DEADLINE * if in_guest() { 3 } else { 1 };
     while !done() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
@@ -211,6 +212,9 @@ impl Drop for Lab {
         self.mounts()
             .iter()
             .for_each(|mount| drop(self.command("fusermount3").arg("-uz").arg(mount).status()));
+        if in_guest() {
+            self.attempt("umount -l c");
+        }
     }
 }
 

@@ -45,26 +45,22 @@ fn a_gateway_is_off_unless_configured_and_refuses_a_bad_configuration() {
 mod guest {
     use std::collections::BTreeSet;
 
-    use super::super::{available, in_guest};
     use super::*;
 
     /// A cluster with its FUSE mount at `c/mnt` and an NFS mount at `n`, which goes first.
     struct Exported {
-        up: Option<Running>,
+        up: Running,
         lab: Lab,
     }
 
     impl Exported {
         fn new(flags: &str) -> Option<Self> {
-            let lab = available("the guest's NFS client; use tests/run", in_guest()).then(Lab::new)?;
-            lab.run(
-                "modprobe -a ext4 nfsv4 nfs_layout_nfsv41_files; mount -t tmpfs tmpfs /var/lib/nfs; chmod 755 .; mkdir c n
-                 umount -ql /dev/nvme0n1 || true; mkfs.ext4 -qF -E lazy_itable_init=1,nodiscard /dev/nvme0n1; mount /dev/nvme0n1 c",
-            );
-            let up = Some(lab.start(
+            let lab = super::super::guest::lab_on_drive()?;
+            lab.run("modprobe -a nfsv4 nfs_layout_nfsv41_files; mount -t tmpfs tmpfs /var/lib/nfs; chmod 755 .; mkdir n");
+            let up = lab.start(
                 &format!("env SHEEN_LOG=info,sheen_nfs::layouts=debug sheen up c {SMALL} --nfs 4049 {flags}"),
                 "Ctrl-C",
-            ));
+            );
             // With no version, it negotiates its way down.
             lab.run("mount -t nfs -o port=4049 127.0.0.1:/ n");
             Some(Self { up, lab })
@@ -74,8 +70,6 @@ mod guest {
     impl Drop for Exported {
         fn drop(&mut self) {
             self.lab.attempt("timeout 20 umount n || umount -fl n");
-            drop(self.up.take());
-            self.lab.attempt("umount -l c/mnt; umount -l c");
         }
     }
 
@@ -133,7 +127,7 @@ mod guest {
         // Linux forgets a layout that is idle, and says that it has none.
         let recalled =
             format!("{}, with the answer Some(10060)", lab.run("sheen path2fid c/mnt/large").trim());
-        wait_until("the layout is recalled", || exported.up.as_ref().unwrap().log().contains(&recalled));
+        wait_until("the layout is recalled", || exported.up.log().contains(&recalled));
         lab.run("cp source n/large; cmp source c/mnt/large");
         drop(holder);
     }
