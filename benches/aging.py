@@ -1,4 +1,4 @@
-"""Streaming reads of files that were not written as streams, as a share of a fresh file's.
+"""Streaming reads of files that were not written as streams, as a share of a fresh file's of the same size.
 
   interleaved  four ranks wrote it as 47,008-byte records, through two strict mounts
   overwritten  it fills 85% of its OSTs, and has been overwritten once over in random blocks
@@ -37,6 +37,7 @@ def main() -> None:
         capacity = sum(target["total_bytes"] for target in targets(full[0]) if target["kind"] == "ost")
         size, spare = capacity * 85 // 100, capacity * 10 // 100
         run(roomy[0] / "fresh", "write", size)
+        run(roomy[0] / "short", "write", spare)
         shared_file(roomy, size // MIB + 1)
         run(full[0] / "old", "write", size)
         run(full[0] / "old", "randwrite", size, f"--bsrange={args.blocks}", "--norandommap")
@@ -46,6 +47,7 @@ def main() -> None:
             "fresh": (roomy[1] / "fresh", size),
             "interleaved": (roomy[1] / "shared", size),
             "overwritten": (full[1] / "old", size),
+            "fresh and short": (roomy[1] / "short", spare),
             "rewritten": (full[1] / "new", spare),
         }
         rates = rounds(
@@ -56,8 +58,10 @@ def main() -> None:
             },
         )
     print(f"Medians of {args.rounds} rounds (lowest to highest), in MiB/s.")
-    show("fresh", fresh := rates.pop("fresh"))
-    shares = [show(name, figures, fresh, "a fresh file") for name, figures in rates.items()]
+    baselines = {"interleaved": "fresh", "overwritten": "fresh", "rewritten": "fresh and short"}
+    for name in sorted(set(baselines.values())):
+        show(name, rates[name])
+    shares = [show(name, rates[name], rates[fresh], "a fresh file") for name, fresh in baselines.items()]
     raise SystemExit(min(shares) < TARGET)
 
 
