@@ -162,6 +162,45 @@ fn a_minority_accepts_nothing() {
 }
 
 #[test]
+fn a_leader_that_is_cut_off_from_a_target_hands_over_to_a_member_that_is_not() {
+    for (target, role) in [(OSTS[0], Role::Head), (Target::Mgt, Role::Leader)] {
+        triple(1, async |world, host| {
+            let file = host.client.open("f", &writing().stripe(on(0))).await.unwrap();
+            file.write_at(b"before", 0).await.unwrap();
+            file.sync().await.unwrap();
+            let (leader, front) =
+                (host.with_role(MDT, Role::Leader).await, host.with_role(target, role).await);
+            world.partition(&[world.find(MDT, leader).0], [world.find(target, front).0]);
+            if target == Target::Mgt {
+                // Only the map says where the new head is.
+                world.kill(world.find(OSTS[0], 0).0);
+            }
+            timeout(30 * SECOND, file.set_len(2)).await.expect("the MDS reaches the OST").unwrap();
+            assert_eq!(host.read("f").await.unwrap(), b"be");
+        });
+    }
+}
+
+#[test]
+fn a_target_that_nobody_reaches_moves_no_leader() {
+    triple(1, async |world, host| {
+        let file = host.client.open("f", &writing().stripe(on(0))).await.unwrap();
+        file.write_at(b"before", 0).await.unwrap();
+        file.sync().await.unwrap();
+        let term = async || host.client.health(MDT).await.unwrap().counters["term"];
+        let (before, servers) = (term().await, [0, 1, 2].map(|replica| world.find(OSTS[0], replica).0));
+        servers.iter().for_each(|server| world.kill(*server));
+        let restart = async {
+            sleep(40 * SECOND).await;
+            servers.iter().for_each(|server| world.start(*server));
+        };
+        tokio::join!(biased; file.set_len(2), restart).0.unwrap();
+        sleep(20 * SECOND).await;
+        assert_eq!(term().await, before);
+    });
+}
+
+#[test]
 fn the_last_replica_in_sync_is_waited_for() {
     triple(1, async |world, host| {
         let servers = [0, 1, 2].map(|replica| world.find(OSTS[0], replica).0);

@@ -1,6 +1,6 @@
 //! Sending a request to a target, wherever it is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -69,6 +69,8 @@ pub(crate) struct Router {
     complained: Mutex<Option<Instant>>,
     /// Signalled when the MGS was not where it was looked for.
     pub(crate) missed_mgs: Notify,
+    /// The targets that an attempt has failed to reach.
+    missed: Mutex<BTreeSet<Target>>,
     /// With the chain's version then, and when it ends.
     shunned: Mutex<BTreeMap<(Target, ReplicaIndex), (u64, Instant)>>,
 }
@@ -107,9 +109,7 @@ impl Retry {
                 tracing::warn!("still trying: {failure}");
             }
         }
-        if target == Target::Mgt {
-            router.missed_mgs.notify_one();
-        }
+        router.miss(target);
         sleep(self.pause.mul_f32(0.5 + router.env.random::<f32>())).await;
         (self.count, self.pause) = (self.count + 1, LONGEST_PAUSE.min(self.pause * 2));
         // The map is watched as soon as any target has replicas.
@@ -123,6 +123,13 @@ impl Router {
     fn sender(&self) -> Sender {
         let process = self.sender.get().copied().unwrap_or_default();
         Sender { job: crate::job::current().or(process.job), ..process }
+    }
+
+    fn miss(&self, target: Target) {
+        self.missed.lock().insert(target);
+        if target == Target::Mgt {
+            self.missed_mgs.notify_one();
+        }
     }
 
     /// Tries each address of one replica once. The inner result is the replica's own answer.
@@ -177,7 +184,7 @@ impl Router {
         let request = mgs::Request::Map { known_version: self.view.borrow().map.version, wait };
         let (to, departure) = ((target, member, Addressee::Target), self.departure(target, member));
         let answer = self.attempt(to, (Lane::Urgent, &request), &mut None, departure).await;
-        let newer: Result<Option<ClusterMap>> = answer.inspect_err(|_| self.missed_mgs.notify_one())?;
+        let newer: Result<Option<ClusterMap>> = answer.inspect_err(|_| self.miss(target))?;
         Ok(newer.map(|newer| {
             self.view.send_if_modified(|view| newer.is_some_and(|newer| view.take_map(newer)));
         }))
@@ -231,7 +238,7 @@ impl Router {
 impl Cluster {
     /// Starts with an empty map, and contacts nobody yet.
     pub fn new(env: Env, net: Net, mgs: &MgsList) -> Self {
-        let (epochs, refreshing, complained, missed_mgs, shunned) = Default::default();
+        let (epochs, refreshing, complained, missed_mgs, missed, shunned) = Default::default();
         let router = Router {
             env,
             net,
@@ -241,6 +248,7 @@ impl Cluster {
             refreshing,
             complained,
             missed_mgs,
+            missed,
             shunned,
         };
         Self { router: Arc::new(router), watchers: Mutex::default() }
@@ -361,6 +369,11 @@ impl Cluster {
     /// How calls to a replica, or else to the target's head or leader, have fared on each NID.
     pub fn route(&self, target: Target, replica: Option<ReplicaIndex>) -> Route {
         self.router.net.route(&self.nids(target, replica.unwrap_or_else(|| self.router.front(target, 0))))
+    }
+
+    /// The targets that an attempt has failed to reach since this was last called.
+    pub fn take_missed(&self) -> BTreeSet<Target> {
+        std::mem::take(&mut self.router.missed.lock())
     }
 
     /// As [`Net::probe`], for a replica's NIDs.

@@ -15,7 +15,7 @@ use sheen_proto::mgs::{self, Reshape};
 use sheen_proto::{ReplicaIndex, Result, Target};
 use tokio::time::{sleep, sleep_until, timeout};
 
-use super::network::{Message, Network};
+use super::network::Message;
 use super::server::Host;
 use super::{Group, Types, failed, member_id, replica_of};
 
@@ -34,7 +34,7 @@ enum Step {
 }
 
 /// The last entry that the leader knows `member` to have.
-fn matched(now: &RaftMetrics<Types>, member: u64) -> Option<u64> {
+pub(super) fn matched(now: &RaftMetrics<Types>, member: u64) -> Option<u64> {
     now.replication.as_ref()?.get(&member).copied()?.map(|last| last.index)
 }
 
@@ -95,13 +95,8 @@ impl<S> Host<S> {
         let forms = device.replica.0 == 0 && device.replicas != DeviceId::LATECOMER;
         while forms && !raft.is_initialized().await.map_err(failed)? {
             let hello = async |replica: u8| {
-                let other = Network {
-                    node: self.node.clone(),
-                    target: device.target,
-                    member: replica.into(),
-                    own: self.group.member.clone(),
-                };
-                let blank: Option<u64> = other.call(Message::Hello).await.map_err(drop)?;
+                let blank: Option<u64> =
+                    self.network(replica.into()).call(Message::Hello).await.map_err(drop)?;
                 blank.filter(|member| replica_of(*member) == ReplicaIndex(replica)).ok_or(())
             };
             match timeout(PATIENCE, try_join_all((1..device.replicas).map(hello))).await {

@@ -5,6 +5,7 @@
 
 mod members;
 mod network;
+mod reach;
 mod rows;
 mod runtime;
 mod server;

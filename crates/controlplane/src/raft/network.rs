@@ -72,6 +72,8 @@ pub(super) enum Message {
         vote: Vote,
         applied: Applied,
     },
+    /// Answered by whether the member gets an answer from the target's head or leader.
+    Reaches(Target),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -93,7 +95,7 @@ pub(super) struct Network {
 
 impl Network {
     pub(super) async fn call<R: DeserializeOwned>(&self, message: Message) -> Result<R, Unreachable<Types>> {
-        let lane = if let Message::Fragment(_) | Message::Install { .. } = message {
+        let lane = if let Message::Fragment(_) | Message::Install { .. } | Message::Reaches(_) = message {
             Lane::Normal
         } else {
             Lane::Urgent
@@ -214,6 +216,15 @@ impl RaftNetworkV2<Types> for Network {
 }
 
 impl<S> Host<S> {
+    pub(super) fn network(&self, member: u64) -> Network {
+        Network {
+            node: self.node.clone(),
+            target: self.group.device.target,
+            member,
+            own: self.group.member.clone(),
+        }
+    }
+
     /// `openraft` may hold a heartbeat's answer back behind work on the disk, which would cost the leader its
     /// majority. It has renewed its promise to the leader by the time it shows its vote.
     async fn has_taken_heartbeat(&self, vote: Vote, previous: Option<EntryId>) -> bool {
@@ -301,6 +312,9 @@ impl<S> Host<S> {
             Message::Fragment(fragment) => reply(request, &self.take_fragment(fragment).await),
             Message::Install { stream, vote, applied } => {
                 reply(request, &self.install(stream, vote, applied).await)
+            }
+            Message::Reaches(target) => {
+                reply(request, &Ok(Box::pin(self.node.cluster.health(target)).await.is_ok()))
             }
             Message::Append { .. } | Message::Vote { .. } => reply::<()>(request, &Err(Error::NotReady)),
         }

@@ -239,7 +239,11 @@ impl<S: Service> Host<S> {
                 if !self.group.is_alone() {
                     tracing::info!("{device} is the leader");
                 }
-                self.follow_map().await
+                tokio::select! {
+                    biased;
+                    outcome = self.follow_map() => outcome,
+                    never = self.stay_in_reach() => match never {},
+                }
             };
             tokio::select! {
                 biased;
