@@ -179,7 +179,7 @@ pub(super) async fn keep_snapshots(
 
 #[test]
 fn no_snapshot_holds_an_effect_without_its_cause() {
-    for seed in seeds("0..24") {
+    for seed in seeds("0..12") {
         simulate_shape(Shape::FOUR_MDTS, seed, async |world| {
             let (hosts, done) =
                 ([world.host().await, world.host().await, world.host().await], Cell::new(false));

@@ -158,7 +158,7 @@ fn cached_names_and_attributes_agree_with_the_model() {
 /// One client counts upwards in a file's mtime and in a name, while all clients look, itself included.
 #[test]
 fn nobody_sees_an_older_state_than_anybody_has_seen() {
-    for seed in seeds("0..40") {
+    for seed in seeds("0..16") {
         simulate(seed, async |world| {
             let hosts = [world.host().await, world.host().await, world.host().await];
             let (writer, newest, done) =

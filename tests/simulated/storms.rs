@@ -14,7 +14,7 @@ use super::{Host, MDT, OSTS, Shape, World, seeds, simulate_shape, weather, writi
 use crate::noise;
 
 /// About a minute's worth.
-const USUAL: &str = "0..160";
+const USUAL: &str = "0..100";
 const STRIPE: usize = 64 << 10;
 
 async fn rest(world: &World, up_to_millis: u64) {

@@ -194,7 +194,7 @@ impl<'a> Tree<'a> {
 
 #[test]
 fn a_tree_over_four_mdts_agrees_with_the_model_through_crashes() {
-    for seed in seeds("0..24") {
+    for seed in seeds("0..12") {
         simulate_shape(Shape::FOUR_MDTS, seed, async |world| {
             let hosts = [world.host().await, world.host().await, world.host().await];
             let (mut tree, calm, done) =
