@@ -182,6 +182,33 @@ fn a_leader_that_is_cut_off_from_a_target_hands_over_to_a_member_that_is_not() {
 }
 
 #[test]
+fn the_lead_does_not_go_back_and_forth_when_every_member_is_cut_off_from_something() {
+    triple(1, async |world, host| {
+        let mut files = Vec::new();
+        for ost in [0, 1] {
+            let file = host.client.open(&ost.to_string(), &writing().stripe(on(ost))).await.unwrap();
+            file.write_at(b"before", 0).await.and(file.sync().await).unwrap();
+            files.push(file);
+        }
+        let term = async || host.client.health(MDT).await.unwrap().counters["term"];
+        let (before, leader) = (term().await, host.with_role(MDT, Role::Leader).await);
+        for member in 0..3 {
+            let head = world.find(OSTS[usize::from(member != leader)], 0).0;
+            world.partition(&[world.find(MDT, member).0], [head]);
+        }
+        let cut = join_all(files.iter().map(async |file| {
+            loop {
+                file.set_len(2).await.and(file.set_len(3).await).unwrap();
+                sleep(SECOND).await;
+            }
+        }));
+        timeout(120 * SECOND, cut).await.unwrap_err();
+        assert_eq!(term().await, before + 1);
+        world.network.heal();
+    });
+}
+
+#[test]
 fn a_target_that_nobody_reaches_moves_no_leader() {
     triple(1, async |world, host| {
         let file = host.client.open("f", &writing().stripe(on(0))).await.unwrap();

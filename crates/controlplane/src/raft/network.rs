@@ -313,9 +313,7 @@ impl<S> Host<S> {
             Message::Install { stream, vote, applied } => {
                 reply(request, &self.install(stream, vote, applied).await)
             }
-            Message::Reaches(target) => {
-                reply(request, &Ok(Box::pin(self.node.cluster.health(target)).await.is_ok()))
-            }
+            Message::Reaches(target) => reply(request, &Ok(Box::pin(self.reaches(target)).await)),
             Message::Append { .. } | Message::Vote { .. } => reply::<()>(request, &Err(Error::NotReady)),
         }
     }

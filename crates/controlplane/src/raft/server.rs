@@ -59,6 +59,8 @@ pub(super) struct Host<S> {
     pub(super) votes_from: Instant,
     /// When a leader was last heard, and how far it had committed.
     pub(super) heard: Cell<Option<(Instant, u64)>>,
+    /// The target for want of which this member last handed over, and when.
+    pub(super) lost: Cell<Option<(Target, Instant)>>,
     pub(super) incoming: Mutex<Incoming>,
     pub(super) receiving: RefCell<Option<Condition>>,
     pub(super) installing: Cell<bool>,
@@ -129,6 +131,7 @@ pub(crate) async fn run<S: Service>(
             had_rivals,
             votes_from: began + LEADER_LEASE * 11 / 10 * had_rivals.into(),
             heard: Cell::default(),
+            lost: Cell::default(),
             incoming: Mutex::default(),
             receiving: RefCell::default(),
             installing: Cell::default(),
