@@ -56,6 +56,11 @@ fn in_guest() -> bool {
     std::env::var_os("SHEEN_GUEST").is_some()
 }
 
+/// What deadlines are multiplied by. Emulation is slow, and more so on busy cores.
+fn slowness() -> u32 {
+    if in_guest() { 3 } else { 1 }
+}
+
 fn is_root() -> bool {
     available("root", rustix::process::geteuid().is_root()) && can_mount()
 }
@@ -66,8 +71,7 @@ fn can_mount() -> bool {
 }
 
 fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
-    // Emulation is slow, and more so on busy cores.
-    let deadline = Instant::now() + DEADLINE * if in_guest() { 3 } else { 1 };
+    let deadline = Instant::now() + DEADLINE * slowness();
     while !done() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(5));
@@ -155,7 +159,7 @@ impl Lab {
             .unwrap();
         let (pid, (_watchdog, dropped)) = (Pid::from_child(&child), mpsc::channel());
         std::thread::spawn(move || {
-            (dropped.recv_timeout(LIFETIME) == Err(mpsc::RecvTimeoutError::Timeout))
+            (dropped.recv_timeout(LIFETIME * slowness()) == Err(mpsc::RecvTimeoutError::Timeout))
                 .then(|| kill_process(pid, Signal::KILL))
         });
         let mut running = Running { child, log, _watchdog };
