@@ -182,6 +182,28 @@ fn a_leader_that_is_cut_off_from_a_target_hands_over_to_a_member_that_is_not() {
 }
 
 #[test]
+fn a_member_whose_device_hangs_is_not_handed_the_lead() {
+    // The hand-over comes about 12 s after the cut, and a member that has hung for 10 s no longer answers.
+    for (step, delay) in [(1, 5), (2, 5), (1, 10), (2, 10)] {
+        triple(1, async |world, host| {
+            let file = host.client.open("f", &writing().stripe(on(0))).await.unwrap();
+            file.write_at(b"before", 0).await.and(file.sync().await).unwrap();
+            let term = async || host.client.health(MDT).await.unwrap().counters["term"];
+            let (before, leader) = (term().await, host.with_role(MDT, Role::Leader).await);
+            let (hung, sound) = ((leader + step) % 3, (leader + 3 - step) % 3);
+            world.partition(&[world.find(MDT, leader).0], [world.find(OSTS[0], 0).0]);
+            let hang = async {
+                sleep(delay * SECOND).await;
+                world.find(MDT, hung).1.borrow().hangs_until.set(Instant::now() + 60 * SECOND);
+            };
+            let (cut, ()) = tokio::join!(biased; timeout(45 * SECOND, file.set_len(2)), hang);
+            cut.expect("the MDS reaches the OST").unwrap();
+            assert_eq!((host.with_role(MDT, Role::Leader).await, term().await), (sound, before + 1));
+        });
+    }
+}
+
+#[test]
 fn the_lead_does_not_go_back_and_forth_when_every_member_is_cut_off_from_something() {
     triple(1, async |world, host| {
         let mut files = Vec::new();
