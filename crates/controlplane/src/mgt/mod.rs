@@ -103,6 +103,8 @@ pub(crate) fn scrubs(rows: &Rows) -> Result<Option<Scrubs>> {
 
 pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
     match decode(command)? {
+        // Its removal was committed after the MGS had vetted it.
+        Command::Register { device, .. } if is_retired(rows, device.volume)? => return Err(Error::Retired),
         Command::Register { device, nids, version } => {
             change_map(rows, |map| replicas::register(map, device, nids, version))?
         }
