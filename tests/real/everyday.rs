@@ -1,5 +1,8 @@
 //! What users do with a mount.
 
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixDatagram;
+
 use serde_json::json;
 
 use super::{Lab, SMALL, can_mount, wait_until};
@@ -88,6 +91,29 @@ fn layouts_inherit_from_the_directory() {
         r"mkdir c/mnt/odd; sheen setstripe -c 1 c/mnt/odd/$'\xff\n\\é'; sheen getstripe --json c/mnt/odd",
     );
     assert_eq!((&odd[1]["path"], &odd[1]["stripe_count"]), (&json!(r"c/mnt/odd/\xff\x0a\\é"), &json!(1)));
+}
+
+#[test]
+fn a_reader_that_leaves_early_is_told_from_a_failure() {
+    if !can_mount() {
+        return;
+    }
+    let lab = Lab::new();
+    let _up = lab.up(SMALL);
+    lab.run("echo small > c/mnt/f");
+    // Each write is a datagram. `grep -q` could leave between two.
+    let ((ours, theirs), mut first) = (UnixDatagram::pair().unwrap(), [0; 4096]);
+    let arguments = ["20", "sheen", "getstripe", "--json", "c/mnt/f"];
+    assert!(lab.command("timeout").args(arguments).stdout(OwnedFd::from(theirs)).status().unwrap().success());
+    let len = ours.set_nonblocking(true).and_then(|()| ours.recv(&mut first)).unwrap();
+    assert_eq!(first[..len], *lab.run("sheen getstripe --json c/mnt/f").as_bytes());
+
+    for command in
+        ["getstripe --json c/mnt/f", "path2fid c/mnt/f c/mnt/f", "find c/mnt", "df c/mnt", "status c/mnt"]
+    {
+        let (code, _, errors) = lab.attempt(&format!("exec > >(:); wait $!; sheen {command}"));
+        assert_eq!((code, &*errors), (Some(141), ""), "{command}");
+    }
 }
 
 #[test]

@@ -121,7 +121,8 @@ impl Lab {
 
     #[track_caller]
     fn run(&self, script: &str) -> String {
-        let (code, output, errors) = self.attempt(script);
+        let (code, output, errors) =
+            self.attempt(&format!(r#"trap 'echo "failed: $BASH_COMMAND" >&2' ERR; {script}"#));
         assert_eq!(code, Some(0), "{script}\n{output}{errors}");
         output
     }

@@ -103,7 +103,7 @@ mod guest {
             "for size in 100 3000000 70000 0; do
                for pair in 'n c/mnt' 'c/mnt n'; do
                  read -r writer reader <<< $pair; head -c $size /dev/urandom > data; cat data > $writer/f; cmp data $reader/f
-                 printf changed | tee >(dd of=data conv=notrunc status=none) | dd of=$writer/f conv=notrunc status=none; wait; cmp data $reader/f
+                 for file in data $writer/f; do printf changed | dd of=$file conv=notrunc status=none; done; cmp data $reader/f
                done
              done
              echo small > n/small; sheen getstripe --json c/mnt/small | grep -q '\"mdt\"'

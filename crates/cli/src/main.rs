@@ -38,7 +38,7 @@ mod systemd;
 mod top;
 mod up;
 
-use std::io::{ErrorKind, IsTerminal};
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -194,14 +194,10 @@ fn main() -> ExitCode {
     let failure = if let Command::Fstab(_) = command { fstab::FAILURE.into() } else { ExitCode::FAILURE };
     match run(command) {
         Ok(()) => ExitCode::SUCCESS,
+        // What a shell reports for a program that SIGPIPE has ended.
+        Err(error) if output::is_closed_pipe(&error) => ExitCode::from(141),
         Err(error) => {
-            // A reader such as `head` has seen enough.
-            if error
-                .downcast_ref::<std::io::Error>()
-                .is_none_or(|error| error.kind() != ErrorKind::BrokenPipe)
-            {
-                output::complain(&error);
-            }
+            output::complain(&error);
             failure
         }
     }

@@ -7,18 +7,26 @@ use std::path::Path;
 
 use sheen_client::{Condition, Target};
 
-/// Like `println!`, but a closed pipe is an error and not a panic.
+/// Like `println!`, but a closed pipe is an error and not a panic. It writes once, however many lines there are, so
+/// that `grep -q` cannot leave between them.
 macro_rules! say {
     ($($arguments:tt)*) => {{
         use std::io::Write as _;
-        writeln!(std::io::stdout(), $($arguments)*)
+        std::io::stdout().write_all((format!($($arguments)*) + "\n").as_bytes())
     }};
 }
 pub(crate) use say;
 
+/// Whether a reader such as `head` has seen enough.
+pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
 pub(crate) fn complain(error: &anyhow::Error) {
-    // In one write, which syslog takes for one message.
-    let _ = io::stderr().write_all(format!("sheen: {error:#}\n").as_bytes());
+    if !is_closed_pipe(error) {
+        // In one write, which syslog takes for one message.
+        let _ = io::stderr().write_all(format!("sheen: {error:#}\n").as_bytes());
+    }
 }
 
 /// Replaces the line of progress, if a terminal shows it.

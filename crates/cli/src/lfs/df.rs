@@ -104,10 +104,10 @@ fn print(survey: &Survey, arguments: &Arguments) -> Result<()> {
             Err(error) => say!("{uuid:<20}: {error}"),
         }?;
     }
-    say!()?;
+    say!("")?;
     row("filesystem_summary:", summary(survey, summed, usage), &survey.place)?;
     survey.snapshot_note().map_or(Ok(()), |note| say!("{note}"))?;
-    Ok(say!()?)
+    Ok(say!("")?)
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
