@@ -255,6 +255,27 @@ fn a_successor_that_has_died_since_its_resync_does_not_cost_the_only_copy() {
 }
 
 #[test]
+fn a_replica_that_registers_while_its_removal_is_being_committed_retires() {
+    simulate_shape(Shape { spares: 1, ..Shape::PLAIN }, 1, async |world| {
+        let operator = Operator::new(world).await;
+        world.host().await.until_in_sync().await;
+        operator.add(OSTS[2], 1).await;
+        let (server, drive) = world.find(OSTS[2], 1);
+        sleep(SECOND).await;
+        world.kill(server);
+        operator.node.cluster.remove_replica(OSTS[2], ReplicaIndex(1)).await.unwrap();
+        // The MGS forgets it when its lease ends, and that entry waits for the device.
+        world.find(Target::Mgt, 0).1.borrow().hangs_until.set(Instant::now() + 8 * SECOND);
+        sleep(6 * SECOND).await;
+        world.start(server);
+        sleep(SECOND).await;
+        assert_eq!((operator.replicas(OSTS[2]).await, &drive.borrow().ended), (vec![0, 1], &None));
+        sleep(3 * SECOND).await;
+        assert_eq!(drive.borrow().ended, Some(Error::Retired));
+    });
+}
+
+#[test]
 fn an_idle_client_of_single_copies_follows_the_mgs() {
     simulate_shape(Shape { spares: 2, ..Shape::PLAIN }, 1, async |world| {
         let (host, operator) = (world.host().await, Operator::new(world).await);

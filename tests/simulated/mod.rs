@@ -8,6 +8,7 @@ mod distributed;
 mod faults;
 mod fuzz;
 mod growth;
+mod leaders;
 mod model;
 mod names;
 mod nfs;

@@ -15,7 +15,7 @@ use crate::noise;
 
 const SECOND: Duration = Duration::from_secs(1);
 
-fn triple(seed: u64, test: impl AsyncFnOnce(&World, Host)) {
+pub(super) fn triple(seed: u64, test: impl AsyncFnOnce(&World, Host)) {
     simulate_shape(Shape::TRIPLE, seed, async |world| {
         let host = world.host().await;
         host.until_in_sync().await;
@@ -158,94 +158,6 @@ fn a_minority_accepts_nothing() {
         );
         files[1].read_at(&mut found, 0).await.unwrap();
         assert_eq!(&found, b"before");
-    });
-}
-
-#[test]
-fn a_leader_that_is_cut_off_from_a_target_hands_over_to_a_member_that_is_not() {
-    for (target, role) in [(OSTS[0], Role::Head), (Target::Mgt, Role::Leader)] {
-        triple(1, async |world, host| {
-            let file = host.client.open("f", &writing().stripe(on(0))).await.unwrap();
-            file.write_at(b"before", 0).await.unwrap();
-            file.sync().await.unwrap();
-            let (leader, front) =
-                (host.with_role(MDT, Role::Leader).await, host.with_role(target, role).await);
-            world.partition(&[world.find(MDT, leader).0], [world.find(target, front).0]);
-            if target == Target::Mgt {
-                // Only the map says where the new head is.
-                world.kill(world.find(OSTS[0], 0).0);
-            }
-            timeout(30 * SECOND, file.set_len(2)).await.expect("the MDS reaches the OST").unwrap();
-            assert_eq!(host.read("f").await.unwrap(), b"be");
-        });
-    }
-}
-
-#[test]
-fn a_member_whose_device_hangs_is_not_handed_the_lead() {
-    // The hand-over comes about 12 s after the cut, and a member that has hung for 10 s no longer answers.
-    for (step, delay) in [(1, 5), (2, 5), (1, 10), (2, 10)] {
-        triple(1, async |world, host| {
-            let file = host.client.open("f", &writing().stripe(on(0))).await.unwrap();
-            file.write_at(b"before", 0).await.and(file.sync().await).unwrap();
-            let term = async || host.client.health(MDT).await.unwrap().counters["term"];
-            let (before, leader) = (term().await, host.with_role(MDT, Role::Leader).await);
-            let (hung, sound) = ((leader + step) % 3, (leader + 3 - step) % 3);
-            world.partition(&[world.find(MDT, leader).0], [world.find(OSTS[0], 0).0]);
-            let hang = async {
-                sleep(delay * SECOND).await;
-                world.find(MDT, hung).1.borrow().hangs_until.set(Instant::now() + 60 * SECOND);
-            };
-            let (cut, ()) = tokio::join!(biased; timeout(45 * SECOND, file.set_len(2)), hang);
-            cut.expect("the MDS reaches the OST").unwrap();
-            assert_eq!((host.with_role(MDT, Role::Leader).await, term().await), (sound, before + 1));
-        });
-    }
-}
-
-#[test]
-fn the_lead_does_not_go_back_and_forth_when_every_member_is_cut_off_from_something() {
-    triple(1, async |world, host| {
-        let mut files = Vec::new();
-        for ost in [0, 1] {
-            let file = host.client.open(&ost.to_string(), &writing().stripe(on(ost))).await.unwrap();
-            file.write_at(b"before", 0).await.and(file.sync().await).unwrap();
-            files.push(file);
-        }
-        let term = async || host.client.health(MDT).await.unwrap().counters["term"];
-        let (before, leader) = (term().await, host.with_role(MDT, Role::Leader).await);
-        for member in 0..3 {
-            let head = world.find(OSTS[usize::from(member != leader)], 0).0;
-            world.partition(&[world.find(MDT, member).0], [head]);
-        }
-        let cut = join_all(files.iter().map(async |file| {
-            loop {
-                file.set_len(2).await.and(file.set_len(3).await).unwrap();
-                sleep(SECOND).await;
-            }
-        }));
-        timeout(120 * SECOND, cut).await.unwrap_err();
-        assert_eq!(term().await, before + 1);
-        world.network.heal();
-    });
-}
-
-#[test]
-fn a_target_that_nobody_reaches_moves_no_leader() {
-    triple(1, async |world, host| {
-        let file = host.client.open("f", &writing().stripe(on(0))).await.unwrap();
-        file.write_at(b"before", 0).await.unwrap();
-        file.sync().await.unwrap();
-        let term = async || host.client.health(MDT).await.unwrap().counters["term"];
-        let (before, servers) = (term().await, [0, 1, 2].map(|replica| world.find(OSTS[0], replica).0));
-        servers.iter().for_each(|server| world.kill(*server));
-        let restart = async {
-            sleep(40 * SECOND).await;
-            servers.iter().for_each(|server| world.start(*server));
-        };
-        tokio::join!(biased; file.set_len(2), restart).0.unwrap();
-        sleep(20 * SECOND).await;
-        assert_eq!(term().await, before);
     });
 }
 

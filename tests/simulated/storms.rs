@@ -214,12 +214,6 @@ fn no_call_fails_and_nothing_is_lost_in_any_weather() {
     assert!(seeds(USUAL).count() < 100 || rare.iter().all(|seeds| *seeds > 0));
 }
 
-/// In this seed, a member of the MGT registers just as its removal is committed.
-#[test]
-fn a_replica_that_registers_while_it_is_removed_retires() {
-    run(7410);
-}
-
 #[test]
 fn a_stormy_seed_replays_identically() {
     let digests = [1, 2, 3, 1, 2, 3].map(|seed| run(seed).0);

@@ -110,9 +110,11 @@ pub(super) struct Drive {
     pub(super) ended: Option<sheen_client::Error>,
     /// Until then, the disk answers nothing.
     pub(super) hangs_until: Rc<Cell<Instant>>,
+    /// After so many more flushes, it hangs for an hour.
+    pub(super) hangs_after: Rc<Cell<Option<u32>>>,
 }
 
-struct Hanging(ThreadedDisk, Rc<Cell<Instant>>);
+struct Hanging(ThreadedDisk, Rc<Cell<Instant>>, Rc<Cell<Option<u32>>>);
 
 impl Hanging {
     fn after<'a, T: 'a>(&'a self, io: impl FnOnce() -> LocalBoxFuture<'a, T> + 'a) -> LocalBoxFuture<'a, T> {
@@ -135,7 +137,13 @@ impl Disk for Hanging {
     }
 
     fn flush(&self) -> LocalBoxFuture<'_, std::io::Result<()>> {
-        self.after(|| self.0.flush())
+        self.after(|| {
+            self.2.update(|left| left?.checked_sub(1));
+            if self.2.get() == Some(0) {
+                self.1.set(Instant::now() + Duration::from_secs(3600));
+            }
+            self.0.flush()
+        })
     }
 
     fn device(&self) -> Arc<dyn Device> {
@@ -290,6 +298,7 @@ impl Drive {
             doomed: false,
             ended: None,
             hangs_until: Rc::new(Instant::now().into()),
+            hangs_after: Rc::default(),
         }
     }
 
@@ -403,6 +412,7 @@ impl World {
                 let disk: Rc<dyn Disk> = Rc::new(Hanging(
                     ThreadedDisk::new(process.clone(), device),
                     drive.borrow().hangs_until.clone(),
+                    drive.borrow().hangs_after.clone(),
                 ));
                 let ended = match (&oss, superblock.label.device.target) {
                     (Some(oss), _) => oss.serve(&superblock, disk, stopped()).await,

@@ -98,6 +98,7 @@ impl Committer {
     }
 
     /// Commits until `stop` completes, and then checkpoints. After an error the target has failed.
+    /// `stop` is polled only between batches, so it should be a mere signal.
     pub async fn run(mut self, owner: &impl Owner, stop: impl Future<Output = ()>) -> Result<()> {
         let mut stop = pin!(stop);
         loop {

@@ -5,6 +5,7 @@
 
 mod members;
 mod network;
+mod pulse;
 mod reach;
 mod rows;
 mod runtime;
@@ -107,6 +108,12 @@ impl Group {
     fn is_alone(&self) -> bool {
         let now = self.metrics.borrow_watched();
         now.membership_config.nodes().map(|(member, ())| *member).eq([now.id])
+    }
+
+    /// `openraft` publishes nothing new while it waits for the device to store a vote.
+    fn leads(&self) -> bool {
+        let now = self.metrics.borrow_watched();
+        now.state.is_leader() && self.member.stands_by(&now.vote)
     }
 
     /// Commits `command` durably on a majority, applies it, and returns its outcome. Without a

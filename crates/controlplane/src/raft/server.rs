@@ -18,7 +18,7 @@ use sheen_proto::map::Chain;
 use sheen_proto::status::{Condition, Health, Role};
 use sheen_proto::{Addressee, Error, Result, Target, replica};
 use sheen_volume::{Superblock, Volume};
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::network::{Network, Peer};
@@ -61,6 +61,8 @@ pub(super) struct Host<S> {
     pub(super) heard: Cell<Option<(Instant, u64)>>,
     /// The target for want of which this member last handed over, and when.
     pub(super) lost: Cell<Option<(Target, Instant)>>,
+    /// For how long the device has kept a record waiting, and stored none.
+    pub(super) silent_ticks: Cell<u32>,
     pub(super) incoming: Mutex<Incoming>,
     pub(super) receiving: RefCell<Option<Condition>>,
     pub(super) installing: Cell<bool>,
@@ -132,6 +134,7 @@ pub(crate) async fn run<S: Service>(
             votes_from: began + LEADER_LEASE * 11 / 10 * had_rivals.into(),
             heard: Cell::default(),
             lost: Cell::default(),
+            silent_ticks: Cell::default(),
             incoming: Mutex::default(),
             receiving: RefCell::default(),
             installing: Cell::default(),
@@ -179,16 +182,24 @@ pub(crate) async fn run<S: Service>(
             never = host.locate_peers(), if device.target == Target::Mgt => match never {},
             outcome = keep => outcome,
             never = station.attend(async || host.health().await) => match never {},
+            never = host.watch_device() => match never {},
             never = host.trim_log() => match never {},
             outcome = async { tokio::try_join!(biased; host.join(), host.lead(start)) } => outcome.map(drop),
         }
     };
-    let mut served = Ok(());
+    let (mut served, ended) = (Ok(()), Notify::new());
     let until_stopped = async {
         served = runtime::under(&env, serve).await;
         member.end_tenure();
+        ended.notify_one();
+        std::future::pending().await
     };
-    let committed = committer.run(&*member, until_stopped).await;
+    // The committer does not look at its signal while it waits for the device, and serving must go on then.
+    let committed = tokio::select! {
+        biased;
+        committed = committer.run(&*member, ended.notified()) => committed,
+        never = until_stopped => never,
+    };
     serving.send_replace(None);
     if let (Ok(()), Ok(()), Some(seat)) = (&committed, &served, seat.get()) {
         seat.leave(member.mark.get()).await;
@@ -302,10 +313,11 @@ impl<S: Service> Host<S> {
     async fn health(&self) -> Result<Health> {
         let (Group { member, metrics, .. }, mut health) = (&self.group, Health::default());
         let service = self.serving.borrow().as_ref().map(|(.., service)| service.clone());
-        let (term, leads, votes, applied) = {
+        let leads = self.group.leads();
+        let (term, votes, applied) = {
             let now = metrics.borrow_watched();
             let votes = now.membership_config.voter_ids().any(|voter| voter == now.id);
-            (now.current_term, now.state.is_leader(), votes, now.last_applied.map_or(0, |last| last.index))
+            (now.current_term, votes, now.last_applied.map_or(0, |last| last.index))
         };
         let (waiting, heard) = (|cause: &str| Condition::Waiting(cause.into()), self.heard.get());
         health.role = if leads {
@@ -317,6 +329,7 @@ impl<S: Service> Host<S> {
         };
         let receiving = self.receiving.borrow().clone();
         health.condition = match heard.filter(|(when, _)| when.elapsed() < 2 * LEADER_LEASE) {
+            _ if self.is_hung() => waiting("its device does not answer"),
             _ if leads && self.group.confirm().await.is_err() => waiting("it cannot reach a majority"),
             _ if leads && service.is_none() => waiting("it is taking over"),
             _ if leads => Condition::InSync,

@@ -45,6 +45,8 @@ type OnFlushed = Box<dyn FnOnce()>;
 pub(super) struct Member {
     pub(super) rows: Rows,
     pub(super) commits: Cell<u64>,
+    /// How many records await the device.
+    pub(super) unstored: Cell<usize>,
     /// The last batch of the journal.
     pub(super) mark: Cell<u64>,
     pub(super) installed: Cell<u64>,
@@ -103,6 +105,7 @@ impl Member {
         Ok(Self {
             rows,
             commits,
+            unstored: Cell::new(0),
             mark: Cell::new(mark),
             installed,
             waiting,
@@ -172,9 +175,14 @@ impl Member {
         let _ = stored.await;
     }
 
+    /// Whether no other vote has been saved since, or is being saved.
+    pub(super) fn stands_by(&self, vote: &VoteOf<Types>) -> bool {
+        self.log.borrow().vote.is_some_and(|saved| saved.agrees(vote.into()))
+    }
+
     /// Keeps `tasks` running until another vote is saved, which is before any other leader's entry is applied.
     pub(super) async fn hold_tenure(&self, vote: &VoteOf<Types>, tasks: DropGuard) {
-        if self.log.borrow().vote.is_some_and(|saved| saved.agrees(vote.into())) {
+        if self.stands_by(vote) {
             self.tenure.replace(Some((vote.into(), tasks)));
             self.tenure_ended.notified().await;
         }
@@ -195,6 +203,7 @@ impl Member {
         }
         self.log.borrow_mut().take(&record);
         self.queue.borrow_mut().push_back((record, on_flushed));
+        self.unstored.update(|count| count + 1);
         self.wake.notify_one();
     }
 
@@ -219,6 +228,7 @@ impl Owner for Member {
     async fn committed(&self, pending: Self::Pending, proof: Flushed) -> Result<()> {
         self.mark.set(proof.batch());
         self.commits.update(|count| count + 1);
+        self.unstored.update(|count| count - pending.len());
         for (record, on_flushed) in pending {
             self.durable.borrow_mut().take(&record);
             on_flushed.into_iter().for_each(|call| call());
