@@ -20,6 +20,7 @@ class Cluster:
     def __init__(self, folder: Path, stacks: tuple[ExitStack, ExitStack], flags: list[str]) -> None:
         self.folder, (self.servers, self.mounts), self.flags = folder, stacks, flags
         self.mount = folder / "mnt"
+        self.served: dict[str, subprocess.Popen[bytes]] = {}
         self.up = self.start()
 
     def start(self) -> subprocess.Popen[bytes]:
@@ -35,7 +36,9 @@ class Cluster:
 
     def serve(self, server: str) -> None:
         """It stops when the last of the mounts has gone."""
-        process = subprocess.Popen([SHEEN, "serve", self.folder / f"{server}.toml"])
+        if server in self.served:
+            self.served[server].wait(DEADLINE)
+        process = self.served[server] = subprocess.Popen([SHEEN, "serve", self.folder / f"{server}.toml"])
         self.servers.callback(process.wait, 60)
         self.servers.callback(process.terminate)
 

@@ -5,11 +5,15 @@ stopped, so that it lives as long as the mounts do. Every tenth of the run, the 
 and snapshots are deleted, and those processes are measured. It fails on any wrong result or failed
 call, on a finding of scrub or LFSCK, if the space does not come back, or if the last third of the
 measurements shows more memory or descriptors than the third before, beyond a small allowance.
+Open connections come and go with the lead and the load, so they are held to LNet's limit instead.
 """
 
+import os
 import random
 import signal
 import time
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
@@ -22,7 +26,10 @@ STRETCHES = 10
 REST = 12
 SURVIVORS = ("mgs0", "mds0", "oss0")
 # A share of the earlier figure, and an amount.
-ALLOWANCES = {"MiB": (0.05, 4), "descriptors": (0.1, 4), "KiB of rows": (0.05, 16)}
+ALLOWANCES = {"MiB": (0.05, 4), "other descriptors": (0, 2), "KiB of rows": (0.05, 16)}
+# The four lanes have up to ten, on each core.
+CEILINGS = {"connections to one NID": 10 * len(os.sched_getaffinity(0))}
+ESTABLISHED = "01"
 
 
 def stretch(sheen: Cluster, mounts: list[Path], rng: random.Random, seconds: float) -> tuple[int, int, float]:
@@ -54,6 +61,18 @@ def stretch(sheen: Cluster, mounts: list[Path], rng: random.Random, seconds: flo
     return faults, sum(load.steps), load.longest
 
 
+def descriptors(pid: int) -> tuple[int, int]:
+    """The most open connections to one address, and the descriptors that are no open connection."""
+    held = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            held.append(os.readlink(link))
+    rows = map(str.split, Path(f"/proc/{pid}/net/tcp").read_text().splitlines())
+    peers = {f"socket:[{row[9]}]": row[2] for row in rows if row[3] == ESTABLISHED}
+    connections = Counter(peers[name] for name in held if name in peers)
+    return max(connections.values()), len(held) - connections.total()
+
+
 def holdings(sheen: Cluster, pids: dict[str, int]) -> dict[tuple[str, str], float]:
     rows = max(target["used_bytes"] for target in targets(sheen.mount) if target["kind"] == "mdt")
     figures = {("the MDT", "KiB of rows"): rows / 1024}
@@ -61,8 +80,15 @@ def holdings(sheen: Cluster, pids: dict[str, int]) -> dict[tuple[str, str], floa
         figures[name, "MiB"] = (
             int(Path(f"/proc/{pid}/status").read_text().split("VmRSS:")[1].split()[0]) / 1024
         )
-        figures[name, "descriptors"] = len(list(Path(f"/proc/{pid}/fd").iterdir()))
+        figures[name, "connections to one NID"], figures[name, "other descriptors"] = descriptors(pid)
     return figures
+
+
+def has_grown(unit: str, figures: list[float]) -> bool:
+    if unit in CEILINGS:
+        return max(figures) > CEILINGS[unit]
+    share, amount = ALLOWANCES[unit]
+    return median(figures[-3:]) > median(figures[-6:-3]) * (1 + share) + amount
 
 
 def main() -> None:
@@ -82,9 +108,9 @@ def main() -> None:
             print(f"{faults} faults and {steps} steps, the longest {longest:.1f} s", flush=True)
     steady = True
     for name, unit in history[0]:
-        figures, (share, amount) = [sample[name, unit] for sample in history], ALLOWANCES[unit]
-        grew = median(figures[-3:]) > median(figures[-6:-3]) * (1 + share) + amount
-        print(f"{f'{name}, {unit}':26}" + "".join(f"{figure:6.0f}" for figure in figures) + "  grew" * grew)
+        figures = [sample[name, unit] for sample in history]
+        grew = has_grown(unit, figures)
+        print(f"{f'{name}, {unit}':34}" + "".join(f"{figure:6.0f}" for figure in figures) + "  grew" * grew)
         steady &= not grew
     raise SystemExit(not steady)
 
