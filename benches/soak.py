@@ -5,7 +5,8 @@ stopped, so that it lives as long as the mounts do. Every tenth of the run, the 
 and snapshots are deleted, and those processes are measured. It fails on any wrong result or failed
 call, on a finding of scrub or LFSCK, if the space does not come back, or if the last third of the
 measurements shows more memory or descriptors than the third before, beyond a small allowance.
-Open connections come and go with the lead and the load, so they are held to LNet's limit instead.
+Open connections come and go with the lead and the load, so the process that dialled them is held to
+LNet's limit instead. One whose peer has gone is not open, and counts with the other descriptors.
 """
 
 import os

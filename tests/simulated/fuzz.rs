@@ -15,6 +15,7 @@ use sheen_hw::disk::ThreadedDisk;
 use sheen_hw::{BLOCK, Env, IoBuf};
 use sheen_lnet::driver::{Connected, Driver, Inbox, Listener};
 use sheen_lnet::{Net, Networks, Nid};
+use sheen_proto::lfsck::Damage;
 use sheen_volume::{Key, Order, Superblock, Volume};
 use tokio::time::{sleep, timeout};
 
@@ -123,6 +124,12 @@ fn servers_outlive_mangled_requests_of_clients() {
             if host.client.metadata("/").await.unwrap().mode == 0o755 {
                 assert_eq!(work(&host.client, "fresh").await, STEPS, "seed {seed}");
             }
+            // Or it was a good write, which the size that the client gave at its close leaves out.
+            let findings = host.lfsck(true).await;
+            assert!(
+                findings.iter().all(|found| found.damage == Damage::WrongSize),
+                "seed {seed}: {findings:?}"
+            );
             assert_eq!(host.lfsck(false).await, [], "seed {seed}");
         });
     }

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::replicas::{on, triple};
 use super::{MDT, OSTS, writing};
+use crate::noise;
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -99,6 +100,33 @@ fn a_leader_whose_device_hangs_hands_over_and_says_why() {
             host.until_in_sync().await;
         });
     }
+}
+
+#[test]
+fn a_leader_that_cannot_read_its_rows_hands_over_although_it_cannot_stop() {
+    triple(1, async |world, host| {
+        let files = (0..100).map(|number| (number.to_string(), noise(number, 4000)));
+        for (name, data) in files.clone() {
+            host.put_small(&name, &data).await;
+        }
+        // After a checkpoint and a restart, no member has the files in memory.
+        sleep(5 * SECOND).await;
+        (0..3).for_each(|member| world.start(world.find(MDT, member).0));
+        let reader = world.host().await;
+        reader.until_in_sync().await;
+        let drive = world.find(MDT, reader.with_role(MDT, Role::Leader).await).1;
+        drive.borrow().hangs_until.set(Instant::now() + 60 * SECOND);
+        reader.client.create_dir("d").await.unwrap();
+        drive.borrow_mut().doomed = true;
+        let pages = drive.borrow().superblock.geometry.index.clone().step_by(4096);
+        pages.for_each(|page| drive.borrow().disk.flip_bit(page, 0));
+
+        let before = reader.client.health(MDT).await.unwrap().counters["term"];
+        for (name, data) in files {
+            assert!(timeout(5 * SECOND, reader.read(&name)).await.unwrap().unwrap() == data);
+        }
+        assert_eq!(reader.client.health(MDT).await.unwrap().counters["term"], before + 1);
+    });
 }
 
 #[test]

@@ -183,7 +183,7 @@ impl<S> Host<S> {
         let acked = |member: &u64| now.heartbeat.as_ref().and_then(|all| all.get(member).copied().flatten());
         let others = now.membership_config.voter_ids().filter(|member| *member != now.id);
         let Some(heir) = others
-            .max_by_key(|member| (acked(member), matched(&now, *member)))
+            .max_by_key(|member| (matched(&now, *member), acked(member)))
             .filter(|_| now.state.is_leader())
         else {
             return;

@@ -1,6 +1,7 @@
 //! Noticing that a member's device has stopped answering. A leader can commit without its own, but cannot checkpoint, so
 //! it would run out of memory or of room.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -13,27 +14,85 @@ use super::server::Host;
 const TICK: Duration = Duration::from_secs(1);
 /// A saturated disk can be silent for several seconds.
 const SILENT_TICKS: u32 = 10;
+/// A checkpoint is many writes, of which only the end is seen.
+const CHECKPOINT_TICKS: u32 = 30;
 
-impl<S> Host<S> {
-    pub(super) fn is_hung(&self) -> bool {
-        self.silent_ticks.get() >= SILENT_TICKS
+/// What a device has yet to store, and for how long it has stored nothing.
+#[derive(Default)]
+pub(super) struct Pulse {
+    records: Cell<usize>,
+    checkpoint: Cell<bool>,
+    silent_ticks: Cell<u32>,
+}
+
+impl Pulse {
+    pub(super) fn awaits_record(&self) {
+        self.records.update(|count| count + 1);
     }
 
+    pub(super) fn has_stored(&self, records: usize) {
+        self.records.update(|count| count - records);
+        self.silent_ticks.set(0);
+    }
+
+    pub(super) fn awaits_checkpoint(&self) {
+        self.checkpoint.set(true);
+    }
+
+    pub(super) fn has_checkpointed(&self) {
+        self.checkpoint.set(false);
+        self.silent_ticks.set(0);
+    }
+
+    fn tick(&self) {
+        let is_awaited = self.records.get() > 0 || self.checkpoint.get();
+        self.silent_ticks.update(|ticks| ticks.saturating_add(is_awaited.into()));
+    }
+
+    pub(super) fn is_hung(&self) -> bool {
+        self.silent_ticks.get() >= if self.checkpoint.get() { CHECKPOINT_TICKS } else { SILENT_TICKS }
+    }
+}
+
+impl<S> Host<S> {
     pub(super) async fn watch_device(&self) -> Infallible {
         let Group { raft, member, device, .. } = &self.group;
         loop {
-            let (awaited, commits) = (member.unstored.get() > 0, member.commits.get());
             // If all devices hang, no member would lead better.
-            let others_store = self.is_hung()
+            let others_store = member.pulse.is_hung()
                 && self.group.leads()
                 && matches!(timeout(TICK, raft.write_blank()).await, Ok(Ok(_)));
             sleep(TICK).await;
-            let is_silent = awaited && member.commits.get() == commits;
-            self.silent_ticks.update(|ticks| if is_silent { ticks.saturating_add(1) } else { 0 });
-            if is_silent && others_store {
+            member.pulse.tick();
+            if others_store && member.pulse.is_hung() {
                 tracing::warn!("{device} hands over, since its device does not answer");
                 self.resign().await;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn checkpoints_that_end_are_progress_and_one_that_does_not_is_a_hang() {
+        let pulse = Pulse::default();
+        let is_hung_after = |ticks| {
+            (0..ticks).for_each(|_| pulse.tick());
+            pulse.is_hung()
+        };
+        assert!(!is_hung_after(100));
+        pulse.awaits_record();
+        for _ in 0..3 {
+            pulse.awaits_checkpoint();
+            assert!(!is_hung_after(29));
+            pulse.has_checkpointed();
+        }
+        assert!(!is_hung_after(9) && is_hung_after(1));
+        pulse.has_stored(1);
+        pulse.awaits_checkpoint();
+        assert!(!is_hung_after(29) && is_hung_after(1));
     }
 }

@@ -61,8 +61,6 @@ pub(super) struct Host<S> {
     pub(super) heard: Cell<Option<(Instant, u64)>>,
     /// The target for want of which this member last handed over, and when.
     pub(super) lost: Cell<Option<(Target, Instant)>>,
-    /// For how long the device has kept a record waiting, and stored none.
-    pub(super) silent_ticks: Cell<u32>,
     pub(super) incoming: Mutex<Incoming>,
     pub(super) receiving: RefCell<Option<Condition>>,
     pub(super) installing: Cell<bool>,
@@ -134,7 +132,6 @@ pub(crate) async fn run<S: Service>(
             votes_from: began + LEADER_LEASE * 11 / 10 * had_rivals.into(),
             heard: Cell::default(),
             lost: Cell::default(),
-            silent_ticks: Cell::default(),
             incoming: Mutex::default(),
             receiving: RefCell::default(),
             installing: Cell::default(),
@@ -169,14 +166,9 @@ pub(crate) async fn run<S: Service>(
             let _ = stopped.metrics(|_| !host.group.is_alone(), "not alone").await;
             fault.clone()
         };
-        tokio::select! {
+        let outcome = tokio::select! {
             biased;
-            () = stop => {
-                member.end_tenure();
-                serving.send_replace(None);
-                host.resign().await;
-                Ok(())
-            }
+            () = stop => Ok(()),
             _ = stopped.state(ServerState::Shutdown, "stopped") => Err(host.group.raft.is_initialized().await.err().map_or(Error::NotReady, failed)),
             fault = unreliable => Err(fault),
             never = host.locate_peers(), if device.target == Target::Mgt => match never {},
@@ -185,12 +177,16 @@ pub(crate) async fn run<S: Service>(
             never = host.watch_device() => match never {},
             never = host.trim_log() => match never {},
             outcome = async { tokio::try_join!(biased; host.join(), host.lead(start)) } => outcome.map(drop),
-        }
+        };
+        member.end_tenure();
+        serving.send_replace(None);
+        // Otherwise it would lead, and serve nothing, until its last checkpoint is stored.
+        host.resign().await;
+        outcome
     };
     let (mut served, ended) = (Ok(()), Notify::new());
     let until_stopped = async {
         served = runtime::under(&env, serve).await;
-        member.end_tenure();
         ended.notify_one();
         std::future::pending().await
     };
@@ -329,7 +325,7 @@ impl<S: Service> Host<S> {
         };
         let receiving = self.receiving.borrow().clone();
         health.condition = match heard.filter(|(when, _)| when.elapsed() < 2 * LEADER_LEASE) {
-            _ if self.is_hung() => waiting("its device does not answer"),
+            _ if member.pulse.is_hung() => waiting("its device does not answer"),
             _ if leads && self.group.confirm().await.is_err() => waiting("it cannot reach a majority"),
             _ if leads && service.is_none() => waiting("it is taking over"),
             _ if leads => Condition::InSync,

@@ -23,6 +23,7 @@ use sheen_volume::{Batch, Change, Flushed, Key, Owner};
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::DropGuard;
 
+use super::pulse::Pulse;
 use super::snapshot::Contents;
 use super::stored::{Applied, Entry, EntryId, Record, Vote};
 use super::{Apply, Proposal, Rows, Types};
@@ -45,8 +46,7 @@ type OnFlushed = Box<dyn FnOnce()>;
 pub(super) struct Member {
     pub(super) rows: Rows,
     pub(super) commits: Cell<u64>,
-    /// How many records await the device.
-    pub(super) unstored: Cell<usize>,
+    pub(super) pulse: Pulse,
     /// The last batch of the journal.
     pub(super) mark: Cell<u64>,
     pub(super) installed: Cell<u64>,
@@ -105,7 +105,7 @@ impl Member {
         Ok(Self {
             rows,
             commits,
-            unstored: Cell::new(0),
+            pulse: Pulse::default(),
             mark: Cell::new(mark),
             installed,
             waiting,
@@ -203,7 +203,7 @@ impl Member {
         }
         self.log.borrow_mut().take(&record);
         self.queue.borrow_mut().push_back((record, on_flushed));
-        self.unstored.update(|count| count + 1);
+        self.pulse.awaits_record();
         self.wake.notify_one();
     }
 
@@ -228,7 +228,7 @@ impl Owner for Member {
     async fn committed(&self, pending: Self::Pending, proof: Flushed) -> Result<()> {
         self.mark.set(proof.batch());
         self.commits.update(|count| count + 1);
-        self.unstored.update(|count| count - pending.len());
+        self.pulse.has_stored(pending.len());
         for (record, on_flushed) in pending {
             self.durable.borrow_mut().take(&record);
             on_flushed.into_iter().for_each(|call| call());
@@ -245,6 +245,7 @@ impl Owner for Member {
     }
 
     fn capture(&self) -> Vec<Change> {
+        self.pulse.awaits_checkpoint();
         if let Some(snapshot) = self.adopting.take() {
             self.rows.adopt_staged();
             self.applied.replace(snapshot);
@@ -258,6 +259,7 @@ impl Owner for Member {
     }
 
     fn checkpointed(&self) {
+        self.pulse.has_checkpointed();
         self.rows.checkpointed();
         self.waiting.borrow_mut()[1].drain(..).for_each(|done| done.send(()).unwrap_or(()));
     }
