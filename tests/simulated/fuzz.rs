@@ -120,16 +120,16 @@ fn servers_outlive_mangled_requests_of_clients() {
             host.process.kill();
             sleep(Duration::from_secs(80)).await;
             let host = world.host().await;
-            // A mangled request may have been a good one, and have changed the root.
-            if host.client.metadata("/").await.unwrap().mode == 0o755 {
-                assert_eq!(work(&host.client, "fresh").await, STEPS, "seed {seed}");
-            }
-            // Or it was a good write, which the size that the client gave at its close leaves out.
+            // A mangled write may have been a good one, which the size that the client gave at its close leaves out.
             let findings = host.lfsck(true).await;
             assert!(
                 findings.iter().all(|found| found.damage == Damage::WrongSize),
                 "seed {seed}: {findings:?}"
             );
+            // Another may have changed the root.
+            if host.client.metadata("/").await.unwrap().mode == 0o755 {
+                assert_eq!(work(&host.client, "fresh").await, STEPS, "seed {seed}");
+            }
             assert_eq!(host.lfsck(false).await, [], "seed {seed}");
         });
     }
