@@ -15,7 +15,6 @@ use sheen_hw::disk::ThreadedDisk;
 use sheen_hw::{BLOCK, Env, IoBuf};
 use sheen_lnet::driver::{Connected, Driver, Inbox, Listener};
 use sheen_lnet::{Net, Networks, Nid};
-use sheen_proto::lfsck::Damage;
 use sheen_volume::{Key, Order, Superblock, Volume};
 use tokio::time::{sleep, timeout};
 
@@ -121,11 +120,12 @@ fn servers_outlive_mangled_requests_of_clients() {
             sleep(Duration::from_secs(80)).await;
             let host = world.host().await;
             // A mangled write may have been a good one, which the size that the client gave at its close leaves out.
-            let findings = host.lfsck(true).await;
-            assert!(
-                findings.iter().all(|found| found.damage == Damage::WrongSize),
-                "seed {seed}: {findings:?}"
-            );
+            // Only the last write has no truncate after it, and it can only have made its file longer.
+            for found in host.lfsck(true).await {
+                let size = host.client.namespace().attr(found.fid).await.unwrap().size;
+                let left_out = format!("its size is 9000, and that of its objects {size}");
+                assert!(found.detail == left_out && size > 9000, "seed {seed}: {found:?}");
+            }
             // Another may have changed the root.
             if host.client.metadata("/").await.unwrap().mode == 0o755 {
                 assert_eq!(work(&host.client, "fresh").await, STEPS, "seed {seed}");
