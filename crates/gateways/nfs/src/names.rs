@@ -28,13 +28,13 @@ impl Compound<'_> {
 
     /// Reports a change to a directory. Other clients may have changed it too, so this never claims to be atomic.
     pub(crate) async fn report_change(&mut self, directory: Fid, before: u64) {
-        // Linux takes an OPEN with equal versions to have made no file.
-        let after = self
-            .version(directory)
-            .await
-            .ok()
-            .filter(|after| *after != before)
-            .unwrap_or(before.wrapping_add(1));
+        let after = self.version(directory).await.ok();
+        self.write_change(before, after);
+    }
+
+    /// The versions always differ, since Linux takes an OPEN with equal ones to have made no file.
+    fn write_change(&mut self, before: u64, after: Option<u64>) {
+        let after = after.filter(|after| *after != before).unwrap_or(before.wrapping_add(1));
         self.out.bool(false).u64(before).u64(after);
     }
 
@@ -152,14 +152,23 @@ impl Compound<'_> {
 
     pub(crate) async fn rename(&mut self) -> Result<()> {
         let (old, new, from, to) = (self.name()?, self.name()?, self.saved_fid()?, self.fid_to_change()?);
-        let before = [self.version(from).await?, self.version(to).await?];
+        let from_before = self.version(from).await?;
+        let to_before = self.version(to).await?;
         match self.namespace().rename((from, &old), (to, &new), RenameMode::Replace).await {
             // Both are directories, so it is the two names that are of different kinds.
             Err(Error::IsDirectory | Error::NotDirectory) => return Err(Status::Exist),
             renamed => renamed?,
         }
-        self.report_change(from, before[0]).await;
-        self.report_change(to, before[1]).await;
+        let from_after = self.version(from).await.ok();
+        // If both names are of one file, nothing has happened. The version alone does not prove that, since two changes
+        // may have the same time, but any other rename takes the old name away.
+        if from_after == Some(from_before) && self.namespace().lookup(from, &old).await.is_ok() {
+            self.out.bool(false).u64(from_before).u64(from_before);
+            self.out.bool(false).u64(to_before).u64(to_before);
+            return Ok(());
+        }
+        self.write_change(from_before, from_after);
+        self.report_change(to, to_before).await;
         Ok(())
     }
 }
