@@ -92,6 +92,11 @@ impl Entry {
 }
 
 impl State {
+    /// A client's first session confirms it.
+    pub(crate) fn is_confirmed(&self) -> bool {
+        self.created.1.is_some()
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
@@ -205,6 +210,11 @@ impl Peers {
     pub(crate) fn sessions_of(&self, peer: u64) -> impl Iterator<Item = &Arc<Session>> {
         let bound = |low: u64| (u128::from(peer) << 64 | u128::from(low)).to_be_bytes();
         self.sessions.range(bound(0)..=bound(u64::MAX)).map(|(_, session)| session)
+    }
+
+    /// Whether a client has a session, an open, a lock or a layout.
+    pub(crate) fn has_state(&self, peer: &Peer) -> bool {
+        self.sessions_of(peer.id).next().is_some() || !peer.state.lock().is_empty()
     }
 
     /// Enters or confirms a client, in the place of any other of its name.

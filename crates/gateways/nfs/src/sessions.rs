@@ -25,10 +25,18 @@ const FORE: Channel = Channel {
     operations: 32,
     slots: 64,
 };
-const BACK: Channel =
-    Channel { request_bytes: 4096, reply_bytes: 4096, kept_bytes: 0, operations: 2, slots: 1 };
-/// No less would hold an OPEN, or its reply.
+/// The server may not lower the operations and the slots that a client offers for callbacks. It uses one slot.
+const BACK: Channel = Channel {
+    request_bytes: 4096,
+    reply_bytes: MAX_MESSAGE,
+    kept_bytes: 0,
+    operations: usize::MAX,
+    slots: usize::MAX,
+};
+/// No less would hold an OPEN, its reply, or the recall of a layout.
 const LEAST_MESSAGE: usize = 256;
+/// SEQUENCE or CB_SEQUENCE, and one that does something.
+const LEAST_OPERATIONS: usize = 2;
 
 impl Channel {
     /// The lower of what is asked for and of `self`.
@@ -44,6 +52,10 @@ impl Channel {
         };
         let _rdma_depth = args.bool()?.then(|| args.u32()).transpose()?;
         Ok(agreed)
+    }
+
+    fn holds_a_call(self) -> bool {
+        self.request_bytes.min(self.reply_bytes) >= LEAST_MESSAGE && self.operations >= LEAST_OPERATIONS
     }
 
     fn write(self, out: &mut Writer) {
@@ -78,13 +90,16 @@ impl Compound<'_> {
         }
         let (peer, confirmed) = match known {
             Some(known) if (known.uid, known.verifier) == (uid, verifier) => (known, CONFIRMED),
-            Some(known)
-                if known.uid != uid
-                    && (peers.sessions_of(known.id).next().is_some() || !known.state.lock().is_empty()) =>
-            {
-                return Err(Status::ClidInuse);
-            }
-            _ => {
+            known => {
+                // A client that has restarted keeps its old record until the new one is confirmed. Another principal's
+                // record goes at once, or it could gain state that the confirmation would destroy.
+                if let Some(other) = known.filter(|known| known.uid != uid) {
+                    Status::ClidInuse.unless(!peers.has_state(&other))?;
+                    peers.remove(&other);
+                }
+                if let Some(unconfirmed) = peers.with_name(&name, false) {
+                    peers.remove(&unconfirmed);
+                }
                 Status::Delay.unless(peers.all().len() < MAX_PEERS)?;
                 let peer = Peer::new(server.env.random(), name.to_vec(), verifier, uid);
                 peers.enter(&peer, false);
@@ -106,7 +121,6 @@ impl Compound<'_> {
         let (fore, back, callee) = (FORE.agree(args)?, BACK.agree(args)?, Callee::read(args)?);
         let mut peers = server.peers.lock();
         let peer = peers.with_id(client)?;
-        Status::ClidInuse.unless(peer.uid == self.who.uid)?;
         let mut state = peer.state.lock();
         if let (last, Some(result)) = &state.created
             && *last == sequence
@@ -115,24 +129,21 @@ impl Compound<'_> {
             return Ok(());
         }
         Status::SeqMisordered.unless(sequence == state.created.0.wrapping_add(1))?;
+        Status::ClidInuse.unless(state.is_confirmed() || peer.uid == self.who.uid)?;
         Status::Inval.unless(flags < 8)?;
-        Status::Toosmall.unless(
-            fore.request_bytes.min(fore.reply_bytes) >= LEAST_MESSAGE
-                && fore.operations > 0
-                && fore.slots > 0,
-        )?;
+        let wants_callbacks = flags & CONN_BACK_CHAN != 0;
+        Status::Toosmall.unless(fore.holds_a_call() && fore.slots > 0)?;
+        Status::Toosmall.unless(back.holds_a_call() && (back.slots > 0 || !wants_callbacks))?;
         Status::Nospc.unless(
             peers.sessions.len() < MAX_SESSIONS && peers.sessions_of(client).count() < MAX_SESSIONS_OF_ONE,
         )?;
 
-        let callee = callee.filter(|_| {
-            server.role == Role::Metadata && back.slots > 0 && back.operations >= BACK.operations
-        });
+        let callee = callee.filter(|_| server.role == Role::Metadata && back.slots > 0);
         let (id, channel) = (
             (u128::from(client) << 64 | u128::from(server.env.random::<u64>())).to_be_bytes(),
             BackChannel::new(callee),
         );
-        let calls_back = flags & CONN_BACK_CHAN != 0 && channel.bind(self.link);
+        let calls_back = wants_callbacks && channel.bind(self.link);
         let mut result = Writer::default();
         result.fixed(&id).u32(sequence).u32(if calls_back { CONN_BACK_CHAN } else { 0 });
         [fore, back].into_iter().for_each(|channel| channel.write(&mut result));
@@ -155,8 +166,7 @@ impl Compound<'_> {
     pub(crate) fn destroy_client(&mut self) -> Result<()> {
         let (id, mut peers) = (self.args.u64()?, self.server.peers.lock());
         let peer = peers.with_id(id)?;
-        Status::ClientidBusy
-            .unless(peers.sessions_of(id).next().is_none() && peer.state.lock().is_empty())?;
+        Status::ClientidBusy.unless(!peers.has_state(&peer))?;
         peers.remove(&peer);
         Ok(())
     }
