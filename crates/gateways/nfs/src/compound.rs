@@ -7,6 +7,7 @@ use sheen_client::{Credentials, Fid, Namespace};
 use crate::connection::{Link, Permits, SMALL_MESSAGE};
 use crate::peers::Peer;
 use crate::protocol::{MAX_MESSAGE, OPAQUE_LIMIT, Result, Status, op};
+use crate::reply_size::{self, MAX_ERROR_BYTES, ReplyLimits};
 use crate::rpc::{self, Refusal};
 use crate::seals::{MAX_HANDLE, StateId, Ticket};
 use crate::slots::{Entered, Turn};
@@ -33,6 +34,9 @@ const OF_DATA_SERVERS: [u32; 9] = [
     op::WRITE,
     op::COMMIT,
 ];
+
+/// OPEN_CONFIRM, RENEW, SETCLIENTID, SETCLIENTID_CONFIRM and RELEASE_LOCKOWNER, which are unsupported even in a retry.
+const ONLY_IN_4_0: [u32; 5] = [20, 30, 35, 36, 39];
 
 /// A current or saved file handle.
 #[derive(Clone, Copy)]
@@ -97,12 +101,30 @@ impl Compound<'_> {
         self.current.iter_mut().for_each(|place| place.stateid = Some(stateid));
     }
 
-    /// How many more bytes the reply may have.
+    fn limits(&self) -> ReplyLimits {
+        self.turn.as_ref().map_or(ReplyLimits::SESSIONLESS, |turn| turn.limits)
+    }
+
+    /// How many more bytes this operation's result may have.
     pub(crate) fn room(&self) -> usize {
-        self.turn
-            .as_ref()
-            .map_or(MAX_MESSAGE, |turn| turn.session.channel.reply_bytes)
-            .saturating_sub(self.out.byte_count())
+        let reserved = if self.left > 0 { MAX_ERROR_BYTES } else { 0 };
+        self.limits().reply_bytes.saturating_sub(self.out.byte_count() + reserved)
+    }
+
+    /// Fails unless the reply can take `bytes` more.
+    pub(crate) fn check_room(&self, bytes: usize) -> Result<()> {
+        self.limits().check(self.out.byte_count().saturating_add(bytes))
+    }
+
+    /// The error for a result that needs more than [`Self::room`].
+    pub(crate) fn too_big(&self) -> Status {
+        if self.limits().cached_bytes.is_some() { Status::RepTooBigToCache } else { Status::RepTooBig }
+    }
+
+    /// What an error of the next operation would take. This one's arguments must have been read.
+    pub(crate) fn next_error_bytes(&self) -> usize {
+        let next = self.args.0.first_chunk().copied().map(u32::from_be_bytes);
+        if self.left > 0 { reply_size::error_bytes(next) } else { 0 }
     }
 
     /// Waits for the memory for `bytes` more. It waits only once, or two calls could each hold what the other needs.
@@ -199,10 +221,28 @@ impl Compound<'_> {
         }
     }
 
-    fn check_length(&self) -> Result<()> {
-        let Some(Turn { session, must_keep, .. }) = &self.turn else { return Ok(()) };
-        Status::RepTooBig.unless(self.out.byte_count() <= session.channel.reply_bytes)?;
-        Status::RepTooBigToCache.unless(!must_keep || self.out.byte_count() <= session.channel.kept_bytes)
+    /// Carries out an operation, and keeps the reply within its limits.
+    async fn operate_within_limits(&mut self, operation: u32) -> Result<()> {
+        let reservation = reply_size::reservation(operation, self.left, &self.server.name);
+        if let Some(bytes) = reservation {
+            self.check_room(bytes)?;
+        }
+        let start = self.out.byte_count();
+        let outcome = self.operate(operation).await;
+        let next_bytes = match outcome {
+            Ok(()) => self.next_error_bytes(),
+            Err(_) if self.error_has_body => 0,
+            Err(error) => return Err(error),
+        };
+        debug_assert!(
+            reservation.is_none_or(|bytes| self.out.byte_count() + next_bytes <= start + bytes),
+            "the operation {operation} outgrew its reservation"
+        );
+        if let Err(error) = self.check_room(next_bytes) {
+            self.error_has_body = false;
+            return Err(error);
+        }
+        outcome
     }
 
     /// Writes the results, and returns how many there are and the last one's status, unless the call is a retry.
@@ -220,8 +260,9 @@ impl Compound<'_> {
                     Ok(Entered::Answered(reply)) => return Err(reply),
                     entered => entered.map(|entered| repeated = matches!(entered, Entered::Forgotten)),
                 },
+                Ok(operation) if repeated && ONLY_IN_4_0.contains(&operation) => Err(Status::Notsupp),
                 Ok(_) if repeated => Err(Status::RetryUncachedRep),
-                Ok(operation) => self.operate(operation).await.and_then(|()| self.check_length()),
+                Ok(operation) => self.operate_within_limits(operation).await,
                 Err(error) => Err(error),
             };
             if let Err(error) = outcome {

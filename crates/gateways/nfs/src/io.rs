@@ -35,10 +35,9 @@ impl Compound<'_> {
 
     pub(crate) async fn read(&mut self) -> Result<()> {
         let (stateid, offset, asked) = (self.stateid()?, self.args.u64()?, self.args.size()?);
-        let (file, len) = (
-            self.file_for(stateid, READ).await?,
-            asked.min(MAX_IO).min(self.room().saturating_sub(READ_OVERHEAD)),
-        );
+        let file = self.file_for(stateid, READ).await?;
+        let len = asked.min(MAX_IO).min(self.room().saturating_sub(READ_OVERHEAD));
+        self.too_big().unless(len > 0 || asked == 0)?;
         self.make_room(len).await;
         // A data server sees only its own stripes, so what lies ahead is another's.
         let parts = match self.server.role {

@@ -15,6 +15,7 @@ use crate::Server;
 use crate::compound::Compound;
 use crate::peers::{Entry, Held, Key, Owner, Peer, State};
 use crate::protocol::{FILES_LAYOUT, MAX_MESSAGE, Result, Status};
+use crate::reply_size::LAYOUTGET_BYTES;
 use crate::seals::{Other, StateId, Ticket};
 use crate::shares::WRITE;
 use crate::xdr::Writer;
@@ -26,8 +27,6 @@ const CB_LAYOUTRECALL: u32 = 5;
 /// The I/O modes, which are also bits.
 const READ_WRITE: u32 = 2;
 const ANY: u32 = 3;
-/// A layout with all that goes with it.
-const RESULT_BYTES: usize = 140;
 
 /// A client's layouts of one file.
 pub(crate) struct Grant {
@@ -139,7 +138,7 @@ impl Compound<'_> {
             least <= len
                 && [len, least].iter().all(|len| *len == u64::MAX || offset.checked_add(*len).is_some()),
         )?;
-        Status::Toosmall.unless(limit >= RESULT_BYTES)?;
+        Status::Toosmall.unless(limit >= LAYOUTGET_BYTES)?;
         let (writable, given) = (mode == READ_WRITE, Instant::now());
         let file = {
             let mut state = peer.state.lock();

@@ -21,6 +21,7 @@ mod opens;
 mod peers;
 pub mod probe;
 pub mod protocol;
+mod reply_size;
 mod rpc;
 mod seals;
 mod server;

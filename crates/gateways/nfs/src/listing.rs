@@ -32,8 +32,11 @@ impl Compound<'_> {
         let (cookie, _verifier, _name_bytes, limit, bits) =
             (args.u64()?, args.u64()?, args.u32()?, args.size()?, args.bitmap()?);
         Status::BadCookie.unless(cookie == 0 || cookie > RESERVED)?;
-        let (wanted, limit) = (Wanted::new(self.server, bits).await?, limit.min(MAX_REPLY).min(self.room()));
-        Status::Toosmall.unless(limit >= 8 + TRAILER)?;
+        let wanted = Wanted::new(self.server, bits).await?;
+        // The error names the limit that leaves no room for an entry: the session's, or the call's own.
+        let no_room = if self.room() < limit { self.too_big() } else { Status::Toosmall };
+        let limit = limit.min(MAX_REPLY).min(self.room());
+        no_room.unless(limit >= 8 + TRAILER)?;
         self.make_room(limit).await;
         let (mut listing, mut cursor) =
             (self.namespace().read_dir(self.fid()?).await?, cookie.saturating_sub(RESERVED));
@@ -58,7 +61,7 @@ impl Compound<'_> {
                 if self.out.byte_count() > end {
                     self.out.rewind(start);
                     self.out.bool(false).bool(false);
-                    return Status::Toosmall.unless(any);
+                    return no_room.unless(any);
                 }
                 any = true;
             }

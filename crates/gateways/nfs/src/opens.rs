@@ -306,7 +306,7 @@ impl Compound<'_> {
 
     pub(crate) fn test_stateids(&mut self) -> Result<()> {
         let (count, peer) = (self.args.u32()?, self.peer()?);
-        Status::RepTooBig.unless(count < 1024)?;
+        self.too_big().unless(count < 1024)?;
         self.out.u32(count);
         for _ in 0..count {
             let found = peer.state.lock().named(StateId::read(&mut self.args)?, None).map(drop);

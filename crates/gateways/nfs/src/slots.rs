@@ -8,6 +8,7 @@ use crate::back_channel::BackChannel;
 use crate::compound::Compound;
 use crate::peers::Peer;
 use crate::protocol::{Result, Status};
+use crate::reply_size::{ReplyLimits, SEQUENCE_BYTES};
 use crate::rpc::REPLY_HEADER;
 use crate::xdr::Writer;
 
@@ -48,7 +49,7 @@ struct Slot {
 pub(crate) struct Turn {
     pub(crate) session: Arc<Session>,
     slot: usize,
-    pub(crate) must_keep: bool,
+    pub(crate) limits: ReplyLimits,
 }
 
 pub(crate) enum Entered {
@@ -87,6 +88,7 @@ impl Turn {
     pub(crate) fn finish(self, reply: &Writer) {
         let kept = (reply.byte_count() <= self.session.channel.kept_bytes)
             .then(|| reply.to_vec().split_off(REPLY_HEADER));
+        debug_assert!(kept.is_some() || self.limits.cached_bytes.is_none(), "a reply outgrew the cache");
         let slot = &mut self.session.slots.lock()[self.slot];
         (slot.busy, slot.reply) = (false, kept);
         self.session.peer.renew();
@@ -101,17 +103,23 @@ impl Compound<'_> {
         let session = self.server.peers.lock().session(id)?;
         Status::ReqTooBig.unless(request_bytes <= session.channel.request_bytes)?;
         Status::TooManyOps.unless((self.left as usize) < session.channel.operations)?;
+        let limits = ReplyLimits {
+            reply_bytes: session.channel.reply_bytes,
+            cached_bytes: must_keep.then_some(session.channel.kept_bytes),
+        };
+        // An error of SEQUENCE must leave the slot as it was.
+        limits.check(self.out.byte_count() + SEQUENCE_BYTES + self.next_error_bytes())?;
         let mut fingerprint = blake3::Hasher::new();
         fingerprint
             .update(&self.who.uid.to_be_bytes())
-            .update(&args.0[..args.0.len().min(FINGERPRINT_BYTES)]);
+            .update(&self.args.0[..self.args.0.len().min(FINGERPRINT_BYTES)]);
         let entered = session.enter(slot, sequence, fingerprint.finalize())?;
         session.peer.renew();
         let (highest, flags) =
             (session.channel.slots - 1, if session.back.is_broken() { CB_PATH_DOWN_SESSION } else { 0 });
         self.out.fixed(&id).u32(sequence).size(slot).size(highest).size(highest).u32(flags);
         if let Entered::New = entered {
-            self.turn = Some(Turn { session, slot, must_keep });
+            self.turn = Some(Turn { session, slot, limits });
         }
         Ok(entered)
     }
