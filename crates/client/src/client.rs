@@ -211,6 +211,11 @@ impl Client {
         self.0.config.path.as_deref()
     }
 
+    /// The mount that it was made from.
+    pub(crate) fn mount_point(&self) -> Option<&crate::MountPoint> {
+        self.0.config.mount.as_ref()
+    }
+
     /// Frees, within about a second, the [`Buffer`]s that servers still have from reads that were given up.
     #[doc(hidden)]
     pub fn take_back_buffers(&self) {

@@ -6,8 +6,10 @@ use std::time::Duration;
 use serde::Deserialize;
 use sheen_cluster::MgsList;
 use sheen_lnet::{Keyring, Networks};
-use sheen_proto::Result;
 use sheen_proto::mds::Owner;
+use sheen_proto::{Error, Result};
+
+use crate::MountPoint;
 
 /// How to reach a file system.
 #[derive(Clone, Debug)]
@@ -18,6 +20,7 @@ pub struct Config {
     pub(crate) owner: Option<Owner>,
     pub(crate) path: Option<PathBuf>,
     pub(crate) patience: Duration,
+    pub(crate) mount: Option<MountPoint>,
 }
 
 #[derive(Deserialize)]
@@ -39,9 +42,37 @@ impl Config {
         Ok(Self { networks, path, ..Self::new(mgs, key) })
     }
 
+    /// Reads the `client.toml` of the mount that `path` is in.
+    ///
+    /// Its client also takes paths under the mount point, in calls and in the targets of symbolic links. Other paths
+    /// start at the file system's root. One that can be read both ways is refused with [`Error::Invalid`].
+    pub fn of_mount(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        match MountPoint::find(path) {
+            Ok(Some(mount)) => Self::of_mount_point(mount),
+            Ok(None) => Err(Error::invalid(format!("{} is not in a Sheen mount", path.display()))),
+            Err(error) => Err(Error::Io(format!("{}: {error}", path.display()))),
+        }
+    }
+
+    /// As [`Config::of_mount`], for a mount that another process may have found.
+    #[doc(hidden)]
+    pub fn of_mount_point(mount: MountPoint) -> Result<Self> {
+        let config = Self::load(mount.config())?;
+        Ok(Self { mount: Some(mount), ..config })
+    }
+
     #[doc(hidden)]
     pub fn new(mgs: MgsList, key: Keyring) -> Self {
-        Self { mgs, networks: Networks::Any, key, owner: None, path: None, patience: Duration::ZERO }
+        Self {
+            mgs,
+            networks: Networks::Any,
+            key,
+            owner: None,
+            path: None,
+            patience: Duration::ZERO,
+            mount: None,
+        }
     }
 
     /// Forbids TCP, as `rdma_only = true` in the file does.

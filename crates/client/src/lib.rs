@@ -18,6 +18,7 @@ mod gateways;
 mod listing;
 mod lookup;
 mod meters;
+mod mount_point;
 mod namespace;
 mod open;
 mod options;
@@ -35,6 +36,8 @@ pub use file::File;
 pub use gateways::Space;
 pub use listing::ReadDir;
 pub use meters::Meters;
+#[doc(hidden)]
+pub use mount_point::{CONFIG_XATTR, FID_XATTR, MountPoint};
 pub use namespace::Namespace;
 pub use options::OpenOptions;
 pub use reads::{Got, Portion, Progress};

@@ -20,6 +20,8 @@ use crate::{Buffer, Client, File, Namespace, OpenOptions};
 /// How many files are looked up before they are read. It bounds their data that waits in memory to 64 MiB.
 const GROUP: usize = 1024;
 const IN_FLIGHT: usize = 64;
+/// How the refusal of a buffer that is too small begins.
+const SHORT_BUFFER: &str = "the buffer has";
 
 /// Called whenever a long call has got further.
 #[doc(hidden)]
@@ -47,12 +49,17 @@ pub struct Got {
 type Sighting = Option<Result<(Attr, Option<Storage>)>>;
 
 impl Portion {
+    /// Whether `error` blames the caller's buffer, and not the path or the file.
+    pub fn is_short_buffer(error: &Error) -> bool {
+        matches!(error, Error::Invalid(cause) if cause.starts_with(SHORT_BUFFER))
+    }
+
     /// How much of it a file of `size` bytes has.
     fn len_in(&self, size: u64) -> Result<usize> {
         let len = size.saturating_sub(self.offset).min(self.len.unwrap_or(u64::MAX));
         match (self.into.as_ref().map(|buffer| buffer.len() as u64), self.len.unwrap_or(len)) {
             (Some(room), needed) if room < needed => {
-                Err(Error::invalid(format!("the buffer has {room} bytes, and {needed} are to be read")))
+                Err(Error::invalid(format!("{SHORT_BUFFER} {room} bytes, and {needed} are to be read")))
             }
             _ => len.try_into().map_err(|_| Error::TooLarge),
         }
@@ -153,7 +160,7 @@ impl Client {
         for (index, path) in paths.iter().map(|path| path.as_os_str().as_bytes()).enumerate() {
             let (directory, name) =
                 path.split_at(path.iter().rposition(|byte| *byte == b'/').map_or(0, |at| at + 1));
-            if !name.is_empty() {
+            if !name.is_empty() && !self.may_name_mount(name) {
                 directories.entry(directory).or_default().entry(name).or_default().push(index);
             }
         }
@@ -178,9 +185,20 @@ impl Client {
         let (names, askers): (Vec<Name>, Vec<_>) = routes.into_iter().flatten().flatten().unzip();
         let mut sightings = vec![None; paths.len()];
         for (sighting, askers) in namespace.gather(&names, Depth::Contents).await.into_iter().zip(askers) {
+            // The host may have that name, as a symbolic link into the mount.
+            if self.mount_point().is_some() && matches!(sighting, Some(Err(Error::NotFound))) {
+                continue;
+            }
             askers.iter().for_each(|index| sightings[*index] = sighting.clone());
         }
         sightings
+    }
+
+    /// Whether a path that ends in `name` may be the mount point, which a lookup in its directory would not show.
+    fn may_name_mount(&self, name: &[u8]) -> bool {
+        self.mount_point()
+            .and_then(|mount| mount.path().file_name())
+            .is_some_and(|own| own.as_bytes() == name)
     }
 
     /// Reads a portion of each file, which is shorter only at the file's end. Each has an outcome of its own.

@@ -599,6 +599,9 @@ impl Filesystem for Gateway {
         if let Some(path) = self.client.config_path().filter(|_| name == control::CONFIG) {
             return xattr(reply, path.as_os_str().as_bytes(), size);
         }
+        if name == sheen_client::FID_XATTR {
+            return xattr(reply, fid(inode).to_string().as_bytes(), size);
+        }
         let (client, admin) = (self.client.clone(), control::is_admin(request));
         let asked = control::verb(name).map(|piece| self.questions.take(&piece));
         // The kernel asks for these at every turn, and they are open to all.

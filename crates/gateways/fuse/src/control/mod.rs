@@ -27,7 +27,7 @@ use sheen_proto::{Epoch, OstIndex, ReplicaIndex, decode, lfsck};
 /// Under `system.` the kernel checks no permission, for which it would need the MDS to be up.
 const PREFIX: &str = "system.sheen.1.";
 /// The path of the mount's `client.toml`. The Python package reads it, so this name has no version.
-pub(crate) const CONFIG: &str = "system.sheen.config";
+pub(crate) const CONFIG: &str = sheen_client::CONFIG_XATTR;
 pub(crate) const ARM: &str = "arm";
 /// The longest question, and how many may be unfinished at once.
 const MAX_QUESTION: usize = 64 << 10;
