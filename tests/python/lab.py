@@ -79,10 +79,10 @@ class Cluster(contextlib.ExitStack):
         return os.access("/dev/fuse", os.R_OK | os.W_OK)
 
     @contextlib.contextmanager
-    def mounted(self):
-        (path := self.folder / "m").mkdir()
+    def mounted(self, *flags, name="m"):
+        (path := self.folder / name).mkdir()
         try:
-            with running(self.folder / "mount.log", "mounted", SHEEN, "mount", self.config, path):
+            with running(self.folder / f"{name}.log", "mounted", SHEEN, "mount", self.config, path, *flags):
                 yield path
         finally:
             subprocess.run(["fusermount3", "-uzq", path], timeout=30, check=False)

@@ -10,13 +10,24 @@ use pyo3::exceptions::{PyConnectionError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use rustix::fs::OFlags;
-use sheen_client::{Client, Config, Error, Fid, Got, Node, OpenOptions, Portion, RenameMode, Result};
+use sheen_client::{
+    Client, Config, Error, Fid, Got, MountPoint, Node, OpenOptions, Portion, RenameMode, Result,
+};
 
 use crate::call::{Call, Caller, Pulse};
 use crate::convert::{self, At, Layout, Stat, os_error};
 use crate::file::Handle;
 use crate::memory::{Registration, View};
 use crate::process::{Own, runtime};
+
+/// The `client.toml` of the mount that `path` is in, and a description of the mount for [`Connection::new`].
+#[pyfunction]
+pub(crate) fn find_mount(py: Python<'_>, path: PathBuf) -> PyResult<Option<(OsString, Vec<u8>)>> {
+    match py.detach(|| MountPoint::find(&path)) {
+        Ok(mount) => Ok(mount.map(|mount| (mount.config().into(), mount.to_bytes()))),
+        Err(error) => Err(convert::host_error(error, &path)),
+    }
+}
 
 #[pyclass(frozen, module = "sheenfs._native")]
 pub(crate) struct Connection(Own<Caller>);
@@ -45,11 +56,19 @@ impl Connection {
 #[pymethods]
 impl Connection {
     #[new]
-    fn new(py: Python<'_>, config: PathBuf, patience: Option<Duration>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        config: PathBuf,
+        patience: Option<Duration>,
+        mount: Option<&[u8]>,
+    ) -> PyResult<Self> {
         let caller = Own::new(Caller { runtime: runtime(py)?, client: None, patience });
         // The file may be on a mount, where a thread of the runtime must not get stuck.
-        let config =
-            py.detach(|| Config::load(config)).map_err(|error| PyValueError::new_err(error.to_string()))?;
+        let config = py.detach(|| match mount {
+            Some(mount) => Config::of_mount_point(MountPoint::from_bytes(mount)?),
+            None => Config::load(config),
+        });
+        let config = config.map_err(|error| PyValueError::new_err(error.to_string()))?;
         let client = Call::new(py, &caller)?.run(async move { Client::connect(&config).await })?;
         let client = client.map_err(|error| PyConnectionError::new_err(error.to_string()))?;
         Ok(Self(Own::new(Caller { client: Some(client), ..*caller })))
@@ -210,7 +229,9 @@ impl Connection {
             let error = match outcome {
                 Ok(got) if views.is_some() => return Ok(got.len.into_pyobject(py)?.into_any()),
                 Ok(got) => return Ok(PyBytes::new(py, &got.data).into_any()),
-                Err(Error::Invalid(cause)) => PyValueError::new_err(format!("{path:?}: {cause}")),
+                Err(error) if Portion::is_short_buffer(&error) => {
+                    PyValueError::new_err(format!("{path:?}: {error}"))
+                }
                 Err(error) => os_error(&error, path),
             };
             Ok(error.into_value(py).into_bound(py).into_any())

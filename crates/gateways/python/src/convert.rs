@@ -12,6 +12,14 @@ pub(crate) fn os_error(error: &Error, path: &Path) -> PyErr {
     PyOSError::new_err((error.errno(), error.to_string(), path.as_os_str().to_owned()))
 }
 
+/// As [`os_error`], for a failed system call.
+pub(crate) fn host_error(error: std::io::Error, path: &Path) -> PyErr {
+    match error.raw_os_error() {
+        Some(errno) => PyOSError::new_err((errno, error.to_string(), path.as_os_str().to_owned())),
+        None => error.into(),
+    }
+}
+
 pub(crate) trait At<T> {
     /// Names `path` in the exception.
     fn at(self, path: &Path) -> PyResult<T>;

@@ -37,6 +37,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let lines =
         tracing_subscriber::fmt::layer().with_writer(|| Stderr).with_ansi(false).log_internal_errors(false);
     let _ = tracing_subscriber::registry().with(lines).with(filter).try_init();
+    module.add_function(wrap_pyfunction!(connection::find_mount, module)?)?;
     module.add_class::<connection::Connection>()?;
     module.add_class::<file::Handle>()?;
     module.add_class::<memory::Registration>()

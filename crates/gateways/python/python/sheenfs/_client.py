@@ -1,7 +1,6 @@
 """Connecting, and calls by path."""
 
 import contextlib
-import errno
 import io
 import os
 import posixpath
@@ -28,21 +27,17 @@ _TextMode = Literal["r", "w", "a", "x", "r+", "w+", "a+", "x+", "rt", "wt", "at"
 _FLAGS = {"r": 0, "w": os.O_CREAT | os.O_TRUNC, "a": os.O_CREAT, "x": os.O_CREAT | os.O_EXCL}
 
 
-def _config_of(cluster: str) -> str:
+def _config_and_mount(cluster: str) -> tuple[str, bytes | None]:
     # A mount answers this by itself, where `stat` would wait for an MDS that is down.
-    if not cluster.endswith(".toml"):
-        try:
-            return os.fsdecode(os.getxattr(cluster, "system.sheen.config"))
-        except OSError as error:
-            if error.errno not in (errno.ENOTSUP, errno.ENODATA):
-                raise
+    if not cluster.endswith(".toml") and (found := _native.find_mount(cluster)):
+        return found
     if not stat.S_ISREG(os.stat(cluster).st_mode):
         raise ValueError(f"{cluster!r} is neither in a Sheen mount nor a client.toml")
-    return os.path.abspath(cluster)
+    return os.path.abspath(cluster), None
 
 
 def connect(cluster: AnyPath | None = None, *, timeout: float | None = 60) -> "Client":
-    """Connects to the file system of a mount point or a `client.toml`, by default `$SHEEN_CLUSTER`.
+    """Connects to the file system of a path in a mount or of a `client.toml`, by default `$SHEEN_CLUSTER`.
 
     A call raises `TimeoutError` once it has got no further for `timeout` seconds.
     """
@@ -50,7 +45,8 @@ def connect(cluster: AnyPath | None = None, *, timeout: float | None = 60) -> "C
         raise ValueError("name a mount point or a client.toml, or set SHEEN_CLUSTER to one")
     if timeout is not None and not 0 < timeout < 1e9:
         raise ValueError(f"the timeout is {timeout}, and not a positive number of seconds or None")
-    client = Client(_config_of(path_text(cluster)), timeout)
+    config, mount = _config_and_mount(path_text(cluster))
+    client = Client(config, timeout, mount)
     client._connection()
     return client
 
@@ -63,21 +59,29 @@ def _portion(wanted: AnyPath | Range | tuple[AnyPath, int, int | None]) -> tuple
 
 
 class Client:
-    """A file system, from `connect`. Paths start at its root.
+    """A file system, from `connect`.
+
+    If `connect` was given a mount, an absolute path under the mount point means the file that it means there,
+    also as the target of a symbolic link. Every other path starts at the file system's root. A path that can
+    be read both ways raises `OSError` with `EINVAL`.
 
     Threads may share it. It can be pickled, and used after a fork: each process makes its own connection,
     which lasts until it exits.
     """
 
-    def __init__(self, config: str, timeout: float | None) -> None:
+    # The default of a pickle that lacks it.
+    _mount: bytes | None = None
+
+    def __init__(self, config: str, timeout: float | None, mount: bytes | None = None) -> None:
         self._config = config
         self._timeout = timeout
+        self._mount = mount
 
     def __repr__(self) -> str:
         return f"<sheenfs.Client {self._config!r}>"
 
     def _connection(self) -> _native.Connection:
-        return _process.current.connection(self._config, self._timeout)
+        return _process.current.connection(self._config, self._timeout, self._mount)
 
     @overload
     def open(self, path: AnyPath, mode: _BinaryMode, *, layout: Layout | None = None) -> File: ...

@@ -19,21 +19,22 @@ class Process:
     def __init__(self) -> None:
         self.id = os.getpid()
         self._lock = threading.RLock()
-        self._connections: dict[tuple[str, float | None], _native.Connection] = {}
+        self._connections: dict[tuple[str, float | None, bytes | None], _native.Connection] = {}
         self._finalizer: object = None
         self.writers: weakref.WeakKeyDictionary[object, _native.Handle] = weakref.WeakKeyDictionary()
 
-    def connection(self, config: str, timeout: float | None) -> _native.Connection:
+    def connection(self, config: str, timeout: float | None, mount: bytes | None) -> _native.Connection:
         # A worker may leave without running `atexit`.
         if not self._finalizer and multiprocessing.parent_process():
             self._finalizer = multiprocessing.util.Finalize(None, _end_worker, exitpriority=-100)
-        if connection := self._connections.get((config, timeout)):
+        key = (config, timeout, mount)
+        if connection := self._connections.get(key):
             return connection
         with self._lock:
-            if (config, timeout) not in self._connections:
+            if key not in self._connections:
                 patience = None if timeout is None else timedelta(seconds=timeout)
-                self._connections[config, timeout] = _native.Connection(config, patience)
-            return self._connections[config, timeout]
+                self._connections[key] = _native.Connection(config, patience, mount)
+            return self._connections[key]
 
     def end(self) -> None:
         for handle in list(self.writers.values()):

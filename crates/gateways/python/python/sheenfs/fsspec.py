@@ -56,7 +56,7 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _strip_protocol(cls, path: Any) -> Any:
         if isinstance(path, list):
             return [cls._strip_protocol(one) for one in path]
-        names = stringify_path(path).removeprefix("sheen://").split("/")
+        names = os.fsdecode(stringify_path(path)).removeprefix("sheen://").split("/")
         return "/" + "/".join(name for name in names if name not in ("", "."))
 
     def _describe(self, path: str, attributes: os.stat_result) -> dict[str, Any]:
@@ -66,7 +66,7 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
             try:
                 attributes = self._client.stat(path)
             except OSError as error:
-                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES):
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EINVAL):
                     raise
         kind = {stat.S_IFDIR: "directory", stat.S_IFREG: "file"}.get(stat.S_IFMT(attributes.st_mode), "other")
         fields = ("size", "mode", "uid", "gid", "mtime", "ino", "nlink")

@@ -12,7 +12,7 @@ __all__: list[str] = []
 
 
 def _open(url: str, mode: str = "rb", bufsize: int = 0, **_: object) -> File:
-    file: File = connect().open(url.removeprefix("sheen://"), mode)
+    file: File = connect().open("/" + url.removeprefix("sheen://").lstrip("/"), mode)
     return file
 
 
