@@ -20,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 from lab import SHEEN, need, put, python, run
 from sheenfs.torch import CheckpointReader, CheckpointWriter, load_safetensors
 from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
 
 def save(client, path, state, **options):
@@ -97,6 +98,114 @@ def test_a_save_that_dies_at_any_step_leaves_the_old_checkpoint_or_the_new(clien
     assert seen == {(True, None), (True, 1), (False, 0), (False, 1)}
 
 
+class Folder:
+    """A checkpoint's folder that both kinds of writer save to. A checkpoint is one number."""
+
+    def __init__(self, client, path):
+        self.client = client
+        self.path = path
+        self._stock = {"path": f"sheen://{path}", "cluster": client._config}
+
+    def save(self, kind, number):
+        state = {"t": torch.full([9], number)}
+        if kind in ("stock", "ranks"):
+            dcp.save(state, storage_writer=FsspecWriter(**self._stock), use_collectives=kind == "stock")
+        elif kind == "sheen":
+            save(self.client, self.path, state)
+        else:
+            self._save_as_released(state)
+
+    def _save_as_released(self, state):
+        """As version 0.1.0: the index ends with its pickle, and PyTorch's files stay."""
+        save(self.client, staged := f"{self.path}.staged", state)
+        self.client.makedirs(self.path, exist_ok=True)
+        (index,) = self.client.read_many([f"{staged}/index"])
+        put(self.client, f"{staged}/index", index[: index.rindex(pickle.STOP) + 1])
+        for name in sorted(self.client.listdir(staged)):
+            self.client.rename(f"{staged}/{name}", f"{self.path}/{name}")
+        self.client.rmdir(staged)
+
+    def load(self):
+        """What `CheckpointReader` and PyTorch's own reader return, with None for an error."""
+        numbers = []
+        for reader in (CheckpointReader(self.client, self.path), FsspecReader(**self._stock)):
+            try:
+                dcp.load(state := {"t": torch.full([9], -1)}, storage_reader=reader)
+                numbers.append(state["t"].unique().item())
+            except CheckpointException:
+                numbers.append(None)
+        return tuple(numbers)
+
+
+@pytest.mark.parametrize("stock", ["stock", "ranks"])
+def test_no_reader_returns_what_the_other_writer_replaced(client, top, stock):
+    folder = Folder(client, top)
+    put(client, f"{top}/notes", b"")
+    for number in (0, 2):
+        folder.save(stock, number)
+        assert folder.load() == (None, number)
+        with pytest.raises(CheckpointException, match="PyTorch's own reader"):
+            load(client, top, {"t": torch.zeros(9)})
+        with pytest.raises(CheckpointException, match="a checkpoint already"):
+            save(client, top, {"t": torch.zeros(9)}, overwrite=False)
+        folder.save("sheen", number + 1)
+        assert folder.load() == (number + 1, None)
+        assert sorted(client.listdir(top))[1:] == ["index", "notes"]
+
+
+def test_stock_load_through_a_mount_fails_once_its_checkpoint_is_replaced(mount, top):
+    script = """
+        import pytest, torch, torch.distributed.checkpoint as dcp
+        from sheenfs.torch import CheckpointWriter
+        dcp.save({"t": torch.zeros(9)}, checkpoint_id=args[1])
+        dcp.save({"t": torch.ones(9)}, storage_writer=CheckpointWriter(sheenfs.connect(args[0]), args[1]))
+        with pytest.raises(dcp.CheckpointException, match="metadata"):
+            dcp.load({"t": torch.empty(9)}, checkpoint_id=args[1])
+    """
+    run(python(script, mount, f"{mount}{top}/c"))
+
+
+def test_a_stock_save_that_dies_at_its_commit_revives_nothing(client, top):
+    folder = Folder(client, top)
+    folder.save("sheen", 0)
+    folder.save("stock", 1)
+    client.rename(f"{top}/.metadata", f"{top}/.metadata.tmp")
+    assert folder.load() == (None, None)
+
+
+def test_released_checkpoints_load_unless_they_were_replaced(client, top):
+    folder = Folder(client, top)
+    folder.save("released", 0)
+    assert folder.load() == (0, None)
+    folder.save("stock", 1)
+    assert folder.load() == (None, 1)
+    # A copy of the folder may well make the index last.
+    put(client, f"{top}/index", *client.read_many([f"{top}/index"]))
+    assert folder.load() == (None, 1)
+    folder.save("released", 2)
+    assert folder.load()[0] == 2
+
+
+@pytest.mark.parametrize(
+    "history", ["stock", "ranks stock", "sheen stock", "released stock", "stock released"]
+)
+def test_a_save_over_a_stock_checkpoint_that_dies_at_any_step_leaves_the_old_or_the_new(client, top, history):
+    mortal = Mortal(client._config, 60)
+    outcomes = []
+    for changes in range(100):
+        folder = Folder(client, f"{top}/{changes}")
+        for number, kind in enumerate(history.split()):
+            folder.save(kind, number)
+        before = folder.load()
+        mortal.changes = changes
+        with contextlib.suppress(Died, CheckpointException):
+            save(mortal, folder.path, {"t": torch.full([9], 7)})
+        outcomes.append(folder.load())
+        if mortal.changes >= 0:
+            break
+    assert set(outcomes) <= {before, (number, None), (7, None)} and outcomes[-1] == (7, None)
+
+
 @pytest.mark.parametrize("fresh", [True, False])
 def test_saves_that_overlap_never_mix(client, top, fresh):
     def overtaken(other):
@@ -162,12 +271,31 @@ def test_safetensors_of_every_type(client, top):
     put(client, f"{top}/w", data := safetensors.torch.save(tensors, {"format": "pt"}))
     assert safetensors.torch.save(load_safetensors(client, f"{top}/w"), {"format": "pt"}) == data
     into = {"float32": torch.zeros(3, 7, dtype=torch.float64), "not there": torch.zeros(1)}
-    assert list(load_safetensors(client, f"{top}/w", into=into)) == ["float32"]
+    assert list(load_safetensors(client, f"{top}/w", into=into, strict=False)) == ["float32"]
     assert torch.equal(into["float32"], tensors["float32"].double())
     with pytest.raises(ValueError, match="none of the names"):
-        load_safetensors(client, f"{top}/w", into={"model.int8": torch.zeros(3, 7)})
+        load_safetensors(client, f"{top}/w", into={"model.int8": torch.zeros(3, 7)}, strict=False)
     with pytest.raises(ValueError, match="shape"):
-        load_safetensors(client, f"{top}/w", into={"int8": torch.zeros(7, 3)})
+        load_safetensors(client, f"{top}/w", into={"int8": torch.zeros(7, 3)}, strict=False)
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        ("a", r"from the file: \[\]; only in the file: \['b'\]"),
+        ("abcd", r"from the file: \['c', 'd'\]; only in the file: \[\]"),
+        ("ac", r"from the file: \['c'\]; only in the file: \['b'\]"),
+    ],
+)
+def test_safetensors_names_must_match_unless_told_otherwise(client, top, names, cause):
+    put(client, f"{top}/w", safetensors.torch.save({name: torch.ones(3) for name in "ab"}))
+    into = {name: torch.zeros(3) for name in names}
+    with pytest.raises(ValueError, match=cause):
+        load_safetensors(client, f"{top}/w", into=into)
+    assert not any(tensor.any() for tensor in into.values())
+    filled = load_safetensors(client, f"{top}/w", into=into, strict=False)
+    assert set(filled) == {name for name in names if into[name].all()} == set(names) & set("ab")
+    assert len(load_safetensors(client, f"{top}/w", into={name: torch.zeros(3) for name in "ab"})) == 2
 
 
 def test_a_damaged_safetensors_file_is_named(client, top):

@@ -11,7 +11,6 @@ import itertools
 import math
 import os
 import pickle
-import posixpath
 import threading
 import warnings
 from collections import defaultdict
@@ -34,7 +33,8 @@ from .._client import Client
 from .._file import File
 from .._values import AnyPath, path_text
 from . import _tensors
-from ._commit import Save, data_folder
+from ._commit import Save, data_folder, is_void
+from ._stock import StockFiles
 
 # A planner may make a tensor for each item that it is asked about, so it is asked about this much at a time.
 _RESOLVE_BYTES = 1 << 30
@@ -53,7 +53,7 @@ class _Storage:
 
     def reset(self, checkpoint_id: AnyPath | None = None) -> None:
         if checkpoint_id is not None:
-            self.checkpoint_id = posixpath.join("/", path_text(checkpoint_id)).rstrip("/") or "/"
+            self.checkpoint_id = path_text(checkpoint_id).rstrip("/") or "/"
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -64,7 +64,7 @@ class CheckpointWriter(_Storage, StorageWriter):
     """The `storage_writer` of `save` and `async_save`.
 
     The checkpoint at `path` appears whole and durable, or not at all. Until then, one that is already there
-    stays whole. Without `overwrite`, that is an error.
+    stays whole, be it this writer's or PyTorch's own. Without `overwrite`, that is an error.
     """
 
     def __init__(self, client: Client, path: AnyPath, *, overwrite: bool = True) -> None:
@@ -119,10 +119,19 @@ class CheckpointReader(_Storage, StorageReader):
 
     def read_metadata(self) -> Metadata:
         # With `**kwargs`, a failure would be retried as if each rank had its own index.
-        with self._client.open(f"{self.checkpoint_id}/index", "rb") as index:
-            self._folder = data_folder(index)
-            metadata: Metadata = pickle.loads(index.read())
-        return metadata
+        path = self.checkpoint_id
+        # Listed first: a save puts its index in place before it removes these.
+        stock = StockFiles(self._client, path)
+        if not stock.metadata or self._client.exists(f"{path}/index"):
+            with self._client.open(f"{path}/index", "rb") as index:
+                self._folder = data_folder(index)
+                if not is_void(index, self._folder, stock):
+                    metadata: Metadata = pickle.loads(index.read())
+                    return metadata
+        raise ValueError(
+            f"the last save to {path!r} was by PyTorch's own writer, as {stock.metadata[-1]!r} shows; "
+            "load it with PyTorch's own reader"
+        )
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any

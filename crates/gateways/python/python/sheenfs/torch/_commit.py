@@ -8,6 +8,11 @@ is new, all this happens in a hidden sibling, which is then renamed. IDs sort by
 
 A save removes what older ones left. It first makes sure that they cannot commit any more: it takes away the
 index that a save makes, empty, at its start, or the name of the sibling.
+
+PyTorch's own writer and reader know nothing of `index`, so a folder that holds PyTorch's metadata holds
+PyTorch's checkpoint, and its `index` is void. A save over one therefore commits by removing that metadata, once
+`index` is in place. The exception is an index without the trailer, whose writer left PyTorch's files where they
+were. Only the times can tell which of those two checkpoints is the newer.
 """
 
 import contextlib
@@ -19,10 +24,13 @@ import time
 
 from .._client import Client, remove_tree
 from .._file import File
+from ._stock import StockFiles
 
 _ID = "[0-9a-f]{24}"
 # An index starts with this line, and one with the name of the data folder.
 _MAGIC = b"sheen checkpoint 1\n"
+# It follows the pickle, and says that the save removes PyTorch's metadata.
+_TRAILER = b"\nexclusive\n"
 
 
 def data_folder(index: File) -> str:
@@ -34,13 +42,27 @@ def data_folder(index: File) -> str:
     return index.readline().decode().strip()
 
 
+def is_void(index: File, folder: str, stock: StockFiles) -> bool:
+    """Whether the checkpoint beside `index`, which names `folder`, is PyTorch's. The position stays."""
+    if not stock.metadata:
+        return False
+    end = bytearray(len(_TRAILER))
+    index.read_ranges_into([max(index.size - len(end), 0)], [end])
+    if end == _TRAILER or not (found := re.fullmatch(f"data-({_ID})", folder)):
+        return True
+    # A copy of the folder has new mtimes in any order, but keeps the time in the ID.
+    began_ns = int(found[1][:16], 16)
+    return not stock.saved_before(min(began_ns, index.stat().st_mtime_ns))
+
+
 class Save:
     """One save to `path`, on the coordinator."""
 
     def __init__(self, client: Client, path: str, overwrite: bool) -> None:
         self._client, self._path = client, path
         self._replaced = self._current() if client.exists(f"{path}/index") else None
-        if self._replaced and not overwrite:
+        self._stock = StockFiles(client, path)
+        if (self._replaced or self._stock.is_committed()) and not overwrite:
             raise FileExistsError(errno.EEXIST, "there is a checkpoint already", path)
         self._id = f"{time.time_ns():016x}{secrets.token_hex(4)}"
         self._parent, name = posixpath.split(path)
@@ -57,7 +79,7 @@ class Save:
 
     def commit(self, contents: bytes) -> None:
         with self._client.open(f"{self.folder}/index", "r+b") as file:
-            file.write(_MAGIC + f"{self.name}\n".encode() + contents)
+            file.write(_MAGIC + f"{self.name}\n".encode() + contents + _TRAILER)
         if self._home != self._path:
             self._client.rename(f"{self.folder}/index", f"{self._home}/index")
             try:
@@ -69,10 +91,23 @@ class Save:
             self._client.rename(f"{self._home}/index", f"{self.folder}/index")
             self._client.rename(self.folder, f"{self._path}/{self.name}")
             remove_tree(self._client, self._home)
+        self._remove_stale_stock()
         self._client.rename(f"{self._path}/{self.name}/index", f"{self._path}/index")
+        self._stock = StockFiles(self._client, self._path)
+        self._stock.remove_metadata()
+
+    def _remove_stale_stock(self) -> None:
+        """Removes PyTorch's metadata if the old index outranks it, since the new index would not."""
+        stock = StockFiles(self._client, self._path)
+        if not stock.metadata or not self._client.exists(f"{self._path}/index"):
+            return
+        with self._client.open(f"{self._path}/index", "rb") as index:
+            if not is_void(index, data_folder(index), stock):
+                stock.remove_metadata()
 
     def clean_up(self) -> None:
         client = self._client
+        self._stock.remove_data()
         for name in client.listdir(self._path):
             # The one that was replaced may come from a host whose clock is ahead.
             if re.fullmatch(f"data-{_ID}", name) and (name < self.name or name == self._replaced):
@@ -80,8 +115,9 @@ class Save:
                     client.remove(f"{self._path}/{name}/index")
                 if name != self._current():
                     remove_tree(client, f"{self._path}/{name}")
-        with contextlib.suppress(PermissionError):
-            for name in client.listdir(self._parent):
+        # The parent of a mount point is not in the file system.
+        with contextlib.suppress(PermissionError, FileNotFoundError):
+            for name in client.listdir(self._parent or "."):
                 found = re.fullmatch(rf"{re.escape(self._sibling)}({_ID})(\.dead)?", name)
                 if found and found[1] < self._id:
                     self._remove_sibling(posixpath.join(self._parent, name), found[1])

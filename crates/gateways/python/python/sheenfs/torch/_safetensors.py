@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -71,23 +71,39 @@ def _contents(file: File) -> dict[str, tuple[list[int], _tensors.Stored]]:
     return contents
 
 
+def _check_names(path: str, stored: Collection[str], wanted: Collection[str], strict: bool) -> None:
+    missing = sorted(name for name in wanted if name not in stored)
+    unexpected = sorted(name for name in stored if name not in wanted)
+    if stored and len(unexpected) == len(stored):
+        problem = f"none of the names in {path!r} is wanted"
+    elif strict and (missing or unexpected):
+        problem = f"the names in {path!r} do not match, which only strict=False allows"
+    else:
+        return
+    raise ValueError(f"{problem}; missing from the file: {missing}; only in the file: {unexpected}")
+
+
 def load_safetensors(
     client: Client,
     path: AnyPath,
     *,
     device: torch.device | str | int = "cpu",
     into: Mapping[str, torch.Tensor] | None = None,
+    strict: bool = True,
 ) -> dict[str, torch.Tensor]:
     """Reads a file's tensors in parallel, and returns them by name.
 
     With `into`, such as a model's `state_dict()`, it fills those tensors in place, converting the type if need
-    be, and leaves out the names that only one side has. A damaged file raises `ValueError` before any is filled.
+    be. Both sides must have the same names, or without `strict` at least one in common. Other names, a wrong
+    shape or a damaged file raise `ValueError` before any tensor is filled.
     """
     with client.open(path, "rb") as file:
         try:
             contents = _contents(file)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{file.name!r} is not a whole safetensors file: {error}") from None
+        if into is not None:
+            _check_names(file.name, contents, into, strict)
         tensors = {}
         for name, (shape, stored) in contents.items():
             if into is None:
@@ -98,9 +114,5 @@ def load_safetensors(
                         f"{name!r} has the shape {shape} in the file, and {list(into[name].shape)} here"
                     )
                 tensors[name] = into[name]
-        if contents and not tensors:
-            raise ValueError(
-                f"none of the names in {file.name!r}, such as {next(iter(contents))!r}, is wanted"
-            )
         _tensors.read(file, [(tensor, contents[name][1]) for name, tensor in tensors.items()])
         return tensors
