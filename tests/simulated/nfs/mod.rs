@@ -1,5 +1,6 @@
 //! The NFS servers, against a client that sends what no kernel would.
 
+mod conformance;
 mod mangled;
 
 use std::sync::Arc;
