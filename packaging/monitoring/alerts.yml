@@ -103,7 +103,7 @@ groups:
         expr: increase(sheen_mdt_evictions_total[10m]) > 0
         labels: {severity: info}
         annotations:
-          summary: "{{ $labels.fs }}-{{ $labels.target }} has evicted a client"
+          summary: "{{ $labels.fs }}-{{ $labels.target }} has suspended or evicted a client"
 
   - name: sheen-network
     rules:

@@ -142,7 +142,7 @@ def a_removed_directory_or_pipe_still_answers_fstat(a, _b):
 def extended_attributes_keep_their_rules(a, b):
     (a / "f").touch(0o644)
     fails(errno.ENODATA, os.getxattr, b / "f", "user.a")
-    for value in (b"", b"\0\xff" * 500):
+    for value in (os.urandom(64 * KIB), b"", b"\0\xff" * 500):
         os.setxattr(a / "f", "user.a", value)
         assert os.getxattr(b / "f", "user.a") == value
     os.setxattr(a / "f", "trusted.t", b"root's")

@@ -7,10 +7,12 @@ import signal
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import sheenfs
-from lab import MIB, Cluster, need, noise, put, python, run
+from lab import MIB, Cluster, need, noise, put, python, run, wait_until
 
 LEASE = 10
 
@@ -101,6 +103,50 @@ def test_a_killed_process_blocks_nobody_for_longer_than_a_lease(cluster, top):
     client = sheenfs.connect(cluster.config, timeout=LEASE + 3)
     put(client, f"{top}/f", b"mine")
     assert client.read_many([f"{top}/f"]) == [b"mine"]
+
+
+def test_a_stopped_process_loses_only_the_file_that_another_changed(cluster, client, top):
+    script = """
+        import errno, signal
+        client = sheenfs.connect(args[0])
+        source = client.open(args[1] + "/input", "rb")
+        output, contested = (client.open(f"{args[1]}/{name}", "wb") for name in ["output", "contested"])
+        output.write(b"before "), contested.write(b"older")
+        os.kill(os.getpid(), signal.SIGSTOP)
+        output.write(source.read())
+        output.close()
+        try:
+            contested.close()
+        except OSError as error:
+            sys.exit(error.errno != errno.EIO)
+        sys.exit("the lost write was not reported")
+    """
+    put(client, f"{top}/input", b"after")
+    with subprocess.Popen(python(script, cluster.config, top)) as job:
+        try:
+            wait_until(lambda: Path(f"/proc/{job.pid}/stat").read_text().split()[2] == "T")
+            time.sleep(LEASE + 5)
+            client.mkdir(f"{top}/unrelated")
+            put(client, f"{top}/contested", b"newer")
+            job.send_signal(signal.SIGCONT)
+            assert job.wait(60) == 0
+        finally:
+            job.kill()
+    assert client.read_many([f"{top}/output", f"{top}/contested"]) == [b"before after", b"newer"]
+
+
+def test_large_appends_of_two_processes_land_whole(cluster, client, top):
+    script = """
+        with sheenfs.connect(args[0]).open(args[1], "ab") as file:
+            for _ in range(2):
+                file.write(args[2].encode() * int(args[3]))
+    """
+    size = 40 * MIB
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(run, [python(script, cluster.config, f"{top}/log", letter, size) for letter in "ab"]))
+    [log] = client.read_many([f"{top}/log"])
+    records = [log[at : at + size] for at in range(0, len(log), size)]
+    assert [record.count(record[:1]) for record in records] == [size] * 4
 
 
 @pytest.fixture(scope="module")

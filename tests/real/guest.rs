@@ -242,11 +242,19 @@ fn a_write_outlives_one_rail_and_then_both_and_returns_to_rdma() {
 fn two_mounts_agree_on_a_kernel_before_6_6() {
     let Some(lab) = lab_on_drive() else { return };
     let (up, second) = (lab.up("--osts 2 --ost-size 64M --mdt-size 32M"), lab.mount());
-    let run =
-        |program, cases| lab.run(&format!("/usr/bin/python3 -B {PROGRAMS}/{program}.py c/mnt m {cases}"));
+    let run = |program, cases: &str| {
+        lab.run(&format!("/usr/bin/python3 -B {PROGRAMS}/{program}.py c/mnt m {cases}"))
+    };
     let cases = "weights_map_shared_and_private a_write_is_seen_through_an_open_descriptor a_range_lock_guards_a_counter";
     assert_eq!(run("two_mounts", cases), "3 passed, 0 failed\n");
     assert_eq!(run("system_calls", "mappings_see_each_other_at_msync_and_close"), "1 passed, 0 failed\n");
+    let cases =
+        "a_mapping_reaches_what_another_mount_added_and_synced ranks_fill_their_own_rows_of_one_mapping
+        the_offset_after_an_append_is_its_end an_asynchronous_read_sees_what_was_added";
+    assert_eq!(run("wrong_answers", &cases.replace('\n', "")), "4 passed, 0 failed\n");
+    let cases = "sendfile_and_libaio_reach_the_new_end_after_a_sync_or_a_lock a_store_and_a_write_to_one_page_both_stay
+        an_idle_appender_does_not_hold_the_next_one_up a_small_mapped_file_is_shared_memory";
+    assert_eq!(run("coherence", &cases.replace('\n', "")), "4 passed, 0 failed\n");
     [second, up].into_iter().for_each(Running::stop);
 }
 

@@ -16,6 +16,7 @@ mod namespace;
 mod network;
 mod nfs;
 mod operations;
+mod pauses;
 mod posix;
 mod released;
 mod repair;

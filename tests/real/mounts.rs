@@ -96,7 +96,7 @@ fn the_mount_helper_waits_for_servers_and_returns_once_mounted() {
         let up = lab.up("--no-mount");
         early.join().map(|_| up).unwrap()
     });
-    let listed = || lab.run("findmnt -no SOURCE,FSTYPE,VFS-OPTIONS m | xargs");
+    let listed = || lab.run("findmnt -no SOURCE,FSTYPE,VFS-OPTIONS m | xargs").replace("fuseblk.", "fuse.");
     assert_eq!(listed(), "c/client.toml fuse.sheen ro,nosuid,nodev,noexec,noatime\n");
     fails("ro", "already mounted");
     lab.run(&format!("{}; m/x; touch m/y", helper("remount,rw")));

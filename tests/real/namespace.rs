@@ -114,6 +114,8 @@ fn a_cold_small_file_is_one_request_through_a_mount() {
 fn lfsck_resumes_and_finds_nothing_under_the_load_of_bench_meta() {
     let Some((_up, lab)) = &four_mdts("--processes") else { return };
     let _second = lab.mount();
+    let inodes = || lab.status("mdt", "/inodes");
+    let empty = inodes();
     lab.run(
         r"export XDG_STATE_HOME=$PWD/state
         sheen bench meta c/mnt m --files 150 --json > mount.json & first=$!
@@ -129,6 +131,7 @@ fn lfsck_resumes_and_finds_nothing_under_the_load_of_bench_meta() {
         );
     }
 
+    super::wait_until("the deleted files are freed", || inodes() == empty);
     lab.run("sheen bench meta c/client.toml --files 4000 --size 0 --directories shared --keep");
     let whole = lab.json("XDG_STATE_HOME=state sheen lfsck --json c/client.toml");
     let resumed = lab.json(

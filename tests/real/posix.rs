@@ -1,11 +1,9 @@
 //! Other people's test suites and programs, and ordinary system calls, on two mounts.
 
-use rustix::process::{Pid, Signal, kill_process};
-
 use super::{Lab, PROGRAMS, Running, SMALL, available, can_mount, is_root};
 
 /// A cluster that is mounted at `c/mnt` and `m`, if it can be and the host has `tools`.
-fn two_mounts(tools: &[&str]) -> Option<(Running, Running, Lab)> {
+pub(super) fn two_mounts(tools: &[&str]) -> Option<(Running, Running, Lab)> {
     two_mounts_of(1, tools)
 }
 
@@ -47,6 +45,41 @@ fn system_calls_behave_as_on_a_local_file_system() {
         assert_eq!(report, "19 passed, 0 failed\n");
         lab.run("XDG_STATE_HOME=. sheen lfsck m");
     }
+}
+
+/// Runs the cases of a program in `tests/programs`, on one MDT and on four. `SHEEN_ROUNDS` repeats that.
+fn passes_as_root(program: &str, cases: usize) {
+    let rounds: usize = std::env::var("SHEEN_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
+    for mdts in [1, 4].repeat(rounds) {
+        let Some((_second, _up, lab)) = &two_mounts_of(mdts, &["/usr/bin/python3"]).filter(|_| is_root())
+        else {
+            return;
+        };
+        let list = format!("import {program}; print(*(case.__name__ for case in {program}.CASES))");
+        let names = lab.run(&format!("cd {PROGRAMS}; /usr/bin/python3 -B -c '{list}'"));
+        assert_eq!(names.split_whitespace().count(), cases);
+        for name in names.split_whitespace() {
+            lab.run(&format!(
+                "umask 022; /usr/bin/python3 -B {PROGRAMS}/{program}.py $PWD/c/mnt $PWD/m {name}"
+            ));
+        }
+        lab.run("XDG_STATE_HOME=. sheen lfsck m");
+    }
+}
+
+#[test]
+fn ordinary_programs_get_no_wrong_answer() {
+    passes_as_root("wrong_answers", 17);
+}
+
+#[test]
+fn sizes_appends_mappings_and_removed_inodes_are_coherent() {
+    passes_as_root("coherence", 17);
+}
+
+#[test]
+fn sqlite_lmdb_and_numpy_lose_nothing() {
+    passes_as_root("databases", 6);
 }
 
 #[test]
@@ -131,24 +164,6 @@ fn cargo_builds_a_program_that_runs_from_the_other_mount() {
         ../../../m/user/target/debug/user"#,
     );
     assert_eq!(report, "[\"a\", \"b c\"] 2\n");
-}
-
-#[test]
-fn a_frozen_mount_delays_others_by_its_lease_and_then_overwrites_nothing() {
-    let Some((second, _up, lab)) = &two_mounts(&["flock"]) else { return };
-    let frozen = Pid::from_child(&second.child);
-    // It stops the mount while a write is buffered, a lock is held and a name is known to be absent.
-    let script = format!(
-        r#"mkfifo ready go
-        (exec 3<> m/f; flock 3; test ! -e m/later; printf 'old old old' >&3; echo > ready; read -r < go; ! printf more >&3) &
-        read -r < ready; kill -STOP {frozen}; began=$SECONDS
-        flock c/mnt/f true; printf new > c/mnt/f; touch c/mnt/later; echo $((SECONDS - began <= 12))
-        kill -CONT {frozen}; echo > go; wait $!; test -e m/later; cat m/f c/mnt/f"#,
-        frozen = frozen.as_raw_pid()
-    );
-    let outcome = lab.attempt(&script);
-    kill_process(frozen, Signal::CONT).unwrap();
-    assert_eq!((outcome.0, &*outcome.1), (Some(0), "1\nnewnew"), "{}", outcome.2);
 }
 
 #[test]

@@ -47,6 +47,10 @@ fn a_stored_cluster_opens_whole() {
         cmp now/striped c/mnt/tree/new; rm -r c/mnt/tree; sheen lfsck c/mnt",
     );
     up.stop();
+    // Release 0.1.0 refuses it from now on.
+    for image in lab.run("ls c/*.img").lines() {
+        assert_eq!(lab.run(&format!("od -An -j8 -N4 -tu4 {image}")).trim(), "2", "{image}");
+    }
 }
 
 /// Gives both superblocks of `image` the next version, and the checksum that goes with it.
@@ -74,7 +78,7 @@ fn a_newer_format_is_refused_untouched() {
         assert_eq!(lab.run("cksum c/*.*"), before, "{command}");
     };
     for command in ["up c --no-mount", "serve c/mds0.toml", "serve c/oss0.toml", "format c/oss0.toml"] {
-        refuses(&format!("sheen {command}"), "it has format version 2");
+        refuses(&format!("sheen {command}"), "it has format version 3");
     }
     lab.run("sed -i '1s/1/2/' c/server.key");
     refuses("sheen serve c/oss0.toml", "a version that this program does not read");
@@ -121,7 +125,7 @@ impl Wire {
 }
 
 #[test]
-fn a_caller_of_protocol_1_is_understood() {
+fn a_caller_of_protocol_2_is_understood() {
     let lab = Lab::new();
     let up = lab.up(&format!("--no-mount {SMALL}"));
     let address = lab.run(r"grep -o '127[0-9.:]*' c/client.toml");
@@ -132,7 +136,7 @@ fn a_caller_of_protocol_1_is_understood() {
     let (claim, secret) = key[..key.len() - 6].split_last_chunk::<32>().unwrap();
     assert!(claim.starts_with(b"\x05admin\x01\x02"));
 
-    let ours = [&b"SHEENNET\x01\x00"[..], &[1; 16], &[2; 32]].concat();
+    let ours = [&b"SHEENNET\x02\x00"[..], &[1; 16], &[2; 32]].concat();
     wire.send(1, 0, &ours);
     let theirs = wire.receive(1, 0);
     assert_eq!((&theirs[..26], theirs.len()), (&[&ours[..10], &[0; 16]].concat()[..], 58));

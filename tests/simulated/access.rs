@@ -104,9 +104,17 @@ impl Raw {
 
     async fn reclaim(&self, fids: &[Fid]) -> Result<()> {
         let (session, locks) = (self.session, Vec::new());
-        let polled = self.ask(mds::Request::Poll { session, incarnation: 0, after: 0 }).await;
+        let polled = self
+            .ask(mds::Request::Poll { session, incarnation: 0, after: 0, suspensions: 0, has_kernel: false })
+            .await;
         let Ok(Polled::Restarted(incarnation)) = polled else { panic!("it has restarted") };
-        let claim = |&fid| mds::Claim { fid, access: Access::Read, lease: Lease::None, paged: false };
+        let claim = |&fid| mds::Claim {
+            fid,
+            access: Access::Read,
+            lease: Lease::None,
+            paged: false,
+            page_token: false,
+        };
         let claims = fids.iter().map(claim).collect();
         self.ask(mds::Request::Reclaim { session, incarnation, floor: 0, claims, locks, last: true }).await
     }
@@ -305,7 +313,8 @@ fn a_user_key_is_its_user_and_no_more() {
         let create = mds::Request::Create {
             id: ticket.id(),
             credentials,
-            at,
+            parent: at.parent,
+            name: Some(at.name),
             mode: 0,
             umask: 0,
             stripe,

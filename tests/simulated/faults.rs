@@ -69,12 +69,13 @@ fn a_client_that_was_cut_off_cannot_overwrite_what_came_after() {
         file.write_at(b"new", 0).await.unwrap();
         file.close().await.unwrap();
 
-        // It reaches the OSTs again, but has not heard from the MDS that it is evicted.
+        // It reaches the OSTs again, but has not heard from the MDS that it has been overtaken.
         world.isolate(&frozen, &[MDS]);
-        assert_eq!(stale.sync().await, Err(Error::Evicted));
+        assert!(timeout(LEASE_TIME, stale.sync()).await.is_err());
         assert_eq!(other.read("f").await.unwrap(), b"new");
         world.isolate(&frozen, &[]);
-        assert_eq!(frozen.read("f").await.unwrap(), b"new", "a new session starts by itself");
+        assert_eq!(stale.sync().await, Err(Error::Evicted));
+        assert_eq!(frozen.read("f").await.unwrap(), b"new", "the file can be opened anew");
     });
 }
 
@@ -94,7 +95,9 @@ fn a_reader_that_was_cut_off_stops_using_its_cache() {
         assert_eq!((cached.read_at(&mut found, 0).await, &found), (Ok(3), b"old"), "served from the cache");
         world.isolate(&reader, &[MDS]);
         rewrite(b"new").await;
-        assert_eq!(cached.read_at(&mut found, 0).await, Err(Error::Evicted));
+        assert!(timeout(LEASE_TIME, cached.read_at(&mut found, 0)).await.is_err());
+        world.isolate(&reader, &[]);
+        assert_eq!((cached.read_at(&mut found, 0).await, &found), (Ok(3), b"new"));
     });
 }
 

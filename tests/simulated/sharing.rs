@@ -138,7 +138,7 @@ fn a_gateways_shared_writes_go_on_while_the_mds_is_away() {
         let hosts = [world.host().await, world.host().await];
         let files = open_all(&hosts).await;
         let write = async || {
-            files[0].drop_privileges(true).await.unwrap();
+            files[0].drop_privileges(|| Some(Default::default())).await.unwrap();
             files[0].write_at(b"x", 0).await.unwrap();
         };
         write().await;

@@ -10,14 +10,14 @@ use tokio::time::{Instant, sleep};
 use super::chains::{Chain, keep_snapshots};
 use super::model::Run;
 use super::tree::Tree;
-use super::{Host, MDT, OSTS, Shape, World, seeds, simulate_shape, weather, writing};
+use super::{Host, MDT, OSTS, Shape, World, growing, pauses, races, seeds, simulate_shape, weather, writing};
 use crate::noise;
 
 /// About a minute's worth.
 const USUAL: &str = "0..100";
 const STRIPE: usize = 64 << 10;
 
-async fn rest(world: &World, up_to_millis: u64) {
+pub(super) async fn rest(world: &World, up_to_millis: u64) {
     sleep(Duration::from_millis(world.env.below(up_to_millis))).await;
 }
 
@@ -133,6 +133,24 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
             );
             let (mut model, mut trace, mut repaired) =
                 (Run::new(world, &hosts, "files/f", max_size), blake3::Hasher::new(), 0);
+            // The weather may close the sleeper's connection, and after a minute it would be taken for dead.
+            let pause = Duration::from_secs([15, 15, 20, 40][pick(4, 10)]);
+            let sleeper = match pick(6, 9) {
+                0 => Some(pauses::Sleeper::new(world, &hosts[0]).await),
+                _ => None,
+            };
+            let paused = async {
+                if let Some(sleeper) = sleeper {
+                    sleeper.pause(world, &hosts[2], pause).await;
+                }
+            };
+            let everyday = async {
+                match pick(3, 11) {
+                    0 => growing::follow(world, &hosts, "log", &done).await,
+                    1 => races::make_and_remove(world, &hosts, &done).await,
+                    _ => races::store_to_one_page(world, &hosts, &done).await,
+                }
+            };
             let changes = async {
                 while !done.get() {
                     tree.step().await;
@@ -167,9 +185,11 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
             };
             let registers = join_all((0..3).map(|slot| register(world, (&files, slot), &done)));
             let work = async {
-                tokio::join!(biased; calls, changes, checks, Box::pin(snapshots), registers, names(world, &hosts, &done), locks(world, &files, &done), spells)
+                tokio::join!(biased; calls, changes, checks, Box::pin(snapshots), Box::pin(paused), Box::pin(everyday), registers, names(world, &hosts, &done), locks(world, &files, &done), spells)
             };
-            tokio::time::timeout(Duration::from_secs(400), work).await.expect("no progress after healing");
+            tokio::time::timeout(Duration::from_secs(400) + pause, work)
+                .await
+                .expect("no progress after healing");
             if pick(32, 4) == 0 {
                 tokio::join!(biased; fill(&hosts), weather::spell(world, &hosts));
             }

@@ -500,12 +500,18 @@ impl World {
         self.host_with(|config| config).await
     }
 
+    pub(super) async fn host_as(&self, user: Credentials) -> Host {
+        self.connect(|config| config, user).await
+    }
+
     pub(super) async fn host_with(&self, adjust: impl FnOnce(Config) -> Config) -> Host {
+        self.connect(adjust, Credentials::default()).await
+    }
+
+    async fn connect(&self, adjust: impl FnOnce(Config) -> Config, user: Credentials) -> Host {
         let id = self.machines.replace(self.machines.get() + 1);
         let ((process, link), config) = (self.boot(id), adjust(Config::new(self.mgs(), client_key())));
-        let client = Client::connect_through(process.clone(), link.clone(), &config, Credentials::default())
-            .await
-            .unwrap();
+        let client = Client::connect_through(process.clone(), link.clone(), &config, user).await.unwrap();
         while client.targets().await.targets.len() < 1 + usize::from(self.shape.mdts) + OSTS.len() {
             sleep(Duration::from_millis(10)).await;
         }

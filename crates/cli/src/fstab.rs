@@ -26,7 +26,7 @@ use crate::signals::Stop;
 
 pub(crate) const PROGRAM: &str = "mount.sheen";
 /// What mount(8) runs for a remount that has no line in `/etc/fstab`, after the type that the kernel shows.
-pub(crate) const ALIAS: &str = "mount.fuse.sheen";
+pub(crate) const ALIASES: [&str; 2] = ["mount.fuse.sheen", "mount.fuseblk.sheen"];
 /// What mount(8) exits with when a mount fails.
 pub(crate) const FAILURE: u8 = 32;
 /// The daemon's report of success. Any other first byte starts an error.

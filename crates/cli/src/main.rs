@@ -186,7 +186,8 @@ fn main() -> ExitCode {
     let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     let command = if program.ends_with("lfs") {
         Command::Lfs(LfsArguments::parse().command)
-    } else if program.ends_with(fstab::PROGRAM) || program.ends_with(fstab::ALIAS) {
+    } else if program.ends_with(fstab::PROGRAM) || fstab::ALIASES.iter().any(|alias| program.ends_with(alias))
+    {
         Command::Fstab(fstab::Arguments::parse())
     } else {
         Arguments::parse().command

@@ -57,11 +57,12 @@ pub(crate) struct Mounted {
 impl Mounted {
     pub(crate) async fn start(config: &Config, path: &Path, settings: &Settings) -> Result<Self> {
         let context = || format!("cannot mount on {}", text(path));
-        sheen_fuse::check_host()
-            .and_then(|()| sheen_fuse::clear_stale(path))
-            .and_then(|()| path.metadata())
-            .with_context(context)?;
-        let client = Client::connect(config).await?;
+        sheen_fuse::check_host().with_context(context)?;
+        // A dead mount stays until the new one is ready, so that its jobs never reach the directory beneath.
+        if !sheen_fuse::is_stale(path) {
+            path.metadata().with_context(context)?;
+        }
+        let client = Client::connect(&config.clone().for_mount()).await?;
         let mount = async {
             // The mount appears only once it can answer.
             let (subdir, source, flags) = (&settings.subdir, settings.source.clone(), settings.flags);

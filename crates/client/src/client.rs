@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock, Weak};
 
 use futures_util::future::join_all;
 use rustix_futex_sync::Mutex;
@@ -18,10 +18,11 @@ use sheen_proto::pool::Pools;
 use sheen_proto::status::Health;
 use sheen_proto::{Error, Fid, MdtIndex, Result, Target};
 
+use crate::file::OpenFile;
 use crate::lookup::Appetite;
 use crate::session::Session;
 use crate::shards::Shards;
-use crate::{Buffer, Config, Meters, Namespace};
+use crate::{Buffer, Config, Kernel, Meters, Namespace};
 
 /// Memory for data that has been read, or is being read ahead.
 pub(crate) const READ_BYTES: usize = 128 << 20;
@@ -58,7 +59,17 @@ pub(crate) struct Base {
     driver: Arc<dyn Driver>,
     pub(crate) read_memory: Arena,
     pub(crate) write_memory: Arena,
-    pub(crate) drop_pages: OnceLock<Arc<dyn Fn(Fid) + Send + Sync>>,
+    /// Whether it serves a mount, whose kernel comes once that is made.
+    pub(crate) has_kernel: bool,
+    pub(crate) kernel: OnceLock<Arc<dyn Kernel>>,
+    /// The files that an unlock may have to publish.
+    pub(crate) shared_files: Mutex<BTreeMap<Fid, Weak<OpenFile>>>,
+    pub(crate) twin_bytes: Arc<AtomicUsize>,
+    /// Whether twins are being dropped, because they take too much memory.
+    pub(crate) shedding: AtomicBool,
+    pub(crate) sessions: Mutex<BTreeMap<MdtIndex, Weak<Session>>>,
+    /// How often locks have been lost with their file.
+    pub(crate) lost_locks: AtomicU64,
     pub(crate) shards: Mutex<Shards>,
     pub(crate) appetite: Appetite,
     pub(crate) open_files: AtomicUsize,
@@ -132,14 +143,20 @@ impl Client {
         map.map_err(|failure| unreachable(&failure))??;
         // Otherwise it would not learn where the MGS has moved to.
         cluster.watch_map();
-        let (drop_pages, shards, appetite, open_files, links) = Default::default();
+        let (shards, appetite, open_files, links) = Default::default();
         let base = Arc::new(Base {
             env,
             cluster,
             driver,
             read_memory,
             write_memory,
-            drop_pages,
+            has_kernel: config.has_kernel,
+            sessions: Mutex::default(),
+            lost_locks: AtomicU64::new(0),
+            kernel: OnceLock::new(),
+            shared_files: Mutex::default(),
+            twin_bytes: Arc::default(),
+            shedding: AtomicBool::new(false),
             shards,
             appetite,
             open_files,
@@ -150,7 +167,7 @@ impl Client {
 
     /// The namespace by FID, as the connecting user.
     pub fn namespace(&self) -> Namespace {
-        self.namespace_for(self.0.credentials.clone())
+        Namespace { is_gateway: false, ..self.namespace_for(self.0.credentials.clone()) }
     }
 
     /// The namespace by FID, on behalf of another user. This is what a gateway needs.
@@ -158,14 +175,13 @@ impl Client {
     pub fn namespace_for(&self, mut credentials: Credentials) -> Namespace {
         // So that the cache decides as the MDS does. That refuses a user whom the key does not speak for.
         let _ = self.0.config.key.claim().power.vouch(&mut credentials);
-        Namespace { client: self.clone(), credentials, umask: 0 }
+        Namespace { client: self.clone(), credentials, umask: 0, is_gateway: true }
     }
 
-    /// For a gateway whose kernel keeps pages: `drop_pages`, which may block, is called when another
-    /// client has synced or closed a file after [`File::note_paged`](crate::File::note_paged).
+    /// Gives a client [for a mount](Config::for_mount) its kernel.
     #[doc(hidden)]
-    pub fn on_stale_pages(&self, drop_pages: impl Fn(Fid) + Send + Sync + 'static) {
-        self.0.base.drop_pages.get_or_init(|| Arc::new(drop_pages));
+    pub fn attach_kernel(&self, kernel: Arc<dyn Kernel>) {
+        self.0.base.kernel.get_or_init(|| kernel);
     }
 
     /// Lists the targets, as the MGS knows them now or, if it is away, last did.
@@ -236,6 +252,13 @@ impl Client {
         let (buffer, memory) = IoBuf::adopt(memory);
         self.0.base.driver.register(&memory).map_err(|error| Error::Io(error.to_string()))?;
         Ok(Buffer(buffer))
+    }
+
+    /// Makes all that this client has written durable and visible, as `syncfs(2)` does.
+    pub async fn sync(&self) -> Result<()> {
+        let sessions: Vec<_> = self.0.links.lock().values().filter_map(|link| link.session.clone()).collect();
+        let files: Vec<_> = sessions.iter().flat_map(|session| session.files()).collect();
+        join_all(files.iter().map(|file| file.sync())).await.into_iter().collect()
     }
 
     /// Writes back all that is buffered, and gives up every lease. Files that are still open stop

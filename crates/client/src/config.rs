@@ -20,6 +20,7 @@ pub struct Config {
     pub(crate) owner: Option<Owner>,
     pub(crate) path: Option<PathBuf>,
     pub(crate) patience: Duration,
+    pub(crate) has_kernel: bool,
     pub(crate) mount: Option<MountPoint>,
 }
 
@@ -71,6 +72,7 @@ impl Config {
             owner: None,
             path: None,
             patience: Duration::ZERO,
+            has_kernel: false,
             mount: None,
         }
     }
@@ -90,6 +92,13 @@ impl Config {
     #[must_use]
     pub fn waiting(self, patience: Duration) -> Self {
         Self { patience, ..self }
+    }
+
+    /// Has the MDS tell the client what its [kernel](crate::Client::attach_kernel) has to know.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn for_mount(self) -> Self {
+        Self { has_kernel: true, ..self }
     }
 
     /// Has the MDS evict any earlier client of the same `owner` at once, without waiting out its

@@ -1,10 +1,13 @@
 //! What only gateways ask.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::ops::Range;
 
 use futures_util::future::join_all;
 use sheen_lnet::Lane;
 use sheen_proto::inode::FileKind;
+use sheen_proto::layout::Layout;
 use sheen_proto::lock::Lock;
 use sheen_proto::mds::{MAY_EXECUTE, MAY_READ, MAY_WRITE, Request};
 use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target};
@@ -41,6 +44,24 @@ impl Client {
             }
         }
         space
+    }
+
+    /// Fails unless each OST that answers has room for its share of `bytes`, of which `present` take room already.
+    pub(crate) async fn check_room(&self, layout: &Layout, bytes: Range<u64>, present: u64) -> Result<()> {
+        let mut needs = BTreeMap::<OstIndex, u64>::new();
+        for stripe in 0..layout.stripe_count() {
+            let share = layout.object_size(stripe, bytes.end) - layout.object_size(stripe, bytes.start);
+            *needs.entry(layout.object(stripe).0).or_default() +=
+                share.saturating_sub(present.div_ceil(layout.stripe_count().into()));
+        }
+        let lacks = async |(ost, need): (OstIndex, u64)| {
+            need > 0 && self.health(Target::Ost(ost)).await.is_ok_and(|health| health.available_bytes < need)
+        };
+        if join_all(needs.into_iter().map(lacks)).await.contains(&true) {
+            Err(Error::NoSpace)
+        } else {
+            Ok(())
+        }
     }
 
     /// The NFS data server of the first replica in an OST's chain that answers and has one.

@@ -15,6 +15,7 @@ mod client;
 mod config;
 mod file;
 mod gateways;
+mod kernel;
 mod listing;
 mod lookup;
 mod meters;
@@ -32,8 +33,9 @@ pub use buffer::Buffer;
 pub use bytes::Bytes;
 pub use client::{BUFFER_BYTES, Client, Targets};
 pub use config::Config;
-pub use file::File;
+pub use file::{AppendTurn, File};
 pub use gateways::Space;
+pub use kernel::Kernel;
 pub use listing::ReadDir;
 pub use meters::Meters;
 #[doc(hidden)]

@@ -30,7 +30,10 @@ fn split(cursor: u64) -> (usize, u64) {
 impl Namespace {
     /// Starts a listing.
     pub async fn read_dir(&self, directory: Fid) -> Result<ReadDir> {
-        let shards = self.shards(directory).await?;
+        let shards = match self.shards(directory).await {
+            Err(Error::Stale) => Err(self.explain_stale(&[directory]).await),
+            shards => shards,
+        }?;
         Ok(ReadDir { namespace: self.clone(), ends: vec![None; shards.len()], shards, ahead: None })
     }
 }
@@ -39,7 +42,12 @@ impl ReadDir {
     fn request(&self, cursor: u64) -> impl Future<Output = Result<Listing>> + use<> {
         let (namespace, (shard, cursor)) = (self.namespace.clone(), split(cursor));
         let fid = self.shards[shard];
-        async move { namespace.query(fid, Query::ReadDir { fid, cursor }).await }
+        async move {
+            match namespace.query(fid, Query::ReadDir { fid, cursor }).await {
+                Err(Error::Stale) => Err(namespace.explain_stale(&[fid]).await),
+                listing => listing,
+            }
+        }
     }
 
     /// Some entries after `cursor`, which is 0 or an entry's, and none at the end. They exclude `.` and `..`.

@@ -18,6 +18,8 @@ pub struct Namespace {
     pub(crate) client: Client,
     pub(crate) credentials: Credentials,
     pub(crate) umask: u16,
+    /// Whether the files that it opens serve other users too.
+    pub(crate) is_gateway: bool,
 }
 
 impl Namespace {
@@ -161,9 +163,19 @@ impl Namespace {
 
     /// Gives `fid` a further name.
     pub async fn link(&self, fid: Fid, parent: Fid, name: &[u8]) -> Result<Attr> {
-        let linked = self
-            .routed(&[parent], || self.change(Change::Link { fid, at: self.route(parent, name).0 }))
-            .await?;
+        self.add_link(fid, parent, name, false).await
+    }
+
+    /// As [`Namespace::link`], for a file from [`Namespace::open_unnamed`], which may have no name yet.
+    pub async fn link_unnamed(&self, file: &File, parent: Fid, name: &[u8]) -> Result<Attr> {
+        // The name must not show before the data is there, and stay after a crash without it.
+        file.flush().await?;
+        self.add_link(file.fid(), parent, name, true).await.inspect(|_| file.shared.note_inode_change())
+    }
+
+    async fn add_link(&self, fid: Fid, parent: Fid, name: &[u8], unnamed: bool) -> Result<Attr> {
+        let link = || self.change(Change::Link { fid, at: self.route(parent, name).0, unnamed });
+        let linked = self.routed(&[parent], link).await?;
         // The link is made, so a failure to learn the newest size must not be reported as its failure.
         Ok(self.attr(fid).await.unwrap_or(linked))
     }
@@ -180,11 +192,24 @@ impl Namespace {
 
     /// Moves a name, given as a directory and a name in it.
     pub async fn rename(&self, from: (Fid, &[u8]), to: (Fid, &[u8]), mode: RenameMode) -> Result<()> {
+        self.rename_leaving(from, to, mode, false).await
+    }
+
+    /// As [`Namespace::rename`]. With `whiteout`, a character device numbered 0 takes the old name, as overlayfs needs.
+    #[doc(hidden)]
+    pub async fn rename_leaving(
+        &self,
+        from: (Fid, &[u8]),
+        to: (Fid, &[u8]),
+        mode: RenameMode,
+        whiteout: bool,
+    ) -> Result<()> {
         let rename = || {
             self.change(Change::Rename {
                 from: self.route(from.0, from.1).0,
                 to: self.route(to.0, to.1).0,
                 mode,
+                whiteout,
             })
         };
         self.routed(&[from.0, to.0], rename).await.map(drop)
@@ -199,7 +224,14 @@ impl Namespace {
         if let Some(file) = &open {
             file.send_relaxed().await;
         }
-        let attr = self.change(Change::SetAttr { fid, set, through_handle }).await?;
+        let change = || self.change(Change::SetAttr { fid, set: set.clone(), through_handle });
+        let attr = match through.filter(|_| through_handle && truncates) {
+            Some(file) => {
+                let _writing = file.shared.begin_write().await?;
+                file.shared.while_open(change).await?
+            }
+            None => change().await?,
+        };
         if let Some(file) = open.filter(|_| takes_lease) {
             if truncates {
                 file.note_truncate();

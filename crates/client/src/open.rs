@@ -43,7 +43,8 @@ impl Namespace {
             if options.create || options.create_new {
                 let create = || async {
                     let at = self.route(parent, name).0;
-                    File::create(self.clone(), self.client.session(at.parent).await?, at, options).await
+                    let session = self.client.session(at.parent).await?;
+                    File::create(self.clone(), session, at.parent, Some(at.name), options).await
                 };
                 match self.routed(&[parent], create).await {
                     Err(Error::Exists) if !options.create_new => {}
@@ -69,6 +70,18 @@ impl Namespace {
             }
         }
         Err(Error::Stale)
+    }
+
+    /// Makes a file with no name, as `O_TMPFILE` does. It goes at its last close, unless [`Namespace::link_unnamed`] names it.
+    pub async fn open_unnamed(&self, directory: Fid, options: &OpenOptions) -> Result<(Attr, File)> {
+        loop {
+            let session = self.client.session(directory).await?;
+            match File::create(self.clone(), session, directory, None, options).await {
+                // A failover has taken it for an orphan before it was open.
+                Err(Error::Stale) => _ = self.attr(directory).await?,
+                outcome => return outcome,
+            }
+        }
     }
 
     /// Opens a name in the request that looks it up, or else says what it stands for.

@@ -8,7 +8,8 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
+use futures_util::{StreamExt, stream};
 use rustix_futex_sync::Mutex;
 use serde::de::DeserializeOwned;
 use sheen_cluster::{Numbers, Validity, job};
@@ -20,7 +21,7 @@ use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, SessionId, Target};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::cache::Cache;
+use crate::cache::{Cache, Sent};
 use crate::client::Base;
 use crate::file::{OpenFile, OstAccount};
 
@@ -34,13 +35,16 @@ pub(crate) struct Session {
     pub(crate) numbers: Arc<Numbers>,
     pub(crate) state: Mutex<State>,
     pub(crate) cache: Mutex<Cache>,
-    renewed: Notify,
+    /// Signalled when the lease is renewed or ends, and when a file comes further after a suspension.
+    pub(crate) changed: Notify,
     keeper: Mutex<Option<Task>>,
 }
 
 pub(crate) struct State {
     /// `None` once the session has ended.
     lease: Option<Validity>,
+    /// How often the MDS has suspended it.
+    pub(crate) suspensions: u32,
     pub(crate) files: BTreeMap<Fid, Weak<OpenFile>>,
     /// A grant with a lower serial may have been recalled, or forgotten, before it got here.
     pub(crate) lowest_serial: u64,
@@ -49,29 +53,49 @@ pub(crate) struct State {
     osts: BTreeMap<OstIndex, Arc<OstAccount>>,
     /// Files with writes that have not been sent.
     pub(crate) unsent: BTreeMap<Fid, Weak<OpenFile>>,
+    /// Whether a task is watching those.
+    pub(crate) sends_unsent: bool,
     pub(crate) swept: Instant,
     /// Whether the memory for writes is all taken by ones that do not end.
     pub(crate) memory_stuck: bool,
 }
 
+/// A change of this session's own. The cache sets its inodes aside for as long as this lives.
+struct OwnChange<'a> {
+    session: &'a Session,
+    inodes: &'a [Fid],
+    names: &'a [&'a Name],
+    facts: Facts,
+    sent: Sent,
+}
+
+impl Drop for OwnChange<'_> {
+    fn drop(&mut self) {
+        let facts = std::mem::take(&mut self.facts);
+        self.session.cache.lock().end_change((self.inodes, self.names), facts, self.sent);
+    }
+}
+
 impl Session {
     pub(crate) async fn begin(
         base: Arc<Base>,
-        mdt: MdtIndex,
+        index: MdtIndex,
         (owner, inherits): (Option<Owner>, bool),
     ) -> Result<Arc<Self>> {
-        let (mdt, cache) = (Target::Mdt(mdt), Mutex::new(Cache::new(base.cluster.map().mdts().count())));
+        let (mdt, cache) = (Target::Mdt(index), Mutex::new(Cache::new(base.cluster.map().mdts().count())));
         let (id, lease) = (SessionId(base.env.random()), Some(Validity::from_now(&base.env, VALIDITY)));
         let incarnation =
             base.cluster.call(mdt, Lane::Urgent, &Request::Connect { session: id, owner, inherits }).await?;
         let (files, osts, unsent) = Default::default();
         let state = Mutex::new(State {
             lease,
+            suspensions: 0,
             files,
             lowest_serial: 0,
             closed_serial: 0,
             osts,
             unsent,
+            sends_unsent: false,
             swept: Instant::now(),
             memory_stuck: false,
         });
@@ -82,15 +106,35 @@ impl Session {
             numbers: Numbers::new(id),
             state,
             cache,
-            renewed: Notify::new(),
+            changed: Notify::new(),
             keeper: Mutex::default(),
         });
+        session.base.sessions.lock().insert(index, Arc::downgrade(&session));
         let keep = keep(Arc::downgrade(&session), session.base.clone(), (mdt, id), incarnation);
         *session.keeper.lock() = Some(session.base.env.task(keep));
         Ok(session)
     }
 
+    /// Sends a request, and again after a suspension. It has its answer only once.
     pub(crate) async fn call<T: DeserializeOwned>(&self, lane: Lane, request: &Request) -> Result<T> {
+        loop {
+            match self.call_once(lane, request).await {
+                Err(Error::Suspended) => Box::pin(self.pause()).await,
+                answer => return answer,
+            }
+        }
+    }
+
+    /// Gives a suspended session the time to poll.
+    pub(crate) async fn pause(&self) {
+        let _ = timeout(Duration::from_millis(100), self.changed.notified()).await;
+    }
+
+    pub(crate) fn suspensions(&self) -> u32 {
+        self.state.lock().suspensions
+    }
+
+    pub(crate) async fn call_once<T: DeserializeOwned>(&self, lane: Lane, request: &Request) -> Result<T> {
         self.base.cluster.call(self.mdt, lane, request).await.inspect_err(|error| self.note(error))
     }
 
@@ -103,7 +147,7 @@ impl Session {
     }
 
     /// As [`Session::ask`], for a request that changes `inodes` and `names` with no notice to this
-    /// session. It must be run [`Session::to_the_end`].
+    /// session. It must be run [`Session::to_the_end`], unless its file is lost.
     pub(crate) async fn change<T: DeserializeOwned>(
         &self,
         request: &Request,
@@ -111,25 +155,29 @@ impl Session {
         names: &[&Name],
     ) -> Result<T> {
         let sent = self.cache.lock().begin_change(inodes);
-        for file in inodes.iter().filter_map(|fid| self.open_file(*fid)).collect::<Vec<_>>() {
+        let mut change = OwnChange { session: self, inodes, names, facts: Facts::default(), sent };
+        let files: Vec<_> = inodes.iter().filter_map(|fid| self.open_file(*fid)).collect();
+        for file in &files {
             file.adopt().await;
         }
-        let (answer, facts) = match self.call(Lane::Normal, request).await {
-            Ok((answer, facts)) => (Ok(answer), facts),
-            Err(error) => (Err(error), Facts::default()),
-        };
-        self.cache.lock().end_change((inodes, names), facts, sent);
-        answer
+        let (answer, facts) = self.call(Lane::Normal, request).await?;
+        change.facts = facts;
+        files.iter().for_each(|file| file.note_inode_change());
+        Ok(answer)
     }
 
     /// Runs `work` to its end even if the caller gives up.
-    pub(crate) async fn to_the_end<T: Send + 'static>(
+    pub(crate) fn to_the_end<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        let (done, outcome) = oneshot::channel();
-        self.base.env.spawn(job::carry(async move { drop(done.send(work.await)) }));
-        outcome.await.unwrap_or_else(|_| Err(Error::Io("the runtime is shutting down".into())))
+    ) -> impl Future<Output = Result<T>> {
+        // Otherwise every caller's future would have room for it, and be copied with that.
+        let work = Box::pin(work);
+        async move {
+            let (done, outcome) = oneshot::channel();
+            self.base.env.spawn(job::carry(async move { drop(done.send(work.await)) }));
+            outcome.await.unwrap_or_else(|_| Err(Error::Io("the runtime is shutting down".into())))
+        }
     }
 
     /// Learns of an eviction from any server's answer.
@@ -137,10 +185,12 @@ impl Session {
         if matches!(error, Error::Evicted | Error::Revoked) && self.state.lock().lease.take().is_some() {
             self.base.meters.evictions.fetch_add(1, Ordering::Relaxed);
             tracing::warn!("this client was evicted; files that it had open now give errors");
-            self.renewed.notify_waiters();
+            self.changed.notify_waiters();
             // No notice will come for them any more.
-            let paged = self.files().into_iter().filter_map(|file| file.claim()).filter(|claim| claim.paged);
-            paged.for_each(|claim| self.base.env.spawn(drop_pages(self.base.clone(), claim.fid)));
+            for file in self.files() {
+                file.note_lost_locks();
+                self.base.env.spawn(async move { file.drop_pages().await });
+            }
         }
     }
 
@@ -156,11 +206,11 @@ impl Session {
 
     pub(crate) async fn until_valid(&self) -> Result<()> {
         loop {
-            let renewed = pin!(self.renewed.notified());
+            let changed = pin!(self.changed.notified());
             match (self.is_valid(), self.is_evicted()) {
                 (true, _) => return Ok(()),
                 (_, true) => return Err(Error::Evicted),
-                _ => renewed.await,
+                _ => changed.await,
             }
         }
     }
@@ -179,6 +229,17 @@ impl Session {
         })
     }
 
+    /// That state once it is of use: after a suspension, a new one if the old one is lost.
+    pub(crate) async fn resumed_file(self: &Arc<Self>, fid: Fid) -> Result<Arc<OpenFile>> {
+        loop {
+            let file = self.file(fid);
+            match file.until_resumed().await {
+                Err(_) if !self.is_evicted() => {}
+                outcome => return outcome.map(|()| file),
+            }
+        }
+    }
+
     /// That state, if the file is open.
     pub(crate) fn open_file(&self, fid: Fid) -> Option<Arc<OpenFile>> {
         self.state.lock().files.get(&fid).and_then(Weak::upgrade)
@@ -192,7 +253,7 @@ impl Session {
         let lost: Vec<_> = join_all(self.files().iter().map(|file| file.finish())).await;
         if self.state.lock().lease.take().is_some() {
             self.keeper.lock().take();
-            self.renewed.notify_waiters();
+            self.changed.notify_waiters();
             match self.call::<()>(Lane::Urgent, &Request::Disconnect { session: self.id }).await {
                 // The MDS has ended it already.
                 Err(Error::Evicted | Error::Revoked) => {}
@@ -231,12 +292,51 @@ impl Session {
             }
             (Demand::Glimpse, Some(file)) => written = file.glimpse().await,
             (Demand::Unlocked, Some(file)) => file.unlocked.notify_waiters(),
-            (Demand::DropPages, Some(_)) => drop_pages(self.base.clone(), notice.fid).await,
+            (Demand::Refresh(size), Some(file)) => file.refresh_kernel(size).await,
+            (Demand::Cut(size), Some(file)) => file.cut_kernel(size).await,
+            (Demand::YieldPages, Some(file)) => file.yield_pages(notice.id).await,
             (_, None) => {}
         }
         let _ = self
             .call::<()>(Lane::Urgent, &Request::Acknowledge { session: self.id, id: notice.id, written })
             .await;
+    }
+
+    /// Gives up all that the MDS has taken, and returns the work of getting the files back. The client had lost
+    /// `lost_locks` when it was last in contact.
+    fn suspend(
+        self: &Arc<Self>,
+        suspensions: u32,
+        serial: u64,
+        lost_locks: u64,
+    ) -> impl Future<Output = ()> + use<> {
+        self.base.meters.evictions.fetch_add(1, Ordering::Relaxed);
+        tracing::warn!("this client has been out of contact with {}, and reopens its files", self.mdt);
+        self.cache.lock().forget_all();
+        let mut state = self.state.lock();
+        state.lease.iter_mut().for_each(|lease| *lease = Validity::from_now(&self.base.env, Duration::ZERO));
+        state.suspensions = suspensions;
+        state.lowest_serial = state.lowest_serial.max(serial);
+        let files: Vec<_> = state.files.values().filter_map(Weak::upgrade).collect();
+        let suspended: Vec<_> = files.iter().filter(|file| file.suspend(lost_locks)).cloned().collect();
+        // Dropping a file takes this lock.
+        drop(state);
+        let session = self.clone();
+        async move {
+            if session.until_valid().await.is_ok() {
+                let resume = |file: Arc<OpenFile>| async move { file.resume(suspensions).await };
+                // The MDS holds other requests about these files until then, and a file may need those to come further.
+                let report = async {
+                    for file in &suspended {
+                        file.until_reopened().await;
+                    }
+                    let resumed = Request::Resumed { session: session.id, suspensions };
+                    let _ = session.call::<()>(Lane::Normal, &resumed).await;
+                    session.changed.notify_waiters();
+                };
+                join(stream::iter(suspended.clone()).for_each_concurrent(None, resume), report).await;
+            }
+        }
     }
 
     async fn reclaim(&self, incarnation: u64) -> Result<()> {
@@ -251,7 +351,7 @@ impl Session {
         for (claims, locks, last) in claims.chain(locks).chain([(&[][..], &[][..], true)]).collect::<Vec<_>>()
         {
             let (claims, locks) = (claims.to_vec(), locks.to_vec());
-            self.call::<()>(
+            self.call_once::<()>(
                 Lane::Urgent,
                 &Request::Reclaim {
                     session: self.id,
@@ -268,29 +368,35 @@ impl Session {
     }
 }
 
-async fn drop_pages(base: Arc<Base>, fid: Fid) {
-    if let Some(drop_pages) = base.drop_pages.get().cloned() {
-        base.env.blocking(move || drop_pages(fid)).await;
-    }
-}
-
 /// Polls the MDS for as long as the session lives.
 async fn keep(session: Weak<Session>, base: Arc<Base>, (mdt, id): (Target, SessionId), mut incarnation: u64) {
     let mut after = 0;
+    let mut suspensions = 0;
+    let mut lost_locks = base.lost_locks.load(Ordering::Relaxed);
+    // Dropping it ends it.
+    let mut _resuming = None;
     loop {
         let validity = Validity::from_now(&base.env, VALIDITY);
-        let polled =
-            base.cluster.call(mdt, Lane::Urgent, &Request::Poll { session: id, incarnation, after }).await;
+        let lost_locks_now = base.lost_locks.load(Ordering::Relaxed);
+        let poll =
+            Request::Poll { session: id, incarnation, after, suspensions, has_kernel: base.has_kernel };
+        let polled = base.cluster.call(mdt, Lane::Urgent, &poll).await;
         let Some(session) = session.upgrade() else { return };
         let outcome = match polled {
             Ok(Polled::Notices(notices)) => {
                 session.state.lock().lease.iter_mut().for_each(|lease| *lease = validity);
-                session.renewed.notify_waiters();
+                session.changed.notify_waiters();
+                lost_locks = lost_locks_now;
                 after = notices.last().map_or(after, |last| last.id);
                 notices.into_iter().for_each(|notice| base.env.spawn(session.clone().obey(notice)));
                 Ok(())
             }
             Ok(Polled::Restarted(new)) => session.reclaim(new).await.map(|()| incarnation = new),
+            Ok(Polled::Suspended { suspensions: count, serial }) => {
+                suspensions = count;
+                _resuming = Some(base.env.task(session.suspend(count, serial, lost_locks)));
+                Ok(())
+            }
             Err(error) => Err(error),
         };
         match outcome {

@@ -34,6 +34,12 @@ impl Namespace {
         self.client.base().shards.lock().lists.get(&directory).cloned()
     }
 
+    fn with_known_shards(&self, directories: &[Fid]) -> Vec<Fid> {
+        let shards =
+            |directory: &Fid| self.known_shards(*directory).map_or(vec![*directory], |all| all.to_vec());
+        directories.iter().flat_map(shards).collect()
+    }
+
     /// Where `name` is, as far as is known, and whether that is because the directory is known to be striped.
     pub(crate) fn route(&self, directory: Fid, name: &[u8]) -> (Name, bool) {
         let shards = self.known_shards(directory);
@@ -81,15 +87,33 @@ impl Namespace {
         for _ in 0..3 {
             match attempt().await {
                 Err(Error::WrongShard) => {}
+                Err(Error::Stale) => {
+                    // A further shard may go a moment before the first.
+                    return Err(Box::pin(self.explain_stale(&self.with_known_shards(directories))).await);
+                }
                 outcome => return outcome,
             }
             let mut striped = false;
             for directory in directories {
-                striped |= Box::pin(self.sharding(*directory)).await?.shards.len() > 1;
+                match Box::pin(self.sharding(*directory)).await {
+                    Err(Error::Stale) => return Err(Box::pin(self.explain_stale(directories)).await),
+                    sharding => striped |= sharding?.shards.len() > 1,
+                }
             }
             striped.then_some(()).ok_or(Error::WrongShard)?;
         }
         Err(Error::WrongShard)
+    }
+
+    /// The error for a call on names in `directories` that has met an inode that is gone. As on Linux, a removed
+    /// directory has no names. A gateway's protocol may say otherwise.
+    pub(crate) async fn explain_stale(&self, directories: &[Fid]) -> Error {
+        for &fid in directories.iter().filter(|fid| !self.is_gateway && !fid.is_read_only()) {
+            if self.query::<Attr>(fid, Query::GetAttr { fid, check: 0 }).await == Err(Error::Stale) {
+                return Error::NotFound;
+            }
+        }
+        Error::Stale
     }
 
     /// Completes the attributes of a directory's first shard. A shard that is away is left out, or no path through the

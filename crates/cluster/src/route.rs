@@ -434,9 +434,10 @@ impl Cluster {
             let failure = match router.attempt(to, (Lane::Bulk, request), bulk, departure).await {
                 Ok(answer) => {
                     spread.asked = replica;
-                    spread
-                        .ruled_out
-                        .extend((!matches!(answer, Err(Error::StaleCapability))).then_some(replica));
+                    // Those refusals are about the capability, and a new one may do.
+                    if !matches!(answer, Err(Error::StaleCapability | Error::Evicted)) {
+                        spread.ruled_out.push(replica);
+                    }
                     return Some(answer);
                 }
                 Err(failure) => failure,

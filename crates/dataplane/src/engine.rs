@@ -10,7 +10,7 @@ use sheen_proto::{Epoch, Fid, MdtIndex, Result, SessionId};
 use sheen_volume::Superblock;
 
 use crate::store::runs::{Run, Tag};
-use crate::store::{Moment, Op, Store, Taker};
+use crate::store::{Moment, Op, Source, Store, Taker};
 
 /// A running store.
 pub struct Engine {
@@ -33,7 +33,7 @@ impl Engine {
     pub async fn write(&self, chunk: u64, data: IoBuf) -> Result<()> {
         let run = Run { bytes: 0..data.len(), tag: Tag::new(chunk + 1), epoch: Epoch(0) };
         let pieces = vec![(run, Checksums::of(0, &data))];
-        let op = Op::Write { object: self.object, chunk, pieces, holes: Vec::new(), origin: None };
+        let op = Op::Write { object: self.object, chunk, pieces, holes: Vec::new(), source: Source::Repair };
         let room = self.store.make_room(&op, Taker::Chain).await?;
         self.store.perform(&op, (Moment::default(), None), data.freeze(), room).await
     }

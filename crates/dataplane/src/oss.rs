@@ -17,7 +17,7 @@ use sheen_proto::capability::{Access, Capability};
 use sheen_proto::cell::{CELL, Span, cells};
 use sheen_proto::inode::MAX_FILE_SIZE;
 use sheen_proto::map::DeviceId;
-use sheen_proto::oss::{self, Parent, ReadReply};
+use sheen_proto::oss::{self, MAX_MASKED, Parent, ReadReply, WriteMode, WriteReply};
 use sheen_proto::status::Health;
 use sheen_proto::{Addressee, Epoch, Error, Fid, RequestId, Result, Target, Timestamp, encode, replica};
 use sheen_volume::Superblock;
@@ -26,7 +26,7 @@ use tokio::sync::Notify;
 use crate::Buffers;
 use crate::chain::{Need, Ost, Peer, has_others};
 use crate::store::runs::{Run, Tag};
-use crate::store::{Footprint, Op, Origin, Store};
+use crate::store::{Footprint, Op, Origin, Source, Store};
 use crate::transfer::{receive, transfer_failed};
 
 /// One core's listener and OSTs.
@@ -246,7 +246,10 @@ impl Core {
             Retained => Ok(ok(store.retained())),
             Losses => Ok(ok(&store.lost_below)),
             Seal => term.seal().await.map(ok),
-            Inspect { object } => vouch(object, ok(store.stat(None, object).await?)).await,
+            Inspect { object } => {
+                let stat = store.stat(None, object).await?;
+                vouch(object, ok((stat, store.view_of_object(object).await?.end()))).await
+            }
             List { objects, limit } => store.census(objects, limit.into()).await.map(ok),
             Truncate { object, parent, size, generation } => {
                 term.shrink(object, size, Some(generation)).await?;
@@ -302,8 +305,8 @@ impl Core {
         Ok(answer)
     }
 
-    async fn write(&self, request: &Request, ost: &Ost, write: &oss::Write) -> Result<u64> {
-        let oss::Write { id, capability, stripe, chunk, parts, stamp, buffered_bytes, inline } = write;
+    async fn write(&self, request: &Request, ost: &Ost, write: &oss::Write) -> Result<WriteReply> {
+        let oss::Write { id, capability, stripe, chunk, parts, mode, stamp, buffered_bytes, inline } = write;
         let admit = || self.admit(*id, capability, *stripe, *stamp);
         let ((object, origin), tag) = (admit()?, Tag::new(self.node.env.random()));
         let pieces = parts
@@ -314,7 +317,11 @@ impl Core {
             chunk: *chunk,
             pieces: pieces.collect(),
             holes: Vec::new(),
-            origin: Some(origin),
+            source: if *mode == WriteMode::Extending {
+                Source::Extending(origin)
+            } else {
+                Source::Staged(origin)
+            },
         };
         if !op.is_sound() {
             return Err(Error::invalid("the parts overlap, or are not within one chunk"));
@@ -326,8 +333,20 @@ impl Core {
         // From here on the buffer waits only for servers, never for the client.
         drop(permit);
         // The waits may have been long, and the MDS counts on an expired capability being useless.
-        term.submit(op, data, || admit().map(drop)).await?;
-        Ok(store.grant(id.session, *buffered_bytes).unwrap_or(0))
+        let allowed = || admit().map(drop);
+        match mode {
+            WriteMode::Masked(_) if op.payload().len() > MAX_MASKED => Err(Error::TooLarge),
+            WriteMode::Masked(mask) => Box::pin(term.merge(op, data, mask, allowed)).await,
+            WriteMode::Extending | WriteMode::Staged => term.submit(op, data, allowed).await,
+        }?;
+        let row = store.row(object).await?;
+        // A size that another write has just raised may yet be lost with this head.
+        let settled = store.newest_in(object, || Footprint::whole(object)) <= store.floor();
+        Ok(WriteReply {
+            granted_bytes: store.grant(id.session, *buffered_bytes).unwrap_or(0),
+            object_size: if settled { row.stat.size } else { 0 },
+            generation: row.generation,
+        })
     }
 
     /// The object that a client's change is for, if its capability allows it.

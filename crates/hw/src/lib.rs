@@ -7,6 +7,7 @@ pub mod cores;
 mod crc;
 pub mod disk;
 mod env;
+pub mod fuse;
 pub mod heap;
 mod memory;
 mod pattern;

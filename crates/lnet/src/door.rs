@@ -25,6 +25,20 @@ pub struct Caller {
     pub host: String,
     /// What it says all its connections have in common.
     pub id: [u8; 16],
+    /// What has become of this connection.
+    pub connection: Cell<ConnectionState>,
+}
+
+/// Whether a connection is still there. It tells a process that has been stopped from one that has ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ConnectionState {
+    /// The other host answers, although its process may not.
+    #[default]
+    Open,
+    /// The other end has closed it.
+    Closed,
+    /// It has failed in another way, as when the other host is down or cut off.
+    Lost,
 }
 
 /// How many connections one listener takes.

@@ -17,7 +17,7 @@ use crate::key::Secret;
 use crate::{CREDITS, Caller, Error, Keyring};
 
 /// Covers the framing and every message above it.
-pub(crate) const VERSION: u16 = 1;
+pub(crate) const VERSION: u16 = 2;
 /// How long connecting and the handshake may take together.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(5);
 const MAGIC: [u8; 8] = *b"SHEENNET";
@@ -116,7 +116,7 @@ pub(crate) async fn accept<T>(
         link.send(Bytes::new())?;
         return Err(Error::WrongKey);
     };
-    let caller = Caller { claim, host: link.host(), id: theirs.caller };
+    let caller = Caller { claim, host: link.host(), id: theirs.caller, connection: Default::default() };
     let admitted = admit(&caller);
     let outcome = match admitted {
         Ok(_) => WELCOME,

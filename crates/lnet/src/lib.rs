@@ -19,7 +19,7 @@ mod rails;
 mod server;
 
 pub use client::{Lane, Net, Networks};
-pub use door::{Caller, ConnectionLimits};
+pub use door::{Caller, ConnectionLimits, ConnectionState};
 pub use error::{Error, Failure};
 pub use key::Keyring;
 pub use nid::{Network, Nid, NidError, Nids, nid_texts};

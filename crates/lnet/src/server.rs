@@ -21,8 +21,8 @@ use crate::handshake::CallerId;
 use crate::packet::{Header, Kind};
 use crate::query::Queries;
 use crate::{
-    CREDITS, Caller, ConnectionLimits, Error, Failure, Keyring, MAX_BULK, MAX_REPLY, MAX_REQUEST, Nid, Nids,
-    handshake,
+    CREDITS, Caller, ConnectionLimits, ConnectionState, Error, Failure, Keyring, MAX_BULK, MAX_REPLY,
+    MAX_REQUEST, Nid, Nids, handshake,
 };
 
 /// A flood of bad connections is logged no more often than this.
@@ -184,6 +184,12 @@ impl Service {
                 let (caller, unanswered) = (Rc::new(caller), Cell::new(0));
                 let peer = Rc::new(Peer { link: link.clone(), caller, unanswered, bulk_blocks });
                 let Err(failure) = self.receive(&peer, &mut *inbox).await;
+                let closed = failure == Error::Closed;
+                peer.caller.connection.set(if closed {
+                    ConnectionState::Closed
+                } else {
+                    ConnectionState::Lost
+                });
                 self.leave(peer.caller.id);
                 failure
             }

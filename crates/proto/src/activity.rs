@@ -143,7 +143,7 @@ impl mds::Request {
                 _ => Op::GetAttr,
             },
             Self::Change { changes, .. } => match changes.first() {
-                Some(Change::Make { .. }) => Op::Create,
+                Some(Change::Make { .. } | Change::MakeUnnamed { .. }) => Op::Create,
                 Some(Change::Link { .. }) => Op::Link,
                 Some(Change::Unlink(_) | Change::RemoveDir(_)) => Op::Remove,
                 Some(Change::Rename { .. }) => Op::Rename,
@@ -154,12 +154,16 @@ impl mds::Request {
             Self::Create { .. } => Op::Create,
             Self::Close { .. } => Op::Close,
             Self::Store { .. } | Self::Spill { .. } => Op::Write,
-            Self::Lock { .. } | Self::TestLock { .. } | Self::HeldLocks { .. } => Op::Lock,
+            Self::Lock { .. } | Self::StopWaiting { .. } | Self::TestLock { .. } | Self::HeldLocks { .. } => {
+                Op::Lock
+            }
             Self::Publish { .. } => Op::Sync,
             Self::Connect { .. }
             | Self::Disconnect { .. }
             | Self::Acknowledge { .. }
-            | Self::Reclaim { .. } => Op::Session,
+            | Self::Reclaim { .. }
+            | Self::Reopen { .. }
+            | Self::Resumed { .. } => Op::Session,
             Self::Page { .. } | Self::Peer(_) => Op::Other,
             _ => Op::Maintenance,
         })

@@ -50,7 +50,7 @@ pub enum Error {
     TooManyLocks,
     #[error("the file no longer exists")]
     Stale,
-    #[error("this client was evicted after it lost contact with the MDS")]
+    #[error("this client was evicted, or lost the file to another while it was out of contact")]
     Evicted,
     #[error("the capability has expired or predates a truncate")]
     #[doc(hidden)]
@@ -82,6 +82,11 @@ pub enum Error {
     Invalid(String),
     #[error("{0}")]
     Io(String),
+    #[error("the session is suspended until its client polls")]
+    #[doc(hidden)]
+    Suspended,
+    #[error("waiting for the lock would deadlock")]
+    Deadlock,
 }
 
 impl Error {
@@ -114,6 +119,7 @@ impl Error {
             Self::Unsupported => libc::EOPNOTSUPP,
             Self::WouldBlock => libc::EAGAIN,
             Self::TooManyLocks => libc::ENOLCK,
+            Self::Deadlock => libc::EDEADLK,
             Self::Stale => libc::ESTALE,
             Self::ReadOnly => libc::EROFS,
             Self::Invalid(_) => libc::EINVAL,
@@ -123,6 +129,7 @@ impl Error {
             | Self::Retired
             | Self::WrongShard
             | Self::Outgrown
+            | Self::Suspended
             | Self::Corrupt(_)
             | Self::Io(_) => libc::EIO,
         }

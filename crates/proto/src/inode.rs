@@ -14,6 +14,11 @@ pub const MAX_NAME: usize = 255;
 pub const MAX_SYMLINK: usize = 4095;
 /// The most hard links to one file.
 pub const MAX_LINKS: u32 = 65_000;
+/// The mode bit that makes a program run as its owner.
+pub const SETUID: u16 = 0o4000;
+/// The mode bit that makes a program run as its group.
+pub const SETGID: u16 = 0o2000;
+const GROUP_EXECUTE: u16 = 0o010;
 
 /// What an inode is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,10 +78,16 @@ pub struct Attr {
 }
 
 impl Attr {
-    /// Whether running it changes the user or the group. Without group execute, setgid does not.
+    /// The mode that a write or a change of owner by `who` leaves, as on Linux. Without group execute, setgid
+    /// stays if `who` could have set it.
     #[doc(hidden)]
-    pub fn is_set_id(&self) -> bool {
-        self.mode & 0o4000 != 0 || self.mode & 0o2010 == 0o2010
+    pub fn mode_without_privileges(&self, who: &Credentials) -> u16 {
+        let keeps_setgid = self.mode & GROUP_EXECUTE == 0 && (who.is_root() || who.in_group(self.gid));
+        match self.kind {
+            FileKind::Directory => self.mode,
+            _ if keeps_setgid => self.mode & !SETUID,
+            _ => self.mode & !(SETUID | SETGID),
+        }
     }
 
     /// The attributes of an empty inode with one link, made at `now`.

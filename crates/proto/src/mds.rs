@@ -11,7 +11,7 @@ use crate::find::Filter;
 use crate::inode::{Attr, Child, Credentials, RenameMode, SetAttr};
 use crate::key::Rank;
 use crate::layout::{Layout, StripeSpec};
-use crate::lock::Lock;
+use crate::lock::{Lock, LockOwner};
 use crate::oss::ObjectStat;
 use crate::shards::ShardSpec;
 use crate::small::Contents;
@@ -44,8 +44,8 @@ pub enum Request {
     /// Ends a session that has nothing in flight. Answered by `()`.
     Disconnect { session: SessionId },
     /// Renews the session's leases, and waits a while for notices with an id above `after`.
-    /// Answered by a [`Polled`].
-    Poll { session: SessionId, incarnation: u64, after: u64 },
+    /// `suspensions` is how many the client knows of, and it `has_kernel` if it serves a mount. Answered by a [`Polled`].
+    Poll { session: SessionId, incarnation: u64, after: u64, suspensions: u32, has_kernel: bool },
     /// Reports that notice `id` has been acted on, with the holder's view of the file if it was
     /// asked for and has one. Answered by `()`.
     Acknowledge { session: SessionId, id: u64, written: Option<ObjectStat> },
@@ -58,6 +58,12 @@ pub enum Request {
         locks: Vec<(Fid, Lock)>,
         last: bool,
     },
+    /// After that many `suspensions`, opens a file again and restores its locks, unless another session has overtaken
+    /// this one. `unfinished` says that writes from before have yet to land. A file's locks may take several
+    /// requests. Answered by a [`Reopened`].
+    Reopen { id: RequestId, suspensions: u32, claim: Claim, locks: Vec<Lock>, unfinished: bool },
+    /// Says that the session has reopened all that it wants. Answered by `()`.
+    Resumed { session: SessionId, suspensions: u32 },
     /// Reads the namespace.
     Query { session: SessionId, credentials: Credentials, query: Query },
     /// Changes the namespace. The sender has stopped using what it knows of the inodes `aware`. Several
@@ -79,11 +85,12 @@ pub enum Request {
     /// Moves a small file that is open for writing to objects. Answered by its new [`Storage`].
     Spill { id: RequestId, fid: Fid },
     /// Makes a regular file, which must not exist, and opens it. The sender has stopped using what it
-    /// knows of the directory. Answered by an [`Opened`].
+    /// knows of the directory. Without a `name` it goes at its last close. Answered by an [`Opened`].
     Create {
         id: RequestId,
         credentials: Credentials,
-        at: Name,
+        parent: Fid,
+        name: Option<Vec<u8>>,
         mode: u16,
         umask: u16,
         stripe: StripeSpec,
@@ -94,14 +101,17 @@ pub enum Request {
     /// first `stripes` objects. Answered by `()`.
     Close { id: RequestId, fid: Fid, keep: Option<Access>, written: Option<ObjectStat>, stripes: u16 },
     /// Takes or drops a lock on an open file, without waiting. After a conflict the session is told
-    /// when to try again. Answered by a serial, as in [`Opened`].
-    Lock { id: RequestId, fid: Fid, lock: Lock },
+    /// when to try again, which it will if its owner `waits`. Answered by a serial, as in [`Opened`].
+    Lock { id: RequestId, fid: Fid, lock: Lock, waits: bool },
+    /// Says that an owner has given up waiting for a lock. Answered by `()`.
+    StopWaiting { session: SessionId, owner: LockOwner },
     /// Answered by the [`Lock`] that stands in the way of `lock`, if any.
     TestLock { session: SessionId, fid: Fid, lock: Lock },
-    /// Says that the session's kernel keeps pages of an open file. Answered by a serial, as in [`Opened`].
-    Page { session: SessionId, fid: Fid },
-    /// Has every other session that keeps pages of the file drop them. Answered by `()`.
-    Publish { session: SessionId, fid: Fid },
+    /// Says that the session's kernel keeps pages of an open file. With `token` it also takes the file's page token
+    /// from its holder. Answered by a serial, as in [`Opened`].
+    Page { session: SessionId, fid: Fid, token: bool },
+    /// Brings other sessions' kernels up to date with an open file. Answered by `()`.
+    Publish { session: SessionId, fid: Fid, audience: Audience },
     /// Servers only: answered by the FID of the next object that a layout will get. All earlier ones are lower.
     NextObject,
     /// Answered by an [`lfsck::Step`].
@@ -133,6 +143,9 @@ impl Request {
             | Self::Poll { .. }
             | Self::Acknowledge { .. }
             | Self::Reclaim { .. }
+            | Self::Reopen { .. }
+            | Self::Resumed { .. }
+            | Self::StopWaiting { .. }
             | Self::Query { .. }
             | Self::Change { .. }
             | Self::Open { .. }
@@ -166,6 +179,8 @@ impl Request {
             | Self::Poll { session, .. }
             | Self::Acknowledge { session, .. }
             | Self::Reclaim { session, .. }
+            | Self::Resumed { session, .. }
+            | Self::StopWaiting { session, .. }
             | Self::Query { session, .. }
             | Self::Fetch { session, .. }
             | Self::TestLock { session, .. }
@@ -174,6 +189,7 @@ impl Request {
             Self::Change { id, .. }
             | Self::Open { id, .. }
             | Self::OpenAt { id, .. }
+            | Self::Reopen { id, .. }
             | Self::Adopt { id, .. }
             | Self::Store { id, .. }
             | Self::Spill { id, .. }
@@ -211,11 +227,8 @@ impl Request {
             Self::Query { query: Query::Many { names, .. }, .. } => {
                 names.iter().map(|at| at.parent).collect()
             }
-            Self::Query { query: Query::Lookup { at, .. }, .. }
-            | Self::OpenAt { at, .. }
-            | Self::Create { at, .. } => {
-                vec![at.parent]
-            }
+            Self::Query { query: Query::Lookup { at, .. }, .. } | Self::OpenAt { at, .. } => vec![at.parent],
+            Self::Create { parent, .. } => vec![*parent],
             Self::Query {
                 query:
                     Query::Inode { fid, .. }
@@ -383,16 +396,27 @@ pub enum Change {
         /// Gives the atime these nanoseconds, by which its maker can know the inode again.
         atime_nanos: Option<u32>,
     },
+    /// A regular file with no name, as `parent` would have it. Only [`Request::Create`] makes one.
+    MakeUnnamed {
+        parent: Fid,
+        mode: u16,
+        umask: u16,
+        stripe: StripeSpec,
+    },
+    /// With `unnamed`, it may be the first name of such a file, which the sender has open.
     Link {
         fid: Fid,
         at: Name,
+        unnamed: bool,
     },
     Unlink(Name),
     RemoveDir(Name),
+    /// With `whiteout`, a character device numbered 0 takes the old name.
     Rename {
         from: Name,
         to: Name,
         mode: RenameMode,
+        whiteout: bool,
     },
     /// With `through_handle`, the session's open file gives the right to truncate.
     SetAttr {
@@ -444,7 +468,10 @@ impl Change {
 
     /// The inodes that it changes, apart from those that its names stand for.
     pub fn inodes(&self) -> Vec<Fid> {
-        let own = if let Self::Link { fid, .. } = self { Some(*fid) } else { self.subject() };
+        let own = match self {
+            Self::Link { fid, .. } | Self::MakeUnnamed { parent: fid, .. } => Some(*fid),
+            _ => self.subject(),
+        };
         self.names().iter().map(|at| at.parent).chain(own).collect()
     }
 }
@@ -553,6 +580,8 @@ pub struct Opened {
     pub access: Access,
     /// The lease.
     pub lease: Lease,
+    /// Whether another session has it open for writing too. An Append lease is recalled when one comes.
+    pub shared: bool,
     /// A recall with a higher id takes this lease back, even if it arrives first. With 0, the grant is void.
     pub serial: u64,
 }
@@ -567,7 +596,7 @@ pub enum Storage {
     Objects(Layout, Capability),
 }
 
-/// A file that a session had open when the MDS restarted.
+/// A file that a session had open when the MDS restarted, or suspended it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Claim {
     /// The file.
@@ -578,6 +607,28 @@ pub struct Claim {
     pub lease: Lease,
     /// Whether the session's kernel keeps pages of it.
     pub paged: bool,
+    /// Whether the session holds its page token.
+    pub page_token: bool,
+}
+
+/// The answer to [`Request::Reopen`]. The session holds no lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reopened {
+    /// As in [`Opened`].
+    pub serial: u64,
+    /// Whether another session may have written meanwhile. Pages that were stored to before must then not land.
+    pub contended: bool,
+}
+
+/// Whose kernels a [`Request::Publish`] is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Audience {
+    /// All that keep pages, or take the file to be shorter.
+    All,
+    /// The writers that keep pages, so that they write back what has been stored there.
+    PagingWriters,
+    /// The writers, after an append that ended at this offset. A kernel computes where its next append begins.
+    Appenders(u64),
 }
 
 /// The answer to a poll.
@@ -587,6 +638,13 @@ pub enum Polled {
     Notices(Vec<Notice>),
     /// The MDS restarted, and has this incarnation now: reclaim.
     Restarted(u64),
+    /// The session has been suspended this many times, and has lost its leases, watches and locks: reopen.
+    Suspended {
+        /// The next poll gives this number.
+        suspensions: u32,
+        /// Grants up to this one are void.
+        serial: u64,
+    },
 }
 
 /// Something that the MDS needs from a lease holder.
@@ -611,8 +669,12 @@ pub enum Demand {
     Forget,
     /// Forget every inode and name.
     ForgetAll,
-    /// Have the kernel drop its pages of the file.
-    DropPages,
+    /// Have the kernel write back and drop its pages of the file, and take it to be at least this long.
+    Refresh(u64),
+    /// The file has been truncated to this size, and the kernel may take it to be longer.
+    Cut(u64),
+    /// Have the kernel write back and drop them, and give up the page token.
+    YieldPages,
     /// A lock has gone, so try again. Nobody waits for this one.
     Unlocked,
 }

@@ -23,7 +23,7 @@ pub const GRANT_LIFETIME: Duration = Duration::from_secs(10);
 pub enum Request {
     /// Reads `span` of one of a file's objects into the request's bulk buffer. Answered by a [`ReadReply`].
     Read { capability: Capability, stripe: u16, span: Span },
-    /// Answered, once durable, by the sender's new grant in bytes.
+    /// Answered, once durable, by a [`WriteReply`].
     Write(Write),
     /// Answered by the object's [`ObjectStat`].
     Stat { capability: Capability, stripe: u16 },
@@ -49,7 +49,7 @@ pub enum Request {
     Seal,
     /// Servers only: answered by the first [`Fid`] of each MDT that was not lost with an earlier device, if any was.
     Losses,
-    /// Servers only: answered by the [`ObjectStat`].
+    /// Servers only: answered by the [`ObjectStat`], and by where the object's data ends, staged or not.
     Inspect { object: Fid },
     /// Servers only: lists the objects within a range, the first `limit` or fewer. Of a snapshot, it lists
     /// only the first. Answered by a [`Census`].
@@ -137,12 +137,73 @@ pub struct Write {
     /// What is written, with no byte twice. The data is [`packed`](crate::cell::packed), into at most
     /// a chunk's worth of blocks, and starts with the first byte of the first part.
     pub parts: Vec<Part>,
+    /// What it does to the object's size, and to the bytes that it covers.
+    pub mode: WriteMode,
     /// When the application wrote, for the file's mtime.
     pub stamp: Timestamp,
     /// How much the sender holds in write-behind for this OST.
     pub buffered_bytes: u64,
     /// The data if it is short, else empty and in the bulk buffer.
     pub inline: Bytes,
+}
+
+/// The most data in a masked write, so that its mask fits in the request.
+pub const MAX_MASKED: usize = 256 << 10;
+
+/// How a write takes effect.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum WriteMode {
+    /// The object's size grows to its end.
+    Extending,
+    /// The size stays, because bytes that come earlier in the file are still on their way. A reader would take
+    /// those for a hole. The writer raises the size with a [`Request::Punch`] once they have landed.
+    Staged,
+    /// As `Staged`, for one part. Only the bytes that the mask selects are written.
+    Masked(Mask),
+}
+
+/// A bit for each byte of some data, the lowest first.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mask(Bytes);
+
+impl Mask {
+    /// Selects the bytes in which `new` differs from `old`, which is as long.
+    pub fn of_changes(old: &[u8], new: &[u8]) -> Self {
+        let bits = |(old, new): (&[u8], &[u8])| {
+            old.iter().zip(new).rev().fold(0, |bits, (old, new)| bits << 1 | u8::from(old != new))
+        };
+        Self(old.chunks(8).zip(new.chunks(8)).map(bits).collect())
+    }
+
+    /// Whether it selects the byte at `index`.
+    pub fn selects(&self, index: usize) -> bool {
+        self.0.get(index / 8).is_some_and(|bits| bits >> (index % 8) & 1 == 1)
+    }
+
+    /// Whether it selects nothing.
+    pub fn is_empty(&self) -> bool {
+        self.0.iter().all(|bits| *bits == 0)
+    }
+
+    /// Copies the bytes that it selects.
+    pub fn apply(&self, source: &[u8], target: &mut [u8]) {
+        for (index, (source, target)) in source.iter().zip(target).enumerate() {
+            if self.selects(index) {
+                *target = *source;
+            }
+        }
+    }
+}
+
+/// The answer to a write.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct WriteReply {
+    /// The sender's new grant.
+    pub granted_bytes: u64,
+    /// The object's size, if that is durable on every replica, and else 0.
+    pub object_size: u64,
+    /// The generation of its last truncate.
+    pub generation: u32,
 }
 
 /// Some of the bytes of a write.
@@ -179,7 +240,7 @@ pub struct ReadReply {
     pub len: usize,
     /// The checksums of those bytes.
     pub checksums: Checksums,
-    /// The object's size.
+    /// The object's size. Staged data may lie past it.
     pub object_size: u64,
     /// The generation of its last truncate. In a snapshot it is 0.
     pub generation: u32,

@@ -9,8 +9,8 @@ use crate::{Error, Result};
 
 /// The longest name.
 pub const MAX_NAME: usize = 255;
-/// The longest value. It leaves room in a request for the caller's groups.
-pub const MAX_VALUE: usize = 60 << 10;
+/// The longest value, as on Linux.
+pub const MAX_VALUE: usize = 64 << 10;
 /// The most that one inode's names may take, each with a NUL, so that Linux can list them and the ACLs.
 pub const MAX_NAME_BYTES: usize = 63 << 10;
 /// The most that one inode's values may take.

@@ -9,7 +9,9 @@ use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 /// The version of everything on the device, rows and records included.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
+/// Version 2 only adds variants and tables, so this one's rows and records are read as they are.
+pub(crate) const OLDEST_VERSION: u32 = 1;
 
 pub(crate) type Magic = [u8; 8];
 

@@ -47,7 +47,12 @@ impl Volume {
         cache_bytes: usize,
     ) -> Result<Self> {
         let (device, copy) = (disk.device(), superblock.clone());
-        let (index, next_batch) = env.blocking(move || Index::open(device, &copy, cache_bytes)).await?;
+        let open = move || {
+            // The superblocks get this format's version before anything that an older release would misread.
+            copy.mend(&*device).map_err(device_error)?;
+            Index::open(device, &copy, cache_bytes)
+        };
+        let (index, next_batch) = env.blocking(open).await?;
         let index = Arc::new(index);
         let (journal, batches) = journal::Journal::recover(env, disk, superblock, next_batch).await?;
         let last_batch = journal.head.next_batch - 1;

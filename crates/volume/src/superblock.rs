@@ -79,7 +79,7 @@ pub enum Refusal {
     Foreign,
     #[error("both copies of its superblock are damaged")]
     Damaged,
-    #[error("it has format version {0}, and this program reads version {ours}", ours = frame::VERSION)]
+    #[error("it has format version {0}, and this program reads versions up to {ours}", ours = frame::VERSION)]
     Version(u32),
     #[error("it was formatted with {formatted} bytes, but now has only {actual}")]
     Shrunk { formatted: u64, actual: u64 },
@@ -121,7 +121,7 @@ impl Superblock {
             let Some((version, payload)) = frame::unseal(MAGIC, Place { salt: 0, offset }, &block) else {
                 continue;
             };
-            if version != frame::VERSION {
+            if !(frame::OLDEST_VERSION..=frame::VERSION).contains(&version) {
                 return Err(Refusal::Version(version));
             }
             let found = decode::<Self>(payload)

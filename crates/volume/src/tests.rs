@@ -202,9 +202,9 @@ fn a_device_that_is_not_ours_or_is_newer_is_named() {
         other.write_at(&IoBuf::padded(b"theirs"), MIN_SIZE - BLOCK as u64).unwrap();
         assert!(matches!(refusal(&*other), Refusal::Foreign));
         other
-            .write_at(&frame::seal_version(superblock::MAGIC, 2, Place { salt: 0, offset: 0 }, b"new"), 0)
+            .write_at(&frame::seal_version(superblock::MAGIC, 3, Place { salt: 0, offset: 0 }, b"new"), 0)
             .unwrap();
-        assert!(matches!(refusal(&*other), Refusal::Version(2)));
+        assert!(matches!(refusal(&*other), Refusal::Version(3)));
         superblock::COPIES.into_iter().for_each(|offset| disk.flip_bit(offset + 30, 0));
         assert!(matches!(refusal(&*disk.attach()), Refusal::Damaged));
     });

@@ -180,7 +180,9 @@ async fn come_up(arguments: &Arguments, folder: &Folder, members: &[Member]) -> 
     if arguments.no_mount {
         return Ok(None);
     }
-    std::fs::create_dir_all(folder.join("mnt"))?;
+    if !sheen_fuse::is_stale(&folder.join("mnt")) {
+        std::fs::create_dir_all(folder.join("mnt"))?;
+    }
     // The folder's lock proves that the mount of any earlier `up` is dead.
     let config = Config::load(folder.join("client.toml"))?.succeeding(node.identity.id);
     Mounted::start(&config, &folder.join("mnt"), &Default::default()).await.map(Some)
@@ -265,7 +267,9 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
     let wiring = arguments.net.map(|net| Wiring::new(net, arguments.rdma_only)).transpose()?;
     let folder = Folder::lock(&arguments.dir)?;
     let members = prepare(&arguments, wiring.as_ref(), &folder)?;
-    sheen_fuse::clear_stale(&folder.join("mnt"))?;
+    if arguments.no_mount {
+        sheen_fuse::clear_stale(&folder.join("mnt"))?;
+    }
     let mut fleet = Fleet::default();
     let outcome = supervise(&arguments, &folder, &members, &mut fleet, &mut stop).await;
     outcome.and(fleet.stop().await)

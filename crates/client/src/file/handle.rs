@@ -14,13 +14,12 @@ use sheen_proto::layout::Layout;
 use sheen_proto::lock::{Lock, LockMode, LockOwner};
 
 use sheen_proto::oss::Seek;
-use sheen_proto::xattr::CAPABILITIES;
 use sheen_proto::{Error, Fid, Result};
 
-use super::OpenFile;
 use super::lease::{HandleId, Handles};
 use super::read_ahead::Pattern;
 use super::write::{Manner, follows};
+use super::{AppendTurn, OpenFile};
 
 use crate::{Buffer, Namespace, Progress};
 
@@ -32,8 +31,8 @@ const READ_STEP: usize = 16 << 20;
 /// Dropping it closes it in the background, and then nobody hears of a write that fails. Call
 /// [`File::close`] or [`File::sync`] first.
 pub struct File {
-    shared: Arc<OpenFile>,
-    namespace: Namespace,
+    pub(crate) shared: Arc<OpenFile>,
+    pub(super) namespace: Namespace,
     id: HandleId,
     access: Access,
     released: bool,
@@ -83,10 +82,10 @@ impl File {
         self.access == Access::Write
     }
 
-    /// Fails once the client has been evicted, after which the file is of no use.
+    /// Fails once the client has been evicted, or has lost the file in a suspension.
     #[doc(hidden)]
     pub fn check_session(&self) -> Result<()> {
-        if self.shared.session.is_evicted() { Err(Error::Evicted) } else { Ok(()) }
+        self.shared.check_not_lost()
     }
 
     /// The file's attributes.
@@ -158,8 +157,13 @@ impl File {
 
     /// Writes all of `data` at `offset`. Once it returns, every client reads it, unless the file is
     /// [relaxed](Attr::relaxed). It is durable after [`File::sync`]. It also reports an earlier write that has failed since.
+    ///
+    /// As every change of the data, it removes the file's capabilities and, unless the user is root, setuid and setgid.
     pub async fn write_at(&self, data: &[u8], offset: u64) -> Result<()> {
         self.check_writable()?;
+        if !data.is_empty() {
+            self.drop_own_privileges().await?;
+        }
         let last_end = self.write_end.swap(offset.saturating_add(data.len() as u64), Ordering::Relaxed);
         self.shared
             .write(data, offset, if follows(last_end, offset) { Manner::Serial } else { Manner::Lone })
@@ -183,14 +187,24 @@ impl File {
     #[doc(hidden)]
     pub async fn move_to_objects(&self) -> Result<()> {
         self.is_writable().then_some(()).ok_or(Error::BadHandle)?;
+        self.shared.until_ready().await?;
         let _gate = self.shared.gate.read().await;
         self.shared.change_small(u64::MAX, |_| ()).await.map(drop)
     }
 
     /// Writes all of `data` at the end, atomically among all who append, and returns its offset.
     pub async fn append(&self, data: &[u8]) -> Result<u64> {
+        self.append_part(&mut AppendTurn::default(), data).await
+    }
+
+    /// As [`File::append`]. The parts that are appended in one `turn` lie end to end.
+    #[doc(hidden)]
+    pub async fn append_part(&self, turn: &mut AppendTurn, data: &[u8]) -> Result<u64> {
         self.check_writable()?;
-        self.shared.append(data).await.inspect_err(|_| drop(self.report_failure()))
+        if !data.is_empty() && !turn.is_held() {
+            self.drop_own_privileges().await?;
+        }
+        self.shared.append(turn, data).await.inspect_err(|_| drop(self.report_failure()))
     }
 
     fn check_writable(&self) -> Result<()> {
@@ -211,12 +225,32 @@ impl File {
         self.check_writable()?;
         let mut set = SetAttr::default();
         set.size = Some(size);
+        set.drop_privileges = self.namespace.credentials.uid != 0;
         self.namespace.set_attr(self.fid(), set, Some(self)).await.map(drop)
     }
 
     /// Makes the file at least `size` bytes long, durably. It reserves no space.
     pub async fn grow(&self, size: u64) -> Result<()> {
         self.punch(0..0, size).await
+    }
+
+    /// Fails with [`Error::NoSpace`] unless the file's OSTs have room now for what `bytes` lacks. It reserves none.
+    pub async fn check_room(&self, bytes: Range<u64>) -> Result<()> {
+        self.check_writable()?;
+        let attr = self.metadata().await?;
+        let present = bytes.end.min(attr.size).saturating_sub(bytes.start).min(attr.allocated);
+        let needed = bytes.end.saturating_sub(bytes.start).saturating_sub(present);
+        let client = &self.namespace.client;
+        if needed == 0 || (self.layout().is_none() && bytes.end <= self.shared.small_limit()) {
+            return Ok(());
+        }
+        if self.layout().is_none() {
+            if needed > client.space().await.free_bytes {
+                return Err(Error::NoSpace);
+            }
+            self.move_to_objects().await?;
+        }
+        client.check_room(self.shared.layout(), bytes, present).await
     }
 
     /// Makes `bytes` read as zeros and frees their space, durably. The size stays.
@@ -226,6 +260,7 @@ impl File {
 
     async fn punch(&self, bytes: Range<u64>, size: u64) -> Result<()> {
         self.check_writable()?;
+        self.drop_own_privileges().await?;
         let shared = self.shared.clone();
         self.shared.session.to_the_end(async move { shared.punch(bytes, size).await }).await
     }
@@ -239,7 +274,7 @@ impl File {
     /// Takes, changes or drops an advisory lock that holds across the cluster, until the handle that
     /// its owner last locked through is closed. If another owner's is in the way, it waits for that to
     /// go, or until `give_up` completes, and then fails with [`Error::WouldBlock`]. Pass `async {}` not
-    /// to wait at all.
+    /// to wait at all. A wait for a record lock that could never end fails with [`Error::Deadlock`].
     pub async fn lock(&self, lock: Lock, give_up: impl Future<Output = ()>) -> Result<()> {
         self.shared.lock(self.id, lock, give_up).await
     }
@@ -256,15 +291,22 @@ impl File {
 
     /// Makes all of this client's writes to the file durable and visible, or reports one that was lost.
     pub async fn sync(&self) -> Result<()> {
+        self.publish().await.and(self.report_failure())
+    }
+
+    async fn publish(&self) -> Result<()> {
+        if self.is_writable() {
+            self.shared.until_ready().await?;
+        }
         self.shared.publish().await;
-        self.report_failure()
+        Ok(())
     }
 
     /// As [`File::sync`], but a lost write is reported again by the next call. For a gateway's
     /// `close(2)`, which may be a child process's, and ignored.
     #[doc(hidden)]
     pub async fn flush(&self) -> Result<()> {
-        self.shared.publish().await;
+        self.publish().await?;
         self.shared
             .failure_since(self.failures_seen.load(Ordering::Relaxed))
             .map_or(Ok(()), |(_, error)| Err(error))
@@ -277,52 +319,41 @@ impl File {
         self.report_failure()
     }
 
-    /// A gateway calls this before it reads into its kernel's page cache.
+    /// As [`File::read_parts`], for a kernel's page cache.
+    #[doc(hidden)]
+    pub async fn read_pages(&self, len: usize, offset: u64) -> Result<Vec<Bytes>> {
+        self.shared.read_pages(offset, len, self.read_parts(len, offset)).await
+    }
+
+    /// Writes back pages of a kernel's cache: only the bytes that have been stored to, and none past the end.
+    #[doc(hidden)]
+    pub async fn write_pages(&self, data: &[u8], offset: u64) -> Result<()> {
+        self.check_writable()?;
+        self.shared.write_pages(data, offset).await.and(self.report_failure())
+    }
+
+    /// Has the MDS know that the kernel keeps pages, for those that it fills without a read.
     #[doc(hidden)]
     pub async fn note_paged(&self) -> Result<()> {
         self.shared.note_paged().await
     }
 
-    /// As [`File::write_at`] for mapped pages, which never extend a file: another client may have cut it.
+    /// Notes a change that a kernel has also made to its pages.
     #[doc(hidden)]
-    pub async fn write_pages(&self, data: &[u8], offset: u64) -> Result<()> {
-        self.check_writable()?;
-        self.shared.overwrite(data, offset).await.inspect_err(|_| drop(self.report_failure()))
+    pub fn note_cached(&self, data: &[u8], offset: u64) {
+        self.shared.note_cached(offset, data);
     }
 
-    /// A gateway calls this before it changes the data. It removes the file's capabilities, and for
-    /// an `unprivileged` writer setuid and setgid, whichever client set them.
+    /// Has the kernel drop its pages, and take the file to be at least `size` long.
     #[doc(hidden)]
-    pub async fn drop_privileges(&self, unprivileged: bool) -> Result<()> {
-        let privileges = || {
-            let cache = self.shared.session.cache.lock();
-            // The kernel lets no write overlap a `chmod`, and asking for a lease must not hold writes up.
-            cache
-                .view_before_own_changes(self.fid())
-                .map(|view| (view.attr.is_set_id(), view.has_capabilities))
-        };
-        let (set_id, capable) = match privileges() {
-            Some(known) => known,
-            None if self.shared.state.lock().nameless => return Ok(()),
-            None => {
-                // This brings the inode too, and unlike its size needs no OST.
-                let capable = Box::pin(self.namespace.xattr(self.fid(), CAPABILITIES)).await.is_ok();
-                match privileges() {
-                    Some(known) => known,
-                    None => {
-                        let attr = Box::pin(self.metadata()).await?;
-                        self.shared.state.lock().nameless = attr.nlink == 0;
-                        (attr.is_set_id(), capable)
-                    }
-                }
-            }
-        };
-        let mut set = SetAttr::default();
-        (set.drop_privileges, set.drop_capabilities) = (set_id && unprivileged, capable);
-        if set.drop_privileges || set.drop_capabilities {
-            Box::pin(self.namespace.set_attr(self.fid(), set, Some(self))).await?;
-        }
-        Ok(())
+    pub async fn refresh_kernel(&self, size: u64) {
+        self.shared.refresh_kernel(size).await;
+    }
+
+    /// The size, with every write that has returned. It asks the MDS only about a file that lives in its inode.
+    #[doc(hidden)]
+    pub async fn size(&self) -> Result<u64> {
+        self.shared.current_size().await
     }
 
     /// Syncs the file if it is open for writing, and closes it.

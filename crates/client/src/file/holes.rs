@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use futures_util::future::{join_all, try_join_all};
-use sheen_proto::capability::Access;
+use sheen_proto::capability::{Access, Capability};
 use sheen_proto::inode::MAX_FILE_SIZE;
 use sheen_proto::oss::{Request, Seek, Sought};
 use sheen_proto::{Error, Result};
 
 use super::OpenFile;
+use super::objects::id_for;
 
 impl OpenFile {
     /// Makes a hole of `bytes`, and the file at least `size` long. It must be run to its end.
@@ -17,6 +18,7 @@ impl OpenFile {
         if bytes.end.max(size) > MAX_FILE_SIZE {
             return Err(Error::TooLarge);
         }
+        let _writing = self.begin_write().await?;
         // Exclusively, so that no read brings back into the cache what is about to go.
         let (_gate, failures) = (self.gate.write().await, self.state.lock().failures());
         let clear = |data: &mut [u8]| {
@@ -42,8 +44,8 @@ impl OpenFile {
                 (self.session.ost(self.layout().object(stripe).0).numbers.clone(), size == 0);
             while start < end || !grown {
                 let ticket = numbers.take();
-                let request = |capability| Request::Punch {
-                    id: ticket.id(),
+                let request = |capability: Capability| Request::Punch {
+                    id: id_for(&ticket, &capability),
                     capability,
                     stripe,
                     bytes: start..end,
@@ -66,6 +68,9 @@ impl OpenFile {
     }
 
     pub(super) async fn seek(self: &Arc<Self>, mut from: u64, what: Seek) -> Result<Option<u64>> {
+        self.until_resumed().await?;
+        // The kernel does not write its pages back before it asks.
+        self.flush_mapping().await;
         let _gate = self.gate.read().await;
         if let Some(size) = self.small_data().await?.map(|data| data.len() as u64) {
             return Ok((from < size).then_some(if what == Seek::Data { from } else { size }));

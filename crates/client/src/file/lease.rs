@@ -9,11 +9,12 @@ use sheen_proto::capability::Access;
 use sheen_proto::cell::whole_cells;
 use sheen_proto::inode::{Attr, Credentials};
 use sheen_proto::lock::Table;
-use sheen_proto::mds::{Claim, Intent, Lease, Opened, Request};
+use sheen_proto::mds::{Intent, Lease, Opened, Request};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Result};
 use tokio::time::Instant;
 
+use super::resume::Standing;
 use super::{OpenFile, State};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -61,11 +62,9 @@ impl Handles {
 
 impl State {
     fn written(&self) -> Option<ObjectStat> {
-        self.size().filter(|_| self.lease == Lease::Exclusive && self.dense).map(|size| ObjectStat {
-            size,
-            allocated: whole_cells(size),
-            stamp: self.stamp,
-        })
+        self.size()
+            .filter(|_| self.lease == Lease::Exclusive && self.dense && self.standing == Standing::Ready)
+            .map(|size| ObjectStat { size, allocated: whole_cells(size), stamp: self.stamp })
     }
 
     /// Nothing may be waiting in write-behind unless the new lease allows that.
@@ -97,14 +96,18 @@ impl OpenFile {
     ) -> Result<Attr> {
         self.adopt().await;
         loop {
+            self.until_resumed().await?;
             let quiet_since = Some(self.state.lock())
                 .filter(|state| state.writes.is_empty())
                 .map(|state| state.write_events);
-            let ticket = self.session.numbers.take();
-            let request =
-                Request::Open { id: ticket.id(), credentials: who.clone(), fid: self.fid, intent, check };
-            let changed = Some(self.fid).filter(|_| intent != Intent::Read);
-            let opened = self.session.change(&request, changed.as_slice(), &[]).await?;
+            let open = || async {
+                let ticket = self.session.numbers.take();
+                let request =
+                    Request::Open { id: ticket.id(), credentials: who.clone(), fid: self.fid, intent, check };
+                let changed = Some(self.fid).filter(|_| intent != Intent::Read);
+                self.session.change(&request, changed.as_slice(), &[]).await
+            };
+            let opened = self.while_open(open).await?;
             if let Some(attr) = self.install(opened, quiet_since).await {
                 return Ok(attr);
             }
@@ -122,7 +125,7 @@ impl OpenFile {
         // Both locks, so that a reclaim either sees this grant or has voided it.
         let session = self.session.state.lock();
         let mut state = self.state.lock();
-        if opened.serial < state.serial.max(session.lowest_serial) {
+        if opened.serial < state.serial.max(session.lowest_serial) || state.standing != Standing::Ready {
             return None;
         }
         if self.fid.is_read_only() {
@@ -130,6 +133,7 @@ impl OpenFile {
         }
         let fresh = !state.lease.caches() && opened.lease.caches() && quiet_since == Some(state.write_events);
         state.set_lease(opened.lease);
+        state.shared = opened.shared;
         if fresh && state.base_size.is_none() {
             (state.base_size, state.dense) =
                 (Some(opened.attr.size), opened.attr.allocated >= opened.attr.size);
@@ -170,10 +174,20 @@ impl OpenFile {
             let mut state = self.state.lock();
             state.serial = state.serial.max(serial);
         }
+        let _turn = self.end_appends().await;
         let _gate = self.gate.write().await;
         // The next holder reads from the OSTs. A write that fails is reported to its handle instead.
         self.write_back().await;
         self.state.lock().set_lease(Lease::None);
+    }
+
+    /// Waits for the appends that have begun. A mount may have to find out that its last one has ended.
+    async fn end_appends(&self) -> tokio::sync::MutexGuard<'_, ()> {
+        self.state.lock().recalled.cancel();
+        // Callers who are already waiting for the turn get the cancelled signal, and later ones come after this.
+        let turn = self.appending.lock().await;
+        self.state.lock().recalled = Default::default();
+        turn
     }
 
     /// The file's size, space and stamp, if they are known here.
@@ -190,36 +204,25 @@ impl OpenFile {
         written
     }
 
-    /// The claim for an MDS that has restarted, which then knows of the file.
-    pub(crate) fn reclaim(&self) -> Option<Claim> {
-        self.state.lock().small.unadopted = false;
-        self.claim()
-    }
-
-    pub(crate) fn claim(&self) -> Option<Claim> {
-        let state = self.state.lock();
-        state.access.map(|access| Claim {
-            fid: self.fid,
-            access,
-            lease: state.lease,
-            paged: state.pages.kept,
-        })
-    }
-
     /// After a failed open, undoes whatever an earlier request of it was granted.
     pub(super) async fn disown(&self, handles: &Handles) {
-        let (ticket, keep) = (self.session.numbers.take(), handles.access());
+        let keep = handles.access();
         if keep != Some(Access::Write) {
-            let close = Request::Close { id: ticket.id(), fid: self.fid, keep, written: None, stripes: 0 };
-            let _ = self.session.call::<()>(Lane::Normal, &close).await;
+            let close = |id| Request::Close { id, fid: self.fid, keep, written: None, stripes: 0 };
+            let _ = self.ask_mds::<()>(Lane::Normal, close).await;
         }
     }
 
     /// Drops a handle and its locks, and tells the MDS if it was the last of its kind.
     pub(super) async fn release(self: &Arc<Self>, handle: HandleId, access: Access) {
         let mut handles = self.handles.lock().await;
+        if !handles.locks.unlocks(handle).is_empty() {
+            drop(handles);
+            Box::pin(self.session.base.publish_shared_files()).await;
+            handles = self.handles.lock().await;
+        }
         for unlock in handles.locks.unlocks(handle) {
-            let _ = self.set_lock(&mut handles, handle, unlock).await;
+            let _ = self.set_lock(&mut handles, handle, unlock, false).await;
         }
         handles.locks.drop_client(handle);
         if access == Access::Write {
@@ -232,6 +235,7 @@ impl OpenFile {
         if keep >= Some(access) {
             return;
         }
+        let _ = self.until_resumed().await;
         let gate = self.gate.write().await;
         self.write_back().await;
         let adopting = self.adopting.lock().await;
@@ -240,7 +244,9 @@ impl OpenFile {
             let (written, lease) = (state.written(), keep.map_or(Lease::None, |_| state.lease.for_reading()));
             state.set_lease(lease);
             state.access = keep;
+            state.pages.twins = None;
             if keep.is_none() {
+                state.pages.token.held = false;
                 (state.pages.kept, state.locks) = Default::default();
             }
             let stripes = (0..u16::MAX).find(|stripe| !state.stored_stripes.contains(stripe)).unwrap_or(0);
@@ -248,21 +254,23 @@ impl OpenFile {
         };
         drop((gate, adopting));
         if !unknown {
-            let ticket = self.session.numbers.take();
             // The data is durable. If the MDS cannot settle the size now, it will when next asked for it.
-            let _ = self
-                .session
-                .call::<()>(
-                    Lane::Normal,
-                    &Request::Close { id: ticket.id(), fid: self.fid, keep, written, stripes },
-                )
-                .await;
+            let close = |id| Request::Close { id, fid: self.fid, keep, written, stripes };
+            let _ = self.ask_mds::<()>(Lane::Normal, close).await;
         }
     }
 
-    /// Waits for closes in progress and writes back, as the session ends.
+    /// Publishes all that has been written so far, and reports any of it that is lost.
+    pub(crate) async fn sync(self: &Arc<Self>) -> Result<()> {
+        let before = self.state.lock().failures();
+        self.publish().await;
+        self.failure_since(before).map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// Also writes back mappings and waits for closes in progress, as the session ends.
     pub(crate) async fn finish(self: &Arc<Self>) -> Result<()> {
         let before = self.state.lock().failures();
+        self.flush_mapping().await;
         self.publish().await;
         drop(self.handles.lock().await);
         self.failure_since(before).map_or(Ok(()), |(_, error)| Err(error))

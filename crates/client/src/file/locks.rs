@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use sheen_lnet::Lane;
 use sheen_proto::lock::{Lock, LockMode, LockOwner};
 use sheen_proto::mds::{Lease, Request};
@@ -26,11 +27,18 @@ impl OpenFile {
         lock.mode == LockMode::Unlocked && self.state.lock().locks.own((), lock).next().is_none()
     }
 
+    /// Whether asking for `lock` may let another owner in. A conversion of an `flock` lets go if it has to wait.
+    fn may_release(&self, lock: &Lock) -> bool {
+        let weakens = lock.mode != LockMode::Exclusive || matches!(lock.owner, LockOwner::Flock(_));
+        weakens && self.state.lock().locks.own((), lock).any(|held| held.mode != lock.mode)
+    }
+
     pub(super) async fn set_lock(
         self: &Arc<Self>,
         handles: &mut Handles,
         handle: HandleId,
         lock: Lock,
+        waits: bool,
     ) -> Result<()> {
         if self.changes_nothing(&lock) {
             return Ok(());
@@ -41,11 +49,8 @@ impl OpenFile {
             self.write_back().await;
         }
         loop {
-            let ticket = self.session.numbers.take();
-            let serial = self
-                .session
-                .call(Lane::Normal, &Request::Lock { id: ticket.id(), fid: self.fid, lock })
-                .await?;
+            let serial =
+                self.ask_mds(Lane::Normal, |id| Request::Lock { id, fid: self.fid, lock, waits }).await?;
             if self.take_up(serial, |state| state.locks.set((), lock)) {
                 handles.locks.pass_to(handle, lock);
                 return Ok(());
@@ -53,15 +58,15 @@ impl OpenFile {
         }
     }
 
-    async fn try_lock(self: &Arc<Self>, handle: HandleId, lock: Lock) -> Result<()> {
+    async fn try_lock(self: &Arc<Self>, handle: HandleId, lock: Lock, waits: bool) -> Result<()> {
         let (file, counted) = (self.clone(), self.state.lock().lock_attempts.clone());
         let attempt = async move {
             let _counted = counted;
             let mut handles = file.handles.lock().await;
-            let outcome = file.set_lock(&mut handles, handle, lock).await;
+            let outcome = file.set_lock(&mut handles, handle, lock, waits).await;
             // As on Linux, a conversion that has to wait lets go first, or two of them would deadlock.
             if let (Err(Error::WouldBlock), LockOwner::Flock(_)) = (&outcome, lock.owner) {
-                file.set_lock(&mut handles, handle, Lock::new(lock.owner, LockMode::Unlocked)).await?;
+                file.set_lock(&mut handles, handle, Lock::new(lock.owner, LockMode::Unlocked), false).await?;
             }
             outcome
         };
@@ -78,19 +83,36 @@ impl OpenFile {
             return Err(Error::invalid("the range of the lock is empty or too large"));
         }
         let mut give_up = pin!(give_up);
+        let waits = give_up.as_mut().now_or_never().is_none();
+        if self.may_release(&lock) {
+            Box::pin(self.session.base.publish_shared_files()).await;
+        }
         // An attempt that its caller gave up may yet take what is to be unlocked.
         while !self.changes_nothing(&lock) || Arc::strong_count(&self.state.lock().lock_attempts) > 1 {
             let unlocked = self.unlocked.notified();
-            match self.try_lock(handle, lock).await {
-                Err(Error::WouldBlock) => tokio::select! {
+            match self.try_lock(handle, lock, waits).await {
+                Err(Error::WouldBlock) if waits => tokio::select! {
                     biased;
-                    () = &mut give_up => return Err(Error::WouldBlock),
+                    () = &mut give_up => return self.stop_waiting(lock.owner).await,
                     _ = timeout(RETRY, unlocked) => {}
                 },
+                Ok(()) if lock.mode != LockMode::Unlocked => {
+                    Box::pin(self.refresh_mapping()).await;
+                    return Ok(());
+                }
                 outcome => return outcome,
             }
         }
         Ok(())
+    }
+
+    async fn stop_waiting(&self, owner: LockOwner) -> Result<()> {
+        if let LockOwner::Record(_) = owner {
+            let request = Request::StopWaiting { session: self.session.id, owner };
+            // The MDS forgets a waiter by itself before long.
+            let _ = timeout(RETRY, self.session.call::<()>(Lane::Urgent, &request)).await;
+        }
+        Err(Error::WouldBlock)
     }
 
     pub(super) async fn test_lock(&self, lock: Lock) -> Result<Option<Lock>> {

@@ -2,11 +2,13 @@
 //!
 //! All handles to one file share an [`OpenFile`]. Its locks, outermost first:
 //! - `handles` orders this client's opens, closes and locks of the file. A recall never needs it.
+//! - `appending` is held through an append, and by a recall.
 //! - `gate` is held shared by every read and write, and exclusively while the lease changes. So a
 //!   call sees one lease from start to end, and nothing under the gate waits for a lease.
 //! - `small` orders the changes of a small file's data, and `adopting` its adoption and its close.
 //! - `state` is never held across a wait.
 
+mod append;
 mod handle;
 mod holes;
 mod lease;
@@ -15,16 +17,23 @@ mod objects;
 mod open;
 mod pages;
 mod parts;
+mod patch;
+mod privileges;
 mod read;
 mod read_ahead;
 mod read_direct;
+mod resume;
+mod sizes;
 mod small;
+mod token;
+mod twins;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
+pub use append::AppendTurn;
 pub use handle::File;
 pub(crate) use objects::OstAccount;
 pub(crate) use read::part_of;
@@ -39,6 +48,7 @@ use sheen_proto::mds::Lease;
 use sheen_proto::{Error, Fid, Result, Timestamp};
 use tokio::sync::{Notify, RwLock};
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use crate::session::Session;
 
@@ -56,10 +66,17 @@ pub(crate) struct OpenFile {
     adopting: tokio::sync::Mutex<()>,
     handles: tokio::sync::Mutex<lease::Handles>,
     gate: RwLock<()>,
-    appending: tokio::sync::Mutex<()>,
+    /// Shared by the calls that write back a kernel's pages.
+    paging_out: RwLock<()>,
+    appending: Arc<tokio::sync::Mutex<()>>,
     renewing: tokio::sync::Mutex<()>,
+    /// Held while a small file's exclusive lease is asked for.
+    regaining: tokio::sync::Mutex<()>,
+    inquiries: privileges::Inquiries,
     /// Signalled when a lock that was in the way has gone.
     pub(crate) unlocked: Notify,
+    /// Cancelled when the file is [lost](resume::Standing::Lost).
+    lost: CancellationToken,
     state: Mutex<State>,
 }
 
@@ -67,12 +84,21 @@ pub(crate) struct OpenFile {
 struct State {
     /// How the MDS has the file open for this session.
     access: Option<Access>,
+    standing: resume::Standing,
+    /// While it is not ready, how many locks the client had lost before the suspension.
+    lost_locks_before: u64,
     lease: Lease,
+    /// Whether another client had it open for writing at the last grant.
+    shared: bool,
+    /// Cancelled when the lease is being recalled.
+    recalled: CancellationToken,
     /// The serial of the latest grant or recall.
     serial: u64,
     retry: lease::Retry,
     /// With the time to renew it.
     capability: Option<(Capability, Instant)>,
+    /// The layout generation of the newest one.
+    generation: u32,
     /// Under a caching lease, the file's size apart from this client's writes since, if known.
     base_size: Option<u64>,
     /// The end of the furthest of those writes.
@@ -85,6 +111,8 @@ struct State {
     job: Label,
     /// Counts writes as they are sent and as they end.
     write_events: u64,
+    /// How many calls are changing the data.
+    writing: usize,
     writes: write::WriteBehind,
     /// The stripes that this client has written to.
     stored_stripes: BTreeSet<u16>,
@@ -96,13 +124,20 @@ struct State {
     locks: Table<()>,
     /// Each attempt to lock holds a clone.
     lock_attempts: Arc<()>,
-    /// Whether it is known to have lost its last name. The MDS then lets nobody cache its inode.
+    /// Whether it is known to have no name and no privileges. The MDS then lets nobody cache its inode.
     nameless: bool,
 }
 
 impl State {
     fn size(&self) -> Option<u64> {
         self.base_size.map(|base| base.max(self.written_end))
+    }
+
+    /// The cached blocks go too, since each reaches as far as the size did.
+    fn forget_size(&mut self) {
+        self.base_size = None;
+        self.written_end = 0;
+        self.blocks.clear();
     }
 
     fn failures(&self) -> u64 {
@@ -124,9 +159,13 @@ impl OpenFile {
             adopting,
             handles,
             gate,
+            paging_out: RwLock::default(),
             appending,
             renewing,
+            regaining: Default::default(),
+            inquiries: Default::default(),
             unlocked,
+            lost: CancellationToken::new(),
             state,
         }
     }
@@ -150,7 +189,14 @@ impl OpenFile {
 
     /// The lease that may be relied on now.
     fn lease(&self) -> Lease {
-        if self.session.is_valid() { self.state.lock().lease } else { Lease::None }
+        let valid = self.session.is_valid();
+        let state = self.state.lock();
+        if valid && state.standing == resume::Standing::Ready { state.lease } else { Lease::None }
+    }
+
+    /// This client has changed the inode, which may have given it a name or privileges.
+    pub(crate) fn note_inode_change(&self) {
+        self.state.lock().nameless = false;
     }
 }
 
@@ -161,6 +207,12 @@ impl Drop for OpenFile {
         if session.files.get(&self.fid).is_some_and(|file| file.strong_count() == 0) {
             session.files.remove(&self.fid);
         }
+        self.session
+            .base
+            .shared_files
+            .lock()
+            .extract_if(self.fid..=self.fid, |_, file| file.strong_count() == 0)
+            .count();
         // A recall that this state took must still void a grant that is on its way.
         session.closed_serial = session.closed_serial.max(self.state.get_mut().serial);
     }

@@ -2,21 +2,25 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use rustix_futex_sync::Mutex;
 use serde::de::DeserializeOwned;
-use sheen_cluster::{Numbers, Spread};
+use sheen_cluster::{Numbers, Spread, Ticket};
 use sheen_hw::IoBuf;
 use sheen_lnet::{Bulk, Lane};
 use sheen_proto::capability::{self, Access, Capability};
 use sheen_proto::cell::{CELL, Checksums, Span, packed};
-use sheen_proto::oss::{GRANT_LIFETIME, INLINE_BELOW, ObjectStat, Part, ReadReply, Request, Write};
-use sheen_proto::{Error, Result, SessionId, Target, Timestamp, mds};
+use sheen_proto::oss::{
+    GRANT_LIFETIME, INLINE_BELOW, ObjectStat, Part, ReadReply, Request, Write, WriteMode, WriteReply,
+};
+use sheen_proto::{Error, RequestId, Result, SessionId, Target, Timestamp, mds};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::sizes::ObjectSizes;
 use super::{ChunkId, OpenFile, State};
 
 /// A checksum can fail on the wire, so a transfer is tried this often before the data is blamed.
@@ -70,8 +74,26 @@ impl Drop for Reservation {
 
 impl State {
     pub(super) fn set_capability(&mut self, capability: Capability) {
+        self.generation = self.generation.max(capability.rights.generation);
         self.capability = Some((capability, Instant::now() + capability::LIFETIME / 2));
     }
+}
+
+/// The OSTs know a session by the identity in its capabilities, which changes with each suspension.
+pub(super) fn id_for(ticket: &Ticket, capability: &Capability) -> RequestId {
+    RequestId { session: capability.rights.session, ..ticket.id() }
+}
+
+/// A write to one chunk.
+pub(super) struct ChunkWrite {
+    pub(super) chunk: ChunkId,
+    pub(super) ranges: Vec<Range<usize>>,
+    /// The bytes of the ranges, packed.
+    pub(super) data: Bytes,
+    pub(super) mode: WriteMode,
+    pub(super) stamp: Timestamp,
+    /// If set, it fails with [`Error::StaleCapability`] once the file has been truncated out of that generation.
+    pub(super) generation: Option<u32>,
 }
 
 impl OpenFile {
@@ -90,9 +112,8 @@ impl OpenFile {
         if let Some(capability) = current() {
             return Ok(capability);
         }
-        let request = mds::Request::Fetch { session: self.session.id, fid: self.fid };
-        let mds::Storage::Objects(_, capability) =
-            Box::pin(self.session.call(Lane::Urgent, &request)).await?
+        let request = |_| mds::Request::Fetch { session: self.session.id, fid: self.fid };
+        let mds::Storage::Objects(_, capability) = Box::pin(self.ask_mds(Lane::Urgent, request)).await?
         else {
             return Err(Error::Stale);
         };
@@ -106,30 +127,44 @@ impl OpenFile {
         bulk: &mut Option<Bulk>,
         request: impl Fn(Capability) -> Request,
     ) -> Result<T> {
-        Ok(self.ask(what, None, bulk, request).await?.expect("the head is always asked"))
+        self.call_in(None, what, bulk, request).await
+    }
+
+    /// As [`OpenFile::call`], for a request that must not outlive a `generation`.
+    async fn call_in<T: DeserializeOwned>(
+        &self,
+        generation: Option<u32>,
+        what: (u16, Access),
+        bulk: &mut Option<Bulk>,
+        request: impl Fn(Capability) -> Request,
+    ) -> Result<T> {
+        Ok(self.ask(what, generation, None, bulk, request).await?.expect("the head is always asked"))
     }
 
     /// Asks the head or, with a `spread`, the next replica if one is left.
     async fn ask<T: DeserializeOwned>(
         &self,
         (stripe, access): (u16, Access),
+        generation: Option<u32>,
         mut spread: Option<&mut Spread>,
         bulk: &mut Option<Bulk>,
         request: impl Fn(Capability) -> Request,
     ) -> Result<Option<T>> {
         let (target, mut refused) = (Target::Ost(self.layout().object(stripe).0), None);
         for _ in 0..MAX_RENEWALS {
-            if self.session.is_evicted() {
-                return Err(Error::Evicted);
-            }
+            self.check_not_lost()?;
             let capability = self.capability(access, refused.as_ref()).await?;
+            if generation.is_some_and(|generation| generation < capability.rights.generation) {
+                return Err(Error::StaleCapability);
+            }
             let (cluster, request) = (&self.session.base.cluster, request(capability.clone()));
             let answer = match &mut spread {
                 Some(spread) => cluster.read(target, spread, &request, bulk).await.transpose(),
                 None => cluster.call_with(target, Lane::Bulk, &request, bulk).await.map(Some),
             };
             match answer {
-                Err(Error::StaleCapability) => refused = Some(capability),
+                // Only the MDS knows whether a session that is fenced has been suspended or evicted.
+                Err(Error::StaleCapability | Error::Evicted) => refused = Some(capability),
                 answer => return answer.inspect_err(|error| self.session.note(error)),
             }
         }
@@ -155,7 +190,7 @@ impl OpenFile {
             let mut spread = Spread::new(span.chunk.wrapping_add(object.oid.into()));
             loop {
                 outcome = match self
-                    .ask::<ReadReply>((stripe, Access::Read), Some(&mut spread), bulk, request)
+                    .ask::<ReadReply>((stripe, Access::Read), None, Some(&mut spread), bulk, request)
                     .await
                 {
                     Ok(None) => break,
@@ -181,46 +216,79 @@ impl OpenFile {
         Err(outcome)
     }
 
-    /// Durably writes `ranges` of a chunk, whose bytes lie packed in `data`.
-    pub(super) async fn store(
-        &self,
-        (stripe, chunk): ChunkId,
-        ranges: &[Range<usize>],
-        data: Bytes,
-        stamp: Timestamp,
-    ) -> Result<()> {
+    /// Returns once it is durable.
+    pub(super) async fn store(&self, write: ChunkWrite) -> Result<()> {
+        let ChunkWrite { chunk: (stripe, chunk), ranges, data, mode, stamp, generation } = write;
         let (account, lead) = (self.session.ost(self.layout().object(stripe).0), ranges[0].start % CELL);
         let part = |(bytes, place): (&Range<usize>, Range<usize>)| Part {
             bytes: bytes.clone(),
             checksums: Checksums::of(bytes.start, &data[place.start - lead..place.end - lead]),
         };
         let (ticket, parts) =
-            (account.numbers.take(), ranges.iter().zip(packed(ranges)).map(part).collect::<Vec<_>>());
+            (account.numbers.take(), ranges.iter().zip(packed(&ranges)).map(part).collect::<Vec<_>>());
         let (inline, mut bulk) =
             if data.len() < INLINE_BELOW { (data, None) } else { (Bytes::new(), Some(Bulk::Source(data))) };
-        let request = |capability| {
+        let sent_in = AtomicU32::new(0);
+        let request = |capability: Capability| {
+            sent_in.store(capability.rights.generation, Ordering::Relaxed);
             let (parts, inline, buffered_bytes) =
                 (parts.clone(), inline.clone(), account.space.lock().buffered_bytes);
             Request::Write(Write {
-                id: ticket.id(),
+                id: id_for(&ticket, &capability),
                 capability,
                 stripe,
                 chunk,
                 parts,
+                mode: mode.clone(),
                 stamp,
                 buffered_bytes,
                 inline,
             })
         };
-        let (asked, mut outcome) = (Instant::now(), Ok(0));
+        let (asked, mut outcome) = (Instant::now(), Err(Error::NotReady));
         for _ in 0..ATTEMPTS {
-            outcome = self.call((stripe, Access::Write), &mut bulk, request).await;
+            outcome =
+                self.call_in::<WriteReply>(generation, (stripe, Access::Write), &mut bulk, request).await;
             if !matches!(outcome, Err(Error::Corrupt(_))) {
                 break;
             }
         }
-        account.granted(*outcome.as_ref().unwrap_or(&0), asked);
-        outcome.map(|_| _ = self.state.lock().stored_stripes.insert(stripe))
+        account.granted(outcome.as_ref().map_or(0, |reply| reply.granted_bytes), asked);
+        let reply = outcome?;
+        let mut state = self.state.lock();
+        state.stored_stripes.insert(stripe);
+        state.writes.sizes.learn(stripe, reply.generation, reply.object_size);
+        if mode == WriteMode::Extending {
+            let end = ranges.into_iter().map(|bytes| Span { chunk, bytes }.object_end()).max().unwrap_or(0);
+            state.writes.sizes.learn(stripe, sent_in.into_inner(), end);
+        }
+        Ok(())
+    }
+
+    /// Raises the objects to these sizes, over staged data that has landed in `generation`.
+    pub(super) async fn raise_sizes(&self, sizes: &ObjectSizes, generation: u32) -> Result<()> {
+        let (lacking, stamp) = {
+            let state = self.state.lock();
+            (state.writes.sizes.lacking(sizes), state.stamp)
+        };
+        if lacking.is_empty() {
+            return Ok(());
+        }
+        let raise = async |(stripe, size): (u16, u64)| {
+            let ticket = self.session.ost(self.layout().object(stripe).0).numbers.take();
+            let request = |capability: Capability| Request::Punch {
+                id: id_for(&ticket, &capability),
+                capability,
+                stripe,
+                bytes: 0..0,
+                size,
+                stamp,
+            };
+            self.call_in::<u64>(Some(generation), (stripe, Access::Write), &mut None, request).await?;
+            self.state.lock().writes.sizes.learn(stripe, generation, size);
+            Ok(())
+        };
+        Box::pin(try_join_all(lacking.into_iter().map(raise))).await.map(drop)
     }
 
     /// Takes `bytes` of the grant of `stripe`'s OST, unless the whole grant is smaller. If earlier

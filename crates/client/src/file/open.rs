@@ -28,7 +28,7 @@ impl File {
         fid: Fid,
         (intent, check): (Intent, u16),
     ) -> Result<(Attr, Self)> {
-        let shared = session.file(fid);
+        let shared = session.resumed_file(fid).await?;
         let mut handles = shared.handles.lock().await;
         let attr = shared.request(&handles, intent, &namespace.credentials, check).await?;
         Ok((attr, Self::new(shared.clone(), &mut handles, namespace, intent.access())))
@@ -41,9 +41,9 @@ impl File {
         fid: Fid,
         options: &OpenOptions,
     ) -> Result<Option<(Attr, Self)>> {
-        let shared = session.file(fid);
+        let shared = session.resumed_file(fid).await?;
         let (mut handles, valid) =
-            (shared.handles.lock().await, session.is_valid() && shared.may_keep_small());
+            (shared.handles.lock().await, shared.is_ready() && shared.may_keep_small());
         // The cache stays locked, so that whoever makes it forget the file finds that open.
         let cache = session.cache.lock();
         let view = cache.view(fid).filter(|view| valid && view.unsettled.is_none());
@@ -85,10 +85,12 @@ impl File {
         session.to_the_end(open).await
     }
 
+    /// Without a `name`, the file goes at its last close.
     pub(crate) async fn create(
         namespace: Namespace,
         session: Arc<Session>,
-        at: Name,
+        parent: Fid,
+        name: Option<Vec<u8>>,
         options: &OpenOptions,
     ) -> Result<(Attr, Self)> {
         let (intent, check, mode, stripe) =
@@ -100,14 +102,16 @@ impl File {
             let request = Request::Create {
                 id: ticket.id(),
                 credentials,
-                at: at.clone(),
+                parent,
+                name: name.clone(),
                 mode,
                 umask,
                 stripe,
                 intent,
                 atime_nanos,
             };
-            let opened: Opened = own.change(&request, &[at.parent], &[&at]).await?;
+            let at = name.map(|name| Name { parent, name });
+            let opened: Opened = own.change(&request, &[parent], at.as_ref().as_slice()).await?;
             drop(ticket);
             Self::take_up(namespace, &own, opened, (intent, check)).await
         };
@@ -121,7 +125,7 @@ impl File {
         opened: Opened,
         (intent, check): (Intent, u16),
     ) -> Result<(Attr, Self)> {
-        let (shared, who) = (session.file(opened.attr.fid), &namespace.credentials);
+        let (shared, who) = (session.resumed_file(opened.attr.fid).await?, &namespace.credentials);
         let mut handles = shared.handles.lock().await;
         // Meanwhile another task may have found the file by its name, opened it and closed it.
         let overtaken = opened.serial <= session.state.lock().closed_serial;

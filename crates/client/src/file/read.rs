@@ -38,6 +38,15 @@ fn assemble(pieces: &[Piece], data: impl IntoIterator<Item = Bytes>, size: u64) 
     parts.filter(|part| !part.is_empty()).collect()
 }
 
+/// The first offset of the pieces that lay past its object's size. What was read from there on may be unfinished.
+pub(super) fn first_doubt<'a>(read: impl Iterator<Item = (&'a Piece, u64)>) -> Option<u64> {
+    let doubt = |(piece, object_size): (&Piece, u64)| {
+        let lacking = piece.span.object_end().checked_sub(object_size).filter(|lacking| *lacking > 0)?;
+        Some(piece.file_offset + (piece.span.bytes.len() as u64).saturating_sub(lacking))
+    };
+    read.filter_map(doubt).min()
+}
+
 impl OpenFile {
     /// The size, with every write that has returned. The caller holds the gate.
     pub(super) async fn size(self: &Arc<Self>) -> Result<u64> {
@@ -65,12 +74,20 @@ impl OpenFile {
         Ok(stored.size)
     }
 
+    /// As [`OpenFile::size`], for a caller without the gate.
+    pub(super) async fn current_size(self: &Arc<Self>) -> Result<u64> {
+        self.until_resumed().await?;
+        let _gate = self.gate.read().await;
+        self.size().await
+    }
+
     pub(super) async fn read(
         self: &Arc<Self>,
         offset: u64,
         len: usize,
         pattern: Option<&Mutex<Pattern>>,
     ) -> Result<Vec<Bytes>> {
+        self.until_resumed().await?;
         self.hope_for_lease();
         let _gate = self.gate.read().await;
         let end = offset.saturating_add(len as u64).min(self.end()?);
@@ -96,28 +113,24 @@ impl OpenFile {
         Ok(assemble(&pieces, try_join_all(reads).await?, size))
     }
 
-    /// Returns the piece's data, and whether its object reaches to its end.
-    async fn read_piece(self: &Arc<Self>, Piece { stripe, span, .. }: &Piece) -> Result<(Bytes, bool)> {
+    /// Returns the piece's data, and its object's size.
+    async fn read_piece(self: &Arc<Self>, Piece { stripe, span, .. }: &Piece) -> Result<(Bytes, u64)> {
         let earlier = self.writes_before(&mut self.state.lock(), (*stripe, span.chunk), &span.bytes);
         wait_for(earlier).await;
         // Waiting for the arena could deadlock with other reads that each hold part of what they need.
         let len = span.bytes.len();
         let buffer = self.session.base.read_memory.try_alloc(len).unwrap_or_else(|| IoBuf::zeroed(len));
-        let (data, object_size) = self.fetch(*stripe, span, buffer).await?;
-        Ok((data, object_size >= span.object_end()))
+        self.fetch(*stripe, span, buffer).await
     }
 
     async fn read_uncached(self: &Arc<Self>, pieces: Vec<Piece>) -> Result<Vec<Bytes>> {
         let read_all = || try_join_all(pieces.iter().map(|piece| self.read_piece(piece)).collect::<Vec<_>>());
         let (mut read, mut size) = (read_all().await?, u64::MAX);
-        if read.iter().any(|(_, whole)| !whole) {
+        if let Some(end) = first_doubt(pieces.iter().zip(read.iter().map(|(_, object_size)| *object_size))) {
             // An object ended early. Only the other stripes can tell a hole from the end of the file.
             size = self.size().await?;
             // If the file reaches further, it may only just have grown: those zeros were never in it.
-            let doubtful = |(piece, (data, whole)): (&Piece, &(Bytes, bool))| {
-                !whole && piece.file_offset + (data.len() as u64) < size
-            };
-            if pieces.iter().zip(&read).any(doubtful) {
+            if end < size {
                 read = read_all().await?;
             }
         }

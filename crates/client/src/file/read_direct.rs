@@ -13,6 +13,7 @@ use sheen_proto::oss::ReadReply;
 use sheen_proto::{Error, Result};
 
 use super::OpenFile;
+use super::read::first_doubt;
 use super::write::wait_for;
 use crate::Progress;
 use crate::session::Session;
@@ -45,6 +46,7 @@ impl OpenFile {
     }
 
     async fn read_step(self: &Arc<Self>, buffer: &mut IoBuf, at: usize, bytes: Range<u64>) -> Result<usize> {
+        self.until_resumed().await?;
         self.hope_for_lease();
         let _gate = self.gate.read().await;
         if let Some(part) = self.small_data().await?.map(|data| super::read::part_of(&data, bytes.clone())) {
@@ -53,9 +55,7 @@ impl OpenFile {
         }
         let pieces: Vec<_> = self.layout().pieces(bytes.clone()).collect();
         let (replies, mut size) = (self.scatter(buffer, at, &pieces).await?, u64::MAX);
-        let early =
-            pieces.iter().zip(replies).filter(|(piece, reply)| reply.object_size < piece.span.object_end());
-        if let Some(end) = early.map(|(piece, reply)| piece.file_offset + reply.len as u64).min() {
+        if let Some(end) = first_doubt(pieces.iter().zip(replies.iter().map(|reply| reply.object_size))) {
             // As in `read_uncached`: only the size tells a hole from the end, and the file may have grown.
             size = self.size().await?;
             if end < size {

@@ -16,8 +16,11 @@ use sheen_lnet::Lane;
 use sheen_proto::Result;
 use sheen_proto::capability::Access;
 use sheen_proto::mds::{Lease, Request, Storage};
+use sheen_proto::oss::WriteMode;
 use sheen_proto::small::Contents;
 
+use super::objects::ChunkWrite;
+use super::resume::Standing;
 use super::write::Done;
 use super::{OpenFile, State};
 
@@ -35,6 +38,18 @@ pub(super) struct Small {
     dirty: bool,
     /// Whether the file is open without the MDS knowing.
     pub(super) unadopted: bool,
+}
+
+impl Small {
+    pub(super) fn is_dirty(&self) -> bool {
+        self.dirty
+    }
+
+    /// Drops what the session's watch and lease have vouched for.
+    pub(super) fn forget(&mut self) {
+        self.unadopted = false;
+        self.data.take_if(|_| !self.dirty);
+    }
 }
 
 impl State {
@@ -55,6 +70,10 @@ impl State {
 }
 
 impl OpenFile {
+    pub(super) fn small_limit(&self) -> u64 {
+        self.state.lock().small.limit.into()
+    }
+
     pub(super) fn may_keep_small(&self) -> bool {
         self.session.base.open_files.load(Ordering::Relaxed) <= MAX_KEEPING
     }
@@ -64,7 +83,11 @@ impl OpenFile {
         if self.layout.get().is_none() && self.state.lock().lease != Lease::Exclusive {
             let file = self.clone();
             let ask = self.session.to_the_end(async move {
-                file.ask_again().await;
+                // Writes that are under way together share one answer.
+                match file.regaining.try_lock() {
+                    Ok(_one) => file.ask_again().await,
+                    Err(_) => drop(file.regaining.lock().await),
+                }
                 Ok(())
             });
             let _ = tokio::time::timeout(LEASE_PATIENCE, ask).await;
@@ -102,16 +125,18 @@ impl OpenFile {
             return Ok(None);
         }
         self.session.until_valid().await?;
+        self.check_not_lost()?;
         let stamp = match &*self.state.lock() {
             State { small: Small { data: Some(data), .. }, .. } => return Ok(Some(data.clone())),
             state => state.stamp,
         };
-        let request = Request::Fetch { session: self.session.id, fid: self.fid };
-        let (storage, mut state) =
-            (Box::pin(self.session.call::<Storage>(Lane::Bulk, &request)).await?, self.state.lock());
+        let request = |_| Request::Fetch { session: self.session.id, fid: self.fid };
+        let storage = Box::pin(self.ask_mds::<Storage>(Lane::Bulk, request)).await?;
+        let mut state = self.state.lock();
         let fetched =
             if let Storage::Inode { contents, .. } = &storage { Some(contents.data().clone()) } else { None };
-        let current = keep && state.lease.caches() && state.stamp == stamp;
+        let current =
+            keep && state.lease.caches() && state.standing == Standing::Ready && state.stamp == stamp;
         self.learn_storage(&mut state, storage, current);
         // Another call may have changed the data meanwhile, or moved it.
         Ok(state.small.data.clone().or(fetched.filter(|_| self.layout.get().is_none())))
@@ -158,9 +183,7 @@ impl OpenFile {
     /// The MDS copies what it has. What is buffered here follows, with the stamp that it was written under.
     async fn spill(&self) -> Result<()> {
         if self.layout.get().is_none() {
-            let ticket = self.session.numbers.take();
-            let storage =
-                self.session.call(Lane::Bulk, &Request::Spill { id: ticket.id(), fid: self.fid }).await?;
+            let storage = self.ask_mds(Lane::Bulk, |id| Request::Spill { id, fid: self.fid }).await?;
             self.learn_storage(&mut self.state.lock(), storage, false);
         }
         let (data, stamp) = {
@@ -168,7 +191,9 @@ impl OpenFile {
             (state.small.data.clone().filter(|data| !data.is_empty()), state.stamp)
         };
         if let Some(data) = data.filter(|_| self.layout.get().is_some()) {
-            self.store((0, 0), std::slice::from_ref(&(0..data.len())), data, stamp).await?;
+            let ranges = std::iter::once(0..data.len()).collect();
+            let mode = WriteMode::Extending;
+            self.store(ChunkWrite { chunk: (0, 0), ranges, data, mode, stamp, generation: None }).await?;
         }
         let mut state = self.state.lock();
         (state.small.data, state.small.dirty) = (None, false);
@@ -202,12 +227,11 @@ impl OpenFile {
             (state.small.data.clone().filter(|_| state.small.dirty), state.stamp)
         };
         let Some(data) = data else { return Ok(()) };
-        let ticket = self.session.numbers.take();
-        let store = Request::Store { id: ticket.id(), fid: self.fid, contents: Contents::new(data), stamp };
-        let stored = self.session.call::<()>(Lane::Bulk, &store).await;
-        drop(ticket);
+        let contents = Contents::new(data);
+        let store = |id| Request::Store { id, fid: self.fid, contents: contents.clone(), stamp };
+        let stored = self.ask_mds::<()>(Lane::Bulk, store).await;
         // What the MDT has no room for, the OSTs may have.
-        if stored.is_err() && !self.session.is_evicted() { self.spill().await } else { stored }
+        if stored.is_err() && self.check_not_lost().is_ok() { self.spill().await } else { stored }
     }
 
     /// Makes sure that the MDS knows the file to be open, if it is. It must be run to its end.
@@ -216,10 +240,9 @@ impl OpenFile {
         if !self.state.lock().small.unadopted {
             return;
         }
-        let ticket = self.session.numbers.take();
-        let request = Request::Adopt { id: ticket.id(), fid: self.fid };
-        let (outcome, mut state) =
-            (Box::pin(self.session.call::<u64>(Lane::Urgent, &request)).await, self.state.lock());
+        let outcome =
+            Box::pin(self.ask_mds::<u64>(Lane::Urgent, |id| Request::Adopt { id, fid: self.fid })).await;
+        let mut state = self.state.lock();
         state.small.unadopted = false;
         match outcome {
             Ok(serial) => state.serial = state.serial.max(serial),

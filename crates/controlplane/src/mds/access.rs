@@ -12,7 +12,7 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 use sheen_lnet::Caller;
 use sheen_proto::capability::Access;
-use sheen_proto::inode::Credentials;
+use sheen_proto::inode::{Credentials, SETGID};
 use sheen_proto::key::{NOBODY, Power};
 use sheen_proto::lock::Lock;
 use sheen_proto::mds::{Claim, LEASE_TIME, MAY_EXECUTE, MAY_READ, MAY_WRITE, Request};
@@ -24,7 +24,6 @@ use super::leases::Opener;
 use super::peers::Peer;
 use super::sessions::Session;
 use crate::mdt::inode::Inode;
-use crate::plan::{SETGID, without_privileges};
 
 /// The most directories that a session is remembered to reach.
 const MAX_REACHED: usize = 4096;
@@ -88,7 +87,8 @@ impl fmt::Display for Holder {
 fn may_hold(power: &Power, inode: &Inode, access: Access) -> bool {
     let (attr, bits) = (&inode.attr, if access == Access::Write { MAY_READ | MAY_WRITE } else { MAY_READ });
     let allows = |who: &Credentials| {
-        let (owns, set_id) = (who.uid == attr.uid, attr.mode & !without_privileges(attr));
+        let (owns, set_id) =
+            (who.uid == attr.uid, attr.mode & !attr.mode_without_privileges(&Credentials::default()));
         let could_set = set_id == 0 || (owns && (set_id & SETGID == 0 || who.in_group(attr.gid)));
         (owns || inode.check(who, bits).is_ok())
             && (access == Access::Read || (could_set && !inode.has_capabilities))
@@ -205,6 +205,24 @@ impl Service {
             return Err(Error::Evicted);
         }
         Ok(())
+    }
+
+    /// Checks a file that a suspended session claims, and that is not known to have been open.
+    pub(super) async fn check_reopener(
+        &self,
+        session: SessionId,
+        inode: &Inode,
+        access: Access,
+    ) -> Result<()> {
+        self.check_opener(session, inode, access, None)?;
+        // An orphan has no path, so it is taken on trust after a failover, as in a reclaim.
+        let trusted = inode.attr.nlink == 0 && self.absences.borrow().is_unknown(session);
+        match self.confined(session)?.as_ref().map(|caller| &caller.claim.power) {
+            Some(Power::User(user)) if user.uid != inode.attr.uid && !trusted => {
+                self.check_path(session, user, inode.attr.fid).await
+            }
+            _ => Ok(()),
+        }
     }
 
     /// FIDs are easily guessed, so a user key may name only those that its user can reach by some path.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::time::Duration;
 
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials, SetAttr};
@@ -15,11 +14,9 @@ use super::transactions::{Held, PATIENCE, Terms};
 use super::turns::{Locked, Turn};
 use super::watchers::Teller;
 use crate::mdt::Command;
+use crate::mdt::tables::{Exposure, Forfeit};
 use crate::plan::{Call, Item, Planner, Prepared};
 
-/// How long a truncate waits for other kernels to write out their mapped pages, so that they are cut
-/// too. It cannot wait for good, since those kernels may be in a truncate of their own.
-const DIRTY_PAGES_TIME: Duration = Duration::from_secs(1);
 /// A full MDT remembers no more answers than this for one session.
 const MAX_AHEAD: u64 = 4096;
 
@@ -86,7 +83,7 @@ impl Service {
                 held.commit(Some((id, answer.clone()))).await.map(|_| answer)
             }
             // That may be this member's own fault, and then another is about to take over.
-            Err(fault @ Error::Io(_)) => Err(fault),
+            Err(fault @ (Error::Io(_) | Error::Suspended)) => Err(fault),
             Err(refusal) => {
                 let (answer, now) = (vec![Some(Err(refusal))], self.node.now());
                 let command = Command::Change {
@@ -101,7 +98,7 @@ impl Service {
     }
 
     pub(super) async fn change(self: &Rc<Self>, asked: Asked<'_>, changes: &[Change]) -> Result<Outcomes> {
-        let first = |change: &Change| change.names().first().map(|at| at.parent).or(change.subject());
+        let first = |change: &Change| change.inodes().first().copied();
         if changes.iter().filter_map(first).any(|fid| fid.mdt() != self.fids.mdt) {
             return Err(Error::invalid("the request is for another MDT"));
         }
@@ -120,8 +117,11 @@ impl Service {
         let truncates = matches!(change, Change::SetAttr { set, .. } if set.size.is_some());
         let locked = match (change, change.subject()) {
             (Change::SetAttr { fid, .. }, _) => {
+                self.tables()
+                    .find(*fid)?
+                    .map_or(Ok(()), |inode| self.check_reopened(asked.id.session, &inode))?;
                 if truncates {
-                    let _ = timeout(DIRTY_PAGES_TIME, self.publish(asked.id.session, *fid)).await;
+                    self.flush_before_cut(asked.id.session, *fid).await;
                 }
                 Some(self.lock(*fid).await?)
             }
@@ -141,7 +141,9 @@ impl Service {
             (_, [Some(Ok(attr))], Some(locked)) if truncates => {
                 Box::pin(self.finish_truncate(&locked)).await?;
                 self.tables().inode(attr.fid).into_iter().for_each(|inode| *attr = inode.attr);
-                drop(self.publish(asked.id.session, attr.fid));
+                self.leases.borrow_mut().forget_announcement(attr.fid);
+                drop(locked);
+                Box::pin(self.announce_cut(asked.id.session, attr.fid, attr.size)).await;
             }
             (Change::SetDefault { fid: Fid::ROOT, .. }, [Some(Ok(_))], locked) => {
                 drop(locked);
@@ -194,7 +196,7 @@ impl Service {
         locked: Option<&Locked<'_>>,
     ) -> Result<Held<'a, Outcomes>> {
         let session = asked.id.session;
-        let grows = matches!(change, Change::Make { .. } | Change::Link { .. });
+        let grows = matches!(change, Change::Make { .. } | Change::MakeUnnamed { .. } | Change::Link { .. });
         let terms = Terms { aware: Some((session, asked.aware)), silent: false, adds: grows };
         let mut patience = PATIENCE;
         loop {
@@ -204,15 +206,30 @@ impl Service {
                 (Change::SetAttr { fid, set, through_handle }, Some(locked)) => {
                     let opener = self.leases.borrow().opener(*fid, session).filter(|_| *through_handle);
                     prepared.writer = opener.filter(|opener| opener.access == Access::Write).map(|_| session);
+                    // The file has been lost in a suspension, and may hold another session's data by now.
+                    if set.size.is_some() && *through_handle && prepared.writer.is_none() {
+                        return Err(Error::BadHandle);
+                    }
                     // A truncate that will be refused takes nobody's lease.
                     if set.size.is_some() && prepared.writer.is_none() {
                         let inode = self.tables().inode(*fid)?;
                         inode.check_regular().and_then(|()| inode.check(asked.who, MAY_WRITE))?;
                     }
-                    Box::pin(self.prepare_set_attr(locked, set, &mut prepared)).await?;
+                    Box::pin(self.prepare_set_attr(locked, session, set, &mut prepared)).await?;
                 }
                 (Change::Make { at, node: Node::File(spec), .. }, _) => {
                     prepared.home = Some(self.place_file(at, spec).await?)
+                }
+                // Otherwise its objects may be going.
+                (Change::Link { fid, unnamed: true, .. }, _)
+                    if fid.mdt() == self.fids.mdt && self.leases.borrow().opener(*fid, session).is_none() =>
+                {
+                    self.check_reopened(session, &self.tables().inode(*fid)?)?;
+                    return Err(Error::NotFound);
+                }
+                (Change::MakeUnnamed { parent, stripe, .. }, _) => {
+                    let at = Name { parent: *parent, name: Vec::new() };
+                    prepared.home = Some(self.place_file(&at, stripe).await?)
                 }
                 (Change::Make { at, node: Node::Directory, .. }, _) => {
                     prepared.mdts = self.place_directory(at, None).await?
@@ -246,6 +263,7 @@ impl Service {
     async fn prepare_set_attr(
         &self,
         locked: &Locked<'_>,
+        session: SessionId,
         set: &SetAttr,
         prepared: &mut Prepared,
     ) -> Result<()> {
@@ -255,11 +273,20 @@ impl Service {
         };
         let holders = self.leases.borrow().holders(locked.key, in_the_way);
         self.recall(locked, holders).await;
+        if set.size.is_some() {
+            let absent = self.absences.borrow().writers(locked.key);
+            self.forfeit(locked.key, session, absent, Forfeit { data: Exposure::Changed, locks: false })
+                .await?;
+            if !self.leases.borrow().has_writer(locked.key) {
+                self.cut_staged(locked).await?;
+            }
+        }
         let inode = self.tables().inode(locked.key)?;
         if set.size.is_none() && self.is_unsettled(&inode) {
             prepared.written = Some(self.written(&inode).await?);
         }
-        Ok(())
+        // The session may have been suspended with its own writes unsent.
+        self.check_reopened(session, &inode)
     }
 
     /// Tells a session how its own changes have left the inodes and names of this MDT.

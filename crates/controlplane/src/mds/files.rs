@@ -5,6 +5,7 @@
 //! file needs no mark, since only the exclusive holder writes to it.
 
 use futures_util::future::{join_all, try_join_all};
+use serde::de::DeserializeOwned;
 use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials, FileKind};
@@ -13,14 +14,16 @@ use sheen_proto::mds::{
     Demand, Depth, Intent, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, Name, Opened, Reached, Storage,
 };
 use sheen_proto::oss::{self, ObjectStat};
-use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Target};
+use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Target, Timestamp};
 
 use super::Service;
 use super::leases::Opener;
 use super::turns::Locked;
 use super::watchers::Teller;
 use crate::mdt::Command;
+use crate::mdt::effects::Effect;
 use crate::mdt::inode::{Inode, Mark};
+use crate::mdt::tables::{Exposure, Forfeit};
 use crate::plan::Item;
 
 /// What entitles a session to open a file.
@@ -31,6 +34,20 @@ pub(super) enum Right<'a> {
     Name(&'a Credentials, u16),
     /// It has just made the file.
     Creator,
+}
+
+/// How a session comes to be granted a lease.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Arrival {
+    /// It has just made the file, and nobody has written to it.
+    Created,
+    Opened {
+        /// It has stopped using what it knows of the inode.
+        aware: bool,
+        /// Nobody had the file open for writing, itself included.
+        first_writer: bool,
+    },
+    Reopened,
 }
 
 impl Service {
@@ -72,6 +89,11 @@ impl Service {
     ) -> Result<Opened> {
         self.until_sure(|item| *item == Item::Inode(fid)).await;
         let (locked, session) = (self.lock(fid).await?, id.session);
+        self.check_session(session)?;
+        // It would come between the file's buffered writes and their lease.
+        if self.absences.borrow().may_have(session, fid) {
+            return Err(Error::Suspended);
+        }
         self.check_order(id)?;
         let (inode, before) = (self.tables().inode(fid)?, self.leases.borrow().opener(fid, session));
         inode.check_regular()?;
@@ -93,10 +115,15 @@ impl Service {
         if !matches!(right, Right::Name(..)) && self.is_closed_since(id, fid)? {
             let storage = Storage::Inode { contents: Default::default(), limit: 0 };
             let (stamp, access, lease) = (inode.stat().stamp, intent.access(), Lease::None);
-            return Ok(Opened { attr: inode.attr, storage, stamp, access, lease, serial: 0 });
+            return Ok(Opened { attr: inode.attr, storage, stamp, access, lease, shared: false, serial: 0 });
         }
-        let untouched =
-            matches!(right, Right::Creator) && before.is_none() && inode.mark() == Mark::Creator(session);
+        let arrival = match right {
+            Right::Creator if before.is_none() && inode.mark() == Mark::Creator(session) => Arrival::Created,
+            _ => Arrival::Opened {
+                aware: intent != Intent::Read && matches!(right, Right::Permission(..)),
+                first_writer: intent != Intent::Read && !self.leases.borrow().has_writer(fid),
+            },
+        };
         // Counted as open before the first wait, so that the reaper leaves the file alone.
         let opener = before.unwrap_or(Opener::NEW);
         self.leases.borrow_mut().set(
@@ -108,8 +135,7 @@ impl Service {
                 ..opener
             }),
         );
-        let aware = intent != Intent::Read && matches!(right, Right::Permission(..));
-        let granted = self.grant(&locked, session, (intent, aware), untouched).await.map(|opened| {
+        let granted = self.grant(&locked, session, intent, arrival).await.map(|opened| {
             // The session's other open, or an adoption meanwhile, may be closing. So this only tells it to ask again.
             let alone =
                 before.is_none() && self.leases.borrow().opener(fid, session).is_some_and(|now| !now.adopted);
@@ -119,18 +145,25 @@ impl Service {
                 Opened { serial: 0, ..opened }
             }
         });
-        granted
-            .inspect_err(|_| self.leases.borrow_mut().close(fid, session, before.map(|before| before.access)))
+        let opened = granted.inspect_err(|_| {
+            self.leases.borrow_mut().close(fid, session, before.map(|before| before.access))
+        })?;
+        drop(locked);
+        if before.is_none() && opened.lease != Lease::Exclusive {
+            Box::pin(self.flush_former_holders(session, fid)).await;
+        }
+        Ok(opened)
     }
 
-    async fn grant(
+    pub(super) async fn grant(
         &self,
         locked: &Locked<'_>,
         session: SessionId,
-        (intent, aware): (Intent, bool),
-        untouched: bool,
+        intent: Intent,
+        arrival: Arrival,
     ) -> Result<Opened> {
         let fid = locked.key;
+        let aware = matches!(arrival, Arrival::Opened { aware: true, .. });
         let inode = self.tables().inode(fid)?;
         if intent != Intent::Read && inode.small().is_some() {
             // Watchers may have its data, and may have opened it from their caches. Forgetting makes those holders.
@@ -138,15 +171,21 @@ impl Service {
         }
         let (lease, recalled) = self.leases.borrow().plan(fid, session, intent, inode.attr.relaxed);
         self.recall(locked, recalled).await;
+        let mut least_stamp = Timestamp::default();
+        if intent != Intent::Read {
+            least_stamp = self.admit_writer(locked, session, arrival).await?;
+        }
         let mut inode = self.tables().inode(fid)?;
         let (mark, in_objects) = (inode.mark(), inode.layout().is_some());
-        if self.is_unsettled(&inode) && !untouched {
+        if self.is_unsettled(&inode) && arrival != Arrival::Created {
             self.fenced(inode.layout().map_or(&[], Layout::osts)).await?;
             if lease.caches() {
                 inode.absorb(self.written(&inode).await?);
             }
         }
-        let access = self.leases.borrow().opener(fid, session).ok_or(Error::Evicted)?.access;
+        self.check_session(session)?;
+        let Opener { access, shared, .. } =
+            self.leases.borrow().opener(fid, session).ok_or(Error::Suspended)?;
         if in_objects && access == Access::Write && mark != Mark::Open && mark != Mark::Creator(session) {
             self.check_room_for_history().await?;
             // A watcher trusts the size only while the mark is clear.
@@ -154,9 +193,53 @@ impl Service {
             let _changing = self.before_change(trusted.into_iter().collect()).await;
             self.propose(&Command::MarkOpen(fid)).await?;
         }
-        let (storage, stamp) = (self.storage(session, fid)?, inode.stat().stamp);
+        let (storage, stamp) = (self.storage(session, fid)?, inode.stat().stamp.max(least_stamp));
         self.leases.borrow_mut().set_lease(fid, session, lease);
-        Ok(Opened { attr: inode.attr, storage, stamp, access, lease, serial: self.next_serial() })
+        Ok(Opened { attr: inode.attr, storage, stamp, access, lease, shared, serial: self.next_serial() })
+    }
+
+    /// Notes whom a writer overtakes, and returns a stamp that its writes must exceed for that to show.
+    async fn admit_writer(
+        &self,
+        locked: &Locked<'_>,
+        writer: SessionId,
+        arrival: Arrival,
+    ) -> Result<Timestamp> {
+        let fid = locked.key;
+        self.leases.borrow_mut().note_sharing(fid, writer);
+        let absent = self.absences.borrow().writers(fid);
+        let returns = absent.contains(&writer);
+        let mut stamp = Timestamp::default();
+        if absent.len() > usize::from(returns) {
+            let version = Box::pin(self.current(fid)).await?.data_version();
+            let forfeit = Forfeit { data: Exposure::Since(version), locks: false };
+            Box::pin(self.forfeit(fid, writer, absent, forfeit)).await?;
+            stamp = version.stamp;
+        }
+        if matches!(arrival, Arrival::Opened { first_writer: true, .. }) && !returns {
+            Box::pin(self.cut_staged(locked)).await?;
+        }
+        Ok(stamp)
+    }
+
+    /// Cuts off what a lost writer has staged past the end, which would otherwise show when the file grows over it.
+    /// Nobody is writing.
+    pub(super) async fn cut_staged(&self, locked: &Locked<'_>) -> Result<()> {
+        let inode = self.tables().inode(locked.key)?;
+        let Some(layout) = inode.layout().filter(|_| inode.mark() != Mark::Clear) else { return Ok(()) };
+        let (written, staged) = self.inspect(layout).await?;
+        if !staged {
+            return Ok(());
+        }
+        let mut inode = self.tables().inode(locked.key)?;
+        inode.absorb(written);
+        let file = inode.file()?;
+        file.mark = Mark::Truncating;
+        file.layout.advance_generation()?;
+        let effects = vec![Effect::Rewrite { inode: Box::new(inode), sets_mtime: false }];
+        self.propose(&Command::Change { effects, answer: None, decision: None, now: self.node.now() })
+            .await?;
+        self.finish_truncate(locked).await
     }
 
     pub(super) async fn recall(&self, locked: &Locked<'_>, holders: Vec<SessionId>) {
@@ -170,7 +253,7 @@ impl Service {
 
     /// It takes no lock, since a client may need it to answer a recall.
     pub(super) fn storage(&self, session: SessionId, fid: Fid) -> Result<Storage> {
-        self.check_session(session)?;
+        let identity = self.identity(session)?;
         let absent = if self.in_grace.get() { Error::NotReady } else { Error::BadHandle };
         let (opener, inode) =
             (self.leases.borrow().opener(fid, session).ok_or(absent)?, self.tables().inode(fid)?);
@@ -186,7 +269,7 @@ impl Service {
         };
         Ok(Storage::Objects(
             layout.clone(),
-            self.node.signer.issue(session, fid, layout, access, self.node.now()),
+            self.node.signer.issue(identity, fid, layout, access, self.node.now()),
         ))
     }
 
@@ -224,7 +307,15 @@ impl Service {
         {
             return Ok(());
         }
-        let written = if let Some(known) = known { known } else { self.written(&inode).await? };
+        let (written, staged) = match (known, inode.layout()) {
+            (None, Some(layout)) => self.inspect(layout).await?,
+            _ => (known.unwrap_or(inode.stat()), false),
+        };
+        if staged {
+            // Its writer may come back to finish.
+            let awaited = !self.absences.borrow().writers(locked.key).is_empty();
+            return if awaited { Ok(()) } else { Box::pin(self.cut_staged(locked)).await };
+        }
         self.propose(&Command::Settle { fid: locked.key, written, mark: Mark::Clear, made }).await
     }
 
@@ -250,28 +341,51 @@ impl Service {
         // The holder has written back instead, and a small file may have moved.
         let inode = if inode.small().is_some() { &self.tables().inode(fid)? } else { inode };
         let Some(layout) = inode.layout() else { return Ok(inode.stat()) };
-        self.fenced(layout.osts()).await?;
-        self.ask_objects(layout, |stripe| oss::Request::Inspect { object: layout.object(stripe).1 }).await
+        Ok(self.inspect(layout).await?.0)
     }
 
-    async fn ask_objects(
+    /// The inode, with all that has been written.
+    pub(super) async fn current(&self, fid: Fid) -> Result<Inode> {
+        let before = self.tables().inode(fid)?;
+        if !self.is_unsettled(&before) {
+            return Ok(before);
+        }
+        let written = self.written(&before).await?;
+        let mut inode = self.tables().inode(fid)?;
+        inode.absorb(written);
+        Ok(inode)
+    }
+
+    /// The file according to its objects, and whether they have staged data past its end.
+    async fn inspect(&self, layout: &Layout) -> Result<(ObjectStat, bool)> {
+        self.fenced(layout.osts()).await?;
+        let inspect = |stripe| oss::Request::Inspect { object: layout.object(stripe).1 };
+        let (objects, ends): (Vec<_>, Vec<u64>) =
+            self.ask_objects::<(ObjectStat, u64)>(layout, inspect).await?.into_iter().unzip();
+        let file = ObjectStat::of_file(layout, &objects);
+        Ok((file, (0..).zip(ends).any(|(stripe, end)| layout.file_size(stripe, end) > file.size)))
+    }
+
+    async fn ask_objects<T: DeserializeOwned>(
         &self,
         layout: &Layout,
         request: impl Fn(u16) -> oss::Request,
-    ) -> Result<ObjectStat> {
+    ) -> Result<Vec<T>> {
         let ask = async |stripe| {
             self.node.cluster.call(Target::Ost(layout.object(stripe).0), Lane::Normal, &request(stripe)).await
         };
-        Ok(ObjectStat::of_file(layout, &try_join_all((0..layout.stripe_count()).map(ask)).await?))
+        try_join_all((0..layout.stripe_count()).map(ask)).await
     }
 
-    /// An inode's attributes as they are now, writes included.
-    pub(super) async fn attr(&self, mut inode: Inode) -> Result<Attr> {
+    /// An inode's attributes as they are now, with all writes, also those that `session` has buffered.
+    pub(super) async fn attr_for(&self, session: SessionId, mut inode: Inode) -> Result<Attr> {
         let fid = inode.attr.fid;
+        self.check_reopened(session, &inode)?;
         if !self.is_unsettled(&inode) {
             return Ok(inode.attr);
         }
         inode.absorb(Box::pin(self.written(&inode)).await?);
+        self.check_reopened(session, &inode)?;
         inode.attr.being_written = true;
         if !self.leases.borrow().has_writer(fid) {
             // Its writer crashed. Settling spares later calls the trip to the OSTs.
@@ -305,7 +419,7 @@ impl Service {
         let mark = if self.leases.borrow().has_writer(file) { Mark::Open } else { Mark::Clear };
         self.propose(&Command::Settle {
             fid: file,
-            written: ObjectStat { size, ..objects },
+            written: ObjectStat { size, ..ObjectStat::of_file(layout, &objects) },
             mark,
             made: layout.stripe_count(),
         })

@@ -12,6 +12,14 @@ pub(super) struct Opener {
     pub(super) lease: Lease,
     /// Whether its kernel keeps pages of the file.
     pub(super) paged: bool,
+    /// Whether it alone may keep them, among the writers.
+    pub(super) page_token: bool,
+    /// Whether some of them may be from a time when it held the exclusive lease.
+    pub(super) was_exclusive: bool,
+    /// Whether another session has had the file open for writing too, since its last grant without one.
+    pub(super) shared: bool,
+    /// If it has reopened the file after a suspension, whether that was contended.
+    pub(super) reopened: Option<bool>,
     /// Whether it had opened the file from its cache.
     pub(super) adopted: bool,
     /// The number of the latest request that opened or locked it. A close or a lock with a lower one is a late copy.
@@ -20,18 +28,35 @@ pub(super) struct Opener {
 
 impl Opener {
     /// An opener that has been given nothing yet.
-    pub(super) const NEW: Self =
-        Self { access: Access::Read, lease: Lease::None, paged: false, adopted: false, latest: 0 };
+    pub(super) const NEW: Self = Self {
+        access: Access::Read,
+        lease: Lease::None,
+        paged: false,
+        page_token: false,
+        was_exclusive: false,
+        shared: false,
+        reopened: None,
+        adopted: false,
+        latest: 0,
+    };
+
+    pub(super) fn writes(self) -> bool {
+        self.access == Access::Write
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Leases {
     openers: BTreeMap<Fid, BTreeMap<SessionId, Opener>>,
     files: BTreeMap<SessionId, BTreeSet<Fid>>,
+    announced: BTreeMap<Fid, Announcement>,
 }
 
+/// A layout generation, and a size that every mount with the file open has been told of in it.
+pub(super) type Announcement = (Option<u32>, u64);
+
 impl Leases {
-    fn of(&self, fid: Fid) -> impl Iterator<Item = (SessionId, Opener)> {
+    pub(super) fn of(&self, fid: Fid) -> impl Iterator<Item = (SessionId, Opener)> {
         self.openers.get(&fid).into_iter().flatten().map(|(session, opener)| (*session, *opener))
     }
 
@@ -55,6 +80,25 @@ impl Leases {
         self.of(fid).any(|(_, opener)| opener.access == Access::Write)
     }
 
+    pub(super) fn has_other_writer(&self, fid: Fid, session: SessionId) -> bool {
+        self.of(fid).any(|(other, opener)| other != session && opener.writes())
+    }
+
+    pub(super) fn announced(&self, fid: Fid) -> Announcement {
+        self.announced.get(&fid).copied().unwrap_or_default()
+    }
+
+    pub(super) fn announce(&mut self, fid: Fid, announcement: Announcement) {
+        if self.is_open(fid) {
+            self.announced.insert(fid, announcement);
+        }
+    }
+
+    /// A small file has no generation to show that it has been cut.
+    pub(super) fn forget_announcement(&mut self, fid: Fid) {
+        self.announced.remove(&fid);
+    }
+
     /// Whether `session` writes to a file that others can change without recalling anything from it.
     pub(super) fn shares_writing(&self, session: SessionId) -> bool {
         let mut openers =
@@ -64,10 +108,6 @@ impl Leases {
 
     pub(super) fn holders(&self, fid: Fid, wanted: impl Fn(Lease) -> bool) -> Vec<SessionId> {
         self.of(fid).filter(|(_, opener)| wanted(opener.lease)).map(|(session, _)| session).collect()
-    }
-
-    pub(super) fn pagers(&self, fid: Fid) -> Vec<SessionId> {
-        self.of(fid).filter(|(_, opener)| opener.paged).map(|(session, _)| session).collect()
     }
 
     /// Sets or removes an opener.
@@ -82,15 +122,35 @@ impl Leases {
         files.remove(&fid);
         if openers.is_empty() {
             self.openers.remove(&fid);
+            self.announced.remove(&fid);
         }
         if files.is_empty() {
             self.files.remove(&session);
         }
     }
 
-    /// Changes the lease of `session`, if it still has the file open.
+    /// Changes the opener, if `session` still has the file open.
+    pub(super) fn update(
+        &mut self,
+        fid: Fid,
+        session: SessionId,
+        change: impl FnOnce(&mut Opener),
+    ) -> Option<()> {
+        self.openers.get_mut(&fid)?.get_mut(&session).map(change)
+    }
+
     pub(super) fn set_lease(&mut self, fid: Fid, session: SessionId, lease: Lease) {
-        self.set(fid, session, self.opener(fid, session).map(|opener| Opener { lease, ..opener }));
+        self.update(fid, session, |opener| {
+            opener.lease = lease;
+            opener.was_exclusive |= lease == Lease::Exclusive;
+        });
+    }
+
+    /// Notes whether the file has several writers, as one of them is granted a lease.
+    pub(super) fn note_sharing(&mut self, fid: Fid, writer: SessionId) {
+        let shared = self.has_other_writer(fid, writer);
+        let openers = self.openers.get_mut(&fid).into_iter().flat_map(BTreeMap::values_mut);
+        openers.filter(|opener| opener.writes()).for_each(|opener| opener.shared = shared);
     }
 
     /// Lowers `session`'s access to `keep`, and its lease to what a reader may hold.
@@ -102,11 +162,12 @@ impl Leases {
         self.set(fid, session, kept);
     }
 
-    /// Closes everything that `session` has open, and returns those files.
-    pub(super) fn drop_session(&mut self, session: SessionId) -> BTreeSet<Fid> {
-        let files = self.files.get(&session).cloned().unwrap_or_default();
-        files.iter().for_each(|fid| self.set(*fid, session, None));
-        files
+    /// Closes everything that `session` has open, and returns how it had each file.
+    pub(super) fn drop_session(&mut self, session: SessionId) -> Vec<(Fid, Opener)> {
+        let files = self.files.get(&session).into_iter().flatten();
+        let open: Vec<_> = files.filter_map(|fid| Some((*fid, self.opener(*fid, session)?))).collect();
+        open.iter().for_each(|(fid, _)| self.set(*fid, session, None));
+        open
     }
 
     /// The lease for `session`, which is among the openers, and whose leases must go first.
@@ -125,8 +186,13 @@ impl Leases {
         }
         let appending = self.opener(fid, session).is_some_and(|opener| opener.lease == Lease::Append);
         let takes_turn = intent == Intent::Append && !appending;
-        let recalled = self.holders(fid, |lease| lease.caches() || (takes_turn && lease == Lease::Append));
         let writes = self.opener(fid, session).is_some_and(|opener| opener.access == Access::Write);
+        let in_the_way = |&(other, opener): &(SessionId, Opener)| {
+            // An appender that was the only writer has to learn that it no longer is.
+            let has_news = writes && other != session && !opener.shared;
+            opener.lease.caches() || (opener.lease == Lease::Append && (takes_turn || has_news))
+        };
+        let recalled = self.of(fid).filter(in_the_way).map(|(holder, _)| holder).collect();
         match (appending || takes_turn, relaxed && writes) {
             (true, _) => (Lease::Append, recalled),
             (_, true) => (Lease::Relaxed, recalled),

@@ -1,12 +1,12 @@
 //! Advisory locks. They live in memory, and clients reclaim them after a restart.
 //!
 //! No request waits here for a lock. A session that was refused gets a notice when one goes, so any
-//! number of waiters cost no credits, and giving up needs no message.
+//! number of waiters cost no credits, and giving up needs no answer.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use sheen_proto::lock::{Lock, LockMode, MAX_LOCKS, Table};
+use sheen_proto::lock::{Lock, LockMode, LockOwner, MAX_LOCKS, Table};
 use sheen_proto::mds::{BATCH, Demand};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
 
@@ -22,7 +22,7 @@ pub(super) struct FileLocks {
 pub(super) type Locks = BTreeMap<Fid, FileLocks>;
 
 impl Service {
-    /// The first lock in the way, after evicting any holder whose lease has lapsed.
+    /// The first lock in the way, after setting aside any holder whose lease has lapsed.
     pub(super) async fn conflict(
         self: &Rc<Self>,
         session: SessionId,
@@ -36,7 +36,7 @@ impl Service {
             let found =
                 self.locks.borrow().get(&fid).and_then(|locks| locks.table.conflicts(session, lock).next());
             match found {
-                Some((holder, _)) if self.has_lapsed(holder) => self.evict_lapsed(holder).await?,
+                Some((holder, _)) if self.has_lapsed(holder) => self.set_aside(holder).await?,
                 _ => {
                     return Ok(found.map(|(holder, mut lock)| {
                         lock.pid = if holder == session { lock.pid } else { 0 };
@@ -47,15 +47,25 @@ impl Service {
         }
     }
 
-    pub(super) async fn set_lock(self: &Rc<Self>, id: RequestId, fid: Fid, lock: Lock) -> Result<u64> {
+    pub(super) async fn set_lock(
+        self: &Rc<Self>,
+        id: RequestId,
+        fid: Fid,
+        lock: Lock,
+        waits: bool,
+    ) -> Result<u64> {
         let (session, takes) = (id.session, lock.mode != LockMode::Unlocked);
         let conflict = self.conflict(session, fid, lock).await?;
-        let opener = self.leases.borrow().opener(fid, session).ok_or(Error::BadHandle)?;
         self.check_session(session)?;
+        let opener = self.leases.borrow().opener(fid, session).ok_or(Error::BadHandle)?;
         if id.number < opener.latest {
             return Err(Error::invalid("a newer request about the file has been answered"));
         }
         self.leases.borrow_mut().set(fid, session, Some(Opener { latest: id.number, ..opener }));
+        self.waits.borrow_mut().remove((session, lock.owner));
+        if conflict.is_some() && waits && matches!(lock.owner, LockOwner::Record(_)) {
+            self.begin_wait(session, fid, lock)?;
+        }
         {
             let mut all = self.locks.borrow_mut();
             let locks = all.entry(fid).or_default();
@@ -78,12 +88,44 @@ impl Service {
         });
         let serial = self.next_serial();
         if takes {
-            // The last holder may have been evicted with writes on their way. A failed OST takes none.
+            self.overtake_lockers(session, fid, lock).await?;
+            // The last holder may have been set aside with writes on their way. A failed OST takes none.
             for ost in self.tables().inode(fid)?.layout().map_or(&[][..], |layout| layout.osts()) {
                 let _ = self.fenced(&[*ost]).await;
             }
         }
         Ok(serial)
+    }
+
+    fn begin_wait(&self, session: SessionId, fid: Fid, lock: Lock) -> Result<()> {
+        let all = self.locks.borrow();
+        let holders = |session, fid, lock| {
+            let conflicts = all.get(&fid).into_iter().flat_map(|locks| locks.table.conflicts(session, lock));
+            conflicts.map(|(holder, held)| (holder, held.owner)).collect()
+        };
+        let mut waits = self.waits.borrow_mut();
+        waits.add(session, fid, lock, self.node.env.lease_clock());
+        if waits.is_deadlocked((session, lock.owner), holders) {
+            waits.remove((session, lock.owner));
+            return Err(Error::Deadlock);
+        }
+        Ok(())
+    }
+
+    /// Gives a session that was suspended one of its locks back, unless another has it now.
+    pub(super) fn restore_lock(&self, session: SessionId, fid: Fid, lock: Lock) -> Result<()> {
+        self.check_session(session)?;
+        let fits = self.with_session(session, |own| own.locks <= self.node.limits.locks)?;
+        let is_free = |locks: &FileLocks| locks.table.conflicts(session, lock).next().is_none();
+        if !fits || !lock.is_valid() || !self.locks.borrow().get(&fid).is_none_or(is_free) {
+            return Err(Error::invalid("one of its locks is no longer to be had"));
+        }
+        self.locks.borrow_mut().entry(fid).or_default();
+        self.change_locks(session, fid, |table| {
+            table.set(session, lock);
+            false
+        });
+        Ok(())
     }
 
     /// `change` touches only the locks of `session`, and returns whether it has freed any bytes.

@@ -1,9 +1,11 @@
 //! The metadata server of one MDT.
 
+mod absences;
 mod access;
 mod allocator;
 mod changes;
 mod defaults;
+mod fences;
 mod files;
 mod intents;
 mod leases;
@@ -15,11 +17,13 @@ mod peers;
 mod placement;
 mod queries;
 mod reaper;
+mod resume;
 mod sessions;
 mod small;
 mod snapshots;
 mod transactions;
 mod turns;
+mod waits;
 mod walks;
 mod watchers;
 
@@ -34,7 +38,7 @@ use sheen_hw::disk::Disk;
 use sheen_lnet::{Caller, Nids, Server};
 use sheen_proto::activity::Label;
 use sheen_proto::key::Power;
-use sheen_proto::mds::{Change, Intent, Node as Make, Request, first_serial};
+use sheen_proto::mds::{Change, Intent, Name, Node as Make, Request, first_serial};
 use sheen_proto::small::Contents;
 use sheen_proto::status::Health;
 use sheen_proto::{Error, Fid, MdtIndex, Result, SessionId, Target, decode};
@@ -44,6 +48,8 @@ use tokio::sync::Notify;
 use self::access::Paths;
 use self::changes::{Asked, only};
 use self::files::Right;
+use self::resume::Reopening;
+use self::sessions::Poll;
 use crate::mdt::tables::{DECISIONS, SPARES, Tables};
 use crate::mdt::{self, Command, Transaction};
 use crate::ok;
@@ -67,19 +73,23 @@ struct Service {
     last_serial: Cell<u64>,
     sessions: RefCell<BTreeMap<SessionId, sessions::Session>>,
     in_grace: Cell<bool>,
-    fences: RefCell<sessions::Fences>,
-    /// Evicted sessions whose fences are not in `fences` yet.
+    fences: RefCell<fences::Fences>,
+    /// Identities whose fences are not in `fences` yet.
     unlisted_fences: Cell<usize>,
     /// Signalled when the grace period, a fence or a survey ends.
     progress: Notify,
     leases: RefCell<leases::Leases>,
+    absences: RefCell<absences::Absences>,
     watchers: RefCell<watchers::Watchers>,
     locks: RefCell<locks::Locks>,
+    waits: RefCell<waits::Waits>,
     /// What stands in for an owner's evicted sessions as the holder of their locks, and until when.
     estates: RefCell<BTreeMap<SessionId, tokio::time::Instant>>,
     /// The locks, outermost first.
     busy_requests: turns::Turns<(SessionId, u64)>,
     busy_transactions: turns::Turns<Transaction>,
+    busy_pages: turns::Turns<Fid>,
+    busy_sizes: turns::Turns<Fid>,
     busy_files: turns::Turns<Fid>,
     busy_items: turns::Turns<Item>,
     /// The transactions that this MDT coordinates, and has yet to decide on.
@@ -94,7 +104,7 @@ struct Service {
     ost_survey: placement::Survey,
     mdt_survey: placement::Survey,
     wake_reaper: Notify,
-    replaced: RefCell<reaper::Replaced>,
+    lingering: RefCell<reaper::Lingering>,
     counters: Counters,
 }
 
@@ -152,7 +162,13 @@ impl raft::Service for Service {
             &self.counters.requests
         };
         let visit = self.node.visit(&envelope, Request::op(&envelope.request));
+        let session = envelope.request.session();
         let answer = self.carry_out(envelope.request, request.caller(), envelope.sender.client).await;
+        // A suspension in the middle of a request may have caused its failure.
+        let answer = answer.map_err(|error| match session.map(|session| self.check_session(session)) {
+            Some(Err(Error::Suspended)) if error != Error::NotReady => Error::Suspended,
+            _ => error,
+        });
         visit.end(&request, &answer);
         let reply = self.group.reply(answer);
         counter.update(|count| count + 1);
@@ -194,11 +210,15 @@ impl Service {
             unlisted_fences: Default::default(),
             progress: Default::default(),
             leases: Default::default(),
+            absences: Default::default(),
+            waits: Default::default(),
             watchers: Default::default(),
             locks: Default::default(),
             estates: Default::default(),
             busy_requests: Default::default(),
             busy_transactions: Default::default(),
+            busy_pages: Default::default(),
+            busy_sizes: Default::default(),
             busy_files: Default::default(),
             busy_items: Default::default(),
             undecided: Default::default(),
@@ -210,7 +230,7 @@ impl Service {
             ost_survey: Default::default(),
             mdt_survey: Default::default(),
             wake_reaper: Default::default(),
-            replaced: Default::default(),
+            lingering: Default::default(),
             counters: Default::default(),
         });
         service.load_sessions()?;
@@ -258,10 +278,12 @@ impl Service {
             | Request::HeldLocks { session, .. }
             | Request::TestLock { session, .. }
             | Request::Page { session, .. }
+            | Request::Resumed { session, .. }
             | Request::Publish { session, .. } => self.admit(*session).await?,
             Request::Change { id, .. }
             | Request::Open { id, .. }
             | Request::OpenAt { id, .. }
+            | Request::Reopen { id, .. }
             | Request::Store { id, .. }
             | Request::Spill { id, .. }
             | Request::Create { id, .. }
@@ -280,15 +302,24 @@ impl Service {
             }
             Request::HeldLocks { session, after } => Ok(ok(self.held_locks(session, after))),
             Request::Disconnect { session } => self.evict(session).await.map(ok),
-            Request::Poll { session, incarnation, after } => {
+            Request::Poll { session, incarnation, after, suspensions, has_kernel } => {
                 // It counts first, so that a time without a majority is not held against the client.
-                let polled = self.poll((session, process), incarnation, after).await;
+                let polled =
+                    self.poll(session, Poll { process, incarnation, after, suspensions, has_kernel }).await;
                 self.group.confirm().await.and(polled).map(ok)
             }
             Request::Acknowledge { session, id, written } => self.acknowledge(session, id, written).map(ok),
             Request::Reclaim { session, incarnation, floor, mut claims, locks, last } => {
                 Box::pin(self.check_claims(session, &mut claims, &locks)).await?;
                 self.reclaim(session, (incarnation, floor), (&claims, &locks), last).map(ok)
+            }
+            Request::Reopen { id, suspensions, claim, locks, unfinished } => {
+                Box::pin(self.reopen(Reopening { id, suspensions, claim, locks: &locks, unfinished }))
+                    .await
+                    .map(ok)
+            }
+            Request::Resumed { session, suspensions } => {
+                Box::pin(self.resumed(session, suspensions)).await.map(ok)
             }
             Request::Fetch { session, fid } => self.storage(session, fid).map(ok),
             Request::Adopt { id, fid } => self.adopt(id, fid).map(ok),
@@ -322,16 +353,19 @@ impl Service {
                 self.tables().inode(fid).iter().for_each(|inode| _ = teller.inode(inode));
                 Ok(ok((opened, teller.facts)))
             }
-            Request::Create { id, credentials, at, mode, umask, stripe, intent, atime_nanos } => {
+            Request::Create { id, credentials, parent, name, mode, umask, stripe, intent, atime_nanos } => {
                 let asked =
-                    Asked { id, who: &credentials, aware: &[at.parent], will_write: intent != Intent::Read };
-                let make = [Change::Make {
-                    at,
-                    mode,
-                    umask,
-                    node: Make::File(stripe),
-                    contents: Contents::default(),
-                    atime_nanos,
+                    Asked { id, who: &credentials, aware: &[parent], will_write: intent != Intent::Read };
+                let make = [match name {
+                    Some(name) => Change::Make {
+                        at: Name { parent, name },
+                        mode,
+                        umask,
+                        node: Make::File(stripe),
+                        contents: Contents::default(),
+                        atime_nanos,
+                    },
+                    None => Change::MakeUnnamed { parent, mode, umask, stripe },
                 }];
                 let outcomes = Box::pin(self.change(asked, &make)).await?;
                 let opened =
@@ -342,7 +376,13 @@ impl Service {
                 }
                 Ok(ok((opened, teller.facts)))
             }
-            Request::Lock { id, fid, lock } => Box::pin(self.set_lock(id, fid, lock)).await.map(ok),
+            Request::Lock { id, fid, lock, waits } => {
+                Box::pin(self.set_lock(id, fid, lock, waits)).await.map(ok)
+            }
+            Request::StopWaiting { session, owner } => {
+                self.waits.borrow_mut().remove((session, owner));
+                Ok(ok(()))
+            }
             Request::TestLock { session, fid, lock } => {
                 Box::pin(self.conflict(session, fid, lock)).await.map(ok)
             }
@@ -355,10 +395,9 @@ impl Service {
             Request::Seal => Box::pin(self.seal()).await.map(ok),
             Request::ShowSnapshot { name, snapshot } => Box::pin(self.show(name, snapshot)).await.map(ok),
             Request::HideSnapshot(snapshot) => Box::pin(self.hide(snapshot)).await.map(ok),
-            Request::Page { session, fid } => self.page(session, fid).map(ok),
-            Request::Publish { session, fid } => {
-                self.publish(session, fid).await;
-                Ok(ok(()))
+            Request::Page { session, fid, token } => Box::pin(self.page(session, fid, token)).await.map(ok),
+            Request::Publish { session, fid, audience } => {
+                Box::pin(self.publish(session, fid, audience)).await.map(ok)
             }
             Request::Close { id, fid, keep, written, stripes } => {
                 Box::pin(self.close(id, fid, keep, (written, stripes))).await.map(ok)

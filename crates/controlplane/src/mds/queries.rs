@@ -38,7 +38,7 @@ impl Service {
             Query::GetAttr { fid, check } => {
                 let inode = self.tell(teller, fid).await?;
                 inode.check(who, check)?;
-                self.attr(inode).await.map(ok)
+                self.attr_for(session, inode).await.map(ok)
             }
             Query::ReadDir { fid, cursor } => self.read_dir(teller, who, fid, cursor).await.map(ok),
             Query::Find { fid, cursor, filter } => self.find(who, fid, cursor, &filter).await.map(ok),
@@ -46,7 +46,7 @@ impl Service {
                 let inode = self.sure_inode(fid).await?;
                 Ok(ok(Sharding::new(inode.shards().to_vec(), inode.directory()?.shard_default)))
             }
-            Query::ReadLink(fid) => match self.tables().inode(fid)?.body {
+            Query::ReadLink(fid) => match self.inode_or_lingering(fid)?.body {
                 Body::Symlink(target) => Ok(ok(target)),
                 _ => Err(Error::invalid("not a symbolic link")),
             },
@@ -151,7 +151,7 @@ impl Service {
     ) -> Result<Attr> {
         teller.inode_to(&inode, who, depth);
         let stored = inode.attr.clone();
-        match self.attr(inode).await {
+        match self.attr_for(teller.session, inode).await {
             // A file on a failed OST must keep its name, or it could not even be deleted.
             Err(Error::Io(_)) => Ok(stored),
             answer => answer,
@@ -198,6 +198,9 @@ impl Service {
             return Ok(None);
         }
         let child = self.entry_in(shard, at)?.ok_or(Error::NotFound)?.child;
+        if self.absences.borrow().may_have(session, child.fid) {
+            return Ok(None);
+        }
         let Some(inode) = self.at_hand(child.fid)?.filter(|inode| self.is_whole(inode)) else {
             return Ok(None);
         };
@@ -210,7 +213,13 @@ impl Service {
             }
             Body::File(File { layout, mark: Mark::Clear, .. }) => Storage::Objects(
                 layout.clone(),
-                self.node.signer.issue(session, child.fid, layout, Access::Read, self.node.now()),
+                self.node.signer.issue(
+                    self.identity(session)?,
+                    child.fid,
+                    layout,
+                    Access::Read,
+                    self.node.now(),
+                ),
             ),
             _ => return Ok(None),
         };

@@ -9,6 +9,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use sheen_lnet::Lane;
+use sheen_proto::inode::FileKind;
 use sheen_proto::layout::Layout;
 use sheen_proto::{Error, Fid, OstIndex, Result, Target, Timestamp, capability, oss};
 use sheen_volume::Key;
@@ -33,21 +34,30 @@ const RETRY: Duration = Duration::from_secs(1);
 /// After that they need none.
 type Refused = RefCell<BTreeMap<Fid, Timestamp>>;
 
-/// A file that a rename replaces can be opened for this much longer, by whoever has just looked it
-/// up. Otherwise a name that is replaced often could seem to be missing.
+/// An inode that *lingers* can be opened, or read as a link, for this long after it has lost its last name, by whoever
+/// has just looked it up. Otherwise a name that is replaced or made anew often could seem to be missing.
 const AFTERLIFE: Duration = Duration::from_secs(1);
 
-/// When each such file's time is up.
-pub(super) type Replaced = BTreeMap<Fid, Instant>;
+/// When each such inode's time is up. A symbolic link is kept here, since the MDT drops it at once.
+pub(super) type Lingering = BTreeMap<Fid, (Instant, Option<Box<Inode>>)>;
 
 impl Service {
-    pub(super) fn note_replaced(&self, fid: Fid) {
-        self.replaced.borrow_mut().insert(fid, Instant::now() + AFTERLIFE);
+    pub(super) fn let_linger(&self, fid: Fid) {
+        let link = self.tables().inode(fid).ok().filter(|inode| inode.attr.kind == FileKind::Symlink);
+        self.lingering.borrow_mut().insert(fid, (Instant::now() + AFTERLIFE, link.map(Box::new)));
+        self.wake_reaper.notify_one();
+    }
+
+    pub(super) fn inode_or_lingering(&self, fid: Fid) -> Result<Inode> {
+        let link = || self.lingering.borrow().get(&fid)?.1.as_deref().cloned();
+        self.tables().find(fid)?.or_else(link).ok_or(Error::Stale)
     }
 
     /// Whether an orphan may still be opened. Once it may not, that stays so.
     pub(super) fn is_in_use(&self, fid: Fid) -> bool {
-        self.leases.borrow().is_open(fid) || self.replaced.borrow().contains_key(&fid)
+        self.leases.borrow().is_open(fid)
+            || self.lingering.borrow().contains_key(&fid)
+            || self.absences.borrow().keeps(fid)
     }
 
     pub(super) async fn reap(self: Rc<Self>) {
@@ -61,13 +71,17 @@ impl Service {
                         & self.resume_truncates()?,
                 )
             };
-            if outcome.await.inspect_err(|error| tracing::warn!("cannot free deleted files: {error}"))
-                == Ok(true)
-            {
+            let outcome =
+                outcome.await.inspect_err(|error| tracing::warn!("cannot free deleted files: {error}"));
+            if outcome != Ok(true) {
+                sleep(RETRY).await;
+            } else if self.lingering.borrow().is_empty() {
                 self.wake_reaper.notified().await;
                 sleep(GATHER).await;
             } else {
-                sleep(RETRY).await;
+                // Each pass goes over all that linger, so there are few.
+                let _ = timeout(AFTERLIFE, self.wake_reaper.notified()).await;
+                sleep(GATHER * 5).await;
             }
         }
     }
@@ -99,15 +113,17 @@ impl Service {
 
     /// Returns whether every orphan that is closed is gone.
     async fn reap_orphans(&self, refused: &Refused) -> Result<bool> {
-        self.replaced.borrow_mut().retain(|_, ends| *ends > Instant::now());
-        let (mut after, absent, mut all_gone) =
-            (None, RefCell::new(BTreeSet::new()), self.replaced.borrow().is_empty());
+        self.lingering.borrow_mut().retain(|_, (ends, _)| *ends > Instant::now());
+        let (mut after, absent, mut all_gone) = (None, RefCell::new(BTreeSet::new()), true);
         while let page = self.tables().fids(ORPHANS, after, PAGE)?
             && !page.is_empty()
         {
             after = page.last().copied();
+            self.note_open_orphans(&page).await?;
             let closed: Vec<_> = page.into_iter().filter(|fid| !self.is_in_use(*fid)).collect();
             let reap = async |fid: &Fid| match self.tables().find(*fid)? {
+                // An unnamed file has been linked, and closed, since the page was read.
+                Some(inode) if inode.attr.nlink > 0 => Ok(None),
                 Some(Inode { body: Body::File(File { layout, has_objects: true, .. }), .. }) => {
                     Ok(self.destroy(&layout, &absent, refused).await.then_some(*fid))
                 }
@@ -126,6 +142,17 @@ impl Service {
             }
         }
         Ok(all_gone)
+    }
+
+    async fn note_open_orphans(&self, orphans: &[Fid]) -> Result<()> {
+        let mut news = Vec::new();
+        for &fid in orphans {
+            let is_open = self.leases.borrow().is_open(fid) || self.absences.borrow().keeps(fid);
+            if is_open && !self.tables().is_open_orphan(fid)? {
+                news.push(fid);
+            }
+        }
+        if news.is_empty() { Ok(()) } else { self.propose(&Command::KeepOrphans(news)).await }
     }
 
     /// Returns whether all of the objects are gone.

@@ -1,8 +1,7 @@
-//! Clients' sessions: their start, renewal, notices, reclaim after a restart, and eviction.
+//! Clients' sessions: their start, renewal, notices, reclaim after a restart, suspension and eviction.
 //!
-//! An evicted session's leases go at once, but it may still have writes on their way. So each OST
-//! is told to refuse it, and whoever needs a file that may have been written waits for the OSTs of
-//! that file to have done so, or for the session's capabilities to expire.
+//! A session whose lease has lapsed is *suspended*: it loses its leases, watches and locks, and may come back for its
+//! files. One that is *evicted* has ended.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -10,32 +9,35 @@ use std::ops::Bound;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use sheen_lnet::{Caller, Lane};
+use sheen_lnet::{Caller, ConnectionState};
 use sheen_proto::activity::Label;
 use sheen_proto::capability::Access;
 use sheen_proto::lock::Lock;
 use sheen_proto::mds::{BATCH, Claim, Demand, ESTATE_TIME, LEASE_TIME, Notice, Owner, Polled, SessionReport};
 use sheen_proto::oss::ObjectStat;
-use sheen_proto::{Error, Fid, OstIndex, RequestId, Result, SessionId, Target, capability, encode, oss};
+use sheen_proto::{Error, Fid, RequestId, Result, SessionId, encode};
 use sheen_volume::Key;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Service;
+use super::absences::Absences;
 use super::access::Holder;
 use super::leases::Opener;
+use super::resume::MAX_GUESSES;
 use super::walks::Walks;
 use crate::mdt::Command;
-use crate::mdt::tables::{SESSIONS, SessionRow};
+use crate::mdt::tables::{FENCES, OPEN_ORPHANS, Presence, SESSIONS, SessionRow, Suspensions, data_identity};
 
 /// How long a poll waits for a notice.
 const POLL_TIME: Duration = Duration::from_secs(2);
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
-/// A session whose lease has lapsed is kept this much longer, unless it is in someone's way.
+/// A session whose lease has lapsed is suspended this much later, unless it is in someone's way. One whose client has
+/// closed its connection, as a dead process does, is evicted this long after that.
 const LENIENCE: Duration = Duration::from_secs(60);
-/// How far the servers' clocks may differ.
-const CLOCK_SKEW: Duration = Duration::from_secs(30);
+/// How long a session outlasts its lease if its host cannot be reached, and if only its process is silent.
+const MAX_OUTAGE: Duration = Duration::from_secs(15 * 60);
+const MAX_PAUSE: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How many opens and closes are remembered while an earlier request of the session is unanswered.
 const MAX_NOTED: usize = 1 << 21;
 const LAPSED: &str = "which has not renewed its lease";
@@ -49,6 +51,10 @@ pub(super) struct Session {
     phase: Phase,
     lease_ends: Instant,
     lapsed: bool,
+    /// Since when its client's connection has been closed.
+    hung_up: Option<Instant>,
+    suspensions: u32,
+    has_kernel: bool,
     floor: u64,
     /// The file that each unanswered request to open by name has opened, if any.
     opened_by_name: BTreeMap<u64, Option<Fid>>,
@@ -64,12 +70,22 @@ enum Phase {
     /// From before the restart, and yet to say what it has open.
     Reclaiming,
     Live,
+    /// Its suspension is being committed.
+    Suspending,
+    /// Every request but a poll is refused.
+    Suspended,
     /// Its eviction is being committed.
     Leaving,
 }
 
-/// The fences that an OST has yet to acknowledge, and its last error.
-pub(super) type Fences = BTreeMap<(OstIndex, SessionId), Option<Error>>;
+/// What a poll says of its sender.
+pub(super) struct Poll {
+    pub(super) process: Label,
+    pub(super) incarnation: u64,
+    pub(super) after: u64,
+    pub(super) suspensions: u32,
+    pub(super) has_kernel: bool,
+}
 
 /// Stands in for an evicted session as the holder of its locks. No other key can name it.
 fn estate(key: &str, owner: Owner) -> SessionId {
@@ -87,6 +103,9 @@ impl Session {
             phase,
             lease_ends: now + LEASE_TIME,
             lapsed: false,
+            hung_up: None,
+            suspensions: 0,
+            has_kernel: false,
             floor: 0,
             opened_by_name: BTreeMap::new(),
             closed: BTreeMap::new(),
@@ -95,21 +114,44 @@ impl Session {
             noticed: Rc::default(),
         }
     }
+
+    fn is_active(&self) -> bool {
+        matches!(self.phase, Phase::Reclaiming | Phase::Live)
+    }
+
+    /// Whether its client is no longer expected back.
+    fn is_abandoned(&mut self, now: Instant) -> bool {
+        let connection = self.holder.caller.as_ref().map(|caller| caller.connection.get());
+        self.hung_up = (connection == Some(ConnectionState::Closed)).then(|| self.hung_up.unwrap_or(now));
+        let patience = if connection == Some(ConnectionState::Open) { MAX_PAUSE } else { MAX_OUTAGE };
+        self.lapsed && now > self.hung_up.map_or(self.lease_ends + patience, |since| since + LENIENCE)
+    }
 }
 
 impl Service {
     pub(super) fn load_sessions(self: &Rc<Self>) -> Result<()> {
-        for (key, row) in
-            self.group.rows().scan::<SessionRow>(Key::new(SESSIONS).and_extensions(), usize::MAX)?
-        {
+        let tables = self.tables();
+        let first_new = tables.counters()?.ok_or(Error::NotReady)?.next_file;
+        let orphans = tables.fids(OPEN_ORPHANS, None, usize::MAX)?;
+        self.absences.replace(Absences::start(first_new, orphans.into_iter().collect()));
+        for (key, ()) in tables.0.scan(Key::new(FENCES).and_extensions(), usize::MAX)? {
+            let identity = SessionId(key.fields().u128()?);
+            self.fence(identity, Command::Fenced(identity));
+        }
+        for (key, row) in tables.0.scan::<SessionRow>(Key::new(SESSIONS).and_extensions(), usize::MAX)? {
             let id = SessionId(key.fields().u128()?);
+            let Suspensions { count, presence } = tables.suspensions(id)?;
             if row.evicted {
-                self.fence(id);
-            } else {
-                self.sessions
-                    .borrow_mut()
-                    .insert(id, Session::new(row, Phase::Reclaiming, self.node.env.lease_clock()));
+                self.fence(data_identity(id, count), Command::Forget(id));
+                continue;
             }
+            if presence < Presence::Present {
+                self.absences.borrow_mut().add_unknown(id);
+            }
+            let phase = if presence == Presence::Away { Phase::Suspended } else { Phase::Reclaiming };
+            let session =
+                Session { suspensions: count, ..Session::new(row, phase, self.node.env.lease_clock()) };
+            self.sessions.borrow_mut().insert(id, session);
         }
         self.check_grace();
         Ok(())
@@ -125,7 +167,23 @@ impl Service {
     }
 
     pub(super) fn check_session(&self, id: SessionId) -> Result<()> {
-        self.with_session(id, |_| ())
+        self.with_session(id, |session| session.is_active())?.then_some(()).ok_or(Error::Suspended)
+    }
+
+    /// Refuses a request from before the session's last suspension.
+    pub(super) fn check_suspensions(&self, id: SessionId, count: u32) -> Result<()> {
+        self.check_session(id)?;
+        self.with_session(id, |session| session.suspensions == count)?.then_some(()).ok_or(Error::Suspended)
+    }
+
+    /// What the session's capabilities name it.
+    pub(super) fn identity(&self, id: SessionId) -> Result<SessionId> {
+        self.check_session(id)?;
+        self.with_session(id, |session| data_identity(id, session.suspensions))
+    }
+
+    pub(super) fn has_kernel(&self, id: SessionId) -> bool {
+        self.with_session(id, |session| session.has_kernel).unwrap_or(false)
     }
 
     pub(super) fn with_walks<T>(&self, id: SessionId, work: impl FnOnce(&mut Walks) -> T) -> Result<T> {
@@ -169,8 +227,9 @@ impl Service {
     }
 
     fn check_grace(&self) {
-        if self.in_grace.get() && self.sessions.borrow().values().all(|session| session.phase == Phase::Live)
-        {
+        let is_known = |session: &Session| matches!(session.phase, Phase::Live | Phase::Suspended);
+        if self.in_grace.get() && self.sessions.borrow().values().all(is_known) {
+            self.absences.borrow_mut().release_old_orphans();
             self.in_grace.set(false);
             self.progress.notify_waiters();
         }
@@ -227,19 +286,34 @@ impl Service {
         Ok(if phase == Phase::Reclaiming { 0 } else { self.incarnation })
     }
 
-    pub(super) async fn poll(
-        &self,
-        (id, process): (SessionId, Label),
-        incarnation: u64,
-        after: u64,
-    ) -> Result<Polled> {
-        let noticed = self.with_session(id, |session| {
-            (session.lease_ends, session.lapsed) = (self.node.env.lease_clock() + LEASE_TIME, false);
+    pub(super) async fn poll(&self, id: SessionId, poll: Poll) -> Result<Polled> {
+        let Poll { process, incarnation, after, suspensions, has_kernel } = poll;
+        let now = self.node.env.lease_clock();
+        let (phase, count, overdue) = self.with_session(id, |session| {
+            let overdue = session.lease_ends < now + POLL_TIME;
+            session.lease_ends = now + LEASE_TIME;
+            session.lapsed = false;
             session.process = process;
-            session.noticed.clone()
+            session.has_kernel = has_kernel;
+            (session.phase, session.suspensions, overdue)
         })?;
+        if phase == Phase::Suspending {
+            return Err(Error::NotReady);
+        }
+        if suspensions != count {
+            return Ok(Polled::Suspended { suspensions: count, serial: self.next_serial() });
+        }
         if incarnation != self.incarnation {
             return Ok(Polled::Restarted(self.incarnation));
+        }
+        if phase == Phase::Suspended {
+            self.propose(&Command::Resume(id, Suspensions { count, presence: Presence::Returning })).await?;
+            self.with_session(id, |session| {
+                if session.phase == Phase::Suspended && session.suspensions == count {
+                    session.phase = Phase::Live;
+                    session.lease_ends = self.node.env.lease_clock() + LEASE_TIME;
+                }
+            })?;
         }
         let due = || {
             self.with_session(id, |session| {
@@ -251,13 +325,15 @@ impl Service {
                     .collect::<Vec<_>>()
             })
         };
-        if due()?.is_empty() {
+        // Otherwise the client's calls are waiting for this answer.
+        if due()?.is_empty() && !overdue && phase != Phase::Suspended {
+            let noticed = self.with_session(id, |session| session.noticed.clone())?;
             let _ = timeout(POLL_TIME, noticed.notified()).await;
         }
         due().map(Polled::Notices)
     }
 
-    /// Sends a notice, and waits until the session has acted on it or is evicted.
+    /// Sends a notice, and waits until the session has acted on it, or has lost its leases.
     pub(super) async fn demand(&self, id: SessionId, fid: Fid, demand: Demand) -> Option<ObjectStat> {
         self.notify(id, fid, demand).await.ok().flatten()
     }
@@ -271,7 +347,9 @@ impl Service {
     ) -> oneshot::Receiver<Option<ObjectStat>> {
         let (done, answer) = oneshot::channel();
         let notice = Notice { id: self.next_serial(), fid, demand };
-        if let Some(session) = self.sessions.borrow_mut().get_mut(&id) {
+        if let Some(session) = self.sessions.borrow_mut().get_mut(&id)
+            && session.phase != Phase::Suspended
+        {
             session.notices.insert(notice.id, (notice, done));
             session.noticed.notify_waiters();
         }
@@ -300,12 +378,14 @@ impl Service {
                     !claim.fid.is_read_only()
                         || (claim.access == Access::Read && !claim.lease.writes_behind())
                 };
-                for &Claim { fid, access, lease, paged } in claims.iter().filter(possible) {
-                    self.leases.borrow_mut().set(
-                        fid,
-                        id,
-                        Some(Opener { access, lease, paged, ..Opener::NEW }),
-                    );
+                for &Claim { fid, access, lease, paged, page_token } in claims.iter().filter(possible) {
+                    let opener =
+                        Opener { access, lease, paged, page_token, was_exclusive: true, ..Opener::NEW };
+                    let mut leases = self.leases.borrow_mut();
+                    leases.set(fid, id, Some(opener));
+                    if opener.writes() {
+                        leases.note_sharing(fid, id);
+                    }
                 }
                 for (fid, lock) in locks
                     .iter()
@@ -333,22 +413,68 @@ impl Service {
 
     /// Whether the session has missed its renewal by more than this server's own stalls could explain.
     pub(super) fn has_lapsed(&self, id: SessionId) -> bool {
-        self.with_session(id, |session| session.lapsed).unwrap_or(false)
+        self.with_session(id, |session| session.lapsed && session.is_active()).unwrap_or(false)
     }
 
-    pub(super) async fn evict_lapsed(self: &Rc<Self>, id: SessionId) -> Result<()> {
-        self.expel(id, LAPSED).await
+    /// Frees what a lapsed session holds. It takes effect at once, before a poll that is already queued can renew the
+    /// lease, and the result commits that.
+    pub(super) fn set_aside(self: &Rc<Self>, id: SessionId) -> impl Future<Output = Result<()>> + use<> {
+        let phases = self.with_session(id, |session| {
+            // Its locks stand for those of its own clients, who may go on without it.
+            let bequeaths = session.owner.is_some_and(|owner| owner.bequeaths);
+            self.log_eviction(if bequeaths { "evicting" } else { "suspending" }, session, LAPSED);
+            let before = session.phase;
+            session.phase = if bequeaths { Phase::Leaving } else { Phase::Suspending };
+            (before, session.phase)
+        });
+        let service = self.clone();
+        async move {
+            match phases? {
+                (_, Phase::Leaving) => service.see_off(id).await,
+                (before, _) => service.suspend(id, before).await,
+            }
+        }
+    }
+
+    async fn suspend(self: &Rc<Self>, id: SessionId, before: Phase) -> Result<()> {
+        // Durable first, or after a restart the session could reclaim what others were given.
+        self.propose(&Command::Suspend(id)).await?;
+        let count = self.tables().suspensions(id)?.count;
+        let identity = data_identity(id, count.wrapping_sub(1));
+        self.fence(identity, Command::Fenced(identity));
+        let suspended = self.with_session(id, |session| {
+            session.phase = Phase::Suspended;
+            session.suspensions = count;
+            session.notices.clear();
+            session.opened_by_name.clear();
+        });
+        if suspended.is_err() {
+            // It is being evicted.
+            return Ok(());
+        }
+        if before == Phase::Reclaiming {
+            self.absences.borrow_mut().add_unknown(id);
+        }
+        let files = self.leases.borrow_mut().drop_session(id);
+        for (fid, opener) in files {
+            let locks = self.locks.borrow().get(&fid).map(|locks| locks.table.locks_of(id).collect());
+            self.absences.borrow_mut().park(id, fid, opener, locks.unwrap_or_default());
+            self.drop_locks(id, fid);
+        }
+        self.watchers.borrow_mut().drop_session(id);
+        self.check_grace();
+        Ok(())
     }
 
     /// Evicts a session against its will.
     pub(super) async fn expel(self: &Rc<Self>, id: SessionId, why: &str) -> Result<()> {
-        let _ = self.with_session(id, |session| self.log_eviction(session, why));
+        let _ = self.with_session(id, |session| self.log_eviction("evicting", session, why));
         self.evict(id).await
     }
 
     /// A session's id is left out, since it is what a capability is bound to.
-    fn log_eviction(&self, session: &Session, why: &str) {
-        tracing::warn!("evicting {}, {why}", session.holder);
+    fn log_eviction(&self, action: &str, session: &Session, why: &str) {
+        tracing::warn!("{action} {}, {why}", session.holder);
         self.counters.evictions.update(|count| count + 1);
     }
 
@@ -369,7 +495,8 @@ impl Service {
     async fn see_off(self: &Rc<Self>, id: SessionId) -> Result<()> {
         // Durable first, or after a restart the session could reclaim what others were given.
         self.propose(&Command::Evict(id)).await?;
-        self.fence(id);
+        self.fence(data_identity(id, self.tables().suspensions(id)?.count), Command::Forget(id));
+        self.absences.borrow_mut().remove(id);
         let gone = self.sessions.borrow_mut().remove(&id);
         gone.iter().for_each(|session| session.noticed.notify_waiters());
         if let Some(Session { owner: Some(owner @ Owner { bequeaths: true, .. }), holder, .. }) = gone {
@@ -385,53 +512,8 @@ impl Service {
 
     fn close_all(&self, id: SessionId) {
         let files = self.leases.borrow_mut().drop_session(id);
-        files.into_iter().for_each(|fid| self.drop_locks(id, fid));
+        files.into_iter().for_each(|(fid, _)| self.drop_locks(id, fid));
         self.wake_reaper.notify_one();
-    }
-
-    fn fence(self: &Rc<Self>, session: SessionId) {
-        // An OST that is new to the last leader may be in a layout before it is in this member's map.
-        let service = self.clone();
-        self.unlisted_fences.update(|count| count + 1);
-        self.node.env.spawn_local(async move {
-            let osts: Vec<_> = service.node.cluster.refresh().await.osts().collect();
-            service.fences.borrow_mut().extend(osts.iter().map(|ost| ((*ost, session), None)));
-            service.unlisted_fences.update(|count| count - 1);
-            service.progress.notify_waiters();
-            let fence = async |ost: &OstIndex| {
-                let (target, request) = (Target::Ost(*ost), oss::Request::Fence { session });
-                let insist = async {
-                    while let Err(error) =
-                        service.node.cluster.call::<()>(target, Lane::Urgent, &request).await
-                    {
-                        service.fences.borrow_mut().insert((*ost, session), Some(error));
-                        service.progress.notify_waiters();
-                        sleep(Duration::from_secs(1)).await;
-                    }
-                };
-                let _ = timeout(capability::LIFETIME + CLOCK_SKEW, insist).await;
-                service.fences.borrow_mut().remove(&(*ost, session));
-                service.progress.notify_waiters();
-            };
-            join_all(osts.iter().map(fence)).await;
-            let _ = service.propose(&Command::Forget(session)).await;
-        });
-    }
-
-    /// Waits until no evicted session can change anything on `osts`.
-    pub(super) async fn fenced(&self, osts: &[OstIndex]) -> Result<()> {
-        while self.unlisted_fences.get() > 0 {
-            self.progress.notified().await;
-        }
-        for ost in osts {
-            let all = (*ost, SessionId(0))..=(*ost, SessionId(u128::MAX));
-            let pending = || self.fences.borrow().range(all.clone()).next().map(|(_, error)| error.clone());
-            while let Some(error) = pending() {
-                error.map_or(Ok(()), Err)?;
-                self.progress.notified().await;
-            }
-        }
-        Ok(())
     }
 
     pub(super) async fn watch_sessions(self: Rc<Self>) {
@@ -445,24 +527,48 @@ impl Service {
                 .borrow_mut()
                 .extract_if(.., |_, ends| now > *ends)
                 .for_each(|(estate, _)| self.close_all(estate));
+            self.waits.borrow_mut().expire(now);
+            let (mut lapsed, mut abandoned) = (Vec::new(), Vec::new());
             for (&id, session) in self.sessions.borrow_mut().iter_mut() {
                 session.lease_ends += stalled;
                 session.lapsed = now > session.lease_ends;
                 // What a writer without the exclusive lease has yet to send would land on newer data.
-                let in_the_way = || {
+                let in_the_way = |session: &Session| {
                     session.phase == Phase::Reclaiming
                         || session.notices.values().any(|(_, awaited)| !awaited.is_closed())
                         || self.leases.borrow().shares_writing(id)
                 };
-                let due = session.lapsed && (now > session.lease_ends + LENIENCE || in_the_way());
-                if due && session.phase != Phase::Leaving {
-                    self.log_eviction(session, LAPSED);
-                    // Now, before a poll that is already queued can renew the lease.
-                    session.phase = Phase::Leaving;
-                    let service = self.clone();
-                    self.node.env.spawn_local(async move { drop(service.see_off(id).await) });
+                if session.is_abandoned(now) {
+                    abandoned.push(id);
+                } else if session.lapsed
+                    && session.is_active()
+                    && (now > session.lease_ends + LENIENCE || in_the_way(session))
+                {
+                    lapsed.push(id);
                 }
             }
+            if self.absences.borrow().guesses > MAX_GUESSES {
+                abandoned.extend(self.absences.borrow().unknown());
+                self.absences.borrow_mut().guesses = 0;
+            }
+            for id in lapsed {
+                let commit = self.set_aside(id);
+                self.node.env.spawn_local(async move { drop(commit.await) });
+            }
+            abandoned.into_iter().for_each(|id| self.abandon(id));
+        }
+    }
+
+    fn abandon(self: &Rc<Self>, id: SessionId) {
+        let leaves = self.with_session(id, |session| {
+            if session.is_active() {
+                self.log_eviction("evicting", session, LAPSED);
+            }
+            session.phase = Phase::Leaving;
+        });
+        if leaves.is_ok() {
+            let service = self.clone();
+            self.node.env.spawn_local(async move { drop(service.see_off(id).await) });
         }
     }
 }

@@ -11,7 +11,7 @@ use sheen_proto::capability::Access;
 use sheen_proto::cell::Checksums;
 use sheen_proto::layout::Layout;
 use sheen_proto::mds::{Lease, Outcomes, Storage};
-use sheen_proto::oss::{self, INLINE_BELOW, ObjectStat, Part, Write};
+use sheen_proto::oss::{self, INLINE_BELOW, ObjectStat, Part, Write, WriteMode, WriteReply};
 use sheen_proto::small::Contents;
 use sheen_proto::{Error, Fid, RequestId, Result, Target, Timestamp};
 use tokio::time::timeout;
@@ -38,6 +38,7 @@ impl Service {
         if self.in_grace.get() {
             return Err(Error::NotReady);
         }
+        self.check_session(id.session)?;
         self.check_order(id)?;
         if self.is_closed_since(id, fid)? {
             return Err(Error::BadHandle);
@@ -65,6 +66,8 @@ impl Service {
         let _turn = self.request_turn(id).await;
         // While a file has a writer, no watcher trusts its size or its times, and none has its data.
         let holding = self.hold(Terms { silent: true, ..Terms::default() }, |plan| {
+            self.check_session(id.session)?;
+            self.check_order(id)?;
             let opener = self.leases.borrow().opener(fid, id.session);
             opener.filter(|opener| opener.lease == Lease::Exclusive).ok_or(Error::BadHandle)?;
             let (mut inode, size) = (plan.inode(fid)?, contents.data().len() as u64);
@@ -151,11 +154,12 @@ impl Service {
             stripe: 0,
             chunk: 0,
             parts,
+            mode: WriteMode::Extending,
             stamp: inode.stat().stamp,
             buffered_bytes: 0,
             inline,
         };
         let (target, request) = (Target::Ost(layout.object(0).0), oss::Request::Write(write));
-        self.node.cluster.call_with::<u64>(target, Lane::Bulk, &request, &mut bulk).await.map(drop)
+        self.node.cluster.call_with::<WriteReply>(target, Lane::Bulk, &request, &mut bulk).await.map(drop)
     }
 }

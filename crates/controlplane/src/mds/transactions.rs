@@ -216,7 +216,7 @@ impl Service {
 
     /// Commits a command whose effects have these [`removals`].
     pub(super) async fn apply(&self, removals: Vec<(Fid, bool)>, command: &Command) -> Result<()> {
-        removals.iter().filter(|(_, lingers)| *lingers).for_each(|(fid, _)| self.note_replaced(*fid));
+        removals.iter().filter(|(_, lingers)| *lingers).for_each(|(fid, _)| self.let_linger(*fid));
         self.propose(command).await?;
         for (fid, _) in removals {
             if self.tables().find(fid)?.is_none_or(|inode| inode.attr.nlink == 0) {

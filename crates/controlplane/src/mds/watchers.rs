@@ -131,6 +131,7 @@ impl Teller<'_> {
             && acl_entries <= MAX_TOLD_ACL_ENTRIES
             && inode.mark() != Mark::Truncating
             && service.check_session(session).is_ok()
+            && !service.awaits_reopening(session, inode)
             && watchers.add(inode.attr.fid, session);
         let written = || {
             inode.mark() != Mark::Clear

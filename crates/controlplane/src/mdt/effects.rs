@@ -157,7 +157,7 @@ impl Tables<'_> {
             inode.xattr_bytes = (inode.xattr_bytes.0 + name.len() + 1, inode.xattr_bytes.1 + value.len());
             inode.has_capabilities |= name == CAPABILITIES;
         }
-        self.0.remove(Key::new(ORPHANS).fid(fid));
+        self.drop_orphan(fid)?;
         self.store(&inode)
     }
 
@@ -210,7 +210,7 @@ impl Tables<'_> {
         match (before, inode.attr.nlink, inode.attr.kind) {
             (_, 0, FileKind::File) => self.0.put(Key::new(ORPHANS).fid(fid), &()),
             (_, 0, _) => self.remove_inode(fid)?,
-            (0, ..) => self.0.remove(Key::new(ORPHANS).fid(fid)),
+            (0, ..) => self.drop_orphan(fid)?,
             _ => {}
         }
         Ok(())

@@ -10,6 +10,8 @@ use sheen_proto::shards::{ShardSpec, shard_of};
 use sheen_proto::view::View;
 use sheen_proto::{Epoch, Error, Fid, Result, SessionId, Timestamp};
 
+use super::tables::DataVersion;
+
 /// What `stat` shows as a directory's size.
 const DIRECTORY_SIZE: u64 = 4096;
 
@@ -205,6 +207,11 @@ impl Inode {
             _ => Timestamp::default(),
         };
         ObjectStat { size: self.attr.size, allocated: self.attr.allocated, stamp }
+    }
+
+    /// The caller has had it absorb what its writers know.
+    pub(crate) fn data_version(&self) -> DataVersion {
+        DataVersion { generation: self.layout().map(Layout::generation), stamp: self.stat().stamp }
     }
 
     pub(crate) fn absorb(&mut self, written: ObjectStat) {

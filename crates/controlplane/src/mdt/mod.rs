@@ -18,8 +18,8 @@ use self::effects::Effect;
 use self::history::Clock;
 use self::inode::{Body, Directory, Inode, Mark};
 use self::tables::{
-    Counters, DECISIONS, INTENTS, ROOT_DEFAULT, SPARES, SessionRow, TRUNCATES, Tables, answer_key,
-    session_key,
+    Counters, DECISIONS, FENCES, Forfeit, INTENTS, OPEN_ORPHANS, Presence, ROOT_DEFAULT, SPARES, SessionRow,
+    Suspensions, TRUNCATES, Tables, answer_key, data_identity, forfeit_key, session_key, suspensions_key,
 };
 use crate::plan::Locks;
 use crate::raft::Rows;
@@ -76,6 +76,16 @@ pub(crate) enum Command {
     Seal,
     /// One step of freeing a deleted snapshot.
     Prune(Epoch),
+    /// A lapsed session loses its leases and locks, and the identity that its capabilities name.
+    Suspend(SessionId),
+    /// No OST will listen to this identity any more.
+    Fenced(SessionId),
+    /// Adds to what absent sessions have forfeited of a file.
+    Forfeit(Fid, Vec<(SessionId, Forfeit)>),
+    /// The session has come further, unless it has been suspended again.
+    Resume(SessionId, Suspensions),
+    /// These orphans are open.
+    KeepOrphans(Vec<Fid>),
 }
 
 /// Names a transaction: its coordinator, and a serial of that MDT.
@@ -130,7 +140,41 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
         ),
         Command::Forget(session) => {
             drop_answers(rows, session, 0..u64::MAX)?;
+            drop_forfeits(tables, session)?;
+            rows.remove(suspensions_key(session));
             rows.remove(session_key(session));
+        }
+        Command::Suspend(session) => {
+            let count = tables.suspensions(session)?.count;
+            rows.put(Key::new(FENCES).u128(data_identity(session, count).0), &());
+            rows.put(
+                suspensions_key(session),
+                &Suspensions { count: count.wrapping_add(1), presence: Presence::Away },
+            );
+        }
+        Command::KeepOrphans(fids) => {
+            for fid in fids {
+                if tables.find(fid)?.is_some_and(|inode| inode.attr.nlink == 0) {
+                    rows.put(Key::new(OPEN_ORPHANS).fid(fid), &());
+                }
+            }
+        }
+        Command::Fenced(identity) => rows.remove(Key::new(FENCES).u128(identity.0)),
+        Command::Forfeit(fid, forfeits) => {
+            for (session, more) in forfeits {
+                if tables.suspensions(session)?.presence < Presence::Present {
+                    rows.put(forfeit_key(session, fid), &tables.forfeit(session, fid)?.and(more));
+                }
+            }
+        }
+        Command::Resume(session, new) => {
+            let old = tables.suspensions(session)?;
+            if old.count == new.count && old.presence < new.presence {
+                rows.put(suspensions_key(session), &new);
+                if new.presence == Presence::Present {
+                    drop_forfeits(tables, session)?;
+                }
+            }
         }
         Command::MarkOpen(fid) => {
             let mut inode = tables.inode(fid)?;
@@ -224,6 +268,11 @@ fn remember(tables: Tables<'_>, id: RequestId, answer: &Outcomes) -> Result<()> 
         drop_answers(tables.0, id.session, session.floor..id.floor)?;
         tables.0.put(session_key(id.session), &SessionRow { floor: id.floor, ..session });
     }
+    Ok(())
+}
+
+fn drop_forfeits(tables: Tables<'_>, session: SessionId) -> Result<()> {
+    tables.forfeit_keys(session)?.into_iter().for_each(|key| tables.0.remove(key));
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use sheen_proto::inode::{Child, DirEntry, FileKind};
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::{Name, Outcomes, Owner};
 use sheen_proto::small::Contents;
-use sheen_proto::{Epoch, Error, Fid, RequestId, Result, SessionId};
+use sheen_proto::{Epoch, Error, Fid, RequestId, Result, SessionId, Timestamp, encode};
 use sheen_volume::{Fields, Key};
 
 use super::inode::Inode;
@@ -27,6 +27,8 @@ pub(crate) const LINKS: u8 = b'l';
 pub(crate) const XATTRS: u8 = b'x';
 /// FID: files that have lost their last name, and whose objects may still exist.
 pub(crate) const ORPHANS: u8 = b'o';
+/// FID: the orphans that somebody has kept open. After a restart they wait for the sessions that are absent.
+pub(crate) const OPEN_ORPHANS: u8 = b'b';
 /// FID: files whose truncate has not reached every object.
 pub(crate) const TRUNCATES: u8 = b't';
 /// First object → a small file, and a layout that it is being copied to, or was before that was given up.
@@ -41,6 +43,12 @@ pub(super) const ROOT_DEFAULT: u8 = b'r';
 pub(crate) const SESSIONS: u8 = b's';
 /// Session, request number → the answer.
 const ANSWERS: u8 = b'a';
+/// Session → [`Suspensions`], once it has had any.
+const SUSPENSIONS: u8 = b'u';
+/// Session, FID → the [`Forfeit`] of a session that has yet to resume.
+const FORFEITS: u8 = b'v';
+/// The identity that a session had towards the OSTs before a suspension, until they all refuse it.
+pub(crate) const FENCES: u8 = b'z';
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Counters {
@@ -65,6 +73,74 @@ pub(crate) struct SessionRow {
     /// It has ended, and the OSTs may not all know yet.
     pub(crate) evicted: bool,
     pub(super) floor: u64,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Suspensions {
+    pub(crate) count: u32,
+    /// How far it has come since the last.
+    pub(crate) presence: Presence,
+}
+
+/// A session is *absent* in the first two.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Presence {
+    /// It holds nothing, so a restart need not wait for it.
+    Away,
+    /// It is reopening its files.
+    Returning,
+    #[default]
+    Present,
+}
+
+/// What other sessions have done to a file that an absent one may have open.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Forfeit {
+    pub(crate) data: Exposure,
+    /// One has taken a lock that may conflict with its own.
+    pub(crate) locks: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Exposure {
+    /// Nobody has been let write.
+    #[default]
+    None,
+    /// Somebody has, when the data was at this version.
+    Since(DataVersion),
+    Changed,
+}
+
+impl Forfeit {
+    /// The first version stays, since any write after it counts.
+    pub(crate) fn and(self, more: Self) -> Self {
+        let data = match (self.data, more.data) {
+            (Exposure::None, _) | (_, Exposure::Changed) => more.data,
+            _ => self.data,
+        };
+        Self { data, locks: self.locks || more.locks }
+    }
+}
+
+/// Any write or truncate changes it, if the writer has been given this stamp to exceed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct DataVersion {
+    pub(crate) generation: Option<u32>,
+    pub(crate) stamp: Timestamp,
+}
+
+/// What the capabilities of `session` name it. Each suspension fences one identity and begins another.
+pub(crate) fn data_identity(session: SessionId, suspensions: u32) -> SessionId {
+    let hash = blake3::derive_key("sheen 2 data identity", &encode(&(session, suspensions)));
+    SessionId(u128::from_le_bytes(*hash.first_chunk().expect("32 bytes")))
+}
+
+pub(super) fn suspensions_key(session: SessionId) -> Key {
+    Key::new(SUSPENSIONS).u128(session.0)
+}
+
+pub(super) fn forfeit_key(session: SessionId, fid: Fid) -> Key {
+    Key::new(FORFEITS).u128(session.0).fid(fid)
 }
 
 pub(super) fn xattr_key(fid: Fid, name: &[u8]) -> Key {
@@ -170,8 +246,20 @@ impl Tables<'_> {
             .collect()
     }
 
-    pub(super) fn remove_inode(self, fid: Fid) -> Result<()> {
+    pub(super) fn drop_orphan(self, fid: Fid) -> Result<()> {
         self.0.remove(Key::new(ORPHANS).fid(fid));
+        if self.is_open_orphan(fid)? {
+            self.0.remove(Key::new(OPEN_ORPHANS).fid(fid));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_open_orphan(self, fid: Fid) -> Result<bool> {
+        Ok(self.0.get::<()>(&Key::new(OPEN_ORPHANS).fid(fid))?.is_some())
+    }
+
+    pub(super) fn remove_inode(self, fid: Fid) -> Result<()> {
+        self.drop_orphan(fid)?;
         let Some(inode) = self.find(fid)? else { return Ok(()) };
         self.xattr_names(&inode)?.iter().for_each(|name| self.0.remove(xattr_key(fid, name)));
         let data = if inode.small().is_some() { CONTENTS } else { TRUNCATES };
@@ -246,6 +334,19 @@ impl Tables<'_> {
             Some((_, copy)) => Ok(Some(copy)),
             None => self.find(Fid::ROOT)?.map(|root| Ok(root.directory()?.default.clone())).transpose(),
         }
+    }
+
+    pub(crate) fn suspensions(self, session: SessionId) -> Result<Suspensions> {
+        Ok(self.0.get(&suspensions_key(session))?.unwrap_or_default())
+    }
+
+    pub(crate) fn forfeit(self, session: SessionId, fid: Fid) -> Result<Forfeit> {
+        Ok(self.0.get(&forfeit_key(session, fid))?.unwrap_or_default())
+    }
+
+    pub(crate) fn forfeit_keys(self, session: SessionId) -> Result<Vec<Key>> {
+        let rows = self.0.scan::<()>(Key::new(FORFEITS).u128(session.0).and_extensions(), usize::MAX)?;
+        Ok(rows.into_iter().map(|(key, ())| key).collect())
     }
 
     /// The session's row, and the answer that request `id` has had. It fails if the request must not be made.

@@ -7,7 +7,7 @@ use sheen_proto::xattr::{CAPABILITIES, XattrMode};
 use sheen_proto::{Error, Fid, Result};
 
 use super::Call;
-use super::permission::{allowed_mode, require, without_privileges};
+use super::permission::{allowed_mode, require};
 use crate::mdt::effects::Effect;
 use crate::mdt::inode::{Body, Directory, Inode, Mark};
 
@@ -41,13 +41,13 @@ impl Call<'_> {
             (attr.uid, attr.gid) = (set.uid.unwrap_or(attr.uid), set.gid.unwrap_or(attr.gid));
             let own_group = attr.gid == before.gid || who.in_group(attr.gid);
             require(who.uid == 0 || (who.uid == before.uid && attr.uid == before.uid && own_group))?;
-            attr.mode = without_privileges(attr);
+            attr.mode = before.mode_without_privileges(who);
         }
-        if set.drop_privileges && attr.mode != without_privileges(attr) {
+        if set.drop_privileges && attr.mode != attr.mode_without_privileges(who) {
             if !who.owns(&before) {
                 may_write()?;
             }
-            attr.mode = without_privileges(attr);
+            attr.mode = attr.mode_without_privileges(who);
         }
         if let Some(mode) = set.mode {
             require(who.owns(&before))?;

@@ -1,15 +1,18 @@
 //! Making an inode.
 
-use sheen_proto::inode::{Attr, FileKind, MAX_SYMLINK};
+use sheen_proto::inode::{Attr, FileKind, MAX_SYMLINK, SETGID};
 use sheen_proto::layout::StripeSpec;
-use sheen_proto::mds::{Name, Node};
+use sheen_proto::mds::{MAY_EXECUTE, MAY_WRITE, Name, Node};
 use sheen_proto::small::Contents;
 use sheen_proto::{Error, Fid, OstIndex, Result, Timestamp};
 
 use super::Call;
-use super::permission::{SETGID, allowed_mode, require};
+use super::permission::{allowed_mode, require};
 use crate::mdt::effects::Effect;
 use crate::mdt::inode::{Body, Directory, File, Inode, Mark, Small};
+
+/// The number of the character device that anyone may make.
+const WHITEOUT: u32 = 0;
 
 /// Where a new file's data goes.
 pub(crate) enum Home {
@@ -37,10 +40,49 @@ impl Call<'_> {
         atime_nanos: Option<u32>,
     ) -> Result<Option<Attr>> {
         let parent = self.vacancy(at)?;
+        let made = self.new_inode(&parent, (mode, umask), node, contents, atime_nanos)?;
+        made.iter().for_each(|attr| self.plan.set_name(at, attr, true));
+        Ok(made)
+    }
+
+    /// It is an orphan from the start, and lingers until its maker has opened it.
+    pub(super) fn make_unnamed(&self, parent: Fid, mode: u16, umask: u16) -> Result<Attr> {
+        let parent = self.plan.inode(parent)?;
+        parent.directory()?;
+        parent.check(self.who, MAY_WRITE | MAY_EXECUTE)?;
+        let mut attr = self.new_empty(&parent, mode, umask, &Node::File(StripeSpec::default()))?;
+        self.plan.add(Effect::Count { fid: attr.fid, by: -1, lingers: true });
+        attr.nlink = 0;
+        Ok(attr)
+    }
+
+    /// What overlayfs takes for a name that a lower layer has, and that has been removed.
+    pub(super) fn make_whiteout(&self, parent: &Inode, at: &Name) -> Result<()> {
+        let attr = self.new_empty(parent, 0, 0, &Node::CharDevice(WHITEOUT))?;
+        self.plan.set_name(at, &attr, true);
+        Ok(())
+    }
+
+    fn new_empty(&self, parent: &Inode, mode: u16, umask: u16, node: &Node) -> Result<Attr> {
+        if !self.prepared.has_room {
+            return Err(Error::NoSpace);
+        }
+        self.new_inode(parent, (mode, umask), node, &Contents::default(), None)?.ok_or(Error::Outgrown)
+    }
+
+    /// An inode with one link and no name yet, or `None` if it cannot hold `contents`.
+    fn new_inode(
+        &self,
+        parent: &Inode,
+        (mode, umask): (u16, u16),
+        node: &Node,
+        contents: &Contents,
+        atime_nanos: Option<u32>,
+    ) -> Result<Option<Attr>> {
         let (kind, body, rdev) = match *node {
             Node::File(_) => (FileKind::File, self.new_file()?, 0),
             Node::Directory | Node::PlacedDirectory(_) => {
-                (FileKind::Directory, self.new_directory(&parent)?, 0)
+                (FileKind::Directory, self.new_directory(parent)?, 0)
             }
             Node::Symlink(ref target) if target.len() > MAX_SYMLINK => return Err(Error::NameTooLong),
             Node::Symlink(ref target) if target.is_empty() || target.contains(&0) => {
@@ -49,9 +91,8 @@ impl Call<'_> {
             Node::Symlink(ref target) => (FileKind::Symlink, Body::Symlink(target.clone()), 0),
             Node::Fifo => (FileKind::Fifo, Body::Special, 0),
             Node::Socket => (FileKind::Socket, Body::Special, 0),
-            Node::CharDevice(rdev) => {
-                require(self.who.uid == 0).map(|()| (FileKind::CharDevice, Body::Special, rdev))?
-            }
+            Node::CharDevice(rdev) => require(self.who.uid == 0 || rdev == WHITEOUT)
+                .map(|()| (FileKind::CharDevice, Body::Special, rdev))?,
             Node::BlockDevice(rdev) => {
                 require(self.who.uid == 0).map(|()| (FileKind::BlockDevice, Body::Special, rdev))?
             }
@@ -61,7 +102,7 @@ impl Call<'_> {
         if contents.data().len() as u64 > limit.into() {
             return Ok(None);
         }
-        let here = [at.parent.mdt()];
+        let here = [parent.attr.fid.mdt()];
         let mdts = if self.prepared.mdts.is_empty() { &here } else { &self.prepared.mdts[..] };
         let fids = mdts.iter().map(|mdt| self.plan.fresh(*mdt)).collect::<Result<Vec<_>>>()?;
 
@@ -92,7 +133,6 @@ impl Call<'_> {
             (inode.acls, inode.attr.mode) = parent.acls.inherit(kind, inode.attr.mode, umask);
         }
         fids.iter().for_each(|fid| self.plan.add(Effect::Make(Box::new(inode.as_shard(*fid)))));
-        self.plan.set_name(at, &inode.attr, true);
         Ok(Some(inode.attr))
     }
 

@@ -11,7 +11,6 @@ mod namespace;
 mod permission;
 mod xattrs;
 
-pub(crate) use self::permission::{SETGID, without_privileges};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -190,10 +189,11 @@ impl Call<'_> {
             Change::Make { at, mode, umask, node, contents, atime_nanos } => {
                 return self.make(at, (*mode, *umask), node, contents, *atime_nanos);
             }
-            Change::Link { fid, at } => self.link(*fid, at),
+            Change::MakeUnnamed { parent, mode, umask, .. } => self.make_unnamed(*parent, *mode, *umask),
+            Change::Link { fid, at, unnamed } => self.link(*fid, at, *unnamed),
             Change::Unlink(at) => self.remove(at, FileKind::File),
             Change::RemoveDir(at) => self.remove(at, FileKind::Directory),
-            Change::Rename { from, to, mode } => self.rename(from, to, *mode),
+            Change::Rename { from, to, mode, whiteout } => self.rename(from, to, *mode, *whiteout),
             Change::SetAttr { fid, set, .. } => self.set_attr(*fid, set),
             Change::SetDefault { fid, stripe } => {
                 self.set_default(*fid, |directory| directory.default = stripe.clone())

@@ -11,6 +11,9 @@ use super::{Call, Item};
 use crate::mdt::effects::Effect;
 use crate::mdt::inode::Inode;
 
+/// The largest file that can still be opened for a moment after it has been unlinked.
+const MAX_LINGERING: u64 = 1 << 20;
+
 impl Call<'_> {
     /// The shard of `at`, which the caller may search.
     fn holder(&self, at: &Name) -> Result<Inode> {
@@ -36,11 +39,12 @@ impl Call<'_> {
         if self.prepared.has_room { Ok(parent) } else { Err(Error::NoSpace) }
     }
 
-    pub(super) fn link(&self, fid: Fid, at: &Name) -> Result<Attr> {
+    pub(super) fn link(&self, fid: Fid, at: &Name, unnamed: bool) -> Result<Attr> {
         self.vacancy(at)?;
         let mut attr = self.plan.inode(fid)?.attr;
         require(attr.kind != FileKind::Directory)?;
         attr.nlink = match attr.nlink {
+            0 if unnamed && self.who.owns(&attr) => 1,
             0 => return Err(Error::NotFound),
             MAX_LINKS.. => return Err(Error::TooManyLinks),
             links => links + 1,
@@ -59,7 +63,7 @@ impl Call<'_> {
         self.drop_link(victim, kind, false)
     }
 
-    fn drop_link(&self, mut victim: Inode, kind: FileKind, lingers: bool) -> Result<Attr> {
+    fn drop_link(&self, mut victim: Inode, kind: FileKind, replaced: bool) -> Result<Attr> {
         victim.attr.nlink = match (victim.attr.kind == FileKind::Directory, kind == FileKind::Directory) {
             (true, false) => return Err(Error::IsDirectory),
             (false, true) => return Err(Error::NotDirectory),
@@ -71,6 +75,9 @@ impl Call<'_> {
                 0
             }
             (false, false) => {
+                // A kernel that has just looked the name up tries once more if the file is gone. By then the name
+                // stands for nothing, or for a file so new that it is small. So a large one can be freed at once.
+                let lingers = replaced || victim.attr.size <= MAX_LINGERING;
                 self.plan.add(Effect::Count { fid: victim.attr.fid, by: -1, lingers });
                 victim.attr.nlink.saturating_sub(1)
             }
@@ -79,7 +86,10 @@ impl Call<'_> {
         Ok(victim.attr)
     }
 
-    pub(super) fn rename(&self, from: &Name, to: &Name, mode: RenameMode) -> Result<Attr> {
+    pub(super) fn rename(&self, from: &Name, to: &Name, mode: RenameMode, whiteout: bool) -> Result<Attr> {
+        if whiteout && mode == RenameMode::Exchange {
+            return Err(Error::invalid("an exchange leaves no whiteout"));
+        }
         let (source, Some(moved)) = self.resolve(from)? else { return Err(Error::NotFound) };
         let (target, existing) = self.resolve(to)?;
         match (&existing, mode) {
@@ -105,6 +115,9 @@ impl Call<'_> {
             other => {
                 other.map(|other| self.drop_link(other, moved.attr.kind, true)).transpose()?;
                 self.plan.add(Effect::Erase(from.clone()));
+                if whiteout {
+                    self.make_whiteout(&source, from)?;
+                }
             }
         }
         self.arrive(&moved.attr, to, &target);

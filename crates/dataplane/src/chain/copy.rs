@@ -6,6 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use sheen_hw::IoBuf;
 use sheen_proto::cell::{CELL, CHUNK, Checksums, cells};
+use sheen_proto::oss::Mask;
 use sheen_proto::scrub::Cursor;
 use sheen_proto::{Error, Result};
 use tokio::time::Instant;
@@ -14,7 +15,7 @@ use super::Term;
 use super::link::Link;
 use super::peer::{Hop, Message};
 use crate::store::runs::{Run, Tag, select, within};
-use crate::store::{Footprint, Image, Moment, Op, Origin, Step};
+use crate::store::{Footprint, Image, Moment, Op, Origin, Source, Step};
 use crate::transfer::seal;
 
 /// The most holes in one operation.
@@ -63,11 +64,11 @@ impl Term {
         &self,
         ((object, chunk), image): (Cursor, &Image),
         (runs, holes): (Vec<Run>, Vec<Range<usize>>),
-        origin: Option<Origin>,
+        source: Source,
     ) -> (Op, Bytes) {
         let pieces =
             runs.into_iter().map(|run| (run.clone(), Checksums::of(run.bytes.start, image.data(&run.bytes))));
-        let op = Op::Write { object, chunk, pieces: pieces.collect(), holes, origin };
+        let op = Op::Write { object, chunk, pieces: pieces.collect(), holes, source };
         let len = op.payload().end.next_multiple_of(CELL);
         let mut buffer =
             if self.is_alone() { IoBuf::zeroed(len) } else { self.site.buffers.repairs.alloc(len).await };
@@ -111,14 +112,21 @@ impl Term {
             });
             let count = blocks.take_while(|blocks| *blocks <= CHUNK / CELL).count();
             let part = (runs.drain(..count).collect(), holes.drain(..holes.len().min(MAX_HOLES)).collect());
-            let (op, data) = self.write_of(source, part, None).await;
+            let (op, data) = self.write_of(source, part, Source::Repair).await;
             self.repair(to, op, data).await?;
         }
         Ok(())
     }
 
+    pub(super) async fn consolidate_if_shredded(&self, at: Cursor) -> Result<()> {
+        if self.site.store.shreds(at).await.is_ok_and(|shreds| shreds.is_some()) {
+            Box::pin(self.consolidate(at)).await?;
+        }
+        Ok(())
+    }
+
     /// Writes a chunk over with its own data, in one extent, if it has too many. The snapshots keep the old ones.
-    pub(super) async fn consolidate(&self, at @ (object, chunk): Cursor) -> Result<()> {
+    async fn consolidate(&self, at @ (object, chunk): Cursor) -> Result<()> {
         let (store, claim) =
             (&self.site.store, self.claim(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await);
         let (Some(bytes), row) = (store.shreds(at).await?, store.row(object).await?) else { return Ok(()) };
@@ -126,12 +134,36 @@ impl Term {
         let Some(parent) = row.parent.filter(|_| !image.is_damaged()) else { return Ok(()) };
         let origin = Origin { id: ticket.id(), parent, generation: u32::MAX, stamp: row.stat.stamp };
         let run = Run { bytes, tag: Tag::new(self.site.node.env.random()), epoch: claim.moment.epoch };
-        let write = self.write_of((at, &image), (vec![run], Vec::new()), Some(origin)).await;
+        let write = self.write_of((at, &image), (vec![run], Vec::new()), Source::Staged(origin)).await;
         match self.decide(write, claim.moment, || Ok(())).await {
             // The client's own write may have a grant.
             Err(Error::NoSpace) => Ok(()),
             outcome => outcome.map(drop),
         }
+    }
+
+    /// Makes a client's write of one piece, but leaves the bytes that `mask` does not select as they are. As
+    /// separate writes, each run of selected bytes would take a block.
+    pub(crate) async fn merge(
+        &self,
+        op: Op,
+        data: Bytes,
+        mask: &Mask,
+        allowed: impl Fn() -> Result<()>,
+    ) -> Result<bool> {
+        let (&Op::Write { object, chunk, source, .. }, [(run, _)]) = (&op, op.pieces()) else {
+            return Err(Error::invalid("a masked write has one part"));
+        };
+        let at = (object, chunk);
+        self.consolidate_if_shredded(at).await?;
+        let claim = self.claim(Footprint::in_chunk(object, chunk, Some(run.bytes.clone()))).await;
+        let mut image = self.best_image(self.members(), at, &run.bytes).await?;
+        if image.is_damaged() {
+            return Err(Error::Corrupt("in data that no replica had intact".into()));
+        }
+        image.overlay(&data[op.payload()], mask);
+        let write = self.write_of((at, &image), (vec![run.clone()], Vec::new()), source).await;
+        self.decide(write, claim.moment, allowed).await
     }
 
     /// Runs background `work`, and rests as long afterwards if clients were busy meanwhile.

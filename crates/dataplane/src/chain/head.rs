@@ -85,7 +85,7 @@ impl Term {
     /// Frees an object's data past `size` a step at a time, as [`Op::Cut`] says. A truncate makes the last step itself.
     pub(crate) async fn shrink(&self, object: Fid, size: u64, generation: Option<u32>) -> Result<()> {
         let store = &self.site.store;
-        while let end = store.row(object).await?.stat.size
+        while let end = store.row(object).await?.end()
             && end > size
         {
             let (_, start) = store.last_step(object, &(size..end)).await?;
@@ -94,8 +94,7 @@ impl Term {
                 break;
             }
             // A copy of the request may have made this step.
-            if !self.submit(step, Bytes::new(), || Ok(())).await? && store.row(object).await?.stat.size >= end
-            {
+            if !self.submit(step, Bytes::new(), || Ok(())).await? && store.row(object).await?.end() >= end {
                 break;
             }
         }
@@ -105,10 +104,8 @@ impl Term {
     /// Makes `op` on every replica, unless it is a duplicate, and returns whether it did. `allowed`
     /// is asked last, after any wait.
     pub(crate) async fn submit(&self, op: Op, data: Bytes, allowed: impl Fn() -> Result<()>) -> Result<bool> {
-        if let Op::Write { object, chunk, .. } = op
-            && self.site.store.shreds((object, chunk)).await.is_ok_and(|shreds| shreds.is_some())
-        {
-            Box::pin(self.consolidate((object, chunk))).await?;
+        if let Op::Write { object, chunk, .. } = op {
+            self.consolidate_if_shredded((object, chunk)).await?;
         }
         let claim = OptionFuture::from(op.footprint().map(|footprint| self.claim(footprint))).await;
         self.decide((op, data), claim.as_ref().map(|claim| claim.moment).unwrap_or_default(), allowed).await

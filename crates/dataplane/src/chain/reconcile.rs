@@ -87,7 +87,7 @@ impl Term {
             _ if !deed.is_sound() => {
                 return Err(Error::Io("a replica's tail holds an impossible operation".into()));
             }
-            Op::Write { object, chunk, pieces, origin, .. } => {
+            Op::Write { object, chunk, pieces, source, .. } => {
                 let ranges = || pieces.iter().map(|(run, _)| &run.bytes);
                 let hull = ranges()
                     .cloned()
@@ -96,7 +96,7 @@ impl Term {
                 let holders = all.iter().filter(|member| has(member).is_some()).map(|(place, _)| *place);
                 let image = self.best_image(holders, (object, chunk), &hull).await?;
                 let runs = ranges().flat_map(|bytes| within(&image.runs, bytes)).collect();
-                self.write_of(((object, chunk), &image), (runs, Vec::new()), origin).await
+                self.write_of(((object, chunk), &image), (runs, Vec::new()), source).await
             }
             other => (other, Bytes::new()),
         };

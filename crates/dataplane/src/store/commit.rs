@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 
 use super::Store;
 use super::chunk::{Blocks, Chunk, Extent, Freed, References};
-use super::op::{Moment, Origin};
+use super::op::{Moment, Origin, Source};
 use super::rows::{OBJECT_COUNT, Object, SHADOW_CHUNKS, TAIL, TALLIES, chunk_key, object_key};
 use super::sessions::Session;
 use super::table::Held;
@@ -23,16 +23,16 @@ use super::tail::Note;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Record {
-    /// Maps extents of one chunk. Without an origin it moves or repairs data.
+    /// Maps extents of one chunk.
     Write {
         object: Fid,
         chunk: u64,
         extents: Vec<Extent>,
         holes: Vec<Range<usize>>,
-        origin: Option<Origin>,
+        source: Source,
     },
-    /// Sets the size. `chunks` names every chunk that holds data past it. The last step of a
-    /// truncate also sets the parent and the generation.
+    /// Ends the object at `size`. `chunks` names every chunk that holds data past it. Only the last step
+    /// of a truncate can raise the size, and it also sets the parent and the generation.
     Cut {
         object: Fid,
         size: u64,
@@ -104,7 +104,7 @@ impl Store {
         fid: Fid,
         chunk: u64,
     ) -> Result<Held<Chunk>> {
-        if fid.ver == 0 && chunk >= object.row().stat.size.div_ceil(CHUNK as u64) {
+        if fid.ver == 0 && chunk >= object.row().end().div_ceil(CHUNK as u64) {
             return Ok(self.chunks.load_empty(chunk_key(fid, chunk)).await);
         }
         self.chunks.load(chunk_key(fid, chunk)).await
@@ -171,10 +171,11 @@ impl Store {
     }
 
     /// Notes a change that reaches to `end`, and the client's request behind it.
-    fn accept(&self, object: &Held<Object>, origin: Option<Origin>, (reach, end): (u64, u64)) {
+    fn accept(&self, object: &Held<Object>, source: Source, reach: u64, end: u64) {
         self.objects.update(object, |object| {
-            object.stat.size = object.stat.size.max(end);
-            if let Some(origin) = origin {
+            let size = if let Source::Extending(_) = source { end } else { 0 };
+            object.resize(object.stat.size.max(size), object.end().max(end));
+            if let Some(origin) = source.origin() {
                 self.sessions.borrow_mut().note_applied(origin.id, reach, self.now());
                 self.set_parent(object, Some(origin.parent));
                 object.stat.stamp = object.stat.stamp.max(origin.stamp);
@@ -203,7 +204,8 @@ impl Store {
             }
             record => {
                 let (written, departed) = (effects.written.len(), effects.references.departed);
-                let dates = !matches!(record, Record::Write { origin: None, .. } | Record::Restore { .. });
+                let dates =
+                    !matches!(record, Record::Write { source: Source::Repair, .. } | Record::Restore { .. });
                 objects.iter().for_each(|object| self.preserve_object(object, moment));
                 let object = objects.first().map(|(object, _)| object);
                 self.apply_record(record, (object, &chunks), (version, moment), effects);
@@ -239,11 +241,11 @@ impl Store {
             }
         };
         match record {
-            Record::Write { chunk, extents, holes, origin, .. } => {
+            Record::Write { chunk, extents, holes, source, .. } => {
                 written.extend(extents.iter().map(Extent::blocks));
                 let ends =
                     extents.iter().map(|extent| Span { chunk, bytes: extent.live.clone() }.object_end());
-                self.accept(object(), origin, (0, ends.max().unwrap_or(0)));
+                self.accept(object(), source, 0, ends.max().unwrap_or(0));
                 self.change_chunk(&chunks[0], moment, |chunk, mut heir| {
                     holes.iter().for_each(|hole| chunk.punch(hole, None, references));
                     for extent in extents {
@@ -255,7 +257,7 @@ impl Store {
             Record::Cut { size, chunks: numbers, completes, .. } => {
                 drop_data(size..u64::MAX, numbers);
                 self.objects.update(object(), |object| {
-                    object.stat.size = size;
+                    object.resize(if completes.is_some() { size } else { object.stat.size.min(size) }, size);
                     if let Some((parent, generation)) = completes {
                         self.set_parent(object, Some(parent));
                         object.generation = generation;
@@ -263,7 +265,7 @@ impl Store {
                 });
             }
             Record::Punch { bytes, chunks: numbers, size, origin, .. } => {
-                self.accept(object(), Some(origin), (bytes.start, size));
+                self.accept(object(), Source::Extending(origin), bytes.start, size);
                 drop_data(bytes, numbers);
             }
             Record::Prune { .. } => unreachable!("it changes only shadows"),

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use sheen_proto::cell::{CELL, CHUNK, part};
-use sheen_proto::oss::{self, Census};
+use sheen_proto::oss::{self, Census, Mask};
 use sheen_proto::scrub::Cursor;
 use sheen_proto::{Fid, Result};
 use sheen_volume::Key;
@@ -61,6 +61,13 @@ impl Image {
         let edges = self.runs.iter().flat_map(|run| [run.bytes.start, run.bytes.end]);
         (self.start, self.data.len()) == (asked.start, asked.len())
             && [asked.start].into_iter().chain(edges).chain([asked.end]).is_sorted()
+    }
+
+    /// Takes the bytes of `data` that `mask` selects.
+    pub(crate) fn overlay(&mut self, data: &[u8], mask: &Mask) {
+        let mut merged = self.data.to_vec();
+        mask.apply(data, &mut merged);
+        self.data = merged.into();
     }
 
     /// Replaces what is damaged by what `other`, an image of the same bytes, has there.

@@ -30,7 +30,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub(crate) use image::{Image, Listed, Page};
-pub(crate) use op::{Footprint, Moment, Op, Origin, Step, Version};
+pub(crate) use op::{Footprint, Moment, Op, Origin, Source, Step, Version};
 
 use sheen_hw::disk::Disk;
 use sheen_proto::cell::CELL;

@@ -48,15 +48,35 @@ pub(crate) struct Origin {
     pub(crate) stamp: Timestamp,
 }
 
+/// Why data is written. Format 1 has only the first two.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Source {
+    /// It is moved, or copied from another replica.
+    Repair,
+    /// A client's write, which raises the object's size to its end.
+    Extending(Origin),
+    /// A client's write that leaves the size alone.
+    Staged(Origin),
+}
+
+impl Source {
+    pub(crate) fn origin(&self) -> Option<&Origin> {
+        match self {
+            Self::Repair => None,
+            Self::Extending(origin) | Self::Staged(origin) => Some(origin),
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Op {
-    /// Its data lies packed in a buffer. Without an origin it is a repair.
+    /// Its data lies packed in a buffer.
     Write {
         object: Fid,
         chunk: u64,
         pieces: Vec<(Run, Checksums)>,
         holes: Vec<Range<usize>>,
-        origin: Option<Origin>,
+        source: Source,
     },
     /// Makes a hole of `bytes`, and grows the object to at least `size`.
     Punch {
@@ -130,7 +150,7 @@ impl Footprint {
 impl Op {
     pub(crate) fn origin(&self) -> Option<&Origin> {
         match self {
-            Self::Write { origin, .. } => origin.as_ref(),
+            Self::Write { source, .. } => source.origin(),
             Self::Punch { origin, .. } => Some(origin),
             _ => None,
         }
@@ -149,7 +169,7 @@ impl Op {
 
     /// Whether it only makes one replica like another.
     pub(super) fn is_repair(&self) -> bool {
-        matches!(self, Self::Write { origin: None, .. } | Self::Restore { .. })
+        matches!(self, Self::Write { source: Source::Repair, .. } | Self::Restore { .. })
     }
 
     /// Where each piece lies in the buffer.
@@ -169,6 +189,10 @@ impl Op {
                 let ranges = pieces.iter().map(|(run, _)| &run.bytes).chain(holes);
                 Some(Footprint::in_chunk(*object, *chunk, ranges.cloned()))
             }
+            // Sizes only grow under writes, in whatever order. The last byte orders it against a truncate.
+            Self::Punch { object, bytes, size: size @ 1.., .. } if bytes.is_empty() => {
+                Some(Footprint { object: object.live(), ranges: std::iter::once(size - 1..*size).collect() })
+            }
             Self::Punch { object, .. }
             | Self::Truncate { object, .. }
             | Self::Cut { object, .. }
@@ -182,9 +206,9 @@ impl Op {
     /// replica, and is never passed on.
     pub(super) fn deed(&self) -> Option<Self> {
         match self {
-            &Self::Write { object, chunk, ref pieces, origin: origin @ Some(_), .. } => {
+            &Self::Write { object, chunk, ref pieces, source, .. } if source.origin().is_some() => {
                 let pieces = pieces.iter().map(|(run, _)| (run.clone(), Checksums::default())).collect();
-                Some(Self::Write { object, chunk, pieces, holes: Vec::new(), origin })
+                Some(Self::Write { object, chunk, pieces, holes: Vec::new(), source })
             }
             Self::Write { .. } | Self::Restore { .. } | Self::ClearSessions | Self::MergeSessions(_) => None,
             _ => Some(self.clone()),
@@ -205,7 +229,7 @@ impl Op {
                 bytes.start <= bytes.end && bytes.end.max(*size) <= MAX_FILE_SIZE
             }
             Self::Truncate { size, .. } | Self::Cut { size, .. } => *size <= MAX_FILE_SIZE,
-            Self::Restore { row, .. } => row.stat.size <= MAX_FILE_SIZE + CHUNK as u64,
+            Self::Restore { row, .. } => row.end() <= MAX_FILE_SIZE + CHUNK as u64,
             _ => true,
         }
     }

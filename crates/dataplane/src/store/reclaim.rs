@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep};
 use super::Store;
 use super::chunk::Extent;
 use super::commit::Record;
-use super::op::Moment;
+use super::op::{Moment, Source};
 use super::rows::{Object, TOMBSTONES, UNTIDY, object_key, tombstones_before};
 use super::runs::{Run, Tag, digest_of, joined};
 use super::space::Room;
@@ -167,8 +167,13 @@ impl Store {
                 &checksums,
                 &mut room.runs().into(),
             );
-            let record =
-                Record::Write { object: fid, chunk: number, extents, holes: Vec::new(), origin: None };
+            let record = Record::Write {
+                object: fid,
+                chunk: number,
+                extents,
+                holes: Vec::new(),
+                source: Source::Repair,
+            };
             buffer[..bytes.start % CELL].fill(0);
             buffer[bytes.start % CELL + bytes.len()..].fill(0);
             self.commit(self.place((record, Moment::default(), None), buffer.freeze(), room).await?).await?;
@@ -193,7 +198,7 @@ impl Store {
                 let mut fields = key.fields();
                 let object = self.objects.load(object_key(fields.u64().and_then(|_| fields.fid())?)).await?;
                 // One that still has data awaits the MDS's retry.
-                let spent = object.row().stat.size == 0
+                let spent = object.row().end() == 0
                     && object.row().destroyed_until.is_some_and(|until| until < cutoff);
                 if spent {
                     self.objects.update(&object, |object| *object = Object::default());

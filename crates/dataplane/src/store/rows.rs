@@ -36,14 +36,17 @@ pub(super) const TAIL: u8 = b'l';
 /// One row: the number of objects.
 pub(super) const OBJECT_COUNT: u8 = b'n';
 
-/// An object has no chunk that starts at or past its size.
+/// An object has no chunk that starts at or past its [end](Object::end).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredObject", into = "StoredObject")]
 pub(crate) struct Object {
     /// Set by the first write or truncate, and cleared by destruction.
     pub(crate) parent: Option<Parent>,
     pub(crate) stat: ObjectStat,
+    /// How far staged data reaches past the size.
+    pub(crate) staged: u64,
     /// Writes of older layout generations are refused.
-    pub(super) generation: u32,
+    pub(crate) generation: u32,
     /// The object is gone, and may be forgotten after this time.
     pub(super) destroyed_until: Option<Timestamp>,
     /// The epoch of its last change.
@@ -52,7 +55,57 @@ pub(crate) struct Object {
     pub(super) keeper: Epoch,
 }
 
+/// Format 1 has only the first two.
+#[derive(Serialize, Deserialize)]
+enum StoredObject {
+    Parentless(StoredFields),
+    Plain(Parent, StoredFields),
+    Staged(Option<Parent>, u64, StoredFields),
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredFields {
+    stat: ObjectStat,
+    generation: u32,
+    destroyed_until: Option<Timestamp>,
+    changed: Epoch,
+    keeper: Epoch,
+}
+
+impl From<Object> for StoredObject {
+    fn from(Object { parent, stat, staged, generation, destroyed_until, changed, keeper }: Object) -> Self {
+        let fields = StoredFields { stat, generation, destroyed_until, changed, keeper };
+        match (parent, staged) {
+            (None, 0) => Self::Parentless(fields),
+            (Some(parent), 0) => Self::Plain(parent, fields),
+            _ => Self::Staged(parent, staged, fields),
+        }
+    }
+}
+
+impl From<StoredObject> for Object {
+    fn from(stored: StoredObject) -> Self {
+        let (parent, staged, fields) = match stored {
+            StoredObject::Parentless(fields) => (None, 0, fields),
+            StoredObject::Plain(parent, fields) => (Some(parent), 0, fields),
+            StoredObject::Staged(parent, staged, fields) => (parent, staged, fields),
+        };
+        let StoredFields { stat, generation, destroyed_until, changed, keeper } = fields;
+        Self { parent, stat, staged, generation, destroyed_until, changed, keeper }
+    }
+}
+
 impl Object {
+    /// Where its data ends, staged or not.
+    pub(crate) fn end(&self) -> u64 {
+        self.stat.size.saturating_add(self.staged)
+    }
+
+    pub(super) fn resize(&mut self, size: u64, end: u64) {
+        self.stat.size = size;
+        self.staged = end.saturating_sub(size);
+    }
+
     /// Without the fields in which replicas may differ.
     pub(super) fn comparable(&self) -> Self {
         Self { stat: ObjectStat { allocated: 0, ..self.stat }, keeper: Epoch(0), ..self.clone() }

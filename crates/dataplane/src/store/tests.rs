@@ -88,8 +88,13 @@ impl Rig {
         buffer[offset % CELL..][..data.len()].copy_from_slice(data);
         let run = runs::Run { bytes: span.bytes, tag: runs::Tag::new(self.env.random()), epoch: Epoch(0) };
         let pieces = vec![(run, Checksums::of(offset, data))];
-        let op =
-            Op::Write { object: fid, chunk: span.chunk, pieces, holes: Vec::new(), origin: Some(origin) };
+        let op = Op::Write {
+            object: fid,
+            chunk: span.chunk,
+            pieces,
+            holes: Vec::new(),
+            source: Source::Extending(origin),
+        };
         self.submit(op, buffer).await
     }
 

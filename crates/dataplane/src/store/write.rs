@@ -72,7 +72,7 @@ impl Store {
             Op::Cut { size, generation, .. } => {
                 let wanted = generation
                     .map_or(row.destroyed_until.is_some(), |generation| generation > row.generation);
-                Ok(wanted && *size < row.stat.size)
+                Ok(wanted && *size < row.end())
             }
             Op::Truncate { generation, .. }
                 if *generation <= row.generation || row.destroyed_until.is_some() =>
@@ -142,17 +142,17 @@ impl Store {
         let commit = async |record, whole| self.commit(self.load((record, moment, note(whole))).await?).await;
         let load = |object| self.objects.load(object_key(object));
         match *op {
-            Op::Write { object, chunk, ref pieces, ref holes, origin } => {
+            Op::Write { object, chunk, ref pieces, ref holes, source } => {
                 let mut unused = room.runs().into();
                 let extents =
                     pieces.iter().flat_map(|(run, checksums)| Extent::of_write(run, checksums, &mut unused));
                 let record =
-                    Record::Write { object, chunk, extents: extents.collect(), holes: holes.clone(), origin };
+                    Record::Write { object, chunk, extents: extents.collect(), holes: holes.clone(), source };
                 let held = load(object).await?;
                 let loaded = self.place((record, moment, note(true)), data, room).await?;
                 let _shared = held.lock.read().await;
                 self.commit(loaded).await?;
-                let counter = if origin.is_some() {
+                let counter = if source.origin().is_some() {
                     &self.counters.written_bytes
                 } else {
                     &self.counters.restored_bytes
@@ -192,11 +192,9 @@ impl Store {
             Op::Restore { object, ref row } => {
                 let held = load(object).await?;
                 let _exclusive = held.lock.write().await;
-                if object.ver == 0 && held.row().stat.size > row.stat.size {
-                    self.cut((object, &held), row.stat.size, None, async |record, _| {
-                        commit(record, false).await
-                    })
-                    .await?;
+                if object.ver == 0 && held.row().end() > row.end() {
+                    self.cut((object, &held), row.end(), None, async |record, _| commit(record, false).await)
+                        .await?;
                 }
                 commit(Record::Restore { object, row: row.clone() }, true).await
             }
@@ -228,7 +226,7 @@ impl Store {
         commit: impl AsyncFn(Record, bool) -> Result<()>,
     ) -> Result<()> {
         loop {
-            let doomed = size..held.row().stat.size;
+            let doomed = size..held.row().end();
             let (chunks, start) = self.last_step(object, &doomed).await?;
             let completes = completes.filter(|_| start == size);
             commit(Record::Cut { object, size: start, chunks, completes }, start == size).await?;

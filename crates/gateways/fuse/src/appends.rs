@@ -1,115 +1,121 @@
-//! Keeping the pieces of one append in order.
+//! Keeping one append whole.
 //!
-//! The kernel queues all the pieces of an asynchronous write at once, and different threads take them. Their offsets
-//! give their order, but not which is the first, since the kernel's idea of the end may be out of date.
+//! The kernel hands a write over in pieces, and does not say which is the last. So the mount keeps the file's append turn
+//! after any piece that may be continued. The kernel holds the inode's lock from the first piece to the last, so any
+//! request that it makes under that lock shows that the append has ended. When another client wants the turn, the mount
+//! provokes such a request.
 
-use std::collections::BTreeSet;
-use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock, Weak};
+use std::time::Duration;
 
-use fuser::RequestId;
-use rustix_futex_sync::Mutex;
-use sheen_client::{Error, Result};
-use tokio::sync::Notify;
+use sheen_client::{AppendTurn, Fid, File, Result};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::readers::Readers;
+use crate::file::Write;
+use crate::kernel::MountKernel;
 
-/// The kernel numbers its requests in steps of this.
-const ID_STEP: u64 = 2;
+/// The turn ends anyway after this many ticks without a piece. The inode's lock may be held by a call that waits for the turn.
+const MAX_SILENT_TICKS: u32 = 10;
+const TICK: Duration = Duration::from_millis(500);
+/// It ends this long after it is wanted if the mount cannot reach itself, as after `umount -l`.
+const BLIND_WAIT: Duration = Duration::from_secs(2);
 
-/// One handle's unfinished pieces. The kernel lets only one append to a file be under way.
+/// The shortest piece that the kernel may continue: it has run out of pages, and each held one byte.
+static MIN_CONTINUED: LazyLock<usize> = LazyLock::new(|| {
+    let limit = std::fs::read_to_string("/proc/sys/fs/fuse/max_pages_limit");
+    let pages = crate::gateway::MAX_REQUEST as usize / rustix::param::page_size();
+    limit.ok().and_then(|limit| limit.trim().parse().ok()).unwrap_or(pages).min(pages)
+});
+
+/// One file's append turn.
 #[derive(Default)]
-pub(crate) struct Appends {
-    state: Mutex<State>,
-    ended: Notify,
-}
+pub(crate) struct Appends(Mutex<Option<Kept>>);
 
-#[derive(Default)]
-struct State {
-    /// Their offsets and ids.
-    pieces: BTreeSet<(u64, u64)>,
-    last_id: u64,
-    /// Where the last piece to end would have ended, if it failed.
-    gap_end: Option<u64>,
-}
-
-/// The pieces behind this one wait until it is dropped, and fail unless it has [`Piece::landed`].
-pub(crate) struct Piece {
-    appends: Arc<Appends>,
-    key: (u64, u64),
-    gap_end: Option<u64>,
-    /// Unless the request just before was this handle's too, an earlier piece may be with one of these.
-    readers: Option<Arc<Readers>>,
+struct Kept {
+    turn: AppendTurn,
+    /// Who appended last, and where the kernel takes that to have ended.
+    thread: u32,
+    end: u64,
+    /// How often the watcher has looked since. Unlike a clock, that stands still while the mount is stopped.
+    silent_ticks: u32,
+    _watcher: AbortOnDropHandle<()>,
 }
 
 impl Appends {
-    /// The thread that took the piece calls this before it tells `readers` that it has shown it.
-    pub(crate) fn add(
+    /// Appends a piece, and returns its offset.
+    pub(crate) async fn append(
         self: &Arc<Self>,
-        RequestId(id): RequestId,
-        (offset, len): (u64, u32),
-        readers: &Arc<Readers>,
-    ) -> Piece {
-        let mut state = self.state.lock();
-        state.pieces.insert((offset, id));
-        let follows = std::mem::replace(&mut state.last_id, id).wrapping_add(ID_STEP) == id;
-        Piece {
-            appends: self.clone(),
-            key: (offset, id),
-            gap_end: offset.checked_add(len.into()),
-            readers: (readers.visible && !follows).then(|| readers.clone()),
-        }
-    }
-}
-
-impl Piece {
-    pub(crate) async fn wait_for_turn(&self) -> Result<()> {
-        if let Some(readers) = &self.readers {
-            let blind = |error| Error::Io(format!("cannot look at the mount's threads in /proc: {error}"));
-            readers.catch_up().await.map_err(blind)?;
-        }
-        loop {
-            let ended = pin!(self.appends.ended.notified());
-            match &*self.appends.state.lock() {
-                state if state.pieces.first() != Some(&self.key) => {}
-                state if state.gap_end == Some(self.key.0) => {
-                    return Err(Error::Io("the start of this append has failed".into()));
+        file: &File,
+        data: &[u8],
+        write: &Write,
+        kernel: &Arc<MountKernel>,
+    ) -> Result<u64> {
+        let mut slot = self.0.lock().await;
+        let (mut turn, watcher) = match slot.take() {
+            Some(Kept { mut turn, thread, end, _watcher: watcher, .. }) => {
+                if (thread, end) != (write.writer.thread, write.offset) {
+                    turn.begin_append();
                 }
-                _ => return Ok(()),
+                (turn, Some(watcher))
             }
-            ended.await;
+            None => (AppendTurn::default(), None),
+        };
+        let watched = turn.wanted().clone();
+        let offset = file.append_part(&mut turn, data).await?;
+        if data.len() >= *MIN_CONTINUED {
+            let watcher = watcher.filter(|_| watched == *turn.wanted()).unwrap_or_else(|| {
+                let watch = watch(Arc::downgrade(self), turn.wanted().clone(), kernel.clone(), file.fid());
+                AbortOnDropHandle::new(tokio::spawn(watch))
+            });
+            let end = write.offset.saturating_add(data.len() as u64);
+            *slot = Some(Kept { turn, thread: write.writer.thread, end, silent_ticks: 0, _watcher: watcher });
         }
+        Ok(offset)
     }
 
-    pub(crate) fn landed(mut self) {
-        self.gap_end = None;
+    /// For a request that the kernel makes under the inode's lock.
+    pub(crate) fn end(&self) {
+        self.end_if(|_| true);
+    }
+
+    /// For any other request of `thread`.
+    pub(crate) fn end_for(&self, thread: u32) {
+        self.end_if(|kept| kept.thread == thread && thread != 0);
+    }
+
+    fn end_if(&self, ended: impl FnOnce(&mut Kept) -> bool) -> bool {
+        self.0.try_lock().is_ok_and(|mut slot| slot.take_if(ended).is_some())
     }
 }
 
-impl Drop for Piece {
-    fn drop(&mut self) {
-        let mut state = self.appends.state.lock();
-        state.pieces.remove(&self.key);
-        state.gap_end = self.gap_end;
-        self.appends.ended.notify_waiters();
+/// Ends the turn once it is wanted. It is aborted when the turn ends.
+async fn watch(appends: Weak<Appends>, wanted: CancellationToken, kernel: Arc<MountKernel>, fid: Fid) {
+    wanted.cancelled().await;
+    let began = Instant::now();
+    let probe = async {
+        if let Err(error) = kernel.lock_inode(fid).await {
+            tracing::debug!("cannot learn whether an append to {fid} has ended: {error}");
+        }
+        sleep_until(began + BLIND_WAIT).await;
+        if let Some(appends) = appends.upgrade() {
+            appends.0.lock().await.take();
+        }
+    };
+    let silence = async {
+        let is_silent = |kept: &mut Kept| {
+            kept.silent_ticks += 1;
+            kept.silent_ticks >= MAX_SILENT_TICKS
+        };
+        sleep(TICK).await;
+        while appends.upgrade().is_some_and(|appends| !appends.end_if(is_silent)) {
+            sleep(TICK).await;
+        }
+    };
+    tokio::select! {
+        () = probe => {}
+        () = silence => {}
     }
-}
-
-#[tokio::test]
-async fn a_piece_waits_for_those_before_it_and_fails_with_them() {
-    use futures_util::FutureExt;
-
-    let (appends, readers) = (Arc::<Appends>::default(), Arc::new(Readers::new(0)));
-    let add = |id, offset| appends.add(RequestId(id), (offset, 10), &readers);
-    let turn = |piece: &Piece| piece.wait_for_turn().now_or_never().map(|turn| turn.is_ok());
-    let [second, first, third, fourth] = [add(6, 10), add(4, 0), add(8, 20), add(10, 30)];
-    assert_eq!([turn(&first), turn(&second)], [Some(true), None]);
-    first.landed();
-    assert_eq!([turn(&second), turn(&third)], [Some(true), None]);
-    drop(second);
-    assert_eq!(turn(&third), Some(false));
-    drop(third);
-    assert_eq!(turn(&fourth), Some(false));
-    drop(fourth);
-    assert_eq!(turn(&add(12, 0)), Some(true));
 }

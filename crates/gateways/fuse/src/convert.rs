@@ -1,9 +1,10 @@
 //! Between the kernel's types and the client's.
 
-use fuser::{Errno, FileAttr, FileType, Request, TimeOrNow};
+use fuser::{Errno, FileAttr, FileType, RenameFlags, Request, TimeOrNow};
 use rustix::fs::{OFlags, XattrFlags};
+use rustix::thread::CapabilitySet;
 use sheen_client::{
-    Attr, Credentials, Error, FileKind, Node, OpenOptions, Result, SetTime, StripeSpec, XattrMode,
+    Attr, Credentials, Error, FileKind, Node, OpenOptions, RenameMode, Result, SetTime, StripeSpec, XattrMode,
 };
 
 /// Tools size their buffers by this, and a request of this size costs the least per byte.
@@ -74,6 +75,15 @@ pub(crate) fn node(mode: u32, rdev: u32) -> Result<Node> {
     }
 }
 
+pub(crate) fn rename_mode(flags: RenameFlags) -> Result<RenameMode> {
+    match flags - RenameFlags::RENAME_WHITEOUT {
+        RenameFlags::RENAME_NOREPLACE => Ok(RenameMode::NoReplace),
+        RenameFlags::RENAME_EXCHANGE => Ok(RenameMode::Exchange),
+        rest if rest.is_empty() => Ok(RenameMode::Replace),
+        _ => Err(Error::invalid("an unknown kind of rename")),
+    }
+}
+
 pub(crate) fn xattr_mode(raw: i32) -> XattrMode {
     match XattrFlags::from_bits_retain(raw.cast_unsigned()) {
         XattrFlags::CREATE => XattrMode::Create,
@@ -95,19 +105,49 @@ pub(crate) fn open_options(flags: OFlags) -> OpenOptions {
         .truncate(flags.contains(OFlags::TRUNC))
 }
 
-/// A request names only the primary group, so the others come from `/proc`. Root needs none.
-pub(crate) fn credentials(request: &Request) -> Credentials {
-    let (uid, gid) = (request.uid().unwrap_or(NOBODY), request.gid().unwrap_or(NOBODY));
-    let status = if uid == 0 {
-        Vec::new()
-    } else {
-        std::fs::read(format!("/proc/{}/status", request.pid())).unwrap_or_default()
-    };
+/// A line of `/proc/THREAD/status`, or nothing if the thread cannot be seen.
+fn status(thread: u32, field: &str) -> String {
+    let status = std::fs::read(format!("/proc/{thread}/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
-    let groups = status.lines().find_map(|line| line.strip_prefix("Groups:")).unwrap_or_default();
-    Credentials {
-        uid,
-        gid,
-        groups: groups.split_whitespace().filter_map(|group| group.parse().ok()).collect(),
+    status.lines().find_map(|line| line.strip_prefix(field)).unwrap_or_default().trim().into()
+}
+
+pub(crate) fn credentials(request: &Request) -> Credentials {
+    Writer::from(request).credentials()
+}
+
+/// Who changes a file's data.
+#[derive(Clone, Copy)]
+pub(crate) struct Writer {
+    uid: u32,
+    gid: u32,
+    pub(crate) thread: u32,
+    /// Whether it has `CAP_FSETID`, if the kernel has said.
+    pub(crate) privileged: Option<bool>,
+}
+
+impl From<&Request> for Writer {
+    fn from(request: &Request) -> Self {
+        let uid = request.uid().unwrap_or(NOBODY);
+        Self { uid, gid: request.gid().unwrap_or(NOBODY), thread: request.pid(), privileged: None }
+    }
+}
+
+impl Writer {
+    /// A request names only the primary group, so the others come from `/proc`. Root needs none.
+    fn credentials(self) -> Credentials {
+        let groups = if self.uid == 0 { String::new() } else { status(self.thread, "Groups:") };
+        let groups = groups.split_whitespace().filter_map(|group| group.parse().ok()).collect();
+        Credentials { uid: self.uid, gid: self.gid, groups }
+    }
+
+    /// Its credentials, unless its changes leave setuid and setgid in place. A capability that another user than root
+    /// shows may hold only in a user namespace.
+    pub(crate) fn unless_privileged(self) -> Option<Credentials> {
+        let has_capability = || {
+            let effective = u64::from_str_radix(&status(self.thread, "CapEff:"), 16).unwrap_or(u64::MAX);
+            self.uid == 0 && CapabilitySet::from_bits_retain(effective).contains(CapabilitySet::FSETID)
+        };
+        (!self.privileged.unwrap_or_else(has_capability)).then(|| self.credentials())
     }
 }

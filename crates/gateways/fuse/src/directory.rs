@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use tokio::sync::Mutex;
 
 use crate::convert::file_type;
+use crate::removed::or_removed;
 use crate::subtree;
 
 /// Offsets 1 and 2 are `.` and `..`, and an entry's offset is its cursor plus this.
@@ -32,7 +33,8 @@ impl OpenDirectory {
     pub(crate) async fn open(namespace: Namespace, fid: Fid) -> Result<Self> {
         let (allowed, parent) = tokio::join!(namespace.access(fid, MAY_READ), namespace.parent(fid));
         // A directory may be readable and yet not searchable.
-        let parent = allowed.map(|_| parent.ok().filter(|_| !subtree::is_top(fid)).unwrap_or(fid))?;
+        or_removed(fid, allowed.map(drop), || Ok(()))?;
+        let parent = parent.ok().filter(|_| !subtree::is_top(fid)).unwrap_or(fid);
         Ok(Self { namespace, fid, parent, page: Mutex::default() })
     }
 

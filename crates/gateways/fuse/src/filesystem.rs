@@ -2,66 +2,34 @@
 
 use std::ffi::OsStr;
 use std::io::{self, IoSlice};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use fuser::{
-    AccessFlags, BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Generation,
-    INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
-    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs,
-    ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    AccessFlags, BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo,
+    InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite,
+    ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 use rustix::fs::{FallocateFlags, OFlags};
 use sheen_client::LockOwner::{Flock, Record};
-use sheen_client::{Attr, Error, LockMode, Node, RenameMode, Result, Seek, SetAttr, Space};
-use sheen_proto::activity::Op;
+use sheen_client::{Error, LockMode, Node, Result, Seek, SetAttr, Space};
 
-use crate::convert::{self, file_attr, permission_bits};
+use crate::convert::{self, Writer, file_attr, permission_bits};
 use crate::directory::OpenDirectory;
-use crate::file::{OpenFile, Write};
-use crate::gateway::{Gateway, MAX_BACKGROUND};
-use crate::inodes::fid;
-use crate::interrupts::{Caller, repeatable, to_the_end};
-use crate::{control, locks};
+use crate::file::{OpenFile, Write, size_at_open};
+use crate::gateway::{Gateway, MAX_BACKGROUND, MAX_REQUEST};
+use crate::held::Held;
+use crate::inodes::{fid, generation};
+use crate::interrupts::{repeatable, to_the_end};
+use crate::pieces::Place;
+use crate::removed::{in_directory, last_attr, or_removed};
+use crate::replies::{UNCACHED, answer, attributes, bytes, created, entry};
+use crate::{locks, subtree};
 
-const UNCACHED: &Duration = &Duration::ZERO;
-/// FIDs are never reused, so one generation does for all.
-const GENERATION: Generation = Generation(0);
-const MAX_REQUEST: u32 = 1 << 20;
 const BLOCK: u32 = 4096;
-
-/// Awaits a result, and replies with its error or as the last argument says.
-macro_rules! answer {
-    ($gateway:expr, $op:ident, $caller:expr, $reply:ident, $work:expr, |$value:pat_param| $success:expr) => {{
-        let (calls, call) = ($gateway.calls.clone(), (Some(Op::$op), Caller::from($caller)));
-        $gateway.run(async move {
-            let outcome = calls.serve(call, std::pin::pin!(async { $work })).await;
-            match outcome {
-                Ok($value) => $success,
-                Err(error) => $reply.error(error),
-            }
-        })
-    }};
-}
-
-fn bytes(name: &OsStr) -> Vec<u8> {
-    name.as_bytes().to_vec()
-}
-
-fn entry(reply: ReplyEntry, attr: &Attr) {
-    reply.entry(UNCACHED, &file_attr(attr), GENERATION);
-}
-
-/// A `size` of 0 asks only for the length.
-fn xattr(reply: ReplyXattr, value: &[u8], size: u32) {
-    match u32::try_from(value.len()) {
-        Ok(len) if size == 0 => reply.size(len),
-        Ok(len) if len <= size => reply.data(value),
-        _ => reply.error(Errno::ERANGE),
-    }
-}
 
 impl Gateway {
     fn make(
@@ -73,13 +41,14 @@ impl Gateway {
         reply: ReplyEntry,
     ) {
         let (namespace, name) = (self.namespace(request).with_umask(permission_bits(umask)), bytes(name));
+        let held = self.held.clone();
         answer!(
             self,
             Create,
             request,
             reply,
-            namespace.make(fid(parent), &name, permission_bits(mode), node?).await,
-            |attr| entry(reply, &attr)
+            in_directory(fid(parent), namespace.make(fid(parent), &name, permission_bits(mode), node?).await),
+            |attr| entry(&held, reply, &attr)
         );
     }
 }
@@ -88,6 +57,7 @@ impl Filesystem for Gateway {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         let mut wanted = InitFlags::FUSE_ATOMIC_O_TRUNC
             | InitFlags::FUSE_DONT_MASK
+            | InitFlags::FUSE_EXPORT_SUPPORT
             | InitFlags::FUSE_POSIX_LOCKS
             | InitFlags::FUSE_FLOCK_LOCKS
             | InitFlags::FUSE_PARALLEL_DIROPS
@@ -95,7 +65,7 @@ impl Filesystem for Gateway {
             | InitFlags::FUSE_CACHE_SYMLINKS
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2
             | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP;
-        // The pieces of one append then come in any order, which takes a view of the readers to restore.
+        // The pieces of one write then come in any order, which takes a view of the readers to restore.
         wanted.set(InitFlags::FUSE_ASYNC_DIO, self.readers.visible);
         // Only on root's mount does the kernel check permissions.
         wanted.set(InitFlags::FUSE_POSIX_ACL, crate::mount::is_root());
@@ -110,32 +80,38 @@ impl Filesystem for Gateway {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        if let Some(attr) =
+            self.kernel.resolve_alias(parent, name).and_then(|inode| self.held.look_up(fid(inode)))
+        {
+            return reply.entry(UNCACHED, &file_attr(&attr), generation(attr.fid));
+        }
         let (namespace, name) = (self.namespace(request), bytes(name));
-        answer!(
-            self,
-            Lookup,
-            repeatable(request),
-            reply,
-            crate::subtree::lookup(&namespace, fid(parent), &name).await,
-            |attr| entry(reply, &attr)
-        );
+        let (held, retries, thread) = (self.held.clone(), self.retries.clone(), request.pid());
+        let look_up = async move {
+            let found = subtree::lookup(&namespace, fid(parent), &name).await;
+            in_directory(fid(parent), found).inspect_err(|_| retries.end(thread))
+        };
+        answer!(self, Lookup, repeatable(request), reply, look_up.await, |attr| entry(&held, reply, &attr));
     }
 
     fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let (namespace, removed) = (self.client.namespace(), self.removed.clone());
-        let last_seen = move |error| removed.0.lock().get(&fid(inode)).cloned().ok_or(error);
-        answer!(
-            self,
-            GetAttr,
-            repeatable(request),
-            reply,
-            namespace.attr(fid(inode)).await.or_else(last_seen),
-            |attr| reply.attr(UNCACHED, &file_attr(&attr))
-        );
+        let (namespace, held, fid) = (self.client.namespace(), self.held.clone(), fid(inode));
+        let ask = async |namespace: sheen_client::Namespace, held: &Held, fid| {
+            let attr =
+                or_removed(fid, namespace.attr(fid).await, || last_attr(held, fid, &SetAttr::default()))?;
+            // The kernel discards an answer that a notice has overtaken, and would keep that notice's size.
+            if let Some(open) = attr.being_written.then(|| held.handle(fid, |_| true)).flatten() {
+                open.show_growth(attr.size).await;
+            }
+            Ok(attr)
+        };
+        answer!(self, GetAttr, repeatable(request), reply, ask(namespace, &held, fid).await, |attr| {
+            attributes(&held, reply, &attr)
+        });
     }
 
-    fn forget(&self, _: &Request, inode: INodeNo, _: u64) {
-        self.removed.0.lock().remove(&fid(inode));
+    fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
+        self.held.forget(fid(inode), lookups);
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {
@@ -168,6 +144,8 @@ impl Filesystem for Gateway {
         (set.atime, set.mtime, set.drop_privileges) =
             (atime.map(convert::set_time), mtime.map(convert::set_time), drop_privileges);
         let (open, caller) = (handle.and_then(|handle| self.files.get(handle).ok()), request.into());
+        let (held, fid) = (self.held.clone(), fid(inode));
+        held.end_appends(fid);
         answer!(
             self,
             SetAttr,
@@ -175,21 +153,30 @@ impl Filesystem for Gateway {
             reply,
             match &open {
                 Some(open) => open.set_attr(&namespace, set, caller).await,
-                None => namespace.set_attr(fid(inode), set, None).await,
+                None => or_removed(fid, namespace.set_attr(fid, set.clone(), None).await, || last_attr(
+                    &held, fid, &set
+                )),
             },
-            |attr| reply.attr(UNCACHED, &file_attr(&attr))
+            |attr| attributes(&held, reply, &attr)
         );
     }
 
     fn access(&self, request: &Request, inode: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         let (namespace, mask) = (self.namespace(request), permission_bits(mask.bits().cast_unsigned()));
-        answer!(self, GetAttr, request, reply, namespace.access(fid(inode), mask).await, |_| reply.ok());
+        answer!(
+            self,
+            GetAttr,
+            request,
+            reply,
+            or_removed(fid(inode), namespace.access(fid(inode), mask).await.map(drop), || Ok(())),
+            |()| reply.ok()
+        );
     }
 
     fn readlink(&self, request: &Request, inode: INodeNo, reply: ReplyData) {
-        let namespace = self.client.namespace();
-        answer!(self, GetAttr, request, reply, namespace.read_link(fid(inode)).await, |target| reply
-            .data(&target));
+        let (namespace, retries, thread) = (self.client.namespace(), self.retries.clone(), request.pid());
+        let read = async move { retries.once(thread, fid(inode), namespace.read_link(fid(inode)).await) };
+        answer!(self, GetAttr, request, reply, read.await, |target| reply.data(&target));
     }
 
     fn mknod(
@@ -232,33 +219,40 @@ impl Filesystem for Gateway {
     }
 
     fn link(&self, request: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let (namespace, name) = (self.namespace(request), bytes(name));
-        answer!(self, Link, request, reply, namespace.link(fid(inode), fid(parent), &name).await, |attr| {
-            entry(reply, &attr)
-        });
+        let (namespace, name, held) = (self.namespace(request), bytes(name), self.held.clone());
+        let unnamed = held.handle(fid(inode), OpenFile::is_unnamed);
+        let link = async move {
+            match unnamed {
+                Some(open) => namespace.link_unnamed(&open.file, fid(parent), &name).await,
+                None => namespace.link(fid(inode), fid(parent), &name).await,
+            }
+        };
+        answer!(self, Link, request, reply, in_directory(fid(parent), link.await), |attr| entry(
+            &held, reply, &attr
+        ));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let (namespace, name, removed) = (self.namespace(request), bytes(name), self.removed.clone());
+        let (namespace, name, parent) = (self.namespace(request), bytes(name), fid(parent));
         answer!(
             self,
             Remove,
             request,
             reply,
-            namespace.unlink(fid(parent), &name).await.map(|attr| removed.note(attr)),
-            |()| reply.ok()
+            in_directory(parent, namespace.unlink(parent, &name).await),
+            |_| reply.ok()
         );
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let (namespace, name, removed) = (self.namespace(request), bytes(name), self.removed.clone());
+        let (namespace, name, parent) = (self.namespace(request), bytes(name), fid(parent));
         answer!(
             self,
             Remove,
             request,
             reply,
-            namespace.remove_dir(fid(parent), &name).await.map(|attr| removed.note(attr)),
-            |()| reply.ok()
+            in_directory(parent, namespace.remove_dir(parent, &name).await),
+            |_| reply.ok()
         );
     }
 
@@ -273,29 +267,31 @@ impl Filesystem for Gateway {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let mode = match flags {
-            RenameFlags::RENAME_NOREPLACE => RenameMode::NoReplace,
-            RenameFlags::RENAME_EXCHANGE => RenameMode::Exchange,
-            _ if flags.is_empty() => RenameMode::Replace,
-            _ => return reply.error(Errno::EINVAL),
-        };
         let (namespace, name, new_name) = (self.namespace(request), bytes(name), bytes(new_name));
-        answer!(
-            self,
-            Rename,
-            request,
-            reply,
-            namespace.rename((fid(parent), &name), (fid(new_parent), &new_name), mode).await,
-            |()| reply.ok()
-        );
+        let rename = async move {
+            let (from, to) = ((fid(parent), &name[..]), (fid(new_parent), &new_name[..]));
+            let whiteout = flags.contains(RenameFlags::RENAME_WHITEOUT);
+            in_directory(
+                from.0,
+                namespace.rename_leaving(from, to, convert::rename_mode(flags)?, whiteout).await,
+            )
+        };
+        answer!(self, Rename, request, reply, rename.await, |()| reply.ok());
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let (namespace, files, flags) =
-            (self.namespace(request), self.files.clone(), convert::flags(flags.0));
-        let (options, how) = (convert::open_options(flags), self.open_mode(flags));
-        answer!(self, Open, request, reply, namespace.open(fid(inode), &options).await, |(attr, file)| {
-            reply.opened(files.insert(OpenFile::new(&attr, file, flags)), how);
+        let (namespace, flags) = (self.namespace(request), convert::flags(flags.0));
+        let (retries, thread, opener) = (self.retries.clone(), request.pid(), self.opener(flags));
+        let open = async move {
+            let opened = namespace.open(fid(inode), &convert::open_options(flags)).await;
+            let (attr, file) = retries.once(thread, fid(inode), opened)?;
+            let size = size_at_open(&file, flags).await;
+            Ok((attr, file, size))
+        };
+        answer!(self, Open, request, reply, open.await, |(attr, file, size)| {
+            let (handle, open) = opener(&attr, file);
+            open.show_size_at_open(size).await;
+            reply.opened(handle, open.mode);
         });
     }
 
@@ -311,26 +307,47 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let (namespace, files, name, flags) =
-            (self.namespace(request), self.files.clone(), bytes(name), convert::flags(flags));
-        let (namespace, how) = (namespace.with_umask(permission_bits(umask)), self.open_mode(flags));
+        let (name, flags, parent) = (bytes(name), convert::flags(flags), fid(parent));
+        let namespace = self.namespace(request).with_umask(permission_bits(umask));
+        let (held, retries, thread) = (self.held.clone(), self.retries.clone(), request.pid());
+        let opener = self.opener(flags);
         let options = convert::open_options(flags)
             .create(true)
             .create_new(flags.contains(OFlags::EXCL))
             .mode(permission_bits(mode));
-        // Another client made a symbolic link since the kernel looked. `ESTALE` makes it look again.
-        let look_again = |error| if error == Error::SymlinkLoop { Error::Stale } else { error };
-        answer!(
-            self,
-            Create,
-            request,
-            reply,
-            namespace.open_at(fid(parent), &name, &options).await.map_err(look_again),
-            |(attr, file)| {
-                let handle = files.insert(OpenFile::new(&attr, file, flags));
-                reply.created(UNCACHED, &file_attr(&attr), GENERATION, handle, how);
+        let create = async move {
+            match namespace.open_at(parent, &name, &options).await {
+                // Another client has made a symbolic link since the kernel looked.
+                Err(Error::SymlinkLoop) => retries.once(thread, parent, Err(Error::Stale)),
+                outcome => in_directory(parent, outcome),
             }
-        );
+        };
+        answer!(self, Create, request, reply, create.await, |(attr, file)| {
+            held.tell(&attr, 1);
+            created(reply, &attr, opener(&attr, file));
+        });
+    }
+
+    fn tmpfile(
+        &self,
+        request: &Request,
+        parent: INodeNo,
+        mode: u32,
+        umask: u32,
+        flags: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        let (flags, parent) = (convert::flags(flags) | OFlags::TMPFILE, fid(parent));
+        let namespace = self.namespace(request).with_umask(permission_bits(umask));
+        let (held, opener) = (self.held.clone(), self.opener(flags));
+        let options = convert::open_options(flags).mode(permission_bits(mode));
+        let create = async move { in_directory(parent, namespace.open_unnamed(parent, &options).await) };
+        answer!(self, Create, request, reply, create.await, |(attr, file)| {
+            held.tell(&attr, 1);
+            created(reply, &attr, opener(&attr, file));
+        });
     }
 
     fn read(
@@ -348,10 +365,10 @@ impl Filesystem for Gateway {
         let read = async move {
             let file = &open?.file;
             // A read that names no process fills the page cache.
-            if process.is_none() {
-                Box::pin(file.note_paged()).await?;
+            match process {
+                None => Box::pin(file.read_pages(size as usize, offset)).await,
+                Some(_) => file.read_parts(size as usize, offset).await,
             }
-            file.read_parts(size as usize, offset).await
         };
         // The kernel would turn an interrupted page fault into `SIGBUS`.
         let caller = if process.is_some() { repeatable(request) } else { request.into() };
@@ -378,12 +395,23 @@ impl Filesystem for Gateway {
         };
         let (flags, mapped) = (convert::flags(flags.0), how.contains(WriteFlags::FUSE_WRITE_CACHE));
         let append = flags.contains(OFlags::APPEND) && !mapped;
+        let place = match open.inode.kernel_size() {
+            _ if append => Some(Place::Appended),
+            size if mapped || offset.saturating_add(len.into()) <= size => None,
+            size => Some(if offset <= size { Place::AtEnd } else { Place::PastEnd }),
+        };
+        let mut writer = Writer::from(request);
+        writer.privileged = Some(!how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID));
         let write = Write {
             offset,
-            append: append.then(|| open.appends.add(request.request_id(), (offset, len), &self.readers)),
+            append,
+            piece: place.map(|place| {
+                open.inode.pieces.add(request.request_id(), (offset, len), place, &self.readers)
+            }),
             mapped,
+            cached: !open.mode.contains(FopenFlags::FOPEN_DIRECT_IO) && !flags.contains(OFlags::DIRECT),
             durable: flags.intersects(OFlags::SYNC | OFlags::DSYNC),
-            unprivileged: how.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID),
+            writer,
         };
         let caller = if append || mapped { request.into() } else { repeatable(request) };
         Gateway::write(self, (caller, open), write, data, move |outcome| match outcome {
@@ -402,10 +430,11 @@ impl Filesystem for Gateway {
         process: LockOwner,
         reply: ReplyEmpty,
     ) {
-        let open = self.files.get(handle);
+        let (open, thread) = (self.files.get(handle), request.pid());
         let close = async move {
             let open = open?;
-            let flushed = if open.writable { open.file.flush().await } else { Ok(()) };
+            open.inode.appends.end_for(thread);
+            let flushed = if open.writable { Box::pin(open.file.flush()).await } else { Ok(()) };
             flushed.and(open.file.unlock(Record(process.0)).await)
         };
         answer!(self, Close, request, reply, to_the_end(close).await, |()| reply.ok());
@@ -478,15 +507,9 @@ impl Filesystem for Gateway {
         reply: ReplyEmpty,
     ) {
         let (open, mode) = (self.files.get(handle), FallocateFlags::from_bits_retain(mode.cast_unsigned()));
-        let unprivileged = request.uid() != Some(0);
-        answer!(
-            self,
-            Allocate,
-            request,
-            reply,
-            open?.allocate(offset, len, mode, unprivileged).await,
-            |()| reply.ok()
-        );
+        let writer = Writer::from(request);
+        answer!(self, Allocate, request, reply, open?.allocate(offset, len, mode, writer).await, |()| reply
+            .ok());
     }
 
     fn lseek(
@@ -526,14 +549,14 @@ impl Filesystem for Gateway {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        let (source, target, unprivileged) =
-            (self.files.get(source), self.files.get(target), request.uid() != Some(0));
+        let (source, target, writer) =
+            (self.files.get(source), self.files.get(target), Writer::from(request));
         answer!(
             self,
             Other,
             request,
             reply,
-            target?.copy((&*source?, from), to, len, unprivileged).await,
+            target?.copy((&*source?, from), to, len, writer).await,
             |copied| reply.written(copied)
         );
     }
@@ -543,36 +566,50 @@ impl Filesystem for Gateway {
         answer!(self, Sync, repeatable(request), reply, open?.file.sync().await, |()| reply.ok());
     }
 
+    fn syncfs(&self, request: &Request, _: INodeNo, reply: ReplyEmpty) {
+        let client = self.client.clone();
+        answer!(self, Sync, repeatable(request), reply, client.sync().await, |()| reply.ok());
+    }
+
     fn release(
         &self,
         _: &Request,
-        _: INodeNo,
+        inode: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
         _: Option<LockOwner>,
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.files.remove(handle);
+        // On a `fuseblk` mount, `close` may wait for this.
         reply.ok();
+        self.held.remove_handle(fid(inode), handle);
+        self.files.remove(handle);
     }
 
     fn opendir(&self, request: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let (namespace, directories) = (self.namespace(request), self.directories.clone());
         answer!(self, Open, request, reply, OpenDirectory::open(namespace, fid(inode)).await, |open| reply
-            .opened(directories.insert(open), FopenFlags::empty()));
+            .opened(directories.insert(Arc::new(open)), FopenFlags::empty()));
     }
 
     fn readdir(
         &self,
         request: &Request,
-        _: INodeNo,
+        inode: INodeNo,
         handle: FileHandle,
         offset: u64,
         mut reply: ReplyDirectory,
     ) {
         let open = self.directories.get(handle);
-        answer!(self, ReadDir, request, reply, open?.list(offset, &mut reply).await, |()| reply.ok());
+        answer!(
+            self,
+            ReadDir,
+            request,
+            reply,
+            in_directory(fid(inode), open?.list(offset, &mut reply).await),
+            |()| reply.ok()
+        );
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
@@ -596,31 +633,7 @@ impl Filesystem for Gateway {
     }
 
     fn getxattr(&self, request: &Request, inode: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
-        if let Some(path) = self.client.config_path().filter(|_| name == control::CONFIG) {
-            return xattr(reply, path.as_os_str().as_bytes(), size);
-        }
-        if name == sheen_client::FID_XATTR {
-            return xattr(reply, fid(inode).to_string().as_bytes(), size);
-        }
-        let (client, admin) = (self.client.clone(), control::is_admin(request));
-        let asked = control::verb(name).map(|piece| self.questions.take(&piece));
-        // The kernel asks for these at every turn, and they are open to all.
-        let public = asked.is_none()
-            && (name.as_bytes().starts_with(b"system.") || name.as_bytes().starts_with(b"security."));
-        let (namespace, name) =
-            (if public { client.namespace() } else { self.namespace(request) }, bytes(name));
-        answer!(
-            self,
-            Xattr,
-            repeatable(request),
-            reply,
-            match asked {
-                Some(asked) =>
-                    Box::pin(control::answer_get((&client, &namespace), admin, fid(inode), asked?)).await,
-                None => namespace.xattr(fid(inode), &name).await,
-            },
-            |value| xattr(reply, &value, size)
-        );
+        self.get_xattr(request, inode, name, size, reply);
     }
 
     fn setxattr(
@@ -633,43 +646,14 @@ impl Filesystem for Gateway {
         _: u32,
         reply: ReplyEmpty,
     ) {
-        let (namespace, verb, name, value) =
-            (self.namespace(request), control::verb(name), bytes(name), value.to_vec());
-        if verb.as_deref() == Some(control::ARM) {
-            if !control::is_admin(request) {
-                return reply.error(Errno::EPERM);
-            }
-            self.questions.arm(&value);
-            return reply.ok();
-        }
-
-        answer!(
-            self,
-            Xattr,
-            request,
-            reply,
-            match verb {
-                Some(_) => Box::pin(control::answer_set(&namespace, fid(inode), &value)).await,
-                None => namespace.set_xattr(fid(inode), &name, &value, convert::xattr_mode(flags)).await,
-            },
-            |()| reply.ok()
-        );
+        self.set_xattr(request, inode, name, value, flags, reply);
     }
 
     fn removexattr(&self, request: &Request, inode: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let (namespace, name) = (self.namespace(request), bytes(name));
-        answer!(self, Xattr, request, reply, namespace.remove_xattr(fid(inode), &name).await, |()| reply
-            .ok());
+        self.remove_xattr(request, inode, name, reply);
     }
 
     fn listxattr(&self, request: &Request, inode: INodeNo, size: u32, reply: ReplyXattr) {
-        let namespace = self.namespace(request);
-        answer!(self, Xattr, request, reply, namespace.xattr_names(fid(inode)).await, |names| {
-            xattr(
-                reply,
-                &names.into_iter().flat_map(|name| name.into_iter().chain([0])).collect::<Vec<_>>(),
-                size,
-            );
-        });
+        self.list_xattrs(request, inode, size, reply);
     }
 }

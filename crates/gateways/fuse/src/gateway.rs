@@ -1,14 +1,13 @@
 //! The mount's state, and how its requests are run without tying up the threads that read them.
 
-use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use fuser::{Errno, FileHandle, FopenFlags, Request};
 use rustix::fs::OFlags;
-use rustix_futex_sync::{Mutex, RwLock};
-use sheen_client::{Attr, Client, Error, Fid, FileKind, Namespace, Result};
+use rustix_futex_sync::RwLock;
+use sheen_client::{Attr, Client, Error, File, Namespace, Result};
 use sheen_proto::activity::Op;
 use slab::Slab;
 use tokio::runtime::Handle;
@@ -18,18 +17,25 @@ use crate::control::Questions;
 use crate::convert::credentials;
 use crate::directory::OpenDirectory;
 use crate::file::{OpenFile, Write};
+use crate::held::Held;
 use crate::interrupts::Caller;
+use crate::kernel::MountKernel;
 use crate::locks::Waiters;
 use crate::readers::Readers;
+use crate::removed::Retries;
 
 /// How many asynchronous requests the kernel may have in flight.
 pub(crate) const MAX_BACKGROUND: u16 = 128;
+/// The most data in a request.
+pub(crate) const MAX_REQUEST: u32 = 1 << 20;
 
 pub(crate) struct Gateway {
     pub(crate) client: Client,
     pub(crate) files: Arc<Handles<OpenFile>>,
     pub(crate) directories: Arc<Handles<OpenDirectory>>,
-    pub(crate) removed: Removed,
+    pub(crate) held: Arc<Held>,
+    pub(crate) kernel: Arc<MountKernel>,
+    pub(crate) retries: Arc<Retries>,
     pub(crate) waiters: Waiters,
     pub(crate) questions: Questions,
     pub(crate) calls: Arc<Calls>,
@@ -43,22 +49,9 @@ pub(crate) struct Gateway {
 
 pub(crate) struct Handles<T>(RwLock<Slab<Arc<T>>>);
 
-/// Directories and special files that this mount has removed, for as long as the kernel remembers
-/// them. The MDS keeps only regular files for those who have them open.
-#[derive(Clone, Default)]
-pub(crate) struct Removed(pub(crate) Arc<Mutex<BTreeMap<Fid, Attr>>>);
-
-impl Removed {
-    pub(crate) fn note(&self, attr: Attr) {
-        if attr.nlink == 0 && attr.kind != FileKind::File {
-            self.0.lock().insert(attr.fid, attr);
-        }
-    }
-}
-
 impl<T> Handles<T> {
-    pub(crate) fn insert(&self, open: T) -> FileHandle {
-        FileHandle(self.0.write().insert(Arc::new(open)) as u64)
+    pub(crate) fn insert(&self, open: Arc<T>) -> FileHandle {
+        FileHandle(self.0.write().insert(open) as u64)
     }
 
     pub(crate) fn get(&self, handle: FileHandle) -> Result<Arc<T>> {
@@ -74,12 +67,15 @@ impl Gateway {
     pub(crate) fn new(client: Client, threads: usize) -> Self {
         let (files, directories) =
             (Arc::new(Handles(RwLock::default())), Arc::new(Handles(RwLock::default())));
+        let held = Arc::<Held>::default();
         Self {
             calls: Arc::new(Calls::new(client.meters().clone())),
             client,
             files,
             directories,
-            removed: Removed::default(),
+            kernel: Arc::new(MountKernel::new(held.clone())),
+            held,
+            retries: Arc::default(),
             waiters: Waiters::default(),
             questions: Questions::default(),
             readers: Arc::new(Readers::new(threads)),
@@ -93,8 +89,23 @@ impl Gateway {
         self.client.namespace_for(credentials(request))
     }
 
+    /// What makes a handle of a file that is opened with `flags`.
+    pub(crate) fn opener(
+        &self,
+        flags: OFlags,
+    ) -> impl FnOnce(&Attr, File) -> (FileHandle, Arc<OpenFile>) + use<> {
+        let (files, held, kernel) = (self.files.clone(), self.held.clone(), self.kernel.clone());
+        let mode = self.open_mode(flags);
+        move |attr, file| {
+            held.add_handle(attr, |inode| {
+                let open = Arc::new(OpenFile::new(attr, file, (flags, mode), inode, kernel));
+                (files.insert(open.clone()), open)
+            })
+        }
+    }
+
     /// How the kernel is to treat a file that is opened with `flags`.
-    pub(crate) fn open_mode(&self, flags: OFlags) -> FopenFlags {
+    fn open_mode(&self, flags: OFlags) -> FopenFlags {
         let never_mapped =
             flags & OFlags::ACCMODE == OFlags::WRONLY || flags.intersects(OFlags::DIRECT | OFlags::APPEND);
         match self.maps_direct_files || never_mapped {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use fuser::INodeNo;
+use fuser::{Generation, INodeNo};
 use rustix_futex_sync::RwLock;
 use sheen_client::Fid;
 
@@ -25,6 +25,15 @@ pub(crate) fn number(fid: Fid) -> INodeNo {
         pairs.len() as u64 - 1
     });
     INodeNo(IN_SNAPSHOT | *place << 32 | u64::from(fid.oid))
+}
+
+/// FIDs are never reused. But a file handle may outlive this process, and with it the number of an inode in a snapshot.
+pub(crate) fn generation(fid: Fid) -> Generation {
+    if fid.ver == 0 || fid == crate::subtree::top() {
+        return Generation(0);
+    }
+    // The kernel keeps 32 bits.
+    Generation((fid.seq ^ u64::from(fid.ver).rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32)
 }
 
 pub(crate) fn fid(INodeNo(number): INodeNo) -> Fid {

@@ -2,9 +2,11 @@
 //!
 //! The kernel caches no names or attributes, and reads and writes bypass its page cache. All that
 //! caching is the client's, under its leases, so a recall never waits for the kernel. Only mappings
-//! and `splice` use pages, which are dropped when another client syncs or closes the file.
+//! and `splice` use pages. Those, and the size that the kernel remembers, are refreshed when another client syncs, closes or
+//! unlocks, and when a lock is taken here.
 
 mod appends;
+mod attach;
 mod calls;
 pub mod control;
 mod convert;
@@ -13,13 +15,19 @@ mod file;
 mod filesystem;
 mod gateway;
 mod handover;
+mod held;
 mod inodes;
 mod interrupts;
 mod jobs;
+mod kernel;
 mod locks;
 mod mount;
+mod pieces;
 mod readers;
+mod removed;
+mod replies;
 mod rollback;
 mod subtree;
+mod xattrs;
 
-pub use mount::{Flags, Mount, Options, check_host, clear_stale, mount_points};
+pub use mount::{Flags, Mount, Options, check_host, clear_stale, is_stale, mount_points};

@@ -59,6 +59,7 @@ impl Gateway {
         let (waiter, interrupted) = oneshot::channel();
         waiters.0.lock().insert(id.0, waiter);
         let (calls, call) = (self.calls.clone(), ((!waits).then_some(Op::Lock), request.into()));
+        let thread = request.pid();
         self.run(async move {
             let give_up = async |owner| match (waits, owner) {
                 (true, _) => drop(interrupted.await),
@@ -67,7 +68,12 @@ impl Gateway {
             };
             let outcome = async {
                 let (open, lock) = (open?, lock?);
-                open.file.lock(lock, give_up(lock.owner)).await
+                open.inode.appends.end_for(thread);
+                open.file.lock(lock, give_up(lock.owner)).await?;
+                if lock.mode != LockMode::Unlocked {
+                    Box::pin(open.show_size()).await;
+                }
+                Ok(())
             };
             let outcome = calls.serve(call, std::pin::pin!(outcome)).await;
             waiters.interrupt(id);

@@ -2,9 +2,11 @@
 
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use fuser::{Config, MountOption, Session, SessionACL};
 use rustix::io::Errno;
@@ -13,10 +15,14 @@ use rustix::mount::UnmountFlags;
 use sheen_client::{Client, Fid};
 use tokio::sync::oneshot;
 
+use crate::attach::Detached;
 use crate::gateway::Gateway;
+use crate::kernel::Connection;
 
+/// A call that is under way keeps a mount busy for a moment.
+const BUSY_PATIENCE: Duration = Duration::from_millis(500);
 const HELPER: &str = "fusermount3";
-const SUBTYPE: &str = "sheen";
+pub(crate) const SUBTYPE: &str = "sheen";
 
 /// A mounted file system, served by threads of its own and by the current tokio runtime.
 pub struct Mount {
@@ -70,12 +76,17 @@ pub fn check_host() -> io::Result<()> {
     Ok(())
 }
 
-/// Detaches the mount at once. Files that are open in it work for as long as it is served.
-fn detach(path: &Path) -> io::Result<()> {
+/// Detaches the mount at once, even if it is in use.
+pub(crate) fn detach(path: &Path) -> io::Result<()> {
+    unmount(path, UnmountFlags::DETACH)
+}
+
+fn unmount(path: &Path, flags: UnmountFlags) -> io::Result<()> {
     if is_root() {
-        return Ok(rustix::mount::unmount(path, UnmountFlags::DETACH)?);
+        return Ok(rustix::mount::unmount(path, flags)?);
     }
-    let output = Command::new(HELPER).args(["-u", "-z", "--"]).arg(path).output()?;
+    let lazily = flags.contains(UnmountFlags::DETACH).then_some("-z");
+    let output = Command::new(HELPER).arg("-u").args(lazily).arg("--").arg(path).output()?;
     output
         .status
         .success()
@@ -83,9 +94,14 @@ fn detach(path: &Path) -> io::Result<()> {
         .ok_or_else(|| io::Error::other(String::from_utf8_lossy(&output.stderr).trim().to_owned()))
 }
 
-/// Removes a mount at `path` whose server has died.
+/// Whether `path` has a mount whose server has ended.
+pub fn is_stale(path: &Path) -> bool {
+    matches!(rustix::fs::statfs(path), Err(Errno::NOTCONN | Errno::CONNABORTED))
+}
+
+/// Removes such a mount.
 pub fn clear_stale(path: &Path) -> io::Result<()> {
-    while matches!(rustix::fs::statfs(path), Err(Errno::NOTCONN | Errno::CONNABORTED)) {
+    while is_stale(path) {
         tracing::info!("clearing the stale mount at {}", path.display());
         // Without any trailing slash, which would have the path looked up inside the dead mount.
         detach(&path.components().collect::<PathBuf>())?;
@@ -95,11 +111,12 @@ pub fn clear_stale(path: &Path) -> io::Result<()> {
 
 /// Where Sheen is mounted.
 pub fn mount_points() -> io::Result<Vec<PathBuf>> {
-    let (table, kind) = (std::fs::read("/proc/self/mounts")?, format!("fuse.{SUBTYPE}"));
+    let table = std::fs::read("/proc/self/mounts")?;
+    let kinds = ["fuse", "fuseblk"].map(|kind| format!("{kind}.{SUBTYPE}"));
     let mounts =
         table.split(|byte| *byte == b'\n').map(|line| line.split(|byte| *byte == b' ').collect::<Vec<_>>());
     Ok(mounts
-        .filter(|fields| fields.get(2) == Some(&kind.as_bytes()))
+        .filter(|fields| kinds.iter().any(|kind| fields.get(2) == Some(&kind.as_bytes())))
         .map(|fields| unescape(fields[1]))
         .collect())
 }
@@ -120,19 +137,22 @@ impl Mount {
     /// A process can mount only once.
     pub async fn new(client: Client, path: &Path, options: &Options) -> io::Result<Self> {
         check_host()?;
-        clear_stale(path)?;
-        let path = path.canonicalize()?;
-        if mount_points()?.contains(&path) {
-            return Err(io::Error::other("Sheen is already mounted there"));
-        }
-        if !path.is_dir() {
-            return Err(ErrorKind::NotADirectory.into());
+        // Without any trailing slash, which would have the path looked up inside a dead mount.
+        let path = path.components().collect::<PathBuf>().canonicalize()?;
+        if !is_stale(&path) {
+            if mount_points()?.contains(&path) {
+                return Err(io::Error::other("Sheen is already mounted there"));
+            }
+            if !path.is_dir() {
+                return Err(ErrorKind::NotADirectory.into());
+            }
         }
         crate::subtree::choose(options.top)?;
         let threads = std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16);
+        let source = options.source.clone().unwrap_or(client.targets().await.name);
         let mut config = Config::default();
         config.mount_options = vec![
-            MountOption::FSName(options.source.clone().unwrap_or(client.targets().await.name)),
+            MountOption::FSName(source.clone()),
             // `MountOption::Subtype` reaches only the helper, which root does not use.
             MountOption::CUSTOM(format!("subtype={SUBTYPE}")),
             MountOption::NoAtime,
@@ -142,12 +162,21 @@ impl Mount {
         config.mount_options.extend(is_root().then_some(MountOption::DefaultPermissions));
         config.acl = if is_root() { SessionACL::All } else { SessionACL::Owner };
         (config.n_threads, config.clone_fd) = (Some(threads), true);
-        let session = Session::new(Gateway::new(client.clone(), threads), &path, &config)?;
-        let notifier = session.notifier();
-        // It fails only if the kernel has already dropped the inode.
-        client.on_stale_pages(move |fid| drop(notifier.inval_inode(crate::inodes::number(fid), 0, 0)));
+        let gateway = Gateway::new(client.clone(), threads);
+        let kernel = gateway.kernel.clone();
+        // Before Linux 5.2, and in some containers, root mounts as other users do.
+        let (session, detached) = match is_root().then(|| Detached::new(&source, options.flags)) {
+            Some(Ok((detached, device))) => {
+                (Session::from_fd(gateway, device, config.acl, config)?, Some(detached))
+            }
+            _ => (clear_stale(&path).and_then(|()| Session::new(gateway, &path, &config))?, None),
+        };
+        let device = session.as_fd().try_clone_to_owned()?;
+        kernel.connect(Connection { notifier: session.notifier(), device, mount_point: path.clone() });
+        client.attach_kernel(kernel);
         let (done, ended) = oneshot::channel();
         std::thread::Builder::new().name("fuse".into()).spawn(move || drop(done.send(session.run())))?;
+        detached.map_or(Ok(()), |detached| detached.attach(&path))?;
         Ok(Self { path, ended: Some(ended) })
     }
 
@@ -164,8 +193,23 @@ impl Mount {
         outcome.map_err(io::Error::other)?
     }
 
-    /// Unmounts it, even if it is in use.
+    /// Unmounts it, unless it is in use. It then stays, and gives `ENOTCONN` once this process has ended, so that no
+    /// program goes on in the directory beneath.
     pub fn unmount(self) -> io::Result<()> {
-        if self.ended.is_some() && mount_points()?.contains(&self.path) { detach(&self.path) } else { Ok(()) }
+        let began = Instant::now();
+        while self.ended.is_some() && mount_points()?.contains(&self.path) {
+            match unmount(&self.path, UnmountFlags::empty()) {
+                Ok(()) => break,
+                Err(_) if began.elapsed() < BUSY_PATIENCE => std::thread::sleep(BUSY_PATIENCE / 20),
+                Err(error) => {
+                    let path = self.path.display();
+                    tracing::warn!(
+                        "{path} stays mounted, and gives errors until the next mount or `umount -l`: {error}"
+                    );
+                    break;
+                }
+            }
+        }
+        Ok(())
     }
 }

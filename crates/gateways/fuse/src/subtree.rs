@@ -34,6 +34,14 @@ async fn in_snapshot(namespace: &Namespace, top: Fid, root: Fid) -> Result<Attr>
 }
 
 pub(crate) async fn lookup(namespace: &Namespace, parent: Fid, name: &[u8]) -> Result<Attr> {
+    // The kernel asks for these to find the inode of a file handle, which may be any kind of file, and its path.
+    match name {
+        b"." => return namespace.attr(parent).await,
+        b".." if parent == top() => return namespace.attr(parent).await,
+        b".." if parent == Fid::SNAPSHOTS => return namespace.attr(top()).await,
+        b".." if is_top(parent) => return namespace.attr(Fid::SNAPSHOTS).await,
+        _ => {}
+    }
     match (namespace.lookup_for_kernel(parent, name).await, live_subdirectory()) {
         // An entry of that name comes first.
         (Err(Error::NotFound), Some(top)) if parent == top && name == FOLDER => {

@@ -61,7 +61,7 @@ impl Compound<'_> {
         let file = self.file_for(stateid, WRITE).await?;
         self.server.client.meters().written_bytes.fetch_add(data.len() as u64, Relaxed);
         if !data.is_empty() {
-            file.drop_privileges(self.who.uid != 0).await?;
+            file.drop_privileges(|| Some(self.who.clone()).filter(|who| who.uid != 0)).await?;
             // It may have waited long for the MDS.
             Status::Stale.unless(ticket.is_none_or(|ticket| self.server.now().secs < ticket.ends))?;
             file.write_durably(&data, offset).await?;

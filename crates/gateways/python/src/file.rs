@@ -9,7 +9,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use rustix_futex_sync::Mutex;
-use sheen_client::{Attr, Buffer, File, Result};
+use sheen_client::{AppendTurn, Attr, Buffer, File, Result};
 
 use crate::call::{Call, Caller, Pulse};
 use crate::convert::{self, At, Stat};
@@ -53,13 +53,8 @@ impl Handle {
         Ok((Call::new(py, &self.caller)?, self.file.lock().clone().ok_or_else(closed)?))
     }
 
-    /// As [`Handle::begin`] for a change, before which setuid and the like go, as they do through a mount.
     fn begin_change<'a>(&'a self, py: Python<'a>) -> PyResult<(Call<'a>, Arc<File>)> {
-        if !self.changed.load(Ordering::Relaxed) {
-            let ((call, file), unprivileged) = (self.begin(py)?, !rustix::process::geteuid().is_root());
-            call.run(async move { file.drop_privileges(unprivileged).await }).at(&self.path)?;
-            self.changed.store(true, Ordering::Relaxed);
-        }
+        self.changed.store(true, Ordering::Relaxed);
         self.begin(py)
     }
 
@@ -147,8 +142,9 @@ impl Handle {
         let (source, pulse) = (view.source(&call), call.pulse());
         let append = async move {
             let mut end = 0;
+            let mut turn = AppendTurn::default();
             for step in source.as_ref().chunks(WRITE_STEP) {
-                end = file.append(step).await? + step.len() as u64;
+                end = file.append_part(&mut turn, step).await? + step.len() as u64;
                 pulse.beat();
             }
             Ok(end)

@@ -1,0 +1,94 @@
+//! Changing a file's data takes its privileges away, as on Linux: its capabilities, and for most users setuid and setgid.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use sheen_proto::Result;
+use sheen_proto::inode::{Credentials, SETGID, SETUID, SetAttr};
+use sheen_proto::view::View;
+use sheen_proto::xattr::CAPABILITIES;
+use tokio::sync::Mutex;
+
+use super::File;
+
+/// What decides whether a change of the data takes anything away.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Privileges {
+    mode: u16,
+    capable: bool,
+}
+
+/// The questions to the MDS about one file's privileges. Writes that are under way together share an answer.
+#[derive(Default)]
+pub(super) struct Inquiries {
+    asked: AtomicU64,
+    /// The last answer, and the number of its question. It is held while one is asked.
+    last: Mutex<(u64, Privileges)>,
+}
+
+impl File {
+    /// Whichever client set them.
+    async fn privileges(&self) -> Result<Privileges> {
+        if let Some(known) = self.cached_privileges() {
+            return Ok(known);
+        }
+        let inquiries = &self.shared.inquiries;
+        let asked_before = inquiries.asked.load(Ordering::Relaxed);
+        let mut last = inquiries.last.lock().await;
+        if let Some(known) = self.cached_privileges() {
+            return Ok(known);
+        }
+        if last.0 <= asked_before {
+            let number = inquiries.asked.fetch_add(1, Ordering::Relaxed) + 1;
+            *last = (number, Box::pin(self.ask_for_privileges()).await?);
+        }
+        Ok(last.1)
+    }
+
+    fn cached_privileges(&self) -> Option<Privileges> {
+        // The kernel lets no write overlap a `chmod`, and asking for a lease must not hold writes up.
+        let of_view = |view: &View| Privileges { mode: view.attr.mode, capable: view.has_capabilities };
+        let cached = self.shared.session.cache.lock().view_before_own_changes(self.fid()).map(of_view);
+        cached.or_else(|| self.shared.state.lock().nameless.then(Privileges::default))
+    }
+
+    async fn ask_for_privileges(&self) -> Result<Privileges> {
+        // This brings the inode too, and unlike its size needs no OST.
+        let capable = self.namespace.xattr(self.fid(), CAPABILITIES).await.is_ok();
+        if let Some(known) = self.cached_privileges() {
+            return Ok(known);
+        }
+        let attr = self.metadata().await?;
+        self.shared.state.lock().nameless = attr.nlink == 0 && attr.mode & (SETUID | SETGID) == 0 && !capable;
+        Ok(Privileges { mode: attr.mode, capable })
+    }
+
+    /// A gateway calls this before it changes the data, since any of its users may do that through any handle. `writer` is
+    /// asked only if the file has such a bit, and gives `None` for a user who may keep it.
+    #[doc(hidden)]
+    pub async fn drop_privileges(&self, writer: impl FnOnce() -> Option<Credentials>) -> Result<()> {
+        self.shared.until_ready().await?;
+        let Privileges { mode, capable } = self.privileges().await?;
+        let writer = if mode & (SETUID | SETGID) == 0 { None } else { writer() };
+        let mut set = SetAttr::default();
+        set.drop_capabilities = capable;
+        let mut namespace = &self.namespace;
+        let writer = writer.map(|writer| self.namespace.client.namespace_for(writer));
+        if let Some(writer) = &writer {
+            let attr = Box::pin(self.metadata()).await?;
+            set.drop_privileges = attr.mode != attr.mode_without_privileges(&writer.credentials);
+            namespace = writer;
+        }
+        if set.drop_privileges || set.drop_capabilities {
+            Box::pin(namespace.set_attr(self.fid(), set, Some(self))).await?;
+        }
+        Ok(())
+    }
+
+    /// The same for the user who opened the file, unless a gateway did.
+    pub(super) async fn drop_own_privileges(&self) -> Result<()> {
+        if self.namespace.is_gateway {
+            return Ok(());
+        }
+        self.drop_privileges(|| Some(self.namespace.credentials.clone()).filter(|who| who.uid != 0)).await
+    }
+}

@@ -1,0 +1,107 @@
+//! What the mount tells its kernel unasked, and the calls that it makes on itself where FUSE has no notice.
+
+use std::ffi::OsStr;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use fuser::{INodeNo, Notifier};
+use sheen_client::{Fid, Kernel};
+use sheen_hw::fuse::{OwnCall, call_own_mount, write_with_unreadable_byte};
+
+use crate::held::Held;
+use crate::inodes::number;
+
+const NOTIFY_STORE: i32 = 4;
+/// No file has this attribute. Removing it only has the kernel take the inode's lock.
+pub(crate) const PROBE_XATTR: &str = "system.sheen.probe";
+
+pub(crate) struct MountKernel {
+    connection: OnceLock<Connection>,
+    held: Arc<Held>,
+    /// With an inode number after it, a name in the mount's root for that inode. Nobody else knows it.
+    alias: String,
+    twin_budget: usize,
+}
+
+pub(crate) struct Connection {
+    pub(crate) notifier: Notifier,
+    pub(crate) device: OwnedFd,
+    pub(crate) mount_point: PathBuf,
+}
+
+impl MountKernel {
+    pub(crate) fn new(held: Arc<Held>) -> Self {
+        let system = rustix::system::sysinfo();
+        let memory =
+            usize::try_from(system.totalram).unwrap_or(usize::MAX).saturating_mul(system.mem_unit as usize);
+        let alias = format!(".sheen-{:x}-", rand::random::<u128>());
+        Self { connection: OnceLock::new(), held, alias, twin_budget: memory / 8 }
+    }
+
+    pub(crate) fn connect(&self, connection: Connection) {
+        self.connection.get_or_init(|| connection);
+    }
+
+    /// The inode that `name` is the alias of. The kernel then ignores the attributes in the answer to its lookup.
+    pub(crate) fn resolve_alias(&self, parent: INodeNo, name: &OsStr) -> Option<INodeNo> {
+        let inode = name.to_str().filter(|_| parent == INodeNo::ROOT)?.strip_prefix(&self.alias)?;
+        let inode = INodeNo(inode.parse().ok()?);
+        self.connection.get()?.notifier.inval_inode(inode, -1, 0).ok().map(|()| inode)
+    }
+
+    /// Has the kernel make a request under the file's inode lock.
+    pub(crate) async fn lock_inode(&self, fid: Fid) -> io::Result<()> {
+        self.call(fid, OwnCall::RemoveXattr(PROBE_XATTR)).await
+    }
+
+    /// Has the kernel ask for the file's size, which is the only way to lower it.
+    pub(crate) async fn refetch_size(&self, fid: Fid) {
+        if let Err(error) = self.call(fid, OwnCall::Stat).await {
+            tracing::debug!("cannot have the kernel learn the size of {fid}: {error}");
+        }
+    }
+
+    async fn call(&self, fid: Fid, call: OwnCall<'static>) -> io::Result<()> {
+        let path = self.alias_path(fid)?;
+        tokio::task::spawn_blocking(move || call_own_mount(&path, call)).await?
+    }
+
+    fn alias_path(&self, fid: Fid) -> io::Result<PathBuf> {
+        let connection = self.connection.get().ok_or(io::ErrorKind::NotConnected)?;
+        Ok(connection.mount_point.join(format!("{}{}", self.alias, number(fid).0)))
+    }
+}
+
+/// Each notice fails only if the kernel has already dropped the inode, or the mount.
+impl Kernel for MountKernel {
+    fn drop_pages(&self, fid: Fid) {
+        if let Some(connection) = self.connection.get() {
+            let _ = connection.notifier.inval_inode(number(fid), 0, 0);
+        }
+    }
+
+    /// The kernel raises the size as it begins to store the last byte in its cache. That byte never comes: it could
+    /// replace a newer one, or one that a program has just stored.
+    fn raise_size(&self, fid: Fid, size: u64) {
+        let (Some(connection), Some(last)) = (self.connection.get(), size.checked_sub(1)) else { return };
+        let store =
+            [&number(fid).0.to_ne_bytes()[..], &last.to_ne_bytes(), &1u32.to_ne_bytes(), &[0; 4]].concat();
+        let len = u32::try_from(16 + store.len() + 1).expect("a few bytes");
+        let header = [&len.to_ne_bytes()[..], &NOTIFY_STORE.to_ne_bytes(), &[0; 8]].concat();
+        if write_with_unreadable_byte(connection.device.as_fd(), &[header, store].concat()).is_ok() {
+            self.held.open_inode(fid).inspect(|inode| inode.note_end(size));
+        }
+    }
+
+    fn lower_size(&self, fid: Fid, size: u64) {
+        if self.held.open_inode(fid).is_some_and(|inode| size < inode.kernel_size()) {
+            let _ = self.alias_path(fid).and_then(|path| call_own_mount(&path, OwnCall::Stat));
+        }
+    }
+
+    fn twin_budget(&self) -> usize {
+        self.twin_budget
+    }
+}

@@ -1,0 +1,128 @@
+//! The kernel's requests about extended attributes. Some names are the mount's own, and reach no MDS.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use fuser::{Errno, INodeNo, ReplyEmpty, ReplyXattr, Request};
+use sheen_client::Error;
+
+use crate::gateway::Gateway;
+use crate::inodes::fid;
+use crate::interrupts::repeatable;
+use crate::kernel::PROBE_XATTR;
+use crate::removed::or_removed;
+use crate::replies::{answer, bytes};
+use crate::{control, convert};
+
+/// A `size` of 0 asks only for the length.
+fn xattr(reply: ReplyXattr, value: &[u8], size: u32) {
+    match u32::try_from(value.len()) {
+        Ok(len) if size == 0 => reply.size(len),
+        Ok(len) if len <= size => reply.data(value),
+        _ => reply.error(Errno::ERANGE),
+    }
+}
+
+impl Gateway {
+    pub(crate) fn get_xattr(
+        &self,
+        request: &Request,
+        inode: INodeNo,
+        name: &OsStr,
+        size: u32,
+        reply: ReplyXattr,
+    ) {
+        if let Some(path) = self.client.config_path().filter(|_| name == control::CONFIG) {
+            return xattr(reply, path.as_os_str().as_bytes(), size);
+        }
+        if name == sheen_client::FID_XATTR {
+            return xattr(reply, fid(inode).to_string().as_bytes(), size);
+        }
+        let (client, admin) = (self.client.clone(), control::is_admin(request));
+        let asked = control::verb(name).map(|piece| self.questions.take(&piece));
+        // The kernel asks for these at every turn, and they are open to all.
+        let public = asked.is_none()
+            && (name.as_bytes().starts_with(b"system.") || name.as_bytes().starts_with(b"security."));
+        let (namespace, name) =
+            (if public { client.namespace() } else { self.namespace(request) }, bytes(name));
+        answer!(
+            self,
+            Xattr,
+            repeatable(request),
+            reply,
+            match asked {
+                Some(asked) =>
+                    Box::pin(control::answer_get((&client, &namespace), admin, fid(inode), asked?)).await,
+                None =>
+                    or_removed(fid(inode), namespace.xattr(fid(inode), &name).await, || Err(Error::NoXattr)),
+            },
+            |value| xattr(reply, &value, size)
+        );
+    }
+
+    pub(crate) fn set_xattr(
+        &self,
+        request: &Request,
+        inode: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        reply: ReplyEmpty,
+    ) {
+        let (namespace, verb, name, value) =
+            (self.namespace(request), control::verb(name), bytes(name), value.to_vec());
+        if verb.as_deref() == Some(control::ARM) {
+            if !control::is_admin(request) {
+                return reply.error(Errno::EPERM);
+            }
+            self.questions.arm(&value);
+            return reply.ok();
+        }
+        self.held.end_appends(fid(inode));
+        answer!(
+            self,
+            Xattr,
+            request,
+            reply,
+            match verb {
+                Some(_) => Box::pin(control::answer_set(&namespace, fid(inode), &value)).await,
+                None => {
+                    let set =
+                        namespace.set_xattr(fid(inode), &name, &value, convert::xattr_mode(flags)).await;
+                    or_removed(fid(inode), set, || Ok(()))
+                }
+            },
+            |()| reply.ok()
+        );
+    }
+
+    pub(crate) fn remove_xattr(&self, request: &Request, inode: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let fid = fid(inode);
+        self.held.end_appends(fid);
+        if name == PROBE_XATTR {
+            return reply.ok();
+        }
+        let (namespace, name) = (self.namespace(request), bytes(name));
+        let remove =
+            async move { or_removed(fid, namespace.remove_xattr(fid, &name).await, || Err(Error::NoXattr)) };
+        answer!(self, Xattr, request, reply, remove.await, |()| reply.ok());
+    }
+
+    pub(crate) fn list_xattrs(&self, request: &Request, inode: INodeNo, size: u32, reply: ReplyXattr) {
+        let namespace = self.namespace(request);
+        answer!(
+            self,
+            Xattr,
+            request,
+            reply,
+            or_removed(fid(inode), namespace.xattr_names(fid(inode)).await, || Ok(Vec::new())),
+            |names| {
+                xattr(
+                    reply,
+                    &names.into_iter().flat_map(|name| name.into_iter().chain([0])).collect::<Vec<_>>(),
+                    size,
+                );
+            }
+        );
+    }
+}
