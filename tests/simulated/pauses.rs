@@ -195,7 +195,6 @@ fn a_frozen_client_loses_only_the_files_that_another_has_changed_or_locked() {
                     world.start(MDS);
                 }
             };
-            eprintln!("seed {seed}");
             lost += tokio::join!(biased; sleeper.pause(world, &other, length), restarts).0;
             other.assert_nothing_leaks().await;
         });

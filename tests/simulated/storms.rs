@@ -234,6 +234,12 @@ fn no_call_fails_and_nothing_is_lost_in_any_weather() {
     assert!(seeds(USUAL).count() < 100 || rare.iter().all(|seeds| *seeds > 0));
 }
 
+/// In this seed a replica has a size that a failover takes back, until the writer repeats it.
+#[test]
+fn a_read_does_not_rest_on_a_size_that_a_failover_may_lose() {
+    run(1240);
+}
+
 #[test]
 fn a_stormy_seed_replays_identically() {
     let digests = [1, 2, 3, 1, 2, 3].map(|seed| run(seed).0);

@@ -134,6 +134,14 @@ impl Footprint {
         Self { object: object.live(), ranges }
     }
 
+    /// Adds the last byte of an object of `size`, if that lies further on.
+    pub(super) fn and_last_byte(mut self, size: u64) -> Self {
+        if self.ranges.last().is_some_and(|last| last.end < size) {
+            self.ranges.push(size - 1..size);
+        }
+        self
+    }
+
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let (mut ours, mut theirs) = (&self.ranges[..], &other.ranges[..]);
         while let (true, [a, after_a @ ..], [b, after_b @ ..]) = (self.object == other.object, ours, theirs) {

@@ -62,9 +62,10 @@ impl Store {
             (Box::pin(self.view_of_chunk(fid, span.chunk, &span.bytes)).await?.within(&span.bytes), size, 0)
         };
         let bytes = span.bytes.start..extents.last().map_or(span.bytes.start, |last| last.live.end);
-        // A short read also shows the size, which a write anywhere may have changed.
+        // A short read also shows the size, which a write anywhere may have changed. Any read shows that its bytes are no
+        // longer staged, which rests on the change that reached the last byte.
         let seen = self.newest_in(fid, || match bytes == span.bytes {
-            true => Footprint::in_chunk(fid, span.chunk, [bytes.clone()]),
+            true => Footprint::in_chunk(fid, span.chunk, [bytes.clone()]).and_last_byte(object_size),
             false => Footprint::whole(fid),
         });
         let (buffer, checksums) = self.gather(&bytes, &extents, buffer).await?;
