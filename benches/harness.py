@@ -58,13 +58,13 @@ def running(ready: str, *command: str | Path) -> Iterator[subprocess.Popen[bytes
 
 
 @contextmanager
-def two_mounts(folder: Path, *flags: str) -> Iterator[list[Path]]:
+def two_mounts(folder: Path, *flags: str, sheen: str = SHEEN) -> Iterator[list[Path]]:
     """A new cluster, whose configuration is `folder`/cluster/client.toml."""
     cluster, second = folder / "cluster", folder / "second"
     second.mkdir(parents=True)
     with (
-        running("Ctrl-C", SHEEN, "up", cluster, *flags),
-        running("mounted", SHEEN, "mount", cluster / "client.toml", second),
+        running("Ctrl-C", sheen, "up", cluster, *flags),
+        running("mounted", sheen, "mount", cluster / "client.toml", second),
     ):
         yield [cluster / "mnt", second]
 

@@ -1,0 +1,71 @@
+"""This build beside the last release, in interleaved rounds, through two mounts each.
+
+It needs root, and exits 1 if a stream or a small-file row is more than 5% slower than the release's.
+"""
+
+import os
+import subprocess
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from pathlib import Path
+
+from harness import SHEEN, empty, parser, scratch, show, two_mounts
+from workloads import large_files, shared_file, small_files
+
+RELEASE, COMMIT = "0.1.0", "3306ce1"
+TARGET = 0.95
+# Deleted small files are freed in the background, which must not slow the other down.
+REAPING_SECONDS = 1.5
+WORKLOADS = {
+    "large": large_files,
+    "shared": lambda views, mib: shared_file(views, mib // 4),
+    "small": lambda views, _: small_files(views),
+}
+
+
+def build_release() -> str:
+    folder = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / f"sheen-{COMMIT}"
+    folder.mkdir(parents=True, exist_ok=True)
+    source = subprocess.check_output(["git", "archive", COMMIT], cwd=Path(__file__).parent.parent)
+    subprocess.run(["tar", "-x"], input=source, cwd=folder, check=True)
+    build = ["cargo", "build", "--release", "--locked", "--package=sheenfs", "--target-dir=target"]
+    subprocess.run(build, cwd=folder, check=True)
+    return str(folder / "target/release/sheen")
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--released", help="the release's program, instead of building it")
+    arguments.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    arguments.add_argument("--rounds", type=int, default=9)
+    arguments.add_argument("--mib", type=int, default=1024, help="data in large files")
+    args = arguments.parse_args()
+
+    programs = {"this": SHEEN, RELEASE: args.released or build_release()}
+    samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    sizes = (f"--ost-size={args.mib // 3 + 64}M", "--mdt-size=1G")
+    with scratch(args.dir) as folder, ExitStack() as stack:
+        views = {
+            name: stack.enter_context(two_mounts(folder / name, *sizes, sheen=program))
+            for name, program in programs.items()
+        }
+        for workload in args.only:
+            # Round 0 warms up, and the two take turns at going first.
+            for number in range(args.rounds + 1):
+                for name in sorted(programs, reverse=number % 2 == 1):
+                    (views[name][0] / "work").mkdir()
+                    figures = WORKLOADS[workload]([view / "work" for view in views[name]], args.mib)
+                    empty(views[name][0], programs[name])
+                    time.sleep(REAPING_SECONDS)
+                    for row, figure in figures.items() if number else ():
+                        samples[row][name].append(figure)
+
+    shares = {row: show(row, rates["this"], rates[RELEASE], RELEASE) for row, rates in samples.items()}
+    raise SystemExit(
+        any(share < TARGET for row, share in shares.items() if row.startswith(("stream", "small")))
+    )
+
+
+if __name__ == "__main__":
+    main()
