@@ -11,14 +11,13 @@ import shutil
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 from chart import draw
 from harness import BARE_DISK, bench, empty, iperf3, parser, scratch, show, two_mounts
 from rivals import PEERS, idle_server, peer
-from workloads import RANKS, large_files, shared_file, small_files
+from workloads import RANKS, WORKLOADS, large_files, small_files
 
 # For each row, each contender's figure in each round.
 Samples = dict[str, dict[str, list[float]]]
@@ -38,11 +37,6 @@ ANYWHERE: dict[str, dict[str, float]] = {
 TARGETS = {
     "disk": {"stream write": {LIMIT: 0.9}, "stream read": {LIMIT: 0.9}} | ANYWHERE,
     "tmpfs": {"stream write": {BEST: 2.0}, "stream read": {BEST: 2.0}, LIBRARY: {NETWORK: 0.7}} | ANYWHERE,
-}
-WORKLOADS: dict[str, Callable[[list[Path], int], dict[str, float]]] = {
-    "large": large_files,
-    "shared": lambda views, mib: shared_file(views, mib // 4),
-    "small": lambda views, _: small_files(views),
 }
 
 

@@ -11,17 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from harness import SHEEN, empty, parser, scratch, show, two_mounts
-from workloads import large_files, shared_file, small_files
+from workloads import WORKLOADS
 
 RELEASE, COMMIT = "0.1.0", "3306ce1"
 TARGET = 0.95
 # Deleted small files are freed in the background, which must not slow the other down.
 REAPING_SECONDS = 1.5
-WORKLOADS = {
-    "large": large_files,
-    "shared": lambda views, mib: shared_file(views, mib // 4),
-    "small": lambda views, _: small_files(views),
-}
 
 
 def build_release() -> str:

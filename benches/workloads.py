@@ -84,3 +84,11 @@ def small_files(
         seconds = in_parallel(each_small_file, [view / name for name in directories], verb)
         rates[f"small file {verb}"] = RANKS * FILES / seconds
     return rates
+
+
+# Each takes the views, and the MiB of large files.
+WORKLOADS: dict[str, Callable[[list[Path], int], dict[str, float]]] = {
+    "large": large_files,
+    "shared": lambda views, mib: shared_file(views, mib // 4),
+    "small": lambda views, _: small_files(views),
+}
