@@ -203,6 +203,22 @@ fn a_frozen_client_loses_only_the_files_that_another_has_changed_or_locked() {
 }
 
 #[test]
+fn a_snapshot_outlasts_a_restart_of_the_mds_that_waits_for_a_frozen_client() {
+    simulate(1, async |world| {
+        let (sleeper, other) = (world.host().await, world.host().await);
+        sleeper.client.create_dir("d").await.unwrap();
+        sleeper.process.freeze(Duration::from_secs(60));
+        world.kill(MDS);
+        let restart = async {
+            sleep(Duration::from_secs(8)).await;
+            world.start(MDS);
+        };
+        tokio::join!(biased; other.take("s"), restart);
+        assert_eq!(other.snapshots().await, ["s"]);
+    });
+}
+
+#[test]
 fn calls_that_are_under_way_when_a_client_is_cut_off_end_once_it_is_back() {
     for seed in seeds("0..20") {
         simulate(seed, async |world| {

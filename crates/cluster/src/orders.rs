@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
 use sheen_lnet::Lane;
 use sheen_proto::map::Phase;
+use sheen_proto::snapshot::{SEAL_TIME, SHOW_TIME};
 use sheen_proto::status::{Condition, Health};
 use sheen_proto::{Error, ReplicaIndex, Result, Target, mgs};
 use tokio::time::timeout;
@@ -19,7 +20,11 @@ impl Cluster {
     /// Sends the request that `order` makes of a new nonce.
     pub async fn order<R: DeserializeOwned>(&self, order: impl FnOnce(u128) -> mgs::Request) -> Result<R> {
         let request = order(self.router.env.random());
-        let answer = timeout(PATIENCE, self.call(Target::Mgt, Lane::Normal, &request)).await;
+        let work = match request {
+            mgs::Request::TakeSnapshot { .. } => SEAL_TIME + SHOW_TIME,
+            _ => Duration::ZERO,
+        };
+        let answer = timeout(PATIENCE + work, self.call(Target::Mgt, Lane::Normal, &request)).await;
         answer.unwrap_or_else(|_| Err(Error::Io("the MGS does not answer; it may yet carry this out".into())))
     }
 

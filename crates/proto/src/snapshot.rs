@@ -16,6 +16,10 @@ pub const MAX_SNAPSHOTS: usize = 4096;
 const MAX_SCHEDULED: u32 = 2048;
 /// How often a schedule may take one.
 pub const INTERVALS: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(24 * 366);
+/// How long the targets have to seal a snapshot, which is more than a failover takes. It is then given up.
+pub const SEAL_TIME: Duration = Duration::from_secs(13);
+/// How long its name may take to show: a failover, and then the lease of a client that does not come back.
+pub const SHOW_TIME: Duration = SEAL_TIME.saturating_add(crate::mds::LEASE_TIME);
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::try_join_all;
 use serde::Serialize;
 use sheen_lnet::Lane;
-use sheen_proto::snapshot::{Retention, Snapshot, check_name};
+use sheen_proto::snapshot::{Retention, SEAL_TIME, SHOW_TIME, Snapshot, check_name};
 use sheen_proto::{Epoch, Error, Fid, Result, Target, Timestamp, mds, oss};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -14,8 +14,6 @@ use super::Service;
 use crate::mgt::snapshots::{self, Command};
 use crate::mgt::{self, Order};
 
-/// A snapshot that takes longer is given up. That is more than a failover and a grace period take.
-const PATIENCE: Duration = Duration::from_secs(13);
 /// A delete waits no longer for the name to go. The MDT also learns of it from the map.
 const HIDE_PATIENCE: Duration = Duration::from_secs(1);
 /// The wall clock may step, so a long wait is made in parts.
@@ -35,7 +33,7 @@ impl Service {
         let Some((Snapshot { epoch, name, .. }, _)) = snapshots::pending(self.group.rows())? else {
             return Ok(());
         };
-        let (deadline, map) = (Instant::now() + PATIENCE, self.map());
+        let (deadline, map) = (Instant::now() + SEAL_TIME, self.map());
         let seal = async |&target: &Target| match target {
             Target::Mgt => Ok(()),
             Target::Mdt(_) => self.tell(target, &mds::Request::Seal, deadline).await,
@@ -43,12 +41,8 @@ impl Service {
         };
         let finish = async {
             try_join_all(map.targets.keys().map(seal)).await?;
-            self.tell(
-                Target::Mdt(Fid::ROOT.mdt()),
-                &mds::Request::ShowSnapshot { name, snapshot: epoch },
-                deadline,
-            )
-            .await
+            let show = mds::Request::ShowSnapshot { name, snapshot: epoch };
+            self.tell(Target::Mdt(Fid::ROOT.mdt()), &show, Instant::now() + SHOW_TIME).await
         };
         let outcome = finish.await;
         let command = if outcome.is_ok() { Command::Finish(epoch) } else { Command::Abandon(epoch) };
