@@ -1,5 +1,6 @@
 //! The `sheen` binary, with real processes, devices and mounts.
 
+mod backups;
 mod bad_input;
 mod deployment;
 mod durability;
@@ -18,9 +19,13 @@ mod nfs;
 mod operations;
 mod pauses;
 mod posix;
+mod recovery;
 mod released;
 mod repair;
+mod slips;
 mod snapshots;
+mod traps;
+mod trees;
 
 use std::fs::File;
 use std::io::Write;

@@ -159,7 +159,7 @@ fn a_caller_of_protocol_2_is_understood() {
     let mut call = |request: &[u8]| {
         wire.ask(1, 0, &[&[0; 11][..], b"\x04host\x03job", request].concat());
         let reply = wire.reply();
-        reply[..reply.len() - 12].to_vec()
+        reply[..reply.len() - 20].to_vec()
     };
     // `Map` gives `Ok(Some(_))`, and the name follows the version.
     let map = call(b"\x00\x00\x00");

@@ -232,7 +232,8 @@ fn an_oss_honours_only_the_mdss_capability_for_that_file_while_it_lasts() {
         assert_eq!(stat(ours, &genuine, 0).await, Ok(6));
 
         let guessed = Signer::new(vec![(server_key().claim().issuer, [0; 32])]);
-        let made_up = guessed.issue(raw.session, closed, &other, Access::Read, world.env.wall_clock().into());
+        let made_up =
+            guessed.issue(raw.session, closed, &other, 0, Access::Read, world.env.wall_clock().into());
         assert_eq!(stat(theirs, &made_up, 0).await, Err(Error::Access));
         let mut moved = genuine.clone();
         (moved.rights.file, moved.rights.first_object) = (closed, other.object(0).1);

@@ -327,13 +327,6 @@ fn layouts_and_objects_are_rebuilt_from_each_other() {
         })
     };
     repairs(Damage::MislabelledObject, relabel, same);
-    let destroy = |s: &Scene, rows: &mut Rows| {
-        _ = [Key::new(b'o').fid(s.object.1), Key::new(b'c').fid(s.object.1).u64(0)]
-            .map(|key| lose(rows, (s.object.0, key)))
-    };
-    repairs(Damage::MissingObject, destroy, |_, all| {
-        all.get_mut("/a/big").unwrap().2[128 << 10..256 << 10].fill(0)
-    });
     repairs(
         Damage::WrongSize,
         |s, rows| patch(rows, row(b'i', s.big), |attr: &mut Attr| attr.size = 5),
@@ -344,6 +337,22 @@ fn layouts_and_objects_are_rebuilt_from_each_other() {
         |s, rows| patch(rows, row(b'i', s.small), |attr: &mut Attr| attr.size = 5),
         same,
     );
+}
+
+#[test]
+fn an_object_that_is_gone_is_named_and_never_reads_as_a_hole() {
+    simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
+        let host = world.host().await;
+        let Scene { object: (ost, object), big, .. } = Scene::build(&host).await;
+        let keys = [Key::new(b'o').fid(object), Key::new(b'c').fid(object).u64(0)];
+        world.edit(|rows| _ = keys.map(|key| lose(rows, (ost, key)))).await;
+        let [Finding { damage, fid, repaired, .. }] = host.lfsck(true).await.try_into().unwrap();
+        assert_eq!((damage, fid, repaired), (Damage::MissingObject, big, false));
+        let read = world.host().await.read("a/big").await;
+        assert!(matches!(read, Err(sheen_client::Error::Io(_))), "{:?}", read.map(|data| data.len()));
+        host.empty("").await;
+        assert_eq!(host.lfsck(false).await, []);
+    });
 }
 
 #[test]

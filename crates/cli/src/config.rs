@@ -30,6 +30,8 @@ pub(crate) struct NodeConfig {
     pub(crate) listen: Option<Nids>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) rdma_only: bool,
+    /// Writes to its OSTs wait while fewer replicas are in sync.
+    pub(crate) min_replicas: Option<u8>,
     pub(crate) pid_file: Option<PathBuf>,
     /// Where Prometheus scrapes it.
     pub(crate) metrics: Option<SocketAddr>,
@@ -114,6 +116,24 @@ impl NodeConfig {
         Ok(config)
     }
 
+    /// The configurations of servers in the folder of `path`, such as the others of `sheen up`, each with its own path.
+    pub(crate) fn beside(path: &Path) -> Vec<(PathBuf, Self)> {
+        let entries = path.with_file_name(".").read_dir().into_iter().flatten().flatten();
+        let files = entries.map(|entry| path.with_file_name(entry.file_name()));
+        let files = files
+            .filter(|file| file.extension().is_some_and(|extension| extension == "toml") && file.is_file());
+        let mut found: Vec<_> =
+            files.filter_map(|file| Some((file.clone(), Self::load(&file).ok()?))).collect();
+        found.sort_by(|(one, _), (other, _)| one.cmp(other));
+        found
+    }
+
+    /// Its devices, and those of its file system in the configurations beside its `path`.
+    pub(crate) fn devices_at_hand(&self, path: &Path) -> Vec<Slot> {
+        let others = Self::beside(path).into_iter().filter(|(_, other)| other.id == self.id);
+        self.devices().chain(others.flat_map(|(_, other)| other.devices().collect::<Vec<_>>())).collect()
+    }
+
     pub(crate) fn nfs_servers(&self) -> impl Iterator<Item = (Role, SocketAddr)> {
         let data = self.ost.iter().filter_map(|ost| Some((Role::Data, ost.nfs?)));
         self.nfs.map(|address| (Role::Metadata, address)).into_iter().chain(data)
@@ -167,6 +187,7 @@ impl NodeConfig {
         let mut node =
             Node::new(env.clone(), driver::host(env), self.identity()?, self.key()?, self.uplink());
         node.cluster.introduce(b"(servers)");
+        node.limits.min_replicas = self.min_replicas.unwrap_or(1).into();
         node.data_servers = Arc::new(
             self.ost.iter().filter_map(|ost| Some((Target::Ost(OstIndex(ost.index)), ost.nfs?))).collect(),
         );

@@ -14,7 +14,8 @@ use sheen_cluster::Identity;
 use sheen_hw::disk::{Device, FileDevice};
 use sheen_proto::Fid;
 use sheen_proto::map::DeviceId;
-use sheen_volume::{Label, MIN_SIZE, Superblock};
+use sheen_proto::recovery::{Backup, BackupArea};
+use sheen_volume::{Backups, Label, MIN_SIZE, Superblock};
 
 use crate::config::Slot;
 use crate::output::text;
@@ -27,6 +28,14 @@ pub(crate) struct Opened {
 }
 
 pub(crate) fn check_label(label: &Label, identity: &Identity, slot: &Slot) -> Result<()> {
+    ensure!(
+        label.cluster == identity.id || label.name != identity.name,
+        "it holds {} of a file system that is also named \"{}\", and has the id {:032x}. That one's folder has been lost, \
+         or `sheen init` was run with another; find that folder and use it, or its data cannot be reached",
+        label.device,
+        label.name.escape_debug(),
+        label.cluster
+    );
     ensure!(
         label.cluster == identity.id,
         "it belongs to another file system, \"{}\" with id {:032x}",
@@ -46,6 +55,13 @@ pub(crate) fn open(identity: &Identity, slot: &Slot) -> Result<Opened> {
         anyhow::Ok(Opened { device: Arc::new(device), superblock })
     };
     open().with_context(|| format!("cannot use {} as {}", text(&slot.path), slot.id))
+}
+
+/// The copy of the MGT on the slot's device, which may be in use, and whose that is.
+pub(crate) fn backup(identity: &Identity, slot: &Slot) -> Option<(DeviceId, Backup)> {
+    let device = FileDevice::inspect(&slot.path).ok()?;
+    let superblock = Superblock::read(&device).ok().filter(|found| found.label.cluster == identity.id)?;
+    Some((superblock.label.device, Backups::new(Arc::new(device), &superblock).read()?))
 }
 
 pub(crate) fn is_same(one: &Path, other: &Path) -> bool {

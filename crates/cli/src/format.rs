@@ -7,12 +7,13 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::FallocateFlags;
 use sheen_cluster::Identity;
 use sheen_hw::disk::{Device, FileDevice};
+use sheen_proto::Target;
 use sheen_proto::map::DeviceId;
 use sheen_volume::{MIN_SIZE, Refusal, Superblock};
 
 use crate::config::{NodeConfig, Slot};
 use crate::devices::{self, has_no_data, is_same};
-use crate::output::{say, text};
+use crate::output::{Failures, say, text};
 use crate::size::Size;
 
 #[derive(clap::Args)]
@@ -22,8 +23,8 @@ pub(crate) struct Arguments {
     /// Only these of its devices
     #[arg(value_name = "DEVICE")]
     devices: Vec<PathBuf>,
-    /// Destroy what a device holds. One that is in use is still refused, and one that may hold another target of
-    /// this file system must be named
+    /// Destroy what a device holds. One that is in use is still refused, and one that may hold a Sheen target must
+    /// be named
     #[arg(long)]
     force: bool,
 }
@@ -33,7 +34,7 @@ pub(crate) struct Arguments {
 enum Licence {
     Nothing,
     Foreign,
-    /// Two disks that have swapped names must not cost both.
+    /// Sheen targets too. A swapped disk or a wrong folder must not cost them.
     Anything,
 }
 
@@ -83,8 +84,7 @@ fn judge(identity: &Identity, slot: &Slot, licence: Licence) -> Result<Step> {
     let (needed, cause) = match Superblock::read(&device) {
         Ok(found) => match is_ours(&found) {
             Ok(()) => return Ok(Step::Keep),
-            Err(cause) if found.label.cluster == identity.id => (Licence::Anything, cause.to_string()),
-            Err(cause) => (Licence::Foreign, cause.to_string()),
+            Err(cause) => (Licence::Anything, cause.to_string()),
         },
         // A file may hold data anywhere.
         Err(Refusal::Blank) if path.is_file() => {
@@ -133,9 +133,21 @@ fn carry_out(identity: &Identity, slot: &Slot, step: Step) -> Result<&'static st
     Ok("formatted")
 }
 
+/// A new MGT would know of no target, no snapshot and no revoked key.
+fn check_no_second_mgt(identity: &Identity, slot: &Slot, at_hand: &[Slot]) -> Result<()> {
+    let mut others = at_hand.iter().filter(|_| slot.id.target == Target::Mgt);
+    if let Some((used, _)) = others.find_map(|other| devices::backup(identity, other)) {
+        bail!(
+            "this file system has had an MGT, which {used} was used with. If that still has a majority, run \
+             `sheen replace`; if not, `sheen recover NODE.toml MGT`"
+        );
+    }
+    Ok(())
+}
+
 fn format(
     identity: &Identity,
-    slots: &[Slot],
+    (slots, at_hand): (&[Slot], &[Slot]),
     licence: Licence,
     report: impl Fn(&Slot, &str) -> Result<()>,
 ) -> Result<()> {
@@ -144,10 +156,14 @@ fn format(
         step @ (Step::Keep | Step::Leave) => Ok(step),
         Step::Overwrite(device) if slot.id.replicas == DeviceId::LATECOMER => Ok(Step::Wipe(device)),
         _ if slot.id.replicas == DeviceId::LATECOMER => Ok(Step::Leave),
-        step => slot.check_founder().map(|()| step),
+        step => check_no_second_mgt(identity, slot, at_hand).and(slot.check_founder()).map(|()| step),
     };
-    let steps = slots.iter().map(|slot| vet(slot).with_context(|| context(slot)));
-    for (step, slot) in steps.collect::<Result<Vec<_>>>()?.into_iter().zip(slots) {
+    let (mut steps, mut refusals) = (Vec::new(), Failures::default());
+    for slot in slots {
+        refusals.note(vet(slot).map(|step| steps.push(step)).with_context(|| context(slot)));
+    }
+    refusals.finish()?;
+    for (step, slot) in steps.into_iter().zip(slots) {
         report(slot, carry_out(identity, slot, step).with_context(|| context(slot))?)?;
     }
     Ok(())
@@ -155,7 +171,7 @@ fn format(
 
 /// Formats what is missing or blank, and says nothing.
 pub(crate) fn all_blank(config: &NodeConfig) -> Result<()> {
-    format(&config.identity()?, &config.devices().collect::<Vec<_>>(), Licence::Nothing, |_, _| Ok(()))
+    format(&config.identity()?, (&config.devices().collect::<Vec<_>>(), &[]), Licence::Nothing, |_, _| Ok(()))
 }
 
 pub(crate) fn run(Arguments { config: path, devices: named, force }: &Arguments) -> Result<()> {
@@ -170,5 +186,6 @@ pub(crate) fn run(Arguments { config: path, devices: named, force }: &Arguments)
         (true, false) => Licence::Anything,
     };
     let report = |slot: &Slot, outcome: &str| Ok(say!("{}: {} {outcome}", slot.id, text(&slot.path))?);
-    format(&config.identity()?, &config.devices().filter(wanted).collect::<Vec<_>>(), licence, report)
+    let slots: Vec<_> = config.devices().filter(wanted).collect();
+    format(&config.identity()?, (&slots, &config.devices_at_hand(path)), licence, report)
 }

@@ -120,9 +120,9 @@ impl Arguments {
                 ("timeout", Some(time), _) => {
                     let time = time.to_string_lossy();
                     let parsed =
-                        time.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(&time));
+                        time.parse().map(Duration::from_secs).or_else(|_| crate::duration::parse(&time));
                     choices.patience =
-                        parsed.map_err(|_| anyhow!("timeout={time} is not a time such as 90s"))?;
+                        parsed.map_err(|cause| anyhow!("timeout={time} is not a time: {cause}"))?;
                 }
                 ("metrics", Some(address), _) => {
                     let address = address.to_string_lossy();

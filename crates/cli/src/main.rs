@@ -5,10 +5,10 @@ mod clients;
 mod config;
 mod devices;
 mod doctor;
+mod duration;
 mod format;
 mod fstab;
 mod init;
-mod interval;
 mod key;
 mod latency;
 mod lfs;
@@ -23,6 +23,7 @@ mod ost;
 mod output;
 mod pool;
 mod reach;
+mod recover;
 mod relaxed;
 mod replace;
 mod replica;
@@ -36,6 +37,7 @@ mod status;
 mod subtree;
 mod systemd;
 mod top;
+mod tree;
 mod up;
 
 use std::io::IsTerminal;
@@ -84,11 +86,19 @@ enum Command {
     Scrub(scrub::Arguments),
     /// Check the namespace and the layouts, and repair them; exits 0 only when all is clean
     Lfsck(lfsck::Arguments),
-    /// Take, list and delete snapshots, and schedule them
+    /// Take, list, compare and delete snapshots, and schedule them
     #[command(subcommand)]
     Snapshot(snapshot::Command),
     /// Put a blank device in the place of a replica that has failed
     Replace(replace::Arguments),
+    /// Go on without lost devices: a group's majority, all of the MGT, or an OST's replicas that were in sync
+    Recover(recover::Arguments),
+    /// Copy trees in parallel, with ACLs, attributes, holes, layouts and hard links
+    Cp(tree::cp::Arguments),
+    /// Remove files and trees in parallel
+    Rm(tree::rm::Arguments),
+    /// Show the space that trees take
+    Du(tree::du::Arguments),
     /// Issue, rotate, revoke and list keys
     #[command(subcommand)]
     Key(key::Command),
@@ -161,6 +171,10 @@ fn run(command: Command) -> Result<()> {
             Command::Top(arguments) => top::run(arguments).await,
             Command::Scrub(arguments) => scrub::run(arguments).await,
             Command::Replace(arguments) => replace::run(arguments).await,
+            Command::Recover(arguments) => recover::run(arguments).await,
+            Command::Cp(arguments) => tree::cp::run(&arguments),
+            Command::Rm(arguments) => tree::rm::run(&arguments),
+            Command::Du(arguments) => tree::du::run(&arguments),
             Command::Replica(command) => replica::run(command).await,
             Command::Ost(command) => ost::run(command).await,
             Command::Snapshot(command) => snapshot::run(command).await,

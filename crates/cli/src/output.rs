@@ -70,7 +70,8 @@ pub(crate) fn text(path: &Path) -> String {
 
 /// `sheen-OST0003`, as Lustre names targets.
 pub(crate) fn target_name(file_system: &str, target: Target) -> String {
-    format!("{file_system}-{target}")
+    // Without an MGS, the file system's name is not known.
+    if file_system.is_empty() { target.to_string() } else { format!("{file_system}-{target}") }
 }
 
 pub(crate) fn condition(condition: &Condition) -> String {

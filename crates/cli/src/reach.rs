@@ -37,6 +37,9 @@ pub(crate) struct Survey {
     pub(crate) place: String,
     pub(crate) pools: Pools,
     pub(crate) targets: Vec<Answer>,
+    /// As in [`Targets`].
+    pub(crate) stale: Vec<(Target, ReplicaIndex)>,
+    pub(crate) unstarted: Vec<(Target, ReplicaIndex)>,
 }
 
 pub(crate) struct Answer {
@@ -79,13 +82,18 @@ impl Answer {
 
 impl Reach {
     pub(crate) async fn new(path: &Path) -> Result<Self> {
+        Self::with(path, |config| config).await
+    }
+
+    /// If it takes a client of its own, that has its configuration `adjust`ed.
+    pub(crate) async fn with(path: &Path, adjust: fn(Config) -> Config) -> Result<Self> {
         let full = path.canonicalize().with_context(|| text(path))?;
         let mount = sheen_fuse::mount_points()?.into_iter().filter(|mount| full.starts_with(mount)).max();
         // A mount point is not looked at, since that would wait for an MDS that is down.
         let is_config = (mount.is_none() || full.extension().is_some_and(|extension| extension == "toml"))
             && !full.is_dir();
         if is_config {
-            return Ok(Self::Library(Client::connect(&Config::load(path)?).await?));
+            return Ok(Self::Library(Client::connect(&adjust(Config::load(path)?)).await?));
         }
         mount
             .map(Self::Mount)
@@ -182,7 +190,8 @@ impl Reach {
     }
 
     async fn gather(&self, ask: impl AsyncFn(Target) -> Result<Vec<Heard>>) -> Result<Survey> {
-        let Targets { name, targets, pools, closed, .. } = self.ask(Question::Targets).await?;
+        let Targets { name, targets, pools, closed, stale, unstarted, .. } =
+            self.ask(Question::Targets).await?;
         let answers = async |target| {
             let answers = ask(target).await?;
             let several = answers.len() > 1;
@@ -197,6 +206,6 @@ impl Reach {
         };
         let targets = stream::iter(targets).map(answers).buffered(AT_ONCE).try_concat().await?;
         let place = if let Self::Mount(path) = self { text(path) } else { name.clone() };
-        Ok(Survey { name, place, pools, targets })
+        Ok(Survey { name, place, pools, targets, stale, unstarted })
     }
 }

@@ -71,7 +71,11 @@ fn is_due(node: &Node, (slot, device): (&Slot, &FileDevice), named: bool) -> Res
 
 /// The first object of each MDT that the OST's lost device cannot have held.
 async fn give_up(node: &Node, id: DeviceId, lose_data: bool) -> Result<Vec<Fid>> {
-    ensure!(matches!(id.target, Target::Ost(_)), "it is the only copy, so nothing could fill a new device");
+    let remedy = if id.target == Target::Mgt { "; `sheen recover` rebuilds the MGT" } else { "" };
+    ensure!(
+        matches!(id.target, Target::Ost(_)),
+        "it is the only copy, so nothing could fill a new device{remedy}"
+    );
     ensure!(lose_data, "it is the only copy; to give up the data that it held, name it and add --lose-data");
     ensure!(
         node.cluster.replica_health(id.target, id.replica).await.is_err(),
@@ -168,7 +172,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
     let all = config.devices().map(|slot| slot.id.to_string()).collect::<Vec<_>>().join(", ");
     ensure!(!slots.is_empty(), "{name} has no such replica, only {all}");
     let node = config.node(&Env::real())?;
-    node.cluster.first_map().await.context("cannot reach the MGS")??;
+    node.cluster.first_map().await.context("cannot reach the MGS; `sheen status` says what to do")??;
     let mut replaced = Vec::new();
     for slot in slots {
         let attempt = async {

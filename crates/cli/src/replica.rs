@@ -26,11 +26,11 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
-    /// Give targets one more replica, on this server's devices that have `joins = true`
+    /// Give targets one more replica, on this server's devices that have `joins = true` or whose replicas have been given up
     Add {
         #[arg(value_name = "NODE.toml")]
         config: PathBuf,
-        /// Targets such as MGT or OST0002 [default: that of each such device]
+        /// Targets such as MGT or OST0002 [default: that of each device with `joins`]
         targets: Vec<Name>,
     },
     /// Move replicas to this server's devices that have `joins = true`
@@ -53,7 +53,7 @@ pub(crate) enum Command {
 
 /// A target, or one of its replicas, as `sheen status` writes it.
 #[derive(Clone, Copy)]
-pub(crate) struct Name(Target, Option<ReplicaIndex>);
+pub(crate) struct Name(pub(crate) Target, pub(crate) Option<ReplicaIndex>);
 
 impl FromStr for Name {
     type Err = &'static str;
@@ -177,10 +177,32 @@ async fn join(path: &Path, names: Vec<Name>, moving: bool) -> Result<()> {
     let joiners = || config.devices().filter(|slot| slot.id.replicas == DeviceId::LATECOMER);
     let names =
         if names.is_empty() { joiners().map(|slot| Name(slot.id.target, None)).collect() } else { names };
-    ensure!(!names.is_empty(), "no entry of {file} has `joins = true`");
+    ensure!(
+        !names.is_empty(),
+        "no entry of {file} has `joins = true`; to bring back a replica that has been given up, name its target"
+    );
+    let node = config.node(&Env::real())?;
+    let has_founders = |Name(target, _): &Name| {
+        config.devices().any(|slot| slot.id.target == *target && slot.id.replicas != DeviceId::LATECOMER)
+    };
+    if !moving && names.iter().any(has_founders) {
+        node.cluster.first_map().await.context("cannot reach the MGS")??;
+    }
+    // An entry whose replica has been given up, as by `sheen recover`, serves as it is.
+    let has_left = |slot: &Slot| {
+        node.cluster.map().targets.get(&slot.id.target).is_some_and(|chain| {
+            chain.get(slot.id.replica).is_none_or(|place| matches!(place.phase, Phase::Joining { .. }))
+        })
+    };
+    let returners = || {
+        config
+            .devices()
+            .filter(has_left)
+            .map(|slot| Slot { id: DeviceId { replicas: DeviceId::LATECOMER, ..slot.id }, ..slot })
+    };
     let mut work: Vec<(Slot, _)> = Vec::new();
     for name @ Name(target, replica) in names {
-        let slot = joiners().find(|slot| slot.id.target == target);
+        let slot = joiners().chain(returners()).find(|slot| slot.id.target == target);
         let slot = slot.with_context(|| format!("{file} has no entry for {target} with `joins = true`"))?;
         ensure!(
             moving || replica.is_none_or(|replica| replica == slot.id.replica),
@@ -194,7 +216,7 @@ async fn join(path: &Path, names: Vec<Name>, moving: bool) -> Result<()> {
         ensure!(work.iter().all(|(other, _)| other.id != slot.id), "{target} is named twice");
         work.push((slot, moving.then_some(name)));
     }
-    let (node, mut begun) = (config.node(&Env::real())?, Vec::new());
+    let mut begun = Vec::new();
     node.cluster.first_map().await.context("cannot reach the MGS")??;
     for (slot, moved) in work {
         let outcome = begin(&node, &slot, moved).await;

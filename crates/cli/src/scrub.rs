@@ -10,7 +10,7 @@ use sheen_client::Targets;
 use sheen_fuse::control::{Order, Question};
 use sheen_proto::scrub::{Findings, INTERVALS, Schedule, Step};
 
-use crate::interval::Interval;
+use crate::duration::Interval;
 use crate::output::{self, progress, say};
 use crate::reach::Reach;
 use crate::size::Size;

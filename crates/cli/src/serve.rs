@@ -1,5 +1,6 @@
 //! `sheen serve`.
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -31,8 +32,14 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
     let config = NodeConfig::load(&arguments.config)?;
     let mut servers = Servers::start(&config)?;
     if let Some(path) = &config.pid_file {
-        std::fs::write(path, format!("{}\n", std::process::id()))
-            .with_context(|| format!("cannot write {}", text(path)))?;
+        match std::fs::write(path, format!("{}\n", std::process::id())) {
+            // The devices have their space already, so a full disk is no reason not to serve.
+            Err(error) if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                tracing::warn!("cannot write {}: {error}", text(path));
+                let _ = std::fs::remove_file(path);
+            }
+            written => written.with_context(|| format!("cannot write {}", text(path)))?,
+        }
     }
     let nfs = config.nfs_servers().map(|(_, address)| format!("NFS on {address}"));
     let roles: Vec<_> = config.devices().map(|slot| slot.id.to_string()).chain(nfs).collect();

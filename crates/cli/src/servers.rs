@@ -2,6 +2,7 @@
 //! for each core of the OSS. NFS is served on the current runtime.
 
 use std::cell::Cell;
+use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -19,7 +20,7 @@ use sheen_proto::map::DeviceId;
 use sheen_proto::{Error, Target};
 use sheen_volume::Superblock;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::config::{NodeConfig, Slot};
 use crate::devices::{self, Opened};
@@ -162,9 +163,12 @@ impl Core {
             let serve = async |superblock: &Superblock, disk| {
                 Ok(oss.serve(superblock, disk, Box::pin(self.stop())).await)
             };
-            return try_join_all(devices.into_iter().map(|device| self.tend(device, ring.as_ref(), &serve)))
-                .await
-                .map(drop);
+            let excuse = async |target, cause| {
+                oss.excuse(target, cause);
+                std::future::pending().await
+            };
+            let tend = |device| self.tend(device, ring.as_ref(), &serve, &excuse);
+            return try_join_all(devices.into_iter().map(tend)).await.map(drop);
         }
         let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let serve = async |superblock: &Superblock, disk| {
@@ -183,7 +187,15 @@ impl Core {
                 }
             })
         };
-        self.tend(devices.remove(0), self.ring(None).as_ref(), &serve).await?;
+        let excuse = async |_, cause| {
+            // The listener of a replica that has failed closes meanwhile.
+            sleep(LOOK_INTERVAL).await;
+            if let Ok(server) = self.node.bind(nids) {
+                self.node.excuse(server, cause).await;
+            }
+            std::future::pending().await
+        };
+        self.tend(devices.remove(0), self.ring(None).as_ref(), &serve, &excuse).await?;
         // Unless the server is stopping, the replica has been retired. Its listener closes meanwhile.
         if timeout(LOOK_INTERVAL, self.stop()).await.is_err() {
             tokio::select! {
@@ -196,12 +208,13 @@ impl Core {
 
     /// Serves one slot. When one of several replicas is refused or fails, it waits for `sheen replace`.
     /// It returns early only for a member of the MGT that has been retired.
-    /// The outer error of `serve` is no fault of the device.
+    /// The outer error of `serve` is no fault of the device. While there is none to serve, `excuse` tells why.
     async fn tend(
         &self,
         (mut opened, slot): (Result<Opened>, Slot),
         ring: Option<&Rc<Ring>>,
         serve: &impl AsyncFn(&Superblock, Rc<dyn Disk>) -> Result<sheen_proto::Result<()>>,
+        excuse: &impl AsyncFn(Target, Error) -> Infallible,
     ) -> Result<()> {
         let (env, mut first) = (&self.node.env, true);
         loop {
@@ -235,17 +248,26 @@ impl Core {
                 tracing::error!("{cause:#}; {} is out until `sheen replace` gives it a new device", slot.id);
             }
             self.note_started();
-            opened = loop {
-                if timeout(LOOK_INTERVAL, self.stop()).await.is_ok() {
-                    return Ok(());
-                }
-                let (identity, slot) = (self.node.identity.clone(), slot.clone());
-                if let Ok(new) = env.blocking(move || devices::open(&identity, &slot)).await
-                    && Some(new.superblock.label.device) != tried
-                {
-                    break Ok(new);
-                }
-            };
+            tokio::select! {
+                () = self.stop() => return Ok(()),
+                new = self.next_device(&slot, tried) => opened = Ok(new),
+                never = excuse(slot.id.target, Error::Io(format!("{cause:#}"))) => match never {},
+            }
+            // The excuse's listener closes meanwhile.
+            sleep(LOOK_INTERVAL).await;
+        }
+    }
+
+    /// Waits until the slot has a device other than the one that has been `tried`.
+    async fn next_device(&self, slot: &Slot, tried: Option<DeviceId>) -> Opened {
+        loop {
+            sleep(LOOK_INTERVAL).await;
+            let (identity, slot) = (self.node.identity.clone(), slot.clone());
+            if let Ok(new) = self.node.env.blocking(move || devices::open(&identity, &slot)).await
+                && Some(new.superblock.label.device) != tried
+            {
+                return new;
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Sizes as people write and read them. Every unit is a power of 1024.
+//! Sizes as people write and read them. `K` and `KiB` are powers of 1024, and `kB` powers of 1000, as on a drive's label.
 
 use std::fmt;
 use std::str::FromStr;
@@ -27,7 +27,10 @@ impl FromStr for Size {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parsed = parse_size::Config::new().with_binary().parse_size(text.trim());
+        let config = parse_size::Config::new();
+        let is_decimal = text.trim().ends_with(['B', 'b']);
+        let parsed =
+            if is_decimal { config.with_decimal() } else { config.with_binary() }.parse_size(text.trim());
         parsed.map(Self).map_err(|error| format!("\"{text}\" is not a size such as 4G or 512 MiB: {error}"))
     }
 }
@@ -59,4 +62,13 @@ impl<'de> Deserialize<'de> for Size {
             Written::Text(text) => text.parse().map_err(de::Error::custom),
         }
     }
+}
+
+#[test]
+fn only_a_unit_as_on_a_drives_label_is_decimal() {
+    let bytes = |text: &str| text.parse::<Size>().unwrap().0;
+    assert_eq!(
+        ["3.84TB", "4 gb", "4G", "4GiB", "512B"].map(bytes),
+        [3_840_000_000_000, 4_000_000_000, 4 << 30, 4 << 30, 512]
+    );
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::{StreamExt, stream};
+use sheen_proto::copy::NewFile;
 use sheen_proto::inode::{Attr, MAX_NAME};
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::{Change, Depth, Gathered, MAX_AT_ONCE, Name, Node, Query};
@@ -100,6 +101,7 @@ impl Namespace {
                 node: Node::File(StripeSpec::default()),
                 contents: Contents::new(Bytes::copy_from_slice(data[index])),
                 atime_nanos: None,
+                like: None,
             };
             async move { self.changes(parent, members.into_iter().map(make).collect()).await }.boxed()
         };
@@ -121,6 +123,42 @@ impl Namespace {
                 file.close().await.map(|()| attr)
             }
             .boxed()
+        };
+        self.in_groups((directory, names), weight, together, alone).await
+    }
+
+    /// Makes copies that are each a `node`, whole and durably. One that its inode cannot hold is not made.
+    #[doc(hidden)]
+    pub async fn make_copies(
+        &self,
+        directory: Fid,
+        node: &Node,
+        copies: &[NewFile],
+    ) -> Result<Vec<Result<Attr>>> {
+        let names = &copies.iter().map(|copy| &copy.name[..]).collect::<Vec<_>>();
+        let make = |at: Name, index: usize| {
+            let NewFile { mode, contents, like, .. } = copies[index].clone();
+            Change::Make {
+                at,
+                mode,
+                umask: 0,
+                node: node.clone(),
+                contents,
+                atime_nanos: None,
+                like: Some(like.into()),
+            }
+        };
+        let weight = |index: usize| {
+            if let Node::File(_) = node { FILE_BYTES + copies[index].weight() } else { usize::MAX }
+        };
+        let together = |parent, members: Vec<usize>| {
+            let changes =
+                members.into_iter().map(|index| make(Name { parent, name: names[index].to_vec() }, index));
+            self.changes(parent, changes.collect()).boxed()
+        };
+        let alone = |index: usize| {
+            let change = move || self.change(make(self.route(directory, names[index]).0, index));
+            async move { self.routed(&[directory], change).await }.boxed()
         };
         self.in_groups((directory, names), weight, together, alone).await
     }

@@ -14,9 +14,10 @@ use sheen_lnet::driver::{self, Driver};
 use sheen_lnet::{Lane, Net, Route};
 use sheen_proto::inode::Credentials;
 use sheen_proto::key::Power;
+use sheen_proto::map::Replica;
 use sheen_proto::pool::Pools;
 use sheen_proto::status::Health;
-use sheen_proto::{Error, Fid, MdtIndex, Result, Target};
+use sheen_proto::{Error, Fid, MdtIndex, ReplicaIndex, Result, Target};
 
 use crate::file::OpenFile;
 use crate::lookup::Appetite;
@@ -96,6 +97,12 @@ pub struct Targets {
     pub pools: Pools,
     /// The OSTs that take no new files.
     pub closed: Vec<Target>,
+    /// The replicas of OSTs that are out of their chains.
+    #[doc(hidden)]
+    pub stale: Vec<(Target, ReplicaIndex)>,
+    /// The replicas that a target is formed with, and that have never been started.
+    #[doc(hidden)]
+    pub unstarted: Vec<(Target, ReplicaIndex)>,
 }
 
 impl Client {
@@ -140,7 +147,10 @@ impl Client {
                 map => break map,
             }
         };
-        map.map_err(|failure| unreachable(&failure))??;
+        match map {
+            Err(failure) if failure.may_pass() && !config.needs_map => {}
+            map => drop(map.map_err(|failure| unreachable(&failure))??),
+        }
         // Otherwise it would not learn where the MGS has moved to.
         cluster.watch_map();
         let (shards, appetite, open_files, links) = Default::default();
@@ -187,7 +197,17 @@ impl Client {
     /// Lists the targets, as the MGS knows them now or, if it is away, last did.
     pub async fn targets(&self) -> Targets {
         let map = self.0.base.cluster.refresh().await;
+        let those = |wanted: fn(Target, &Replica) -> bool| {
+            let places = map
+                .targets
+                .iter()
+                .flat_map(|(target, chain)| chain.iter().map(move |place| (*target, place)));
+            let places = places.filter(|(target, (_, place))| wanted(*target, place));
+            places.map(|(target, (replica, _))| (target, replica)).collect()
+        };
         Targets {
+            stale: those(|target, place| matches!(target, Target::Ost(_)) && !place.in_sync),
+            unstarted: those(|_, place| place.volume.is_none()),
             name: map.name.clone(),
             targets: [Target::Mgt]
                 .into_iter()

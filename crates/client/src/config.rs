@@ -20,6 +20,7 @@ pub struct Config {
     pub(crate) owner: Option<Owner>,
     pub(crate) path: Option<PathBuf>,
     pub(crate) patience: Duration,
+    pub(crate) needs_map: bool,
     pub(crate) has_kernel: bool,
     pub(crate) mount: Option<MountPoint>,
 }
@@ -72,6 +73,7 @@ impl Config {
             owner: None,
             path: None,
             patience: Duration::ZERO,
+            needs_map: true,
             has_kernel: false,
             mount: None,
         }
@@ -92,6 +94,13 @@ impl Config {
     #[must_use]
     pub fn waiting(self, patience: Duration) -> Self {
         Self { patience, ..self }
+    }
+
+    /// Has connecting succeed although the MGS is away. The client then knows only of the MGT's members.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn even_without_mgs(self) -> Self {
+        Self { needs_map: false, ..self }
     }
 
     /// Has the MDS tell the client what its [kernel](crate::Client::attach_kernel) has to know.

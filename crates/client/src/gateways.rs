@@ -14,38 +14,8 @@ use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target};
 
 use crate::{Client, Namespace};
 
-/// The sums over the targets that answer.
-#[doc(hidden)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Space {
-    pub total_bytes: u64,
-    pub free_bytes: u64,
-    pub total_inodes: u64,
-    pub free_inodes: u64,
-}
-
 #[doc(hidden)]
 impl Client {
-    /// For `statfs(2)`.
-    pub async fn space(&self) -> Space {
-        let (targets, mut space) = (self.targets().await.targets, Space::default());
-        let healths = join_all(targets.iter().map(|target| self.health(*target)).collect::<Vec<_>>()).await;
-        for answer in targets.iter().zip(healths) {
-            match answer {
-                (Target::Ost(_), Ok(health)) => {
-                    space.total_bytes += health.total_bytes;
-                    space.free_bytes += health.available_bytes;
-                }
-                (Target::Mdt(_), Ok(health)) => {
-                    space.total_inodes += health.inodes + health.free_inodes;
-                    space.free_inodes += health.free_inodes;
-                }
-                _ => {}
-            }
-        }
-        space
-    }
-
     /// Fails unless each OST that answers has room for its share of `bytes`, of which `present` take room already.
     pub(crate) async fn check_room(&self, layout: &Layout, bytes: Range<u64>, present: u64) -> Result<()> {
         let mut needs = BTreeMap::<OstIndex, u64>::new();

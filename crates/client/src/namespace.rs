@@ -71,7 +71,7 @@ impl Namespace {
         session.to_the_end(work).await
     }
 
-    async fn change(&self, change: Change) -> Result<Attr> {
+    pub(crate) async fn change(&self, change: Change) -> Result<Attr> {
         let first = change.names().first().map(|at| at.parent).or(change.subject()).unwrap_or(Fid::ROOT);
         let attr =
             self.changes(first, vec![change]).await?.pop().flatten().unwrap_or(Err(Error::Outgrown))?;
@@ -157,6 +157,7 @@ impl Namespace {
             node: node.clone(),
             contents: Contents::default(),
             atime_nanos: None,
+            like: None,
         };
         self.routed(&[parent], || self.change(make(self.route(parent, name).0))).await
     }

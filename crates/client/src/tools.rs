@@ -6,8 +6,8 @@ use sheen_lnet::Lane;
 use sheen_proto::find::{Filter, Sifted};
 use sheen_proto::inode::FileKind;
 use sheen_proto::lfsck::{Order, Step};
-use sheen_proto::mds::{Links, Name, Query, Request, Striping};
-use sheen_proto::{Error, Fid, MdtIndex, Result, Target};
+use sheen_proto::mds::{Depth, Links, Name, Query, Request, Striping};
+use sheen_proto::{Error, Fid, MdtIndex, Result, Target, diff};
 
 use crate::Namespace;
 
@@ -37,10 +37,12 @@ impl Namespace {
         (directory, shard): (Fid, u16),
         cursor: u64,
         filter: &Filter,
+        depth: Depth,
     ) -> Result<(u16, Sifted)> {
         let shards = self.shards(directory).await?;
         let fid = *shards.get(usize::from(shard)).ok_or(Error::Stale)?;
-        let mut sifted: Sifted = self.query(fid, Query::Find { fid, cursor, filter: filter.clone() }).await?;
+        let mut sifted: Sifted =
+            self.query(fid, Query::Find { fid, cursor, filter: filter.clone(), depth }).await?;
         for hit in sifted.hits.iter_mut().filter(|hit| hit.passes.is_none()) {
             hit.passes = match self.passes(hit.child.fid, filter).await {
                 Err(Error::Stale) => Some(false),
@@ -64,8 +66,7 @@ impl Namespace {
     /// Some of an inode's hard links after the one at `after`, from its linkEA, and none at the end. Only root may ask.
     #[doc(hidden)]
     pub async fn hard_links(&self, fid: Fid, after: Option<Name>) -> Result<Vec<HardLink>> {
-        let (Links { names, .. }, mut links, mut bytes) =
-            (self.query(fid, Query::Links { fid, after }).await?, Vec::new(), 0);
+        let (Links { names, .. }, mut links, mut bytes) = (self.links(fid, after).await?, Vec::new(), 0);
         let mut shards = BTreeMap::new();
         for at in names {
             if bytes >= PATH_BYTES {
@@ -87,7 +88,7 @@ impl Namespace {
     async fn path_of(&self, shard: Fid) -> Result<(Fid, Vec<u8>)> {
         let (mut fid, mut directory, mut path) = (shard, None, Vec::new());
         while fid != Fid::ROOT {
-            let Links { of, names } = self.query(fid, Query::Links { fid, after: None }).await?;
+            let Links { of, names } = self.links(fid, None).await?;
             directory.get_or_insert(of);
             fid = match names.into_iter().next() {
                 _ if of != fid => of,
@@ -99,6 +100,18 @@ impl Namespace {
             };
         }
         Ok((directory.unwrap_or(shard), path))
+    }
+
+    /// Part of an inode's linkEA. Only root may ask.
+    #[doc(hidden)]
+    pub async fn links(&self, fid: Fid, after: Option<Name>) -> Result<Links> {
+        self.query(fid, Query::Links { fid, after }).await
+    }
+
+    /// Some of what differs on an MDT between two snapshots. That takes an administrator's key.
+    #[doc(hidden)]
+    pub async fn diff(&self, mdt: MdtIndex, request: diff::Request) -> Result<diff::Page> {
+        self.client.base().cluster.call(Target::Mdt(mdt), Lane::Normal, &Request::Diff(request)).await
     }
 
     /// Has an MDT take one step of LFSCK. That takes an administrator's key.

@@ -1,6 +1,7 @@
 //! Reaching a target, for servers and clients alike: finding it in the map, following it when it
 //! moves, and retrying until it answers.
 
+mod backups;
 mod epochs;
 mod files;
 mod groups;
@@ -24,12 +25,13 @@ mod survey;
 mod validity;
 mod view;
 
+pub use backups::Collection;
 pub use files::read_config;
 pub use meter::{Meter, Timer};
 pub use numbers::{Numbers, Ticket};
 pub use route::{Cluster, Spread, Unreachable};
 pub use seat::Seat;
-pub use service::{Identity, Limits, Node, reply, unpack};
+pub use service::{Identity, Limits, Node, excuse, reply, unpack};
 pub use source::Source;
 pub use station::{Station, Visit};
 pub use validity::Validity;

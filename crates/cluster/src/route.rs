@@ -1,6 +1,7 @@
 //! Sending a request to a target, wherever it is.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -69,6 +70,8 @@ pub(crate) struct Router {
     complained: Mutex<Option<Instant>>,
     /// Signalled when the MGS was not where it was looked for.
     pub(crate) missed_mgs: Notify,
+    /// Whether it has been missed since it last handed out the map.
+    pub(crate) lacks_mgs: AtomicBool,
     /// The targets that an attempt has failed to reach.
     missed: Mutex<BTreeSet<Target>>,
     /// With the chain's version then, and when it ends.
@@ -128,6 +131,7 @@ impl Router {
     fn miss(&self, target: Target) {
         self.missed.lock().insert(target);
         if target == Target::Mgt {
+            self.lacks_mgs.store(true, Ordering::Relaxed);
             self.missed_mgs.notify_one();
         }
     }
@@ -185,7 +189,9 @@ impl Router {
         let (to, departure) = ((target, member, Addressee::Target), self.departure(target, member));
         let answer = self.attempt(to, (Lane::Urgent, &request), &mut None, departure).await;
         let newer: Result<Option<ClusterMap>> = answer.inspect_err(|_| self.miss(target))?;
+        self.lacks_mgs.store(false, Ordering::Relaxed);
         Ok(newer.map(|newer| {
+            newer.iter().for_each(|newer| self.epochs.hear_of_map(newer.version));
             self.view.send_if_modified(|view| newer.is_some_and(|newer| view.take_map(newer)));
         }))
     }
@@ -248,6 +254,7 @@ impl Cluster {
             refreshing,
             complained,
             missed_mgs,
+            lacks_mgs: AtomicBool::new(false),
             missed,
             shunned,
         };
@@ -262,6 +269,11 @@ impl Cluster {
     /// The highest epoch heard of. The map may not have it yet.
     pub fn epoch(&self) -> Epoch {
         self.router.epochs.known().epoch
+    }
+
+    /// The highest version of the map that any server has answered under. This process may not have that map yet.
+    pub fn newest_map_version(&self) -> u64 {
+        self.router.epochs.map_version()
     }
 
     /// For a server that has read `epoch` from its own device.

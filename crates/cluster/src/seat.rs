@@ -1,14 +1,17 @@
 //! A device's place in the cluster map: taking it, keeping it, and telling the MGS how far the
 //! device has got, so that an older copy of it is refused.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use sheen_lnet::{Lane, Nids};
 use sheen_proto::map::DeviceId;
+use sheen_proto::recovery::BackupArea;
 use sheen_proto::{Error, Result, Target, mgs};
 use tokio::time::{sleep, timeout};
 
 use crate::Node;
+use crate::backups::KeptBackup;
 
 /// How often a device that is being written to reports its mark.
 const MARK_INTERVAL: Duration = Duration::from_millis(300);
@@ -20,6 +23,7 @@ pub struct Seat {
     node: Node,
     device: DeviceId,
     nids: Vec<String>,
+    backup: KeptBackup,
 }
 
 impl Seat {
@@ -33,20 +37,40 @@ impl Seat {
         device: DeviceId,
         nids: &Nids,
         (mark, version): (u64, u64),
+        backups: Arc<dyn BackupArea>,
     ) -> Result<Self> {
         if let Err(failure) = node.cluster.fetch_map().await
             && !failure.may_pass()
         {
             return Err(Error::invalid(format!("cannot register {device}: {failure}")));
         }
-        let seat = Self { node: node.clone(), device, nids: nids.iter().map(ToString::to_string).collect() };
-        seat.register(mark, version).await.map(|()| seat)
+        let nids = nids.iter().map(ToString::to_string).collect();
+        let seat = Self { node: node.clone(), device, nids, backup: KeptBackup::read(node, backups).await };
+        tokio::select! {
+            biased;
+            registered = seat.register(mark, version) => registered?,
+            never = seat.backup.offer(node, device) => match never {},
+        }
+        Ok(seat)
     }
 
     async fn register(&self, mark: u64, version: u64) -> Result<()> {
         let (cluster, device, nids) = (self.node.identity.id, self.device, self.nids.clone());
-        let request = mgs::Request::Register { cluster, device, nids, mark, version };
-        let registered: u64 = self.node.cluster.call(Target::Mgt, Lane::Urgent, &request).await?;
+        let request =
+            mgs::Request::Register { cluster, device, nids, mark, version, backup: self.backup.version() };
+        let mut has_complained = false;
+        let registered = loop {
+            if let Some(registered) = self.node.cluster.call(Target::Mgt, Lane::Urgent, &request).await? {
+                break registered;
+            }
+            if !std::mem::replace(&mut has_complained, true) {
+                tracing::error!(
+                    "{device} is intact, and waits: the MGT is new, or is a stale copy. \
+                     Stop the MGS, and have `sheen recover NODE.toml MGT` rebuild it"
+                );
+            }
+            sleep(MARK_INTERVAL).await;
+        };
         self.node.cluster.map_where(|map| map.version >= registered).await;
         Ok(())
     }
@@ -56,7 +80,7 @@ impl Seat {
         let _ = self.node.cluster.call::<()>(Target::Mgt, Lane::Urgent, &request).await;
     }
 
-    /// Reports `mark` as it rises, until the device has lost its place.
+    /// Reports `mark` as it rises, and keeps the copy of the MGT, until the device has lost its place or has failed.
     pub async fn keep(&self, mark: impl Fn() -> u64) -> Error {
         let report = async {
             let mut reported = mark();
@@ -91,6 +115,8 @@ impl Seat {
         tokio::select! {
             biased;
             cause = hold => cause,
+            cause = self.backup.follow(&self.node), if self.device.target != Target::Mgt => cause,
+            never = self.backup.offer(&self.node, self.device) => match never {},
             never = report => never,
         }
     }

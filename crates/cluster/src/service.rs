@@ -12,7 +12,7 @@ use sheen_lnet::driver::Driver;
 use sheen_lnet::{ConnectionLimits, Keyring, Net, Networks, Nids, Request, Server};
 use sheen_proto::capability::Signer;
 use sheen_proto::key::Rank;
-use sheen_proto::{Addressee, Envelope, Error, Result, Target, Timestamp, decode, encode};
+use sheen_proto::{Addressee, Envelope, Error, Result, Target, Timestamp, decode, encode, replica};
 
 use crate::epochs::TRAILER;
 use crate::{Cluster, MgsList, Station};
@@ -26,7 +26,7 @@ pub struct Identity {
     pub id: u128,
 }
 
-/// What a server lets one client hold.
+/// What a server lets one client hold, and do.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     /// Connections to each listener.
@@ -37,11 +37,19 @@ pub struct Limits {
     pub open_files: usize,
     /// Its locks.
     pub locks: usize,
+    /// A write waits while its OST has fewer replicas in sync.
+    pub min_replicas: usize,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { connections: ConnectionLimits::default(), sessions: 4096, open_files: 1 << 20, locks: 1 << 20 }
+        Self {
+            connections: ConnectionLimits::default(),
+            sessions: 4096,
+            open_files: 1 << 20,
+            locks: 1 << 20,
+            min_replicas: 1,
+        }
     }
 }
 
@@ -111,6 +119,16 @@ impl Node {
         Ok((head.target, head.addressee))
     }
 
+    /// Stands in for a replica that cannot be served, and tells whoever asks for its health why.
+    pub async fn excuse(&self, server: Server, cause: Error) {
+        let node = self.clone();
+        let answer = move |request: Request| match node.receive(&request) {
+            Ok((_, Addressee::Replica)) => excuse(request, cause.clone()),
+            _ => reply::<()>(request, &Err(Error::NotReady)),
+        };
+        server.serve(answer).await;
+    }
+
     /// Sends an encoded answer, with this server's epoch.
     pub fn answer(&self, request: Request, mut answer: Vec<u8>) {
         self.cluster.router.epochs.append_to(&mut answer);
@@ -133,6 +151,15 @@ pub fn unpack<R: DeserializeOwned>(
             None
         }
     }
+}
+
+/// Answers a request to a replica that cannot be served.
+pub fn excuse(request: Request, cause: Error) {
+    let asked = decode::<Envelope<replica::Request>>(request.body()).map(|envelope| envelope.request);
+    reply::<()>(
+        request,
+        &Err(if let Ok(replica::Request::Health) = asked { cause } else { Error::NotReady }),
+    );
 }
 
 /// Sends an answer that no client can take for the cause of a change, and so needs no epoch.

@@ -10,9 +10,11 @@ mod mgs;
 mod mgt;
 mod plan;
 mod raft;
+mod recovery;
 
 pub use mds::Mds;
 pub use mgs::Mgs;
+pub use recovery::{MdtRecovery, MgtRecovery};
 
 /// An encoded answer.
 fn ok(answer: impl serde::Serialize) -> Vec<u8> {

@@ -4,9 +4,11 @@
 mod chain;
 mod engine;
 mod oss;
+mod promotion;
 mod store;
 mod transfer;
 
 pub use engine::Engine;
 pub use oss::Oss;
+pub use promotion::{Gap, Promotion};
 pub use transfer::Buffers;

@@ -5,11 +5,12 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use sheen_cluster::{Node, Seat, reply, unpack};
+use sheen_cluster::{Node, Seat, excuse, reply, unpack};
 use sheen_hw::Task;
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Nids, Request};
@@ -20,7 +21,7 @@ use sheen_proto::map::DeviceId;
 use sheen_proto::oss::{self, MAX_MASKED, Parent, ReadReply, WriteMode, WriteReply};
 use sheen_proto::status::Health;
 use sheen_proto::{Addressee, Epoch, Error, Fid, RequestId, Result, Target, Timestamp, encode, replica};
-use sheen_volume::Superblock;
+use sheen_volume::{Backups, Superblock};
 use tokio::sync::Notify;
 
 use crate::Buffers;
@@ -40,6 +41,8 @@ struct Core {
     node: Node,
     buffers: Buffers,
     osts: RefCell<BTreeMap<Target, Served>>,
+    /// Why the devices of other OSTs cannot be used.
+    excuses: RefCell<BTreeMap<Target, Error>>,
 }
 
 /// An OST that has failed answers with the reason.
@@ -54,7 +57,10 @@ impl Oss {
     pub fn bind(node: Node, nids: &Nids, buffers: Buffers) -> Result<Self> {
         node.driver.register(buffers.clients.memory()).map_err(|error| Error::Io(error.to_string()))?;
         let (server, env) = (node.bind(nids)?, node.env.clone());
-        let (core, nids) = (Rc::new(Core { node, buffers, osts: RefCell::default() }), server.nids().clone());
+        let (core, nids) = (
+            Rc::new(Core { node, buffers, osts: RefCell::default(), excuses: RefCell::default() }),
+            server.nids().clone(),
+        );
         let own = core.clone();
         Ok(Self { core, nids, _serving: env.local_task(server.serve(move |request| own.dispatch(request))) })
     }
@@ -71,21 +77,29 @@ impl Oss {
         Box::pin(self.run(superblock, disk, stop))
     }
 
+    /// Has whoever asks for the health of this core's replica of `target` told why it is not served.
+    pub fn excuse(&self, target: Target, cause: Error) {
+        self.core.excuses.borrow_mut().insert(target, cause);
+    }
+
     async fn run(
         &self,
         superblock: &Superblock,
         disk: Rc<dyn Disk>,
         stop: LocalBoxFuture<'_, ()>,
     ) -> Result<()> {
-        let (Core { node, buffers, osts }, device, mut stop) =
-            (&*self.core, superblock.label.device, pin!(stop.fuse()));
+        let Core { node, buffers, osts, excuses } = &*self.core;
+        let device = superblock.label.device;
+        let mut stop = pin!(stop.fuse());
+        excuses.borrow_mut().remove(&device.target);
+        let backups = Arc::new(Backups::new(disk.device(), superblock));
         let opened = Store::open(&node.env, disk, superblock).await;
         let marks =
             opened.as_ref().map_or((Seat::UNCHECKED, 0), |(store, _)| (store.mark.get(), store.floor().term));
         let seat = tokio::select! {
             biased;
             () = &mut stop => return Ok(()),
-            seat = Seat::take(node, device, &self.nids, marks) => seat?,
+            seat = Seat::take(node, device, &self.nids, marks, backups) => seat?,
         };
         let outcome = async {
             let (store, committer) = opened?;
@@ -142,16 +156,18 @@ impl Oss {
 
 impl Core {
     fn dispatch(self: &Rc<Self>, request: Request) {
-        let found = self.node.receive(&request).and_then(|(target, addressee)| {
-            match self.osts.borrow().get(&target) {
-                Some((device, Err(_)))
-                    if has_others(&self.node, *device) && addressee == Addressee::Target =>
-                {
-                    Err(Error::NotReady)
-                }
-                Some((_, ost)) => ost.clone().map(|ost| (ost, addressee)),
-                None => Err(Error::NotReady),
+        let received = self.node.receive(&request);
+        if let Ok((target, Addressee::Replica)) = &received
+            && let Some(cause) = self.excuses.borrow().get(target)
+        {
+            return excuse(request, cause.clone());
+        }
+        let found = received.and_then(|(target, addressee)| match self.osts.borrow().get(&target) {
+            Some((device, Err(_))) if has_others(&self.node, *device) && addressee == Addressee::Target => {
+                Err(Error::NotReady)
             }
+            Some((_, ost)) => ost.clone().map(|ost| (ost, addressee)),
+            None => Err(Error::NotReady),
         });
         let core = self.clone();
         match found {
@@ -180,9 +196,9 @@ impl Core {
                     }
                     replica::Request::Check => reply(request, &ost.site.store.check().await),
                     replica::Request::Peer(peer) => ost.answer(request, peer).await,
-                    replica::Request::AwaitLead(_) | replica::Request::Members => {
-                        reply::<()>(request, &Err(Error::Unsupported))
-                    }
+                    replica::Request::AwaitLead(_)
+                    | replica::Request::Members
+                    | replica::Request::Offer(_) => reply::<()>(request, &Err(Error::Unsupported)),
                 }
             }),
             Err(error) => reply::<()>(request, &Err(error)),
@@ -201,7 +217,8 @@ impl Core {
 
     async fn answer_without_data(&self, ost: &Ost, request: oss::Request) -> Result<Vec<u8>> {
         use oss::Request::*;
-        let (term, store) = (ost.serving(Need::Head).await?, &ost.site.store);
+        let need = if let Punch { .. } = request { Need::Redundancy } else { Need::Head };
+        let (term, store) = (ost.serving(need).await?, &ost.site.store);
         let verify =
             |capability, stripe, access| self.node.signer.verify(capability, stripe, access, self.node.now());
         let submit = async |op: Op| match op.is_sound() {
@@ -236,6 +253,11 @@ impl Core {
             }
             Seek { ref capability, stripe, from, what } => {
                 let object = verify(capability, stripe, Access::Read)?;
+                let whole = match store.stat(Some(capability.rights.session), object).await {
+                    Ok(_) if stripe < capability.rights.made => store.check_exists(object).await,
+                    outcome => outcome.map(drop),
+                };
+                ost.site.check_kept(object).and(whole)?;
                 vouch(
                     object,
                     ok(store.seek(capability.rights.session, object, MAX_FILE_SIZE.min(from), what).await?),
@@ -294,7 +316,12 @@ impl Core {
         let permit = request.reserve(len).await;
         let _share = ost.site.shares.clients.take(len).await;
         let buffer = self.buffers.clients.alloc(len).await;
-        let read = ost.site.store.read(capability.rights.session, object, span, buffer).await;
+        let mut read = ost.site.store.read(capability.rights.session, object, span, buffer).await;
+        if stripe < capability.rights.made
+            && read.as_ref().is_ok_and(|(_, answer, _)| answer.object_size == 0)
+        {
+            read = Box::pin(ost.site.store.check_exists(object)).await.and(read);
+        }
         if let Err(Error::Io(_)) = read {
             Box::pin(ost.site.store.check_device()).await.map_err(|cause| ost.site.give_up(cause))?;
         }
@@ -326,7 +353,7 @@ impl Core {
         if !op.is_sound() {
             return Err(Error::invalid("the parts overlap, or are not within one chunk"));
         }
-        let (term, store) = (ost.serving(Need::Head).await?, &ost.site.store);
+        let (term, store) = (ost.serving(Need::Redundancy).await?, &ost.site.store);
         let permit = request.reserve(op.payload().end).await;
         let _share = ost.site.shares.clients.take(op.payload().end).await;
         let data = receive(request, (&op, inline), &self.buffers.clients, store).await?;

@@ -34,6 +34,8 @@ pub struct Rights {
     pub stripe_size: u32,
     /// The layout's generation.
     pub generation: u32,
+    /// The objects of this many stripes, from the first, exist. One that is not there is lost, and no hole.
+    pub made: u16,
     /// The kind of access.
     pub access: Access,
     /// When it ends.
@@ -65,12 +67,13 @@ impl Signer {
         Self(keys)
     }
 
-    /// A capability for all of `layout`'s objects.
+    /// A capability for all of `layout`'s objects, of which the first `made` exist.
     pub fn issue(
         &self,
         session: SessionId,
         file: Fid,
         layout: &Layout,
+        made: u16,
         access: Access,
         now: Timestamp,
     ) -> Capability {
@@ -81,6 +84,7 @@ impl Signer {
             stripe_count: layout.stripe_count(),
             stripe_size: layout.stripe_size(),
             generation: layout.generation(),
+            made,
             access,
             expires: now.plus(LIFETIME),
         };
@@ -124,7 +128,7 @@ mod tests {
         let (signer, now) = (Signer::new(vec![(1, [1; 32])]), Timestamp::default());
         let layout =
             Layout::new(1 << 20, vec![OstIndex(0), OstIndex(1)], Fid::first_object(MdtIndex(0))).unwrap();
-        let genuine = signer.issue(SessionId(1), Fid::ROOT, &layout, Access::Read, now);
+        let genuine = signer.issue(SessionId(1), Fid::ROOT, &layout, 0, Access::Read, now);
         assert_eq!(signer.verify(&genuine, 1, Access::Read, now), Ok(layout.object(1).1));
         assert_eq!(signer.verify(&genuine, 2, Access::Read, now), Err(Error::Access));
         assert_eq!(signer.verify(&genuine, 0, Access::Write, now), Err(Error::Access));

@@ -1,9 +1,10 @@
-//! What `find` asks the MDTs.
+//! What `find`, `du`, `cp` and `rm` ask the MDTs about a directory.
 
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
+use crate::copy::Original;
 use crate::inode::{Attr, Child, FileKind};
 use crate::layout::Layout;
 use crate::{MdtIndex, OstIndex};
@@ -41,6 +42,10 @@ pub struct Hit {
     pub child: Child,
     /// `None` if the name passes, and the MDT cannot judge the inode alone.
     pub passes: Option<bool>,
+    /// Its attributes, if they were asked for and the MDT has them whole.
+    pub attr: Option<Attr>,
+    /// The rest, if the contents were asked for, and it is readable and small enough.
+    pub original: Option<Original>,
 }
 
 /// What a filter left of part of a shard. It fits in 64 KiB.

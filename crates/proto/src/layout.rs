@@ -79,6 +79,18 @@ impl StripeSpec {
         self.own_small_limit().unwrap_or(MAX_SMALL)
     }
 
+    /// How many stripes a file gets where `osts` OSTs can take it.
+    #[doc(hidden)]
+    pub fn stripes_on(&self, osts: usize) -> usize {
+        match self.count {
+            _ if !self.osts.is_empty() => osts,
+            Some(StripeCount::Overstriped(stripes)) => stripes.into(),
+            Some(StripeCount::Exactly(count)) => osts.min(count.into()),
+            Some(StripeCount::All) => osts.min(MAX_STRIPE_COUNT.into()),
+            None => osts.min(DEFAULT_STRIPE_COUNT.into()),
+        }
+    }
+
     /// Checks the limits, and that the OSTs and the pool that it names exist. Returns the stripe size to use.
     #[doc(hidden)]
     pub fn validate(&self, osts: &[OstIndex], pools: &Pools) -> Result<u32> {

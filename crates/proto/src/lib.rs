@@ -8,6 +8,8 @@ pub mod acl;
 pub mod activity;
 pub mod capability;
 pub mod cell;
+pub mod copy;
+pub mod diff;
 mod error;
 mod fid;
 pub mod find;
@@ -22,6 +24,7 @@ pub mod mds;
 pub mod mgs;
 pub mod oss;
 pub mod pool;
+pub mod recovery;
 pub mod replica;
 pub mod scrub;
 pub mod shards;
@@ -64,6 +67,12 @@ pub enum Addressee {
 /// Encodes a message or a stored value.
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     postcard::to_stdvec(value).expect("plain data always encodes")
+}
+
+/// How many bytes [`encode`] would make.
+pub fn encoded_len(value: &impl Serialize) -> usize {
+    postcard::serialize_with_flavor(value, postcard::ser_flavors::Size::default())
+        .expect("plain data always encodes")
 }
 
 /// Decodes what [`encode`] made.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::key::Revocations;
+use crate::layout::StripeSpec;
 use crate::pool::Pools;
 use crate::snapshot::Snapshots;
 use crate::{MdtIndex, OstIndex, ReplicaIndex, Target};
@@ -117,6 +118,11 @@ impl Chain {
         self.iter().filter(|(_, replica)| replica.phase == Phase::Settled)
     }
 
+    /// Whether every replica of an OST that counts as a copy is in sync.
+    pub fn is_whole(&self) -> bool {
+        self.settled().all(|(_, replica)| replica.in_sync)
+    }
+
     /// The replicas that are in sync, head first.
     pub fn in_sync(&self) -> impl Iterator<Item = ReplicaIndex> + Clone {
         self.iter().filter(|(_, replica)| replica.in_sync).map(|(index, _)| index)
@@ -138,6 +144,25 @@ impl ClusterMap {
             Target::Mdt(index) => Some(*index),
             Target::Mgt | Target::Ost(_) => None,
         })
+    }
+
+    /// The OSTs that a new file with this layout may use. Nothing lands on a less protected OST unless it asks to.
+    pub fn osts_for(&self, spec: &StripeSpec) -> Vec<OstIndex> {
+        let chain = |ost: &OstIndex| self.targets.get(&Target::Ost(*ost));
+        let copies = |ost: &OstIndex| chain(ost).map_or(0, |chain| chain.settled().count());
+        let mut osts: Vec<_> = self.osts().collect();
+        if !spec.osts.is_empty() {
+            osts.clone_from(&spec.osts);
+        } else if let Some(pool) =
+            spec.pool.as_ref().and_then(|name| self.pools.get(name)).filter(|pool| !pool.is_empty())
+        {
+            osts.retain(|ost| pool.contains(ost));
+        } else {
+            let least = spec.first_ost.as_ref().map(copies).or(osts.iter().map(copies).max()).unwrap_or(0);
+            osts.retain(|ost| copies(ost) >= least);
+        }
+        osts.retain(|ost| chain(ost).is_some_and(|chain| !chain.closed));
+        osts
     }
 
     /// The OSTs, in order.

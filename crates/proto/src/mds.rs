@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::activity::Label;
 use crate::capability::{Access, Capability};
+use crate::copy::Likeness;
 use crate::find::Filter;
 use crate::inode::{Attr, Child, Credentials, RenameMode, SetAttr};
 use crate::key::Rank;
@@ -16,7 +17,7 @@ use crate::oss::ObjectStat;
 use crate::shards::ShardSpec;
 use crate::small::Contents;
 use crate::xattr::XattrMode;
-use crate::{Epoch, Fid, RequestId, Result, SessionId, Timestamp, lfsck};
+use crate::{Epoch, Fid, OstIndex, RequestId, Result, SessionId, Timestamp, diff, lfsck};
 
 /// A session's leases end this long after the MDS last heard from it.
 pub const LEASE_TIME: Duration = Duration::from_secs(10);
@@ -98,8 +99,15 @@ pub enum Request {
         atime_nanos: Option<u32>,
     },
     /// Lowers the session's access to `keep`, or closes the file. The session has written to each of the
-    /// first `stripes` objects. Answered by `()`.
-    Close { id: RequestId, fid: Fid, keep: Option<Access>, written: Option<ObjectStat>, stripes: u16 },
+    /// first `stripes` objects, and to none in a newer `map` than this. Answered by `()`.
+    Close {
+        id: RequestId,
+        fid: Fid,
+        keep: Option<Access>,
+        written: Option<ObjectStat>,
+        stripes: u16,
+        map: u64,
+    },
     /// Takes or drops a lock on an open file, without waiting. After a conflict the session is told
     /// when to try again, which it will if its owner `waits`. Answered by a serial, as in [`Opened`].
     Lock { id: RequestId, fid: Fid, lock: Lock, waits: bool },
@@ -130,6 +138,14 @@ pub enum Request {
     HideSnapshot(Epoch),
     /// Servers only: what one MDT says to another.
     Peer(Bytes),
+    /// Answered by a [`diff::Page`].
+    Diff(diff::Request),
+    /// Servers only: answered by the [`OwnedObject`](crate::recovery::OwnedObject)s on `ost` of some files after this one,
+    /// and the last of those files, unless there are no more.
+    OwnedObjects { ost: OstIndex, after: Option<Fid> },
+    /// Servers only: answered by some objects of `ost` after this one, each with what was
+    /// [`Missed`](crate::recovery::Missed) of it, and none at the end.
+    Missed { ost: OstIndex, after: Option<Fid> },
 }
 
 impl Request {
@@ -161,8 +177,10 @@ impl Request {
             | Self::Page { .. }
             | Self::Publish { .. }
             | Self::Retained => Rank::User,
-            Self::Lfsck(_) | Self::Sessions { .. } | Self::Evict(_) => Rank::Admin,
+            Self::Lfsck(_) | Self::Sessions { .. } | Self::Evict(_) | Self::Diff(_) => Rank::Admin,
             Self::NextObject
+            | Self::OwnedObjects { .. }
+            | Self::Missed { .. }
             | Self::Seal
             | Self::ShowSnapshot { .. }
             | Self::HideSnapshot(_)
@@ -197,6 +215,9 @@ impl Request {
             | Self::Close { id, .. }
             | Self::Lock { id, .. } => Some(id.session),
             Self::NextObject
+            | Self::OwnedObjects { .. }
+            | Self::Missed { .. }
+            | Self::Diff(_)
             | Self::Lfsck(_)
             | Self::Sessions { .. }
             | Self::Evict(_)
@@ -326,8 +347,8 @@ pub enum Query {
     GetAttr { fid: Fid, check: u16 },
     /// Answered by a [`Listing`](crate::inode::Listing) of what comes after `cursor` in one shard.
     ReadDir { fid: Fid, cursor: u64 },
-    /// Answered by a [`Sifted`](crate::find::Sifted) of the same.
-    Find { fid: Fid, cursor: u64, filter: Filter },
+    /// Answered by a [`Sifted`](crate::find::Sifted) of the same, with each hit to that `depth`.
+    Find { fid: Fid, cursor: u64, filter: Filter, depth: Depth },
     /// Answered by a directory's [`Sharding`](crate::shards::Sharding).
     Sharding(Fid),
     /// Answered by the target's bytes.
@@ -395,6 +416,8 @@ pub enum Change {
         contents: Contents,
         /// Gives the atime these nanoseconds, by which its maker can know the inode again.
         atime_nanos: Option<u32>,
+        /// What it takes over, if it is a copy of something other than a directory.
+        like: Option<Box<Likeness>>,
     },
     /// A regular file with no name, as `parent` would have it. Only [`Request::Create`] makes one.
     MakeUnnamed {

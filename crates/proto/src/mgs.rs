@@ -50,9 +50,9 @@ pub enum Request {
     /// Closes OSTs to new files or opens them, once for each `nonce`. Answered by `()`.
     Close { nonce: u128, osts: BTreeSet<OstIndex>, closed: bool },
     /// Servers only: announces where a device of the file system `cluster` is served. `mark` is the
-    /// last batch in its journal, and `version` the newest chain that it knows of. Answered by the
-    /// version of the map that has it.
-    Register { cluster: u128, device: DeviceId, nids: Vec<String>, mark: u64, version: u64 },
+    /// last batch in its journal, `version` the newest chain that it knows of, and `backup` the version of its copy of
+    /// the MGT. Answered by the version of the map that has it, or `None` if it has been used with a newer MGT.
+    Register { cluster: u128, device: DeviceId, nids: Vec<String>, mark: u64, version: u64, backup: u64 },
     /// Servers only: the device's journal has got to `mark`, so a copy without that batch is stale.
     /// With `parting` the MGS stores that at once. Answered by `()`.
     Mark { device: DeviceId, mark: u64, parting: bool },
@@ -68,6 +68,14 @@ pub enum Request {
     /// Servers only: adds a new, empty device to its target, once for each `nonce`. The replica that it `succeeds`
     /// leaves when it has caught up. Answered by `()`, before that.
     Join { nonce: u128, device: DeviceId, succeeds: Option<ReplicaIndex> },
+    /// Servers only: answered by the newest [`Backup`](crate::recovery::Backup).
+    Backup,
+    /// Servers only: answered by the [`Departure`](crate::recovery::Departure) of a replica of an OST whose journal ends
+    /// at `mark`, if it is known to have all that came before.
+    Departure { device: DeviceId, mark: u64 },
+    /// Servers only: retires the other members of the device's group, or the replicas of its OST that are in sync,
+    /// once for each `nonce`. Answered by `()`.
+    Outlive { nonce: u128, device: DeviceId, mark: u64 },
 }
 
 impl Request {
@@ -90,6 +98,9 @@ impl Request {
             | Self::Part { .. }
             | Self::Join { .. }
             | Self::Reshape { .. }
+            | Self::Backup
+            | Self::Departure { .. }
+            | Self::Outlive { .. }
             | Self::Replace { .. } => Rank::Server,
         }
     }
@@ -104,4 +115,6 @@ pub enum Reshape {
     Promote,
     /// It was leaving, and holds no lease or vote any more.
     Forget,
+    /// It leaves the chain, and lacks writes that it had.
+    Distrust,
 }

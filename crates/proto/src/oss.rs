@@ -119,7 +119,7 @@ pub struct Census {
     pub objects: Vec<Object>,
     /// Where the rest of the range starts, unless there is none.
     pub next: Option<Fid>,
-    /// Whether the first FID of the range was lost with an earlier device.
+    /// Whether the first FID of the range was lost with an earlier device, or may lack writes that were.
     pub lost: bool,
 }
 

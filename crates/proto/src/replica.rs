@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::key::Rank;
+use crate::recovery::Offer;
 
 /// A request to a replica. `P` is what the replicas of that kind of target say to each other.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,6 +20,8 @@ pub enum Request<P = ()> {
     Members,
     /// Servers only.
     Peer(P),
+    /// Servers only: answered by the offset of the part that is wanted next, if any is.
+    Offer(Offer),
 }
 
 impl<P> Request<P> {
@@ -27,7 +30,7 @@ impl<P> Request<P> {
         match self {
             Self::Health | Self::AwaitLead(_) | Self::Members => Rank::User,
             Self::Check | Self::Activity(_) => Rank::Admin,
-            Self::Peer(_) => Rank::Server,
+            Self::Peer(_) | Self::Offer(_) => Rank::Server,
         }
     }
 }

@@ -6,6 +6,7 @@
 
 mod ahead;
 mod backend;
+mod backup;
 mod commit;
 mod frame;
 mod index;
@@ -17,6 +18,7 @@ mod superblock;
 use std::rc::Rc;
 use std::sync::Arc;
 
+pub use backup::Backups;
 pub use commit::{Committer, MAX_RECORD, Owner, fill_batch};
 pub use index::{Change, Frozen, Index, Order};
 pub use journal::{Batch, Flushed};

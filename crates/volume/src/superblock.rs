@@ -27,6 +27,8 @@ const SIGNED: u64 = 8 * MIB;
 pub(crate) const JOURNAL_MARK: u64 = 64 << 10;
 /// The two copies of the index's first page.
 pub(crate) const INDEX_ROOTS: [u64; 2] = [128 << 10, 192 << 10];
+/// Where the copies of the MGT start. They end at the second superblock.
+pub(crate) const BACKUPS: u64 = 256 << 10;
 
 /// Whose a device is.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -91,6 +91,8 @@ impl NodeConfig {
         );
         let fixed = self.metrics.is_none_or(|address| address.port() != 0);
         require!(fixed, source, "metrics", "`metrics` needs a fixed port, for Prometheus to find it");
+        let possible = self.min_replicas.is_none_or(|count| (1..=3).contains(&count));
+        require!(possible, source, "min_replicas", "`min_replicas` must be 1, 2 or 3");
         let busy = self.devices().next().is_some() || self.nfs.is_some();
         require!(busy, source, "", "it names no [mgt], [[mdt]], [[ost]] or `nfs`");
         self.check_nfs(source)?;

@@ -27,6 +27,8 @@ pub(super) struct Description {
     pub(super) replicas: u8,
     /// Of each new MDT. By default as many as the MGT has.
     pub(super) mdt_replicas: Option<u8>,
+    /// Writes to an OST wait while it has fewer replicas in sync.
+    pub(super) min_replicas: Option<u8>,
     #[serde(default)]
     pub(super) rdma_only: bool,
     /// Replicas that `sheen replica remove` has dropped.
@@ -170,6 +172,9 @@ impl Description {
         let description: Self = source.parse()?;
         check_name(&description.name, source)?;
         require!((1..=3).contains(&description.replicas), source, "replicas", "`replicas` must be 1, 2 or 3");
+        let possible =
+            description.min_replicas.is_none_or(|count| (1..=description.replicas).contains(&count));
+        require!(possible, source, "min_replicas", "`min_replicas` must be from 1 to `replicas`");
         let odd = description.mdt_replicas.is_none_or(|count| [1, 3, 5].contains(&count));
         require!(odd, source, "mdt_replicas", "`mdt_replicas` must be 1, 3 or 5");
         check_hosts(source, "server", description.server.iter().map(|server| &server.host))?;

@@ -4,19 +4,21 @@ mod description;
 mod folder;
 mod placement;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 use sheen_cluster::keys::{Claim, Keyring, Power};
 use sheen_cluster::{MgsList, Source};
+use sheen_proto::Target;
 
 use self::description::{Description, Kind, Listed, Server};
 use self::folder::{Folder, SERVER_KEY, State};
 use self::placement::Placed;
 use crate::config::{DeviceConfig, NodeConfig, require};
 use crate::output::{self, say, text};
+use crate::size::Size;
 
 /// The name of the administrator's key.
 const ADMIN: &str = "admin";
@@ -69,6 +71,20 @@ impl Plan {
             state.name
         );
         state.placed = placement::extend(&state.placed, &description, source)?;
+        let mut copies = BTreeMap::<_, u8>::new();
+        for placed in state.placed.iter().filter(|placed| placed.kind == Kind::Ost) {
+            *copies.entry(placed.target()).or_default() +=
+                u8::from(!state.placed.iter().any(|other| other.relieves(placed)));
+        }
+        for (ost, count) in copies {
+            let enough = description.min_replicas.is_none_or(|least| count >= least);
+            require!(
+                enough,
+                source,
+                "min_replicas",
+                "{ost} has {count} replicas, so writes to it would wait for ever"
+            );
+        }
         for (at, client) in description.client.iter().enumerate() {
             let (host, file) = (&client.host, folder.join(&client_key(&client.host)));
             require!(
@@ -125,6 +141,7 @@ impl Plan {
             key_file: SERVER_KEY.into(),
             listen: Some(server.nids.clone()),
             rdma_only: self.description.rdma_only,
+            min_replicas: self.description.min_replicas,
             pid_file: None,
             metrics: Some(server.metrics()),
             nfs: server.nfs,
@@ -179,6 +196,26 @@ impl Plan {
         Ok(changed)
     }
 
+    /// For each target whose devices are known to differ in size, the bytes that the smallest leaves unused on the others.
+    fn waste(&self) -> Vec<(Target, Size)> {
+        let mut sizes = BTreeMap::<_, Vec<u64>>::new();
+        for listed in self.description.devices() {
+            let staying =
+                self.held(&listed).filter(|held| !self.state.placed.iter().any(|other| other.relieves(held)));
+            if let (Some(held), Some(size)) = (staying, listed.device.size) {
+                sizes.entry(held.target()).or_default().push(size.0);
+            }
+        }
+        let unused = |sizes: &[u64]| {
+            sizes.iter().map(|size| size - sizes.iter().min().unwrap_or(size)).fold(0, u64::saturating_add)
+        };
+        sizes
+            .into_iter()
+            .map(|(target, sizes)| (target, Size(unused(&sizes))))
+            .filter(|(_, waste)| waste.0 > 0)
+            .collect()
+    }
+
     fn report(&self, earlier: &[Placed], changed: &BTreeSet<&str>, as_json: bool) -> Result<()> {
         let rows = self.description.devices().map(|listed| {
             let held = self.held(&listed);
@@ -187,6 +224,7 @@ impl Plan {
                 None => "spare",
                 Some(held) if is_relieved(held) => "leaving",
                 Some(held) if earlier.contains(held) => "kept",
+                Some(held) if earlier.iter().any(|other| other.is_same_replica(held)) => "swapped",
                 Some(held) if held.replicas.is_none() => "joining",
                 Some(_) => "new",
             };
@@ -197,8 +235,10 @@ impl Plan {
             let device = |(host, path, replica, state): &_| json!({ "host": host, "path": path, "replica": replica, "state": state });
             let (name, id, devices) =
                 (&self.state.name, &self.state.id, rows.iter().map(device).collect::<Vec<_>>());
+            let wasted: BTreeMap<_, _> =
+                self.waste().into_iter().map(|(target, waste)| (target.to_string(), waste.0)).collect();
             return Ok(output::json(
-                &json!({ "name": name, "id": id, "devices": devices, "changed": changed }),
+                &json!({ "name": name, "id": id, "devices": devices, "changed": changed, "wasted_bytes": wasted }),
             )?);
         }
         let width = rows.iter().map(|row| row.0.len()).fold(4, usize::max);
@@ -208,6 +248,17 @@ impl Plan {
         }
         if rows.iter().any(|row| row.2.is_none()) {
             say!("A spare device waits for free ones on enough other hosts to hold the other replicas.")?;
+        }
+        if rows.iter().any(|row| row.3 == "swapped") {
+            say!(
+                "Restart the server of a swapped device. If that is a new disk, then run `sheen replace` there."
+            )?;
+        }
+        for (target, waste) in self.waste() {
+            say!(
+                "The devices of {target} differ in size, and it holds only what the smallest does: {} is wasted.",
+                waste.rounded()
+            )?;
         }
         match Vec::from_iter(changed.iter().copied()).join(" ") {
             hosts if hosts.is_empty() => say!("No host's files have changed."),

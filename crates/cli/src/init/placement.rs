@@ -53,6 +53,10 @@ impl Placed {
             || (self.replicas == Some(1) && name.eq_ignore_ascii_case(&self.target().to_string()))
     }
 
+    pub(super) fn is_same_replica(&self, other: &Self) -> bool {
+        (self.target(), self.replica, &self.host) == (other.target(), other.replica, &other.host)
+    }
+
     pub(super) fn relieves(&self, other: &Self) -> bool {
         (self.target(), self.takes) == (other.target(), Some(other.replica))
     }
@@ -61,6 +65,10 @@ impl Placed {
 /// Without the file system's name, which `sheen status` puts first.
 fn bare(name: &str) -> &str {
     name.trim().rsplit('-').next().unwrap_or_default()
+}
+
+fn is_listed(placed: &Placed, description: &Description) -> bool {
+    description.devices().any(|listed| placed.is_on(&listed))
 }
 
 /// The placement for `description` that keeps `earlier`. Devices that it leaves out are spare.
@@ -87,13 +95,13 @@ pub(super) fn extend(earlier: &[Placed], description: &Description, source: &Sou
                 );
             }
             (None, Some(_)) => {
-                placed.push(join(&placed, &listed).with_context(|| source.place(&listed.key))?)
+                placed.push(join(&placed, &listed, description).with_context(|| source.place(&listed.key))?)
             }
             (None, None) => free.push(listed),
         }
     }
     let (kept, dropped): (Vec<_>, Vec<_>) =
-        placed.iter().cloned().partition(|placed| description.devices().any(|listed| placed.is_on(&listed)));
+        placed.iter().cloned().partition(|placed| is_listed(placed, description));
     for gone in dropped {
         let others = || kept.iter().filter(|other| other.target() == gone.target());
         let removed =
@@ -112,11 +120,26 @@ pub(super) fn extend(earlier: &[Placed], description: &Description, source: &Sou
     form_all(kept, &free, description, source)
 }
 
-/// With the new path of each device that `was` at another. That does nothing once the path has a replica.
+/// With the new path of each device that `was` at another, or `takes` the replica of one that its host no longer lists.
+/// That does nothing once the path has a replica.
 fn renamed(earlier: &[Placed], description: &Description, source: &Source) -> Result<Vec<Placed>> {
     let mut placed = earlier.to_vec();
     for listed in description.devices().filter(|listed| !earlier.iter().any(|placed| placed.is_on(listed))) {
-        let Some(was) = &listed.device.was else { continue };
+        let is_taken = |placed: &&Placed| {
+            placed.host == listed.host
+                && listed.device.takes.as_ref().is_some_and(|name| placed.is_called(name))
+                && !is_listed(placed, description)
+        };
+        let taken = earlier.iter().find(is_taken);
+        let has_others =
+            |taken: &Placed| earlier.iter().any(|other| other.target() == taken.target() && other != taken);
+        require!(
+            taken.is_none_or(has_others),
+            source,
+            listed.key,
+            "that is the only copy, so nothing could fill the new device"
+        );
+        let Some(was) = listed.device.was.as_ref().or(taken.map(|taken| &taken.path)) else { continue };
         let held = placed.iter_mut().find(|placed| (&*placed.host, &placed.path) == (listed.host, was));
         let unknown =
             || format!("{}: {} of {} holds nothing", source.place(&listed.key), text(was), listed.host);
@@ -126,7 +149,11 @@ fn renamed(earlier: &[Placed], description: &Description, source: &Source) -> Re
 }
 
 /// A further replica of an existing target.
-fn join(placed: &[Placed], Listed { host, kind, device, .. }: &Listed<'_>) -> Result<Placed> {
+fn join(
+    placed: &[Placed],
+    Listed { host, kind, device, .. }: &Listed<'_>,
+    description: &Description,
+) -> Result<Placed> {
     let model = match (&device.takes, &device.joins) {
         (Some(name), _) => placed.iter().find(|placed| placed.is_called(name)).with_context(|| {
             format!("there is no replica {name:?} to take; `sheen status` has their names, such as OST0002.1")
@@ -142,8 +169,12 @@ fn join(placed: &[Placed], Listed { host, kind, device, .. }: &Listed<'_>) -> Re
     if model.kind != *kind {
         bail!("{target} is not an {kind}");
     }
-    if let Some(other) = siblings().find(|other| other.host == *host) {
-        bail!("{host} already has {}, and replicas must be on different hosts", other.name());
+    if let Some(other) = siblings().find(|other| other.host == *host && is_listed(other, description)) {
+        bail!(
+            "{host} already has {}, and replicas must be on different hosts; to swap the disks, drop {} in the same change",
+            other.name(),
+            text(&other.path)
+        );
     }
     if let Some(other) = siblings().find(|other| takes.is_some() && other.relieves(model)) {
         bail!("{} has already gone to {}, as {}", model.name(), other.host, other.name());
@@ -210,25 +241,66 @@ fn form_all(
     Ok(placed)
 }
 
+/// A free device, and the number of its host.
+type Free<'a> = (usize, &'a Listed<'a>);
+
+fn size((_, listed): &Free<'_>) -> Option<u64> {
+    listed.device.size.map(|size| size.0)
+}
+
+/// Deals `devices` out to as many groups of `count` as they allow, the largest first. Returns those, and the rest.
+fn deal<'a>(mut devices: Vec<Free<'a>>, hosts: usize, count: u8) -> (Vec<Vec<Free<'a>>>, Vec<Free<'a>>) {
+    devices.sort_by_key(|device| Reverse(size(device)));
+    let mut left = vec![VecDeque::new(); hosts];
+    devices.into_iter().for_each(|device| left[device.0].push_back(device));
+    let groups = group(left.iter().map(VecDeque::len).collect(), count.into());
+    let mut take = |host: usize| left[host].pop_front().expect("it was counted");
+    let groups = groups.into_iter().map(|group| group.into_iter().map(&mut take).collect()).collect();
+    (groups, left.into_iter().flatten().collect())
+}
+
+/// Groups of `count` devices on different hosts. Devices of one size go together, unless that gives less room in all.
+fn pair<'a>(devices: &[Free<'a>], hosts: usize, count: u8) -> Vec<Vec<Free<'a>>> {
+    let mut classes = BTreeMap::<_, Vec<_>>::new();
+    devices.iter().for_each(|device| classes.entry(Reverse(size(device))).or_default().push(*device));
+    let (mut by_size, mut rest) = (Vec::new(), Vec::new());
+    for class in classes.into_values() {
+        let (groups, left) = deal(class, hosts, count);
+        by_size.extend(groups);
+        rest.extend(left);
+    }
+    by_size.extend(deal(rest, hosts, count).0);
+    let mixed = deal(devices.to_vec(), hosts, count).0;
+    let room = |groups: &[Vec<Free<'_>>]| {
+        let smallest = groups.iter().filter_map(|group| group.iter().filter_map(size).min());
+        let are_known = devices.iter().all(|device| size(device).is_some());
+        (if are_known { smallest.map(u128::from).sum() } else { 0 }, groups.len())
+    };
+    if room(&mixed) > room(&by_size) { mixed } else { by_size }
+}
+
 /// Makes as many targets of `count` replicas as the free devices allow.
 fn form(placed: &mut Vec<Placed>, free: &[Listed<'_>], (kind, limit): (Kind, u16), count: u8) {
-    let mut hosts: Vec<(&str, VecDeque<&PathBuf>)> = Vec::new();
+    let (mut hosts, mut devices) = (Vec::new(), Vec::new());
     for listed in free.iter().filter(|listed| listed.kind == kind) {
-        match hosts.last_mut().filter(|(host, _)| *host == listed.host) {
-            Some((_, paths)) => paths.push_back(&listed.device.path),
-            None => hosts.push((listed.host, [&listed.device.path].into())),
+        if hosts.last() != Some(&listed.host) {
+            hosts.push(listed.host);
         }
+        devices.push((hosts.len() - 1, listed));
     }
     let of_kind = || placed.iter().filter(|placed| placed.kind == kind);
-    let leads = |host: &str| of_kind().filter(|placed| placed.host == host && placed.replica == 0).count();
-    let heads = hosts.iter().map(|(host, _)| leads(host)).collect();
+    let leads = |host: &&str| of_kind().filter(|placed| placed.host == *host && placed.replica == 0).count();
+    let heads = hosts.iter().map(leads).collect();
     let indexes = of_kind().map(|placed| placed.index + 1).max().unwrap_or(0)..limit;
-    let mut groups = group(hosts.iter().map(|(_, paths)| paths.len()).collect(), count.into());
+    let mut groups = pair(&devices, hosts.len(), count);
     groups.truncate(indexes.len());
-    choose_heads(&mut groups, heads);
-    for (index, group) in indexes.zip(groups) {
-        for (replica, at) in (0..).zip(group) {
-            let (host, path) = (hosts[at].0.into(), hosts[at].1.pop_front().expect("it was counted").clone());
+    let mut orders: Vec<Vec<_>> =
+        groups.iter().map(|group| group.iter().map(|(host, _)| *host).collect()).collect();
+    choose_heads(&mut orders, heads);
+    for ((index, mut group), order) in indexes.zip(groups).zip(orders) {
+        group.sort_by_key(|(host, _)| order.iter().position(|other| other == host));
+        for (replica, (_, listed)) in (0..).zip(group) {
+            let (host, path) = (listed.host.into(), listed.device.path.clone());
             placed.push(Placed { host, path, kind, index, replica, replicas: Some(count), takes: None });
         }
     }

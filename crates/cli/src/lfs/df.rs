@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use sheen_client::{Health, Target};
+use sheen_client::{Health, Space, Target, Usable};
+use sheen_fuse::control::Question;
 
 use crate::output::{self, kind_and_index, say, target_name};
 use crate::pool::bare_name;
@@ -44,14 +45,28 @@ fn inodes(health: &Health) -> Usage {
     [health.inodes + health.free_inodes, health.inodes, health.free_inodes]
 }
 
-/// Space is counted on the OSTs, and inodes on the MDTs.
-fn summary(survey: &Survey, kind: &str, usage: fn(&Health) -> Usage) -> Usage {
-    let counted = survey
-        .targets
-        .iter()
-        .filter(|answer| kind_and_index(answer.target).0 == kind)
-        .flat_map(|answer| &answer.health);
-    counted.map(usage).fold([0; 3], |sum, usage| [0, 1, 2].map(|column| sum[column] + usage[column]))
+/// A file system's targets, and the OSTs whose free space counts.
+struct Report {
+    survey: Survey,
+    usable: Usable,
+}
+
+impl Report {
+    /// The bytes and the inodes.
+    fn summary(&self) -> (Usage, Usage) {
+        let healths = self
+            .survey
+            .targets
+            .iter()
+            .filter_map(|answer| Some((answer.target, answer.health.as_ref().ok()?)));
+        let Space { total_bytes, used_bytes, free_bytes, total_inodes, free_inodes } =
+            Space::of(healths, &self.usable);
+        ([total_bytes, used_bytes, free_bytes], [total_inodes, total_inodes - free_inodes, free_inodes])
+    }
+
+    fn is_left_out(&self, target: Target) -> bool {
+        matches!(target, Target::Ost(ost) if !self.usable.osts.contains(&ost))
+    }
 }
 
 fn rows(survey: &Survey) -> impl Iterator<Item = (String, &Answer)> {
@@ -59,26 +74,28 @@ fn rows(survey: &Survey) -> impl Iterator<Item = (String, &Answer)> {
     targets.map(|answer| (target_name(&survey.name, answer.target) + "_UUID", answer))
 }
 
-fn to_json(survey: &Survey) -> Value {
+fn to_json(report @ Report { survey, .. }: &Report) -> Value {
     let usage =
         |[total, used, available]: Usage| json!({ "total": total, "used": used, "available": available });
     let targets = rows(survey).map(|(uuid, Answer { target, closed, health, .. })| {
         let (kind, index) = kind_and_index(*target);
         match health {
-            Ok(health) => json!({ "uuid": uuid, "kind": kind, "index": index, "closed": closed, "bytes": usage(space(health)), "inodes": usage(inodes(health)) }),
+            Ok(health) => json!({ "uuid": uuid, "kind": kind, "index": index, "closed": closed, "usable": !report.is_left_out(*target), "bytes": usage(space(health)), "inodes": usage(inodes(health)) }),
             Err(error) => json!({ "uuid": uuid, "kind": kind, "index": index, "closed": closed, "error": error.to_string() }),
         }
     });
-    let (bytes, inodes) = (usage(summary(survey, "ost", space)), usage(summary(survey, "mdt", inodes)));
+    let (bytes, inodes) = report.summary();
+    let (bytes, inodes) = (usage(bytes), usage(inodes));
     json!({ "name": survey.name, "mounted_on": survey.place, "targets": targets.collect::<Vec<_>>(), "bytes": bytes, "inodes": inodes, "snapshot_bytes": survey.count("snapshot_bytes") })
 }
 
-fn print(survey: &Survey, arguments: &Arguments) -> Result<()> {
-    let (heads, usage, summed): (_, fn(&Health) -> Usage, _) =
+fn print(report @ Report { survey, .. }: &Report, arguments: &Arguments) -> Result<()> {
+    let (all_bytes, all_inodes) = report.summary();
+    let (heads, usage, summary): (_, fn(&Health) -> Usage, _) =
         match (arguments.inodes, arguments.human_readable) {
-            (true, _) => (["Inodes", "IUsed", "IFree", "IUse%"], inodes, "mdt"),
-            (false, true) => (["bytes", "Used", "Available", "Use%"], space, "ost"),
-            (false, false) => (["1K-blocks", "Used", "Available", "Use%"], space, "ost"),
+            (true, _) => (["Inodes", "IUsed", "IFree", "IUse%"], inodes, all_inodes),
+            (false, true) => (["bytes", "Used", "Available", "Use%"], space, all_bytes),
+            (false, false) => (["1K-blocks", "Used", "Available", "Use%"], space, all_bytes),
         };
     let line = |name: &str, [total, used, free, share]: [&str; 4], place: &str| {
         say!("{name:<20} {total:>11} {used:>11} {free:>11} {share:>4} {place}")
@@ -105,29 +122,42 @@ fn print(survey: &Survey, arguments: &Arguments) -> Result<()> {
         }?;
     }
     say!("")?;
-    row("filesystem_summary:", summary(survey, summed, usage), &survey.place)?;
+    row("filesystem_summary:", summary, &survey.place)?;
+    let left_out = survey.targets.iter().filter(|answer| report.is_left_out(answer.target)).count();
+    if left_out > 0 {
+        say!(
+            "The summary leaves out what is free on {left_out} OSTs, which new files with the default layout do not use."
+        )?;
+    }
     survey.snapshot_note().map_or(Ok(()), |note| say!("{note}"))?;
     Ok(say!("")?)
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
-    let mut surveys = Vec::new();
+    let mut reports = Vec::new();
     for reach in Reach::all(&arguments.paths).await? {
         let mut survey = reach.survey().await?;
+        let mut usable: Usable = reach.ask(Question::Usable).await?;
+        reach.leave().await;
         if let Some(pool) = &arguments.pool {
             let members = sheen_proto::pool::members(&survey.pools, bare_name(pool, &survey.name))?;
             survey
                 .targets
                 .retain(|answer| !matches!(answer.target, Target::Ost(ost) if !members.contains(&ost)));
+            let open = survey.targets.iter().filter(|answer| !answer.closed);
+            usable.osts = open
+                .filter_map(|answer| if let Target::Ost(ost) = answer.target { Some(ost) } else { None })
+                .collect();
+            usable.stripes = usable.stripes.min(usable.osts.len());
         }
-        surveys.push(survey);
+        reports.push(Report { survey, usable });
     }
     match arguments.json {
-        true => output::json(&surveys.iter().map(to_json).collect())?,
-        false => surveys.iter().try_for_each(|survey| print(survey, &arguments))?,
+        true => output::json(&reports.iter().map(to_json).collect())?,
+        false => reports.iter().try_for_each(|report| print(report, &arguments))?,
     }
     ensure!(
-        surveys.iter().flat_map(rows).all(|(_, answer)| answer.health.is_ok()),
+        reports.iter().flat_map(|report| rows(&report.survey)).all(|(_, answer)| answer.health.is_ok()),
         "the summary leaves out the targets that are down"
     );
     Ok(())

@@ -1,25 +1,23 @@
 //! `sheen find`. The MDTs filter, and many directories and shards are searched at once, so the order varies.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, BufWriter, Stdout, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::Mutex;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, bail, ensure};
 use sheen_client::{FileKind, Timestamp};
 use sheen_fuse::control;
-use sheen_proto::find::{Filter, Sifted};
+use sheen_proto::find::Filter;
 use sheen_proto::inode::Child;
-use tokio::task::JoinSet;
+use sheen_proto::mds::Depth;
 
-use super::Failures;
 use super::predicates::{Form, Search};
 use crate::output::{for_stdout, text};
-
-/// How many requests are in flight.
-const AT_ONCE: usize = 16;
+use crate::tree::handle::{Handle, kind_of};
+use crate::tree::walk::{Directory, Entry, THREADS, Visitor, Walker};
 
 #[derive(clap::Args)]
 #[command(
@@ -28,7 +26,7 @@ const AT_ONCE: usize = 16;
 Tests, where +N means more than N and -N less:
   -name PATTERN   -type f|d|l|p|s|c|b   -uid [+-]N   -gid [+-]N
   -size [+-]N[c|w|b|k|M|G|T|P|E]   in 512-byte blocks without a unit
-  -mtime [+-]N[s|m|h|d|w|y]        in days without a unit
+  -mtime [+-]TIME                  such as 90m or 1d12h, and in days without a unit
   --mdt LIST   --ost LIST   --pool NAME   --stripe-count [+-]N   --stripe-size [+-]N[k|M|G]"
 )]
 pub(crate) struct Arguments {
@@ -37,15 +35,10 @@ pub(crate) struct Arguments {
     words: Vec<OsString>,
 }
 
-/// Part of one shard.
-#[derive(Clone)]
-struct Job {
-    directory: Arc<Path>,
-    /// That of its entries.
-    depth: u32,
-    at: (u16, u64),
-    /// The shard's highest cursor when it was begun.
-    end: Option<u64>,
+struct Finder {
+    printer: Mutex<Printer>,
+    filter: Filter,
+    max_depth: Option<u32>,
 }
 
 struct Printer {
@@ -79,85 +72,83 @@ impl Printer {
     }
 }
 
-/// Whether a path that was named passes, and whether it is a directory. A symbolic link is followed.
-fn judge(path: &Path, filter: &Filter) -> Result<(bool, bool)> {
-    use rustix::fs::FileType::*;
-    let kind = match rustix::fs::FileType::from_raw_mode(rustix::fs::stat(path)?.st_mode) {
-        Directory => FileKind::Directory,
-        Fifo => FileKind::Fifo,
-        Socket => FileKind::Socket,
-        CharacterDevice => FileKind::CharDevice,
-        BlockDevice => FileKind::BlockDevice,
-        _ => FileKind::File,
-    };
-    // Only a link is resolved, since that takes the right to search every directory above.
-    let fid = if path.is_symlink() { control::fid(&path.canonicalize()?)? } else { control::fid(path)? };
-    let (child, name) = (Child { fid, kind }, path.file_name().unwrap_or(path.as_os_str()));
-    let passes = filter.passes_entry(name.as_bytes(), child, sheen_hw::fits_pattern)
-        && (!filter.needs_inode() || control::passes(path, filter)?);
-    Ok((passes, kind == FileKind::Directory))
+impl Finder {
+    /// Prints a path that was named if it passes, and returns whether it is a directory. A symbolic link is followed.
+    fn judge(&self, path: &Path) -> Result<bool> {
+        let (kind, filter) = (kind_of(rustix::fs::stat(path)?.st_mode), &self.filter);
+        // Only a link is resolved, since that takes the right to search every directory above.
+        let fid = if path.is_symlink() { control::fid(&path.canonicalize()?)? } else { control::fid(path)? };
+        let name = path.file_name().unwrap_or(path.as_os_str());
+        if filter.passes_entry(name.as_bytes(), Child { fid, kind }, sheen_hw::fits_pattern)
+            && (!filter.needs_inode() || control::passes(path, filter)?)
+        {
+            self.printer.lock().expect("nothing panics").print(path)?;
+        }
+        Ok(kind == FileKind::Directory)
+    }
+
+    fn lists(&self, depth: u32) -> bool {
+        self.max_depth.is_none_or(|max| depth < max)
+    }
 }
 
-pub(crate) async fn run(arguments: Arguments) -> Result<()> {
+impl Visitor for Finder {
+    type State = ();
+    const DEPTH: Depth = Depth::Entry;
+
+    fn filter(&self) -> Filter {
+        self.filter.clone()
+    }
+
+    fn visit(&self, directory: &Directory<()>, entries: Vec<Entry>) -> Result<Vec<Entry>> {
+        let mut hits = entries.iter().filter(|entry| entry.passes == Some(true)).peekable();
+        if hits.peek().is_some() {
+            let (path, mut printer) = (directory.path(), self.printer.lock().expect("nothing panics"));
+            hits.try_for_each(|hit| printer.print(&path.join(&hit.name)))?;
+        }
+        let mut rest = Vec::new();
+        for entry in entries {
+            if entry.passes.is_none() {
+                // It is reported as a file would be, and still searched if it is a directory.
+                rest.push(Entry {
+                    name: entry.name.clone(),
+                    kind: FileKind::File,
+                    passes: None,
+                    status: None,
+                    original: None,
+                });
+            }
+            rest.extend(
+                (entry.kind == FileKind::Directory && self.lists(directory.depth + 1)).then_some(entry),
+            );
+        }
+        Ok(rest)
+    }
+
+    fn visit_alone(&self, _: &Directory<()>, _: Entry) -> Result<()> {
+        bail!("it cannot be examined")
+    }
+
+    fn enter(&self, _: &Directory<()>, _: Entry, handle: &Handle) -> Result<()> {
+        ensure!(handle.is_on_sheen, "not on a Sheen mount of this version");
+        Ok(())
+    }
+}
+
+pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let Search { paths, filter, max_depth, form } =
         Search::parse(&arguments.words, Timestamp::from(SystemTime::now()).secs)?;
-    let (mut printer, mut failures) =
-        (Printer { out: BufWriter::new(io::stdout()), form, any: false }, Failures::default());
-    let begin = |directory: PathBuf, depth| {
-        max_depth.is_none_or(|max| depth <= max).then(|| Job {
-            directory: directory.into(),
-            depth,
-            at: (0, 0),
-            end: None,
-        })
-    };
-    // The newest first, so that it holds little more than one page of each level of a tree.
-    let (mut jobs, mut running, filter) = (Vec::new(), JoinSet::new(), Arc::new(filter));
+    let printer = Mutex::new(Printer { out: BufWriter::new(io::stdout()), form, any: false });
+    let (finder, walker) = (Finder { printer, filter, max_depth }, Walker::new(THREADS)?);
     for path in paths {
-        match judge(&path, &filter).with_context(|| text(&path)) {
-            Ok((passes, is_directory)) => {
-                if passes {
-                    printer.print(&path)?;
-                }
-                jobs.extend(begin(path, 1).filter(|_| is_directory));
+        let search = || {
+            if finder.judge(&path)? && finder.lists(0) {
+                walker.walk(&finder, &path, Handle::open(&path)?, ());
             }
-            Err(error) => failures.note(Err(error)),
-        }
-    }
-    loop {
-        while let Some(job) = jobs.pop_if(|_| running.len() < AT_ONCE) {
-            let filter = filter.clone();
-            running.spawn_blocking(move || (control::find(&job.directory, job.at, &filter), job));
-        }
-        let Some(done) = running.join_next().await else { break };
-        let ((shards, Sifted { hits, next, newest }), job) = match done? {
-            (Ok(found), job) => (found, job),
-            (Err(error), job) => {
-                failures.note(Err(error).with_context(|| text(&job.directory)));
-                continue;
-            }
+            Ok(())
         };
-        if job.at == (0, 0) {
-            jobs.extend((1..shards).map(|shard| Job { at: (shard, 0), ..job.clone() }));
-        }
-        let end = job.end.unwrap_or(newest);
-        jobs.extend(next.filter(|next| *next < end).map(|next| Job {
-            at: (job.at.0, next),
-            end: Some(end),
-            ..job.clone()
-        }));
-        for hit in hits {
-            let path = job.directory.join(OsStr::from_bytes(&hit.name));
-            match hit.passes {
-                Some(true) => printer.print(&path)?,
-                Some(false) => {}
-                None => failures.note(Err(anyhow!("{}: it cannot be examined", text(&path)))),
-            }
-            if hit.child.kind == FileKind::Directory {
-                jobs.extend(begin(path, job.depth + 1));
-            }
-        }
+        walker.note(search(), || path.clone());
     }
-    printer.finish()?;
-    failures.finish()
+    finder.printer.into_inner().expect("nothing panics").finish()?;
+    walker.finish()
 }

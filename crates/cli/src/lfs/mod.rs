@@ -48,7 +48,7 @@ pub(crate) async fn run(command: Command) -> Result<()> {
         Command::Getstripe(arguments) => getstripe::run(&arguments),
         Command::Mkdir(arguments) => arguments.run(),
         Command::Getdirstripe(arguments) => arguments.run(),
-        Command::Find(arguments) => find::run(arguments).await,
+        Command::Find(arguments) => find::run(&arguments),
         Command::Path2fid(arguments) => arguments.run().await,
         Command::Fid2path(arguments) => arguments.run().await,
         Command::Df(arguments) => df::run(arguments).await,

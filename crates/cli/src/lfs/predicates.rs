@@ -10,6 +10,7 @@ use sheen_client::{FileKind, MdtIndex, OstIndex};
 use sheen_proto::find::{Filter, Test};
 
 use super::indexes;
+use crate::duration;
 
 const SIZE_UNITS: [(&str, u64); 9] = [
     ("c", 1),
@@ -23,8 +24,6 @@ const SIZE_UNITS: [(&str, u64); 9] = [
     ("e", 1 << 60),
 ];
 const DAY: u64 = 24 * 3600;
-const TIME_UNITS: [(&str, u64); 6] =
-    [("s", 1), ("m", 60), ("h", 3600), ("d", DAY), ("w", 7 * DAY), ("y", 365 * DAY)];
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Form {
@@ -62,16 +61,34 @@ fn range(text: &str, (units, usual): (&[(&str, u64)], u64), counted: Counted) ->
         .ok()
         .and_then(|count| count.checked_mul(unit))
         .context("it is not a number that fits")?;
+    Ok(signed(text, exact, unit, counted))
+}
+
+/// The ages in seconds that `[+-]DAYS` or `[+-]DURATION` means. They are rounded down to the smallest unit named.
+fn ages(text: &str) -> Result<RangeInclusive<u64>> {
+    let bare = text.strip_prefix(['+', '-']).unwrap_or(text);
+    if bare.bytes().all(|byte| byte.is_ascii_digit()) {
+        return range(text, (&[], DAY), Counted::Completed);
+    }
+    let age = duration::parse(bare)?.as_secs();
+    let unit = duration::smallest_unit(bare).map_or(0, |unit| unit.as_secs());
+    ensure!(unit > 0, "it takes no unit below a second");
+    ensure!(!bare.contains('.'), "write a fraction in a smaller unit, such as 1h30m");
+    Ok(signed(text, age, unit, Counted::Completed))
+}
+
+/// The values that count as `exact` or, if `text` has a sign, as more or less.
+fn signed(text: &str, exact: u64, unit: u64, counted: Counted) -> RangeInclusive<u64> {
     let (first, last) = match counted {
         Counted::Begun => (exact.saturating_sub(unit - 1), exact),
         Counted::Completed => (exact, exact.saturating_add(unit - 1)),
         Counted::Exactly => (exact, exact),
     };
-    Ok(match text.as_bytes()[0] {
+    match text.as_bytes()[0] {
         b'+' => last.saturating_add(1)..=u64::MAX,
         b'-' => u64::from(first == 0)..=first.saturating_sub(1),
         _ => first..=last,
-    })
+    }
 }
 
 fn test(option: &str, value: &OsStr, now: i64) -> Result<Option<Test>> {
@@ -90,7 +107,7 @@ fn test(option: &str, value: &OsStr, now: i64) -> Result<Option<Test>> {
         }),
         "size" | "s" => Test::Size(range(text, (&SIZE_UNITS, 512), Counted::Begun)?),
         "mtime" | "M" => {
-            let ages = range(text, (&TIME_UNITS, DAY), Counted::Completed)?;
+            let ages = ages(text)?;
             // What was written by a clock that is ahead is younger than anything.
             let newest =
                 if text.starts_with('-') { i64::MAX } else { now.saturating_sub_unsigned(*ages.start()) };
@@ -169,7 +186,9 @@ mod tests {
         );
         assert!(size("-0").unwrap().is_empty());
         assert_eq!(["", "+", "k", "1x", "1.5k", "99999999e"].map(size), [const { None }; 6]);
-        let age = |text| range(text, (&TIME_UNITS, DAY), Counted::Completed).unwrap();
+        let age = |text| ages(text).unwrap();
+        assert_eq!(age("+1h30m"), 5460..=u64::MAX);
+        assert!(["+1M", "1ms", "1.5h", "+"].into_iter().all(|text| ages(text).is_err()));
         assert_eq!(
             ["1", "+1", "-1", "-5m"].map(age),
             [DAY..=2 * DAY - 1, 2 * DAY..=u64::MAX, 0..=DAY - 1, 0..=299]

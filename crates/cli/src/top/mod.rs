@@ -39,7 +39,7 @@ pub(crate) struct Arguments {
 }
 
 fn interval(text: &str) -> Result<Duration> {
-    let interval = humantime::parse_duration(text)?;
+    let interval = crate::duration::parse(text)?;
     ensure!(WINDOWS.contains(&interval), "it must be from 100ms to 1m");
     Ok(interval)
 }

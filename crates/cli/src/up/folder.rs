@@ -196,6 +196,10 @@ impl Folder {
     }
 
     pub(super) fn replace(&self, file: &str, contents: &str) -> Result<()> {
+        // A restart must not need room on the disk.
+        if fs::read(self.join(file)).is_ok_and(|present| present == contents.as_bytes()) {
+            return Ok(());
+        }
         let new = format!("{file}.new");
         let _ = fs::remove_file(self.join(&new));
         self.write(&new, 0o644, contents)?;
@@ -310,6 +314,7 @@ impl Folder {
             nfs: None,
             export: Vec::new(),
             rdma_only: false,
+            min_replicas: None,
             pid_file: None,
             metrics: None,
             mgt: None,

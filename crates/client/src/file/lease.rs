@@ -85,6 +85,17 @@ impl State {
 }
 
 impl OpenFile {
+    pub(super) fn close_request(
+        &self,
+        id: sheen_proto::RequestId,
+        keep: Option<Access>,
+        written: Option<ObjectStat>,
+        stripes: u16,
+    ) -> Request {
+        let map = self.session.base.cluster.newest_map_version();
+        Request::Close { id, fid: self.fid, keep, written, stripes, map }
+    }
+
     /// Asks the MDS to open the file, or for a better lease. The caller holds `handles`, and runs it
     /// to its end.
     pub(super) async fn request(
@@ -208,7 +219,7 @@ impl OpenFile {
     pub(super) async fn disown(&self, handles: &Handles) {
         let keep = handles.access();
         if keep != Some(Access::Write) {
-            let close = |id| Request::Close { id, fid: self.fid, keep, written: None, stripes: 0 };
+            let close = |id| self.close_request(id, keep, None, 0);
             let _ = self.ask_mds::<()>(Lane::Normal, close).await;
         }
     }
@@ -255,7 +266,7 @@ impl OpenFile {
         drop((gate, adopting));
         if !unknown {
             // The data is durable. If the MDS cannot settle the size now, it will when next asked for it.
-            let close = |id| Request::Close { id, fid: self.fid, keep, written, stripes };
+            let close = |id| self.close_request(id, keep, written, stripes);
             let _ = self.ask_mds::<()>(Lane::Normal, close).await;
         }
     }

@@ -246,8 +246,7 @@ impl OpenFile {
         let file = self.clone();
         self.session.base.env.spawn(async move {
             if let Some(ticket) = ticket {
-                let close =
-                    Request::Close { id: ticket.id(), fid: file.fid, keep: None, written: None, stripes: 0 };
+                let close = file.close_request(ticket.id(), None, None, 0);
                 let _ = file.session.call::<()>(Lane::Normal, &close).await;
             }
             file.drop_pages().await;

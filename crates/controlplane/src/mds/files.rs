@@ -18,6 +18,7 @@ use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Target, Timestamp};
 
 use super::Service;
 use super::leases::Opener;
+use super::missed::Touched;
 use super::turns::Locked;
 use super::watchers::Teller;
 use crate::mdt::Command;
@@ -48,6 +49,17 @@ pub(super) enum Arrival {
         first_writer: bool,
     },
     Reopened,
+}
+
+/// What a writer that leaves knows.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Report {
+    /// The size and the stamp, which saves asking the objects.
+    pub(super) written: Option<ObjectStat>,
+    /// How many of the first objects it has written to.
+    pub(super) made: u16,
+    /// The version of the newest map that it may have written under.
+    pub(super) map: u64,
 }
 
 impl Service {
@@ -186,7 +198,13 @@ impl Service {
         self.check_session(session)?;
         let Opener { access, shared, .. } =
             self.leases.borrow().opener(fid, session).ok_or(Error::Suspended)?;
-        if in_objects && access == Access::Write && mark != Mark::Open && mark != Mark::Creator(session) {
+        let is_marked = || {
+            Result::<_>::Ok(
+                mark == Mark::Creator(session)
+                    || (mark == Mark::Open && self.tables().is_listed_as_unsettled(fid)?),
+            )
+        };
+        if in_objects && access == Access::Write && !is_marked()? {
             self.check_room_for_history().await?;
             // A watcher trusts the size only while the mark is clear.
             let trusted = (mark == Mark::Clear).then_some((fid, aware.then_some(session)));
@@ -269,7 +287,7 @@ impl Service {
         };
         Ok(Storage::Objects(
             layout.clone(),
-            self.node.signer.issue(identity, fid, layout, access, self.node.now()),
+            self.node.signer.issue(identity, fid, layout, inode.made(), access, self.node.now()),
         ))
     }
 
@@ -278,7 +296,7 @@ impl Service {
         id: RequestId,
         fid: Fid,
         keep: Option<Access>,
-        (written, stripes): (Option<ObjectStat>, u16),
+        report: Report,
     ) -> Result<()> {
         let locked = self.busy_files.take(fid).await;
         self.check_order(id)?;
@@ -295,11 +313,13 @@ impl Service {
             self.wake_reaper.notify_one();
             return Ok(());
         }
-        self.settle(&locked, written.filter(|_| opener.lease == Lease::Exclusive), stripes).await
+        let written = report.written.filter(|_| opener.lease == Lease::Exclusive);
+        self.settle(&locked, Report { written, ..report }).await
     }
 
-    /// Clears the mark if nobody can write. `known` saves asking the objects.
-    async fn settle(&self, locked: &Locked<'_>, known: Option<ObjectStat>, made: u16) -> Result<()> {
+    /// Clears the mark if nobody can write.
+    async fn settle(&self, locked: &Locked<'_>, report: Report) -> Result<()> {
+        let Report { written: known, made, map } = report;
         let inode = self.tables().inode(locked.key)?;
         if matches!(inode.mark(), Mark::Clear | Mark::Truncating)
             || locked.key.is_read_only()
@@ -316,6 +336,8 @@ impl Service {
             let awaited = !self.absences.borrow().writers(locked.key).is_empty();
             return if awaited { Ok(()) } else { Box::pin(self.cut_staged(locked)).await };
         }
+        let touched = |layout| Touched { file: locked.key, layout, written: true, destroyed: false };
+        self.note_touched(inode.layout().map(touched).as_slice(), map).await?;
         self.propose(&Command::Settle { fid: locked.key, written, mark: Mark::Clear, made }).await
     }
 
@@ -389,7 +411,7 @@ impl Service {
         inode.attr.being_written = true;
         if !self.leases.borrow().has_writer(fid) {
             // Its writer crashed. Settling spares later calls the trip to the OSTs.
-            Box::pin(self.settle(&self.busy_files.take(fid).await, None, 0)).await?;
+            Box::pin(self.settle(&self.busy_files.take(fid).await, Report::default())).await?;
         }
         Ok(inode.attr)
     }
@@ -416,13 +438,9 @@ impl Service {
             generation: layout.generation(),
         };
         let objects = self.ask_objects(layout, cut).await.inspect_err(|_| self.wake_reaper.notify_one())?;
+        self.note_touched(&[Touched { file, layout, written: true, destroyed: false }], 0).await?;
         let mark = if self.leases.borrow().has_writer(file) { Mark::Open } else { Mark::Clear };
-        self.propose(&Command::Settle {
-            fid: file,
-            written: ObjectStat { size, ..ObjectStat::of_file(layout, &objects) },
-            mark,
-            made: layout.stripe_count(),
-        })
-        .await
+        let written = ObjectStat { size, ..ObjectStat::of_file(layout, &objects) };
+        self.propose(&Command::Settle { fid: file, written, mark, made: layout.stripe_count() }).await
     }
 }

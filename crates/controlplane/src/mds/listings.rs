@@ -1,13 +1,15 @@
 //! Going through a shard's entries: for a listing, for `find`, and ahead of a session's lookups.
 
+use sheen_proto::copy::{self, Original, Xattrs};
 use sheen_proto::find::{Filter, Hit, Sifted};
 use sheen_proto::inode::{Credentials, DirEntry, FileKind, Listing};
 use sheen_proto::mds::{Depth, MAY_EXECUTE, MAY_READ, Name};
-use sheen_proto::{Fid, Result};
+use sheen_proto::small::Contents;
+use sheen_proto::{Fid, Result, SessionId, xattr};
 
 use super::Service;
 use super::watchers::Teller;
-use crate::mdt::inode::Inode;
+use crate::mdt::inode::{Body, Inode};
 use crate::plan::Item;
 
 /// Entries in one answer to a listing, and entries that one request of `find` looks at.
@@ -16,8 +18,9 @@ const PAGE: usize = 1024;
 const LISTED_ACL_ENTRIES: usize = 64;
 /// A session that misses a name in a shard that has had at most this many is told them all.
 const FEW_NAMES: u64 = 256;
-/// `find`'s answer takes no more hits once they have this many bytes.
-const HIT_BYTES: usize = 56 << 10;
+/// The most bytes of hits in one answer, and of the data and the extended attributes in one hit.
+const HIT_BYTES: usize = 62 << 10;
+const ORIGINAL_BYTES: usize = 48 << 10;
 
 impl Service {
     /// A shard, once no intent is about to change it or its names.
@@ -127,37 +130,101 @@ impl Service {
         Ok(())
     }
 
+    /// What a copy of `inode` needs, if `who` may read it and that is little enough.
+    fn original(&self, who: &Credentials, inode: &Inode) -> Result<Option<Original>> {
+        let stored = inode.xattr_bytes.0
+            + inode.xattr_bytes.1
+            + inode.small().map_or(0, |_| inode.attr.size.try_into().unwrap_or(ORIGINAL_BYTES));
+        if stored > ORIGINAL_BYTES || inode.check(who, MAY_READ).is_err() {
+            return Ok(None);
+        }
+        let mut original = match &inode.body {
+            Body::File(_) => return Ok(None),
+            // Whoever opens the file learns of damage.
+            Body::Small(small) => match self.tables().contents(inode) {
+                Ok(data) => Original { stripe: small.spec.clone(), data, ..Original::default() },
+                Err(_) => return Ok(None),
+            },
+            Body::Directory(directory) => Original {
+                stripe: directory.default.clone(),
+                shard_default: directory.shard_default,
+                ..Original::default()
+            },
+            Body::Symlink(target) => {
+                Original { data: Contents::new(target.clone().into()), ..Original::default() }
+            }
+            Body::Special => Original::default(),
+        };
+        original.xattrs = self.xattrs(who, inode)?;
+        Ok(Some(original)
+            .filter(|original| copy::weight(&original.xattrs) + original.data.data().len() <= ORIGINAL_BYTES))
+    }
+
+    /// The extended attributes and the ACLs of an inode that `who` may read.
+    fn xattrs(&self, who: &Credentials, inode: &Inode) -> Result<Xattrs> {
+        let mut xattrs = Xattrs::new();
+        for name in self.tables().xattr_names(inode)?.into_iter().filter(|name| xattr::is_listed(name, who)) {
+            xattrs.extend(self.tables().xattr(inode, &name)?.map(|value| (name, value)));
+        }
+        if inode.acls.entries() > 0 {
+            let view = inode.view(false);
+            for name in view.acl_names() {
+                xattrs.extend(view.xattr(who, &name)?.map(|value| (name, value)));
+            }
+        }
+        Ok(xattrs)
+    }
+
     pub(super) async fn find(
         &self,
-        who: &Credentials,
+        (session, who): (SessionId, &Credentials),
         fid: Fid,
         cursor: u64,
         filter: &Filter,
+        depth: Depth,
     ) -> Result<Sifted> {
         let shard = self.sure_shard(fid).await?;
-        let (mut sifted, mut bytes) =
-            (Sifted { newest: shard.directory()?.last_cursor, ..Sifted::default() }, 0);
-        shard.check(who, if filter.needs_inode() { MAY_READ | MAY_EXECUTE } else { MAY_READ })?;
-        let entries = self.tables().listing(fid, cursor, PAGE)?;
-        sifted.next = entries.get(PAGE - 1).map(|last| last.cursor);
-        for entry in entries {
-            let (child, cursor) = (entry.child(), entry.cursor);
-            let passes = match filter.passes_entry(&entry.name, child, sheen_hw::fits_pattern) {
-                true if filter.needs_inode() => {
-                    let inode = self.at_hand(child.fid)?.filter(|inode| self.is_whole(inode));
-                    inode.map(|inode| filter.passes_inode(&inode.attr, inode.layout()))
+        let mut sifted = Sifted { newest: shard.directory()?.last_cursor, ..Sifted::default() };
+        let needs_inodes = filter.needs_inode() || depth > Depth::Entry;
+        shard.check(who, if needs_inodes { MAY_READ | MAY_EXECUTE } else { MAY_READ })?;
+        let (mut bytes, mut seen, mut last) = (0, 0, cursor);
+        // Few files with their data fill an answer, so the listing is read in growing steps.
+        let mut step = if depth == Depth::Contents { PAGE / 64 } else { PAGE / 4 };
+        while seen < PAGE {
+            let entries = self.tables().listing(fid, last, step)?;
+            let is_end = entries.len() < step;
+            (seen, step) = (seen + entries.len(), (2 * step).min(PAGE / 4));
+            for entry in entries {
+                let (child, cursor) = (entry.child(), entry.cursor);
+                let mut hit =
+                    Hit { name: entry.name, child, passes: Some(false), attr: None, original: None };
+                if filter.passes_entry(&hit.name, child, sheen_hw::fits_pattern) {
+                    let is_known = needs_inodes && !self.absences.borrow().may_have(session, child.fid);
+                    let inode = if is_known { self.at_hand(child.fid)? } else { None };
+                    let inode = inode.filter(|inode| self.is_whole(inode));
+                    hit.passes = match &inode {
+                        _ if !filter.needs_inode() => Some(true),
+                        inode => inode.as_ref().map(|inode| filter.passes_inode(&inode.attr, inode.layout())),
+                    };
+                    if let Some(inode) = inode.filter(|_| depth > Depth::Entry) {
+                        hit.original =
+                            if depth == Depth::Contents { self.original(who, &inode)? } else { None };
+                        hit.attr = Some(inode.attr);
+                    }
                 }
-                passes => Some(passes),
-            };
-            if passes != Some(false) || child.kind == FileKind::Directory {
-                bytes += entry.name.len() + 32;
-                sifted.hits.push(Hit { name: entry.name, child, passes });
+                if hit.passes != Some(false) || child.kind == FileKind::Directory {
+                    bytes += sheen_proto::encoded_len(&hit);
+                    if bytes > HIT_BYTES {
+                        return Ok(Sifted { next: Some(last), ..sifted });
+                    }
+                    sifted.hits.push(hit);
+                }
+                last = cursor;
             }
-            if bytes >= HIT_BYTES {
-                sifted.next = Some(cursor);
-                break;
+            if is_end {
+                return Ok(sifted);
             }
         }
-        Ok(sifted)
+        Ok(Sifted { next: Some(last), ..sifted })
     }
 }

@@ -12,6 +12,7 @@ mod leases;
 mod lfsck;
 mod listings;
 mod locks;
+mod missed;
 mod pages;
 mod peers;
 mod placement;
@@ -38,7 +39,7 @@ use sheen_hw::disk::Disk;
 use sheen_lnet::{Caller, Nids, Server};
 use sheen_proto::activity::Label;
 use sheen_proto::key::Power;
-use sheen_proto::mds::{Change, Intent, Name, Node as Make, Request, first_serial};
+use sheen_proto::mds::{BATCH, Change, Intent, Name, Node as Make, Request, first_serial};
 use sheen_proto::small::Contents;
 use sheen_proto::status::Health;
 use sheen_proto::{Error, Fid, MdtIndex, Result, SessionId, Target, decode};
@@ -47,7 +48,7 @@ use tokio::sync::Notify;
 
 use self::access::Paths;
 use self::changes::{Asked, only};
-use self::files::Right;
+use self::files::{Report, Right};
 use self::resume::Reopening;
 use self::sessions::Poll;
 use crate::mdt::tables::{DECISIONS, SPARES, Tables};
@@ -239,6 +240,7 @@ impl Service {
         env.spawn_local(service.clone().watch_sessions());
         env.spawn_local(service.clone().reap());
         env.spawn_local(service.clone().prune());
+        env.spawn_local(service.clone().tidy_missed());
         env.spawn_local(service.clone().survey_osts());
         env.spawn_local(service.clone().survey_mdts());
         env.spawn_local(service.clone().share_root_default());
@@ -364,6 +366,7 @@ impl Service {
                         node: Make::File(stripe),
                         contents: Contents::default(),
                         atime_nanos,
+                        like: None,
                     },
                     None => Change::MakeUnnamed { parent, mode, umask, stripe },
                 }];
@@ -399,9 +402,12 @@ impl Service {
             Request::Publish { session, fid, audience } => {
                 Box::pin(self.publish(session, fid, audience)).await.map(ok)
             }
-            Request::Close { id, fid, keep, written, stripes } => {
-                Box::pin(self.close(id, fid, keep, (written, stripes))).await.map(ok)
+            Request::Close { id, fid, keep, written, stripes, map } => {
+                Box::pin(self.close(id, fid, keep, Report { written, made: stripes, map })).await.map(ok)
             }
+            Request::Diff(request) => self.diff(request).map(ok),
+            Request::OwnedObjects { ost, after } => self.owned_objects(ost, after).map(ok),
+            Request::Missed { ost, after } => self.tables().missed(ost, after, BATCH).map(ok),
         }
     }
 

@@ -1,5 +1,7 @@
 //! Placing new files and directories, with a picture of the targets that is kept fresh.
 
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -9,23 +11,30 @@ use sheen_proto::map::ClusterMap;
 use sheen_proto::mds::Name;
 use sheen_proto::shards::{MAX_SHARDS, ShardSpec};
 use sheen_proto::{Error, Fid, MdtIndex, Result, Target};
-use tokio::time::{Instant, sleep};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Service;
+use super::allocator::Room;
 use crate::plan::{Home, Placement};
 
-/// A picture older than this is renewed before it is used. An idle MDS asks nobody.
-const STALE_AFTER: Duration = Duration::from_secs(3);
-/// While files are being made, it is renewed this often in the background.
-const INTERVAL: Duration = Duration::from_secs(1);
+/// A picture is renewed before it is used if an OST can have lost a quarter of its room since, at this many bytes a second.
+const FILL_RATE: u64 = 8 << 30;
+/// And if it is older than this. An idle MDS asks nobody.
+const MAX_AGE: Duration = Duration::from_secs(3);
+/// No target is asked more often than this, and no more than one a millisecond.
+const MIN_AGE: Duration = Duration::from_millis(10);
 /// How long a new file waits for the targets' answers.
 const PATIENCE: Duration = Duration::from_millis(100);
 
 /// What is known of the OSTs, or of the MDTs.
 #[derive(Default)]
 pub(super) struct Survey {
-    ended: std::cell::Cell<Option<Instant>>,
+    /// When the last round ended, and for how long its figures are fresh.
+    ended: Cell<Option<(Instant, Duration)>>,
     wake: tokio::sync::Notify,
+    /// The targets that have yet to answer. No later round waits for them.
+    awaited: Rc<RefCell<BTreeSet<Target>>>,
 }
 
 impl Service {
@@ -37,31 +46,38 @@ impl Service {
         self.survey(&self.mdt_survey, |map| map.mdts().map(Target::Mdt).collect()).await
     }
 
-    async fn survey(&self, survey: &Survey, targets: impl Fn(&ClusterMap) -> Vec<Target>) {
+    async fn survey(self: &Rc<Self>, survey: &Survey, targets: impl Fn(&ClusterMap) -> Vec<Target>) {
         loop {
             survey.wake.notified().await;
-            let ask = async |target| {
-                let health = self.node.cluster.health(target).await;
-                self.allocator.borrow_mut().report(target, health.map_or(0, |health| health.available_bytes));
+            let targets = targets(&self.node.cluster.map());
+            let ask = |target: Target| {
+                let (service, awaited, (done, answered)) =
+                    (self.clone(), survey.awaited.clone(), oneshot::channel());
+                self.node.env.spawn_local(async move {
+                    let health = service.node.cluster.health(target).await;
+                    service.allocator.borrow_mut().report(target, health.map(Room::of).unwrap_or_default());
+                    awaited.borrow_mut().remove(&target);
+                    let _ = done.send(());
+                });
+                answered
             };
-            join_all(targets(&self.node.cluster.map()).into_iter().map(ask)).await;
-            survey.ended.set(Some(Instant::now()));
+            let due = targets.iter().copied().filter(|target| survey.awaited.borrow_mut().insert(*target));
+            let _ = timeout(PATIENCE, join_all(due.map(ask))).await;
+            let least = self.allocator.borrow().least_room(&targets).unwrap_or(u64::MAX);
+            let shortest = MIN_AGE.max(Duration::from_millis(targets.len() as u64));
+            let fresh = Duration::from_millis(least / (4 * FILL_RATE / 1000)).max(shortest).min(MAX_AGE);
+            survey.ended.set(Some((Instant::now(), fresh)));
             self.progress.notify_waiters();
-            sleep(INTERVAL).await;
+            // While files are being made, it is so renewed in the background.
+            sleep(fresh / 2).await;
         }
     }
 
     async fn consult(&self, survey: &Survey) {
         survey.wake.notify_one();
-        let stale = || survey.ended.get().is_none_or(|when| when.elapsed() > STALE_AFTER);
-        let renewed = async {
-            while stale() {
-                self.progress.notified().await;
-            }
-        };
-        if tokio::time::timeout(PATIENCE, renewed).await.is_err() {
-            // Someone is slow to answer. Later files need not wait for it again.
-            survey.ended.set(Some(Instant::now()));
+        let asked = Instant::now();
+        while survey.ended.get().is_none_or(|(when, fresh)| when + fresh < asked) {
+            self.progress.notified().await;
         }
     }
 

@@ -41,7 +41,9 @@ impl Service {
                 self.attr_for(session, inode).await.map(ok)
             }
             Query::ReadDir { fid, cursor } => self.read_dir(teller, who, fid, cursor).await.map(ok),
-            Query::Find { fid, cursor, filter } => self.find(who, fid, cursor, &filter).await.map(ok),
+            Query::Find { fid, cursor, filter, depth } => {
+                self.find((session, who), fid, cursor, &filter, depth).await.map(ok)
+            }
             Query::Sharding(fid) => {
                 let inode = self.sure_inode(fid).await?;
                 Ok(ok(Sharding::new(inode.shards().to_vec(), inode.directory()?.shard_default)))
@@ -217,6 +219,7 @@ impl Service {
                     self.identity(session)?,
                     child.fid,
                     layout,
+                    inode.made(),
                     Access::Read,
                     self.node.now(),
                 ),

@@ -16,8 +16,9 @@ use sheen_volume::Key;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Service;
+use super::missed::Touched;
 use crate::mdt::Command;
-use crate::mdt::inode::{Body, File, Inode};
+use crate::mdt::inode::{Body, File, Inode, Mark};
 use crate::mdt::tables::{ORPHANS, SPARES, TRUNCATES};
 use crate::plan::Item;
 
@@ -103,8 +104,10 @@ impl Service {
         // A copy holds the file's lock from before its spare is stored until that has become the layout.
         let given_up: Vec<_> =
             spares.iter().filter(|(_, (file, _))| !self.busy_items.is_taken(&Item::Inode(*file))).collect();
-        for (_, (_, layout)) in given_up {
+        for (_, (file, layout)) in given_up {
             if self.destroy(layout, &absent, refused).await {
+                self.note_touched(&[Touched { file: *file, layout, written: false, destroyed: true }], 0)
+                    .await?;
                 self.propose(&Command::DropSpare(layout.object(0).1)).await?;
             }
         }
@@ -138,10 +141,28 @@ impl Service {
                 .collect::<Result<Vec<_>>>()?;
             all_gone &= gone.len() == closed.len();
             if !gone.is_empty() {
+                self.note_destroyed(&gone).await?;
                 self.propose(&Command::Reap(gone)).await?;
             }
         }
         Ok(all_gone)
+    }
+
+    async fn note_destroyed(&self, files: &[Fid]) -> Result<()> {
+        let inodes = files.iter().map(|fid| self.tables().find(*fid)).collect::<Result<Vec<_>>>()?;
+        let mut touched = Vec::new();
+        for Inode { attr, body, .. } in inodes.iter().flatten() {
+            if let Body::File(File { layout, mark, has_objects: true, .. }) = body {
+                // Snapshots may hold what a writer has added since the file was last settled.
+                touched.push(Touched {
+                    file: attr.fid,
+                    layout,
+                    written: *mark != Mark::Clear,
+                    destroyed: true,
+                });
+            }
+        }
+        self.note_touched(&touched, 0).await
     }
 
     async fn note_open_orphans(&self, orphans: &[Fid]) -> Result<()> {

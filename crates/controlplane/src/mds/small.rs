@@ -145,7 +145,7 @@ impl Service {
         let (id, parts) =
             (ticket.id(), vec![Part { bytes: 0..data.len(), checksums: Checksums::of(0, &data) }]);
         let capability =
-            self.node.signer.issue(id.session, inode.attr.fid, layout, Access::Write, self.node.now());
+            self.node.signer.issue(id.session, inode.attr.fid, layout, 0, Access::Write, self.node.now());
         let (inline, mut bulk) =
             if data.len() < INLINE_BELOW { (data, None) } else { (Bytes::new(), Some(Bulk::Source(data))) };
         let write = Write {

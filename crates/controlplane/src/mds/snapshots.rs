@@ -6,7 +6,7 @@ use std::time::Duration;
 use sheen_proto::inode::{Child, FileKind};
 use sheen_proto::mds::Name;
 use sheen_proto::snapshot::Retained;
-use sheen_proto::{Epoch, Error, Fid, Result};
+use sheen_proto::{Epoch, Error, Fid, Result, diff};
 use sheen_volume::Key;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -31,6 +31,16 @@ fn set_name(plan: &Planner<'_>, at: &Name, fid: Fid, present: bool) {
 impl Service {
     pub(super) fn retained(&self) -> Result<Retained> {
         Ok(self.tables().all_kept()?.into_iter().map(|(snapshot, kept)| (snapshot, kept.bytes)).collect())
+    }
+
+    pub(super) fn diff(&self, request: diff::Request) -> Result<diff::Page> {
+        for snapshot in [request.old, request.new] {
+            let is_pruned = self.tables().kept(snapshot)?.is_some_and(|kept| kept.deleted);
+            if is_pruned || self.node.cluster.map().snapshots.is_deleted(snapshot) {
+                return Err(Error::Stale);
+            }
+        }
+        self.tables().diff(request)
     }
 
     /// Under a snapshot any change takes rows, a delete too. Some room must be left to prune in.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use sheen_proto::{Epoch, Fid, Result, decode};
 use sheen_volume::Key;
 
-use super::tables::{CONTENTS, INODES, LINKS, LISTING, NAMES, Tables, XATTRS};
+use super::tables::{CONTENTS, INODES, LINKS, LISTING, NAMES, Tables, UNSETTLED, XATTRS};
 use crate::raft::Changes;
 
 /// One row: the [`Clock`].
@@ -49,7 +49,7 @@ pub(crate) struct Kept {
     /// The one before it, or else 0.
     previous: Epoch,
     /// It holds no FID from this one on, so the rows of those are never saved.
-    next_file: Fid,
+    pub(super) next_file: Fid,
     pub(crate) bytes: u64,
     pub(crate) deleted: bool,
 }
@@ -63,12 +63,12 @@ fn saved_key(row: &Key, snapshot: Epoch) -> Key {
     Key::new(SAVED).key(row).bytes(&[0]).u64(snapshot.0.into())
 }
 
-fn saved_for(snapshot: Epoch) -> Key {
+pub(super) fn saved_for(snapshot: Epoch) -> Key {
     Key::new(SAVED_FOR).u64(snapshot.0.into())
 }
 
 /// The snapshot and the row that a key of `SAVED_FOR` names.
-fn split(key: &Key) -> Result<(Epoch, Key)> {
+pub(super) fn split(key: &Key) -> Result<(Epoch, Key)> {
     let mut fields = key.fields();
     Ok((Epoch(fields.u64()?.try_into().unwrap_or(u32::MAX)), fields.key(0)))
 }
@@ -80,7 +80,7 @@ fn cost(row: &Key, value: &Saved) -> u64 {
 impl Kept {
     /// Whether the snapshot can have had `row`.
     fn covers(&self, row: &Key) -> bool {
-        [INODES, CONTENTS, NAMES, LISTING, LINKS, XATTRS].contains(&row.table())
+        [INODES, CONTENTS, NAMES, LISTING, LINKS, XATTRS, UNSETTLED].contains(&row.table())
             && row.fields().fid().is_ok_and(|fid| fid < self.next_file && !fid.is_read_only())
     }
 }

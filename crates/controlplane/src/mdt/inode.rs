@@ -196,6 +196,11 @@ impl Inode {
         shard
     }
 
+    /// How many of its objects are known to exist.
+    pub(crate) fn made(&self) -> u16 {
+        if let Body::File(file) = &self.body { file.made } else { 0 }
+    }
+
     pub(crate) fn mark(&self) -> Mark {
         if let Body::File(file) = &self.body { file.mark } else { Mark::Clear }
     }

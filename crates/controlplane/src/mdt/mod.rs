@@ -1,6 +1,7 @@
 //! The MDT's state machine. A command carries everything that is not in the rows (the time, the
 //! effects that the MDS has decided on, what the objects said), so that every member, and every replay, does the same.
 
+mod diff;
 pub(crate) mod effects;
 mod history;
 pub(crate) mod inode;
@@ -11,15 +12,19 @@ use sheen_proto::inode::{Attr, FileKind};
 use sheen_proto::layout::{Layout, StripeSpec};
 use sheen_proto::mds::{Name, Outcomes, Owner};
 use sheen_proto::oss::ObjectStat;
-use sheen_proto::{Epoch, Error, Fid, MdtIndex, RequestId, Result, SessionId, Timestamp, decode, encode};
+use sheen_proto::recovery::Missed;
+use sheen_proto::{
+    Epoch, Error, Fid, MdtIndex, OstIndex, RequestId, Result, SessionId, Timestamp, decode, encode,
+};
 use sheen_volume::Key;
 
 use self::effects::Effect;
 use self::history::Clock;
 use self::inode::{Body, Directory, Inode, Mark};
 use self::tables::{
-    Counters, DECISIONS, FENCES, Forfeit, INTENTS, OPEN_ORPHANS, Presence, ROOT_DEFAULT, SPARES, SessionRow,
-    Suspensions, TRUNCATES, Tables, answer_key, data_identity, forfeit_key, session_key, suspensions_key,
+    Counters, DECISIONS, FENCES, Forfeit, INTENTS, OPEN_ORPHANS, Presence, ROOT_DEFAULT, SESSIONS, SPARES,
+    SessionRow, Suspensions, TRUNCATES, Tables, UNSETTLED_AFTER, answer_key, data_identity, forfeit_key,
+    missed_of, session_key, suspensions_key,
 };
 use crate::plan::Locks;
 use crate::raft::Rows;
@@ -86,7 +91,16 @@ pub(crate) enum Command {
     Resume(SessionId, Suspensions),
     /// These orphans are open.
     KeepOrphans(Vec<Fid>),
+    /// Adds to what replicas may have missed of these objects.
+    Miss(Vec<(OstIndex, Fid, Missed)>),
+    /// Drops what was missed of these objects, unless that is newer than this version of the map.
+    ForgetMissed(OstIndex, Vec<Fid>, u64),
 }
+
+/// A member that is behind has not seen the FIDs and the incarnations that the others have given out, but those are
+/// within this many sequences and starts.
+const SEQUENCE_MARGIN: u64 = 16;
+const INCARNATION_MARGIN: u64 = 4096;
 
 /// Names a transaction: its coordinator, and a serial of that MDT.
 pub(crate) type Transaction = (MdtIndex, u64);
@@ -134,10 +148,25 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
                 rows.put(session_key(session), &SessionRow { owner, key, evicted: false, floor: 0 });
             }
         }
-        Command::Evict(session) => rows.put(
-            session_key(session),
-            &SessionRow { owner: None, key: String::new(), evicted: true, floor: 0 },
-        ),
+        Command::Evict(session) => rows.put(session_key(session), &SessionRow::EVICTED),
+        Command::Miss(objects) => {
+            for (ost, object, more) in objects {
+                let key = missed_of(ost).fid(object);
+                let Missed { written, destroyed, .. } = rows.get(&key)?.unwrap_or(more);
+                let (written, destroyed) = (written.max(more.written), destroyed.max(more.destroyed));
+                rows.put(key, &Missed { written, destroyed, ..more });
+            }
+        }
+        Command::ForgetMissed(ost, objects, version) => {
+            for key in objects.into_iter().map(|object| missed_of(ost).fid(object)) {
+                if rows
+                    .get::<Missed>(&key)?
+                    .is_some_and(|missed| missed.written.max(missed.destroyed) <= version)
+                {
+                    rows.remove(key);
+                }
+            }
+        }
         Command::Forget(session) => {
             drop_answers(rows, session, 0..u64::MAX)?;
             drop_forfeits(tables, session)?;
@@ -235,9 +264,25 @@ fn start(tables: Tables<'_>, index: MdtIndex, root_owner: (u32, u32), now: Times
             tables.apply(Effect::Link { fid: Fid::SNAPSHOTS, at: Name::snapshots(), present: true }, now)?;
         }
     }
+    if tables.0.get::<Epoch>(&Key::new(UNSETTLED_AFTER))?.is_none() {
+        tables.0.put(Key::new(UNSETTLED_AFTER), &tables.clock()?.epoch);
+    }
     tables.count(|counters| {
         counters.incarnation += 1;
         counters.incarnation
+    })
+}
+
+/// For a member that goes on alone, and may lack changes. No FID is given out twice, and no client keeps what it has open.
+pub(crate) fn go_on_alone(rows: &Rows) -> Result<()> {
+    for (key, ()) in rows.scan(Key::new(SESSIONS).and_extensions(), usize::MAX)? {
+        rows.put(key, &SessionRow::EVICTED);
+    }
+    Tables(rows).count(|counters| {
+        counters.incarnation += INCARNATION_MARGIN;
+        for next in [&mut counters.next_file, &mut counters.next_object] {
+            *next = Fid { seq: next.seq + SEQUENCE_MARGIN, oid: 1, ver: 0 };
+        }
     })
 }
 
@@ -247,8 +292,13 @@ fn resolve(tables: Tables<'_>, serial: u64, commit: Option<(Timestamp, Epoch)>, 
         let change = || {
             for effect in &intent.effects {
                 // The others have committed, so damage that stops one effect must not keep the locks held.
-                if let Err(fault @ Error::Io(_)) = tables.0.atomically(|| tables.apply(effect.clone(), now)) {
-                    return Err(fault);
+                match tables.0.atomically(|| tables.apply(effect.clone(), now)) {
+                    Ok(()) => {}
+                    Err(fault @ Error::Io(_)) => return Err(fault),
+                    Err(damage) => tracing::error!(
+                        "a change that other MDTs have made cannot be made to {}: {damage}; run `sheen lfsck`",
+                        effect.fid()
+                    ),
                 }
             }
             Ok(())

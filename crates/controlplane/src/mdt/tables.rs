@@ -4,11 +4,12 @@ use serde::{Deserialize, Serialize};
 use sheen_proto::inode::{Child, DirEntry, FileKind};
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::{Name, Outcomes, Owner};
+use sheen_proto::recovery::Missed;
 use sheen_proto::small::Contents;
-use sheen_proto::{Epoch, Error, Fid, RequestId, Result, SessionId, Timestamp, encode};
+use sheen_proto::{Epoch, Error, Fid, OstIndex, RequestId, Result, SessionId, Timestamp, encode};
 use sheen_volume::{Fields, Key};
 
-use super::inode::Inode;
+use super::inode::{Inode, Mark};
 use crate::raft::Rows;
 
 /// One row: [`Counters`].
@@ -31,6 +32,12 @@ pub(crate) const ORPHANS: u8 = b'o';
 pub(crate) const OPEN_ORPHANS: u8 = b'b';
 /// FID: files whose truncate has not reached every object.
 pub(crate) const TRUNCATES: u8 = b't';
+/// FID: files whose mark is not clear. Their data can change while their inodes do not.
+pub(crate) const UNSETTLED: u8 = b'j';
+/// One row: the last snapshot that is older than that table.
+pub(super) const UNSETTLED_AFTER: u8 = b'q';
+/// OST, object → what was [`Missed`] of it, until all replicas of the OST are in sync again.
+pub(crate) const MISSED: u8 = b'm';
 /// First object → a small file, and a layout that it is being copied to, or was before that was given up.
 pub(crate) const SPARES: u8 = b'p';
 /// Serial → [`Intent`](super::Intent).
@@ -73,6 +80,10 @@ pub(crate) struct SessionRow {
     /// It has ended, and the OSTs may not all know yet.
     pub(crate) evicted: bool,
     pub(super) floor: u64,
+}
+
+impl SessionRow {
+    pub(super) const EVICTED: Self = Self { owner: None, key: String::new(), evicted: true, floor: 0 };
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -141,6 +152,10 @@ pub(super) fn suspensions_key(session: SessionId) -> Key {
 
 pub(super) fn forfeit_key(session: SessionId, fid: Fid) -> Key {
     Key::new(FORFEITS).u128(session.0).fid(fid)
+}
+
+pub(crate) fn missed_of(ost: OstIndex) -> Key {
+    Key::new(MISSED).u64(ost.0.into())
 }
 
 pub(super) fn xattr_key(fid: Fid, name: &[u8]) -> Key {
@@ -218,7 +233,34 @@ impl Tables<'_> {
     }
 
     pub(super) fn put_inode(self, inode: &Inode) {
-        self.0.put(Key::new(INODES).fid(inode.attr.fid), inode);
+        let fid = inode.attr.fid;
+        self.0.put(Key::new(INODES).fid(fid), inode);
+        match inode.mark() {
+            Mark::Clear if inode.layout().is_none() => {}
+            Mark::Clear => self.0.remove(Key::new(UNSETTLED).fid(fid)),
+            _ => self.0.put(Key::new(UNSETTLED).fid(fid), &()),
+        }
+    }
+
+    /// Format 1 has marked files that are not.
+    pub(crate) fn is_listed_as_unsettled(self, fid: Fid) -> Result<bool> {
+        Ok(self.0.get::<()>(&Key::new(UNSETTLED).fid(fid))?.is_some())
+    }
+
+    /// Up to `limit` objects of `ost` after `after`, with what was missed of them.
+    pub(crate) fn missed(
+        self,
+        ost: OstIndex,
+        after: Option<Fid>,
+        limit: usize,
+    ) -> Result<Vec<(Fid, Missed)>> {
+        let all = missed_of(ost).and_extensions();
+        let start = after.map_or(all.start, |after| missed_of(ost).fid(after).bytes(&[0]));
+        let row = |(key, missed): (Key, Missed)| {
+            let mut fields = key.fields();
+            Ok((fields.u64().and_then(|_| fields.fid())?, missed))
+        };
+        self.0.scan(start..all.end, limit)?.into_iter().map(row).collect()
     }
 
     /// Whatever data the FID has.
@@ -262,8 +304,9 @@ impl Tables<'_> {
         self.drop_orphan(fid)?;
         let Some(inode) = self.find(fid)? else { return Ok(()) };
         self.xattr_names(&inode)?.iter().for_each(|name| self.0.remove(xattr_key(fid, name)));
-        let data = if inode.small().is_some() { CONTENTS } else { TRUNCATES };
-        [INODES, data].into_iter().for_each(|table| self.0.remove(Key::new(table).fid(fid)));
+        let tables: &[u8] =
+            if inode.small().is_some() { &[INODES, CONTENTS] } else { &[INODES, TRUNCATES, UNSETTLED] };
+        tables.iter().for_each(|table| self.0.remove(Key::new(*table).fid(fid)));
         self.count(|counters| counters.inodes = counters.inodes.saturating_sub(1))
     }
 

@@ -30,6 +30,10 @@ impl Service {
     ) -> Result<Option<Wrapped>> {
         let power = if let KeyChange::Issue(power) = &change { power.clone() } else { Power::Admin };
         Claim::new(&name, 0, power).check()?;
+        // An MGT that has been formatted anew knows of no revocation, so the caller's key may be a revoked one.
+        if self.map().mdts().next().is_none() {
+            return Err(Error::invalid("keys cannot change until an MDT has registered"));
+        }
         if matches!(change, KeyChange::Issue(_)) && !self.group.has_room().await {
             return Err(Error::NoSpace);
         }

@@ -66,6 +66,11 @@ impl Leases {
         out.any(|(replica, _)| now < self.of(target, replica).may_hold_until)
     }
 
+    /// Whether a replica that is in `chain` may be serving.
+    pub(super) fn may_serve(&self, (target, chain): (Target, &Chain), now: Instant) -> bool {
+        chain.in_sync().any(|replica| now < self.of(target, replica).may_hold_until)
+    }
+
     /// Whether the replica gets a lease on `version`. It has given up any on an older one.
     pub(super) fn renew(
         &mut self,

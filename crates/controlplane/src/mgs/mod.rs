@@ -11,12 +11,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::{LocalBoxFuture, join_all};
-use sheen_cluster::{Node, reply, unpack};
+use sheen_cluster::{Node, Seat, reply, unpack};
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Nids, Server};
 use sheen_proto::key::Claim;
 use sheen_proto::map::{Chain, ClusterMap, DeviceId, MAX_MDTS, MAX_OSTS, Phase};
 use sheen_proto::mgs::{Request, Reshape};
+use sheen_proto::recovery::Backup;
 use sheen_proto::status::Health;
 use sheen_proto::{Addressee, Error, MdtIndex, OstIndex, ReplicaIndex, Result, Target, replica};
 use sheen_volume::Superblock;
@@ -51,6 +52,8 @@ struct Service {
     rescheduled: Notify,
     snapshotting: tokio::sync::Mutex<()>,
     retention_changed: Notify,
+    /// The newest copy of the MGT, and the version of the map that it was made or refused at.
+    backup: RefCell<Option<(u64, Result<Backup>)>>,
 }
 
 impl Mgs {
@@ -105,6 +108,7 @@ impl Mgs {
                 rescheduled,
                 snapshotting,
                 retention_changed,
+                backup: RefCell::default(),
             });
             service.load_map()?;
             env.spawn_local(service.clone().watch_chains());
@@ -158,7 +162,52 @@ impl Service {
     }
 
     async fn order(&self, nonce: u128, order: Order) -> Result<Vec<u8>> {
-        self.change::<Result<()>>(Command::Order(nonce, order)).await?.map(ok)
+        let in_map = !matches!(
+            order,
+            Order::Interval(_) | Order::Key(_) | Order::Snapshot(mgt::snapshots::Command::Retention(_))
+        );
+        self.change::<Result<()>>(Command::Order(nonce, order)).await??;
+        if !in_map {
+            self.change::<()>(Command::Touch).await?;
+        }
+        Ok(ok(()))
+    }
+
+    fn backup(&self) -> Result<Backup> {
+        let version = self.map().version;
+        let mut newest = self.backup.borrow_mut();
+        newest.take_if(|(made_at, _)| *made_at < version);
+        let make = || {
+            let made = mgt::backup::make(self.group.rows(), self.node.now());
+            (
+                version,
+                made.inspect_err(|error| {
+                    tracing::warn!("the targets' copies of the MGT fall behind: {error}")
+                }),
+            )
+        };
+        newest.get_or_insert_with(make).1.clone()
+    }
+
+    /// How far the journal of `volume` is known to have got.
+    fn mark_of(&self, volume: u128) -> Result<u64> {
+        Ok(mgt::mark(self.group.rows(), volume)?.max(self.marks.borrow().get(&volume).copied().unwrap_or(0)))
+    }
+
+    /// Waits until the replicas that `device` is to outlive can hold no lease. It fails if they keep renewing theirs.
+    async fn outwait(&self, device: &DeviceId) -> Result<()> {
+        let is_heard = || {
+            let (map, now) = (self.map(), self.node.env.lease_clock());
+            let chain = map.targets.get(&device.target).filter(|_| matches!(device.target, Target::Ost(_)));
+            chain.is_some_and(|chain| self.leases.borrow().may_serve((device.target, chain), now))
+        };
+        let silence = async {
+            while is_heard() {
+                sleep(WATCH_INTERVAL).await;
+            }
+        };
+        let refusal = |_| Error::invalid(format!("a replica of {} is in sync and running", device.target));
+        timeout(2 * sheen_proto::mgs::SILENCE, silence).await.map_err(refusal)
     }
 
     fn hear(&self, device: &DeviceId) {
@@ -205,11 +254,16 @@ impl Service {
                 self.order(nonce, Order::Remove(target, replica)).await
             }
             Request::Close { nonce, osts, closed } => self.order(nonce, Order::Close(osts, closed)).await,
-            Request::Register { cluster, device, nids, mark, version } => {
+            Request::Register { cluster, device, nids, mark, version, backup } => {
                 self.vet(cluster, &device, mark)?;
+                let (map, is_used) = (self.map(), backup > 0 || (1..Seat::UNCHECKED).contains(&mark));
+                let is_unknown = device.target != Target::Mgt && !map.targets.contains_key(&device.target);
+                if backup > map.version || (is_used && is_unknown) {
+                    return Ok(ok(None::<u64>));
+                }
                 self.change::<()>(Command::Register { device, nids, version }).await?;
                 self.hear(&device);
-                Ok(ok(self.map().version))
+                Ok(ok(Some(self.map().version)))
             }
             Request::Mark { device, mark, parting } => {
                 if self.map().place_of(&device).is_some() {
@@ -249,6 +303,17 @@ impl Service {
             Request::Join { nonce, device, succeeds } => {
                 self.order(nonce, Order::Join(device, succeeds)).await
             }
+            Request::Backup => self.backup().map(ok),
+            Request::Departure { device, mark } => {
+                let is_newest_copy = mark >= self.mark_of(device.volume)?;
+                Ok(ok(mgt::departure(self.group.rows(), device.volume)?.filter(|_| is_newest_copy)))
+            }
+            Request::Outlive { nonce, device, mark } => {
+                self.outwait(&device).await?;
+                let is_older_copy = mark < self.mark_of(device.volume)?;
+                let answer = self.order(nonce, Order::Outlive(device, is_older_copy)).await;
+                answer.inspect(|_| _ = self.marks.borrow_mut().remove(&device.volume))
+            }
             Request::Replace { nonce, device } => {
                 self.vacate(&device).await?;
                 self.order(nonce, Order::Replace(device)).await
@@ -257,8 +322,7 @@ impl Service {
     }
 
     fn vet(&self, cluster: u128, device: &DeviceId, mark: u64) -> Result<()> {
-        let known = mgt::mark(self.group.rows(), device.volume)?
-            .max(self.marks.borrow().get(&device.volume).copied().unwrap_or(0));
+        let known = self.mark_of(device.volume)?;
         let refusal = match device.target {
             _ if cluster != self.node.identity.id => "belongs to another file system".into(),
             _ if mgt::is_retired(self.group.rows(), device.volume)? => return Err(Error::Retired),

@@ -9,7 +9,7 @@ use super::{change_map, map};
 use crate::raft::Rows;
 
 /// Name → [`Record`].
-const KEYS: u8 = b'K';
+pub(super) const KEYS: u8 = b'K';
 /// The largest records fill half of a reply.
 const PAGE: usize = 192;
 
@@ -46,6 +46,8 @@ pub(super) fn carry_out(rows: &Rows, Order { name, change, issuer, now }: Order)
     let (oldest, newest) = known.map(|record| (record.oldest, record.claim)).unzip();
     // Serial 1 is left to keys that are made without the MGS.
     let next = newest.as_ref().map_or(1, |claim| claim.serial).saturating_add(1);
+    // A rebuilt MGT may have the revocation without the record.
+    let next = next.max(revoked.get(&name).copied().unwrap_or(0));
     let refuse = |cause: &str| Err(Error::invalid(format!("the key {name} {cause}")));
     let issue = |power| {
         let claim = Claim { issuer, ..Claim::new(&name, next, power) };

@@ -1,5 +1,6 @@
 //! The MGT's state machine: the cluster map, each device's mark, the schedule of scrubs, the keys and the snapshots.
 
+pub(crate) mod backup;
 pub(crate) mod keys;
 mod replicas;
 pub(crate) mod snapshots;
@@ -10,9 +11,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sheen_lnet::MAX_REPLY;
 use sheen_proto::key::Record;
-use sheen_proto::map::{ClusterMap, DeviceId};
+use sheen_proto::map::{ClusterMap, DeviceId, Replica};
 use sheen_proto::mgs::Reshape;
 use sheen_proto::pool::PoolChange;
+use sheen_proto::recovery::Departure;
 use sheen_proto::scrub::{Cursor, DEFAULT_INTERVAL, Findings};
 use sheen_proto::{Error, OstIndex, ReplicaIndex, Result, Target, Timestamp, decode, encode};
 use sheen_volume::Key;
@@ -26,6 +28,8 @@ const MAP: u8 = b'm';
 const MARKS: u8 = b'k';
 /// Volume → nothing, for each device whose replica has been moved or removed.
 const RETIRED: u8 = b'x';
+/// Volume → [`Departure`], for each replica of an OST that was in sync, and has left its chain.
+const DEPARTURES: u8 = b'd';
 /// One row: the latest orders' nonces and outcomes.
 const NONCES: u8 = b'n';
 const MAX_NONCES: usize = 256;
@@ -54,6 +58,8 @@ pub(crate) enum Command {
     Snapshot(snapshots::Command),
     /// A key that was made without the MGS has been used.
     Meet(Record),
+    /// Raises the map's version, so that every device takes a new copy of the MGT.
+    Touch,
 }
 
 /// What an operator asks for.
@@ -69,6 +75,8 @@ pub(crate) enum Order {
     /// Or opens them, with `false`.
     Close(BTreeSet<OstIndex>, bool),
     Snapshot(snapshots::Command),
+    /// With whether the device is an older copy of itself.
+    Outlive(DeviceId, bool),
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -93,6 +101,10 @@ pub(crate) fn is_retired(rows: &Rows, volume: u128) -> Result<bool> {
     Ok(rows.get::<()>(&Key::new(RETIRED).u128(volume))?.is_some())
 }
 
+pub(crate) fn departure(rows: &Rows, volume: u128) -> Result<Option<Departure>> {
+    rows.get(&Key::new(DEPARTURES).u128(volume))
+}
+
 pub(crate) fn interval(rows: &Rows) -> Result<Option<Duration>> {
     Ok(rows.get(&Key::new(INTERVAL))?.unwrap_or(Some(DEFAULT_INTERVAL)))
 }
@@ -115,13 +127,7 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
         }
         Command::Reshape { target, version, replica, change } => {
             if map(rows)?.targets.get(&target).is_some_and(|chain| chain.version == version) {
-                let gone = change_map(rows, |map| {
-                    replicas::reshape(next_chain(map, target)?, (target, replica), change)
-                })?;
-                if let Some(volume) = gone {
-                    rows.remove(Key::new(MARKS).u128(volume));
-                    rows.put(Key::new(RETIRED).u128(volume), &());
-                }
+                reshape(rows, (target, replica), change)?;
             }
         }
         Command::Order(nonce, order) => {
@@ -138,11 +144,57 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
             rows.put(Key::new(NONCES), &done);
             return Ok(encode(&outcome));
         }
+        Command::Touch => change_map(rows, |_| Ok(()))?,
         Command::Meet(record) => keys::meet(rows, &record)?,
         Command::Scrubs(scrubs) => rows.put(Key::new(SCRUBS), &scrubs),
         Command::Snapshot(command) => snapshots::apply(rows, command)?,
     }
     Ok(encode(&()))
+}
+
+fn reshape(rows: &Rows, (target, replica): (Target, ReplicaIndex), change: Reshape) -> Result<()> {
+    let before = map(rows)?;
+    let gone =
+        change_map(rows, |map| replicas::reshape(next_chain(map, target)?, (target, replica), change))?;
+    gone.into_iter().for_each(|volume| retire(rows, volume));
+    if let Some(Replica { volume: Some(volume), in_sync, .. }) = before.targets[&target].get(replica) {
+        let key = Key::new(DEPARTURES).u128(*volume);
+        match change {
+            Reshape::Drop if *in_sync => {
+                rows.put(key, &Departure { version: before.version + 1, epoch: before.snapshots.epoch })
+            }
+            Reshape::Drop => {}
+            Reshape::Promote | Reshape::Forget | Reshape::Distrust => rows.remove(key),
+        }
+    }
+    Ok(())
+}
+
+fn forget(rows: &Rows, volume: u128) {
+    rows.remove(Key::new(MARKS).u128(volume));
+    rows.remove(Key::new(DEPARTURES).u128(volume));
+}
+
+fn retire(rows: &Rows, volume: u128) {
+    forget(rows, volume);
+    rows.put(Key::new(RETIRED).u128(volume), &());
+}
+
+fn outlive(rows: &Rows, device: DeviceId, is_older_copy: bool) -> Result<()> {
+    let (lost, others) = change_map(rows, |map| {
+        let chain = next_chain(map, device.target)?;
+        let lost = replicas::outlive(chain, device)?;
+        Ok((lost, Vec::from_iter(chain.iter().filter_map(|(_, place)| place.volume))))
+    })?;
+    lost.into_iter().for_each(|volume| retire(rows, volume));
+    // What the others lack is no longer just what has been written since they left.
+    for volume in others.into_iter().filter(|volume| *volume != device.volume) {
+        rows.remove(Key::new(DEPARTURES).u128(volume));
+    }
+    if is_older_copy {
+        forget(rows, device.volume);
+    }
+    Ok(())
 }
 
 fn change_map<T>(rows: &Rows, change: impl FnOnce(&mut ClusterMap) -> Result<T>) -> Result<T> {
@@ -165,6 +217,7 @@ fn carry_out(rows: &Rows, order: Order) -> Result<()> {
             change.apply(&mut map.pools, &name, &osts)
         }),
         Order::Snapshot(command) => snapshots::apply(rows, command),
+        Order::Outlive(device, is_older_copy) => outlive(rows, device, is_older_copy),
         Order::Key(order) => keys::carry_out(rows, order),
         Order::Interval(every) => {
             rows.put(Key::new(INTERVAL), &every);
@@ -172,7 +225,7 @@ fn carry_out(rows: &Rows, order: Order) -> Result<()> {
         }
         Order::Replace(device) => {
             let old = change_map(rows, |map| replicas::replace(next_chain(map, device.target)?, device))?;
-            old.into_iter().for_each(|volume| rows.remove(Key::new(MARKS).u128(volume)));
+            old.into_iter().for_each(|volume| forget(rows, volume));
             Ok(())
         }
         Order::Join(device, succeeds) => {

@@ -85,7 +85,7 @@ pub(super) fn reshape(
         (Reshape::Forget, ..) | (_, Phase::Leaving, _) | (.., None) => {
             return Err(Error::invalid("the replica is in no state for that"));
         }
-        (Reshape::Drop, ..) => changed.in_sync = false,
+        (Reshape::Drop | Reshape::Distrust, ..) => changed.in_sync = false,
         (Reshape::Promote, phase, _) => {
             (changed.in_sync, changed.phase) = (true, Phase::Settled);
             // In the same step, since a chain has at most three links.
@@ -135,15 +135,38 @@ pub(super) fn remove(chain: &mut Chain, (target, replica): (Target, ReplicaIndex
     check_formed(chain, target)?;
     let leaver = place(chain, target, replica)?;
     (leaver.in_sync, leaver.phase) = (false, Phase::Leaving);
-    for successor in chain.replicas.values_mut() {
-        if successor.phase == (Phase::Joining { succeeds: Some(replica) }) {
-            successor.phase = Phase::Joining { succeeds: None };
-        }
-    }
+    cancel_succession(chain, replica);
     // A group's leader takes a vote away only when the others can do without it.
     match chain.settled().any(|(_, other)| other.in_sync || !matches!(target, Target::Ost(_))) {
         true => Ok(()),
         false => Err(Error::invalid(format!("{target}.{} is the only complete copy", replica.0))),
+    }
+}
+
+/// Has `device` go on without the other members of its group, or without the replicas of its OST that are in sync.
+/// Returns the volumes that have lost their places.
+pub(super) fn outlive(chain: &mut Chain, device: DeviceId) -> Result<Vec<u128>> {
+    let is_ost = matches!(device.target, Target::Ost(_));
+    let own = place(chain, device.target, device.replica)?;
+    if own.volume != Some(device.volume) || (is_ost && own.in_sync) {
+        return Err(Error::invalid(format!("{device} has been replaced, or is in sync")));
+    }
+    own.phase = Phase::Settled;
+    let is_lost = |replica: &ReplicaIndex, place: &mut Replica| {
+        *replica != device.replica && (!is_ost || place.in_sync)
+    };
+    let lost: Vec<_> = chain.replicas.extract_if(.., is_lost).collect();
+    for (replica, _) in &lost {
+        cancel_succession(chain, *replica);
+    }
+    Ok(lost.into_iter().filter_map(|(_, place)| place.volume).collect())
+}
+
+fn cancel_succession(chain: &mut Chain, replica: ReplicaIndex) {
+    for successor in chain.replicas.values_mut() {
+        if successor.phase == (Phase::Joining { succeeds: Some(replica) }) {
+            successor.phase = Phase::Joining { succeeds: None };
+        }
     }
 }
 

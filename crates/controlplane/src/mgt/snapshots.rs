@@ -18,6 +18,7 @@ const NAMES: u8 = b'q';
 const PENDING: u8 = b'b';
 /// One row: the [`Retention`], and when it last took a snapshot.
 const RETENTION: u8 = b'r';
+pub(super) const TABLES: [u8; 4] = [SNAPSHOTS, NAMES, PENDING, RETENTION];
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {

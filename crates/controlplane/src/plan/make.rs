@@ -1,9 +1,11 @@
 //! Making an inode.
 
-use sheen_proto::inode::{Attr, FileKind, MAX_SYMLINK, SETGID};
+use sheen_proto::copy::Likeness;
+use sheen_proto::inode::{Attr, FileKind, MAX_SYMLINK, SETGID, SETUID};
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::{MAY_EXECUTE, MAY_WRITE, Name, Node};
 use sheen_proto::small::Contents;
+use sheen_proto::xattr::XattrMode;
 use sheen_proto::{Error, Fid, OstIndex, Result, Timestamp};
 
 use super::Call;
@@ -29,18 +31,22 @@ pub(crate) struct Placement {
     pub(crate) pool: Option<String>,
 }
 
+/// What a new inode is to be. The fields are those of [`Change::Make`](sheen_proto::mds::Change::Make).
+#[derive(Clone, Copy)]
+pub(super) struct Blueprint<'a> {
+    pub(super) mode: u16,
+    pub(super) umask: u16,
+    pub(super) node: &'a Node,
+    pub(super) contents: &'a Contents,
+    pub(super) atime_nanos: Option<u32>,
+    pub(super) like: Option<&'a Likeness>,
+}
+
 impl Call<'_> {
     /// `None` if the inode cannot hold `contents`.
-    pub(super) fn make(
-        &self,
-        at: &Name,
-        (mode, umask): (u16, u16),
-        node: &Node,
-        contents: &Contents,
-        atime_nanos: Option<u32>,
-    ) -> Result<Option<Attr>> {
+    pub(super) fn make(&self, at: &Name, blueprint: Blueprint<'_>) -> Result<Option<Attr>> {
         let parent = self.vacancy(at)?;
-        let made = self.new_inode(&parent, (mode, umask), node, contents, atime_nanos)?;
+        let made = self.new_inode(&parent, blueprint)?;
         made.iter().for_each(|attr| self.plan.set_name(at, attr, true));
         Ok(made)
     }
@@ -67,18 +73,14 @@ impl Call<'_> {
         if !self.prepared.has_room {
             return Err(Error::NoSpace);
         }
-        self.new_inode(parent, (mode, umask), node, &Contents::default(), None)?.ok_or(Error::Outgrown)
+        let contents = &Contents::default();
+        self.new_inode(parent, Blueprint { mode, umask, node, contents, atime_nanos: None, like: None })?
+            .ok_or(Error::Outgrown)
     }
 
     /// An inode with one link and no name yet, or `None` if it cannot hold `contents`.
-    fn new_inode(
-        &self,
-        parent: &Inode,
-        (mode, umask): (u16, u16),
-        node: &Node,
-        contents: &Contents,
-        atime_nanos: Option<u32>,
-    ) -> Result<Option<Attr>> {
+    fn new_inode(&self, parent: &Inode, blueprint: Blueprint<'_>) -> Result<Option<Attr>> {
+        let Blueprint { mode, umask, node, contents, atime_nanos, like } = blueprint;
         let (kind, body, rdev) = match *node {
             Node::File(_) => (FileKind::File, self.new_file()?, 0),
             Node::Directory | Node::PlacedDirectory(_) => {
@@ -129,11 +131,41 @@ impl Call<'_> {
             }
             _ => {}
         }
-        if kind != FileKind::Symlink {
+        if let Some(like) = like {
+            self.liken(&mut inode, blueprint.mode, like)?;
+        } else if kind != FileKind::Symlink {
             (inode.acls, inode.attr.mode) = parent.acls.inherit(kind, inode.attr.mode, umask);
         }
         fids.iter().for_each(|fid| self.plan.add(Effect::Make(Box::new(inode.as_shard(*fid)))));
         Ok(Some(inode.attr))
+    }
+
+    /// Does to a new inode what its maker could do next with `setxattr`, `chown`, `chmod` and `utimensat`.
+    fn liken(&self, inode: &mut Inode, mode: u16, like: &Likeness) -> Result<()> {
+        let (who, kind) = (self.who, inode.attr.kind);
+        if kind == FileKind::Directory || like.atime.nanos.max(like.mtime.nanos) >= 1_000_000_000 {
+            return Err(Error::invalid("a copy cannot be made like that"));
+        }
+        inode.attr.mode = 0o600;
+        // Those of users come before the ACL, which may take away the right to set them.
+        for (name, value) in like.xattrs.iter().rev() {
+            self.apply_xattr(inode, name, Some(value), XattrMode::Any)?;
+        }
+        let attr = &mut inode.attr;
+        if who.uid == 0 {
+            attr.uid = like.uid;
+        }
+        if who.uid == 0 || who.in_group(like.gid) {
+            attr.gid = like.gid;
+        }
+        let forfeited =
+            if attr.uid == like.uid { 0 } else { SETUID } | if attr.gid == like.gid { 0 } else { SETGID };
+        attr.mode =
+            if kind == FileKind::Symlink { 0o777 } else { allowed_mode(who, attr.gid, mode & !forfeited) };
+        (attr.atime, attr.mtime) = (like.atime, like.mtime);
+        attr.relaxed = kind == FileKind::File && like.relaxed.unwrap_or(attr.relaxed);
+        inode.acls.access = inode.acls.access.take().and_then(|acl| acl.with_mode(attr.mode));
+        Ok(())
     }
 
     fn new_directory(&self, parent: &Inode) -> Result<Body> {

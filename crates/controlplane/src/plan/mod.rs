@@ -23,6 +23,7 @@ use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Fid, MdtIndex, Result, SessionId, Timestamp};
 use sheen_volume::MAX_RECORD;
 
+use self::make::Blueprint;
 use crate::mdt::effects::Effect;
 use crate::mdt::inode::Inode;
 use crate::mdt::tables::{Entry, Tables};
@@ -186,8 +187,9 @@ impl Call<'_> {
     /// `None` if the change has to be asked for in another way.
     pub(crate) fn change(&self, change: &Change) -> Result<Option<Attr>> {
         match change {
-            Change::Make { at, mode, umask, node, contents, atime_nanos } => {
-                return self.make(at, (*mode, *umask), node, contents, *atime_nanos);
+            Change::Make { at, mode, umask, node, contents, atime_nanos, like } => {
+                let (mode, umask, atime_nanos, like) = (*mode, *umask, *atime_nanos, like.as_deref());
+                return self.make(at, Blueprint { mode, umask, node, contents, atime_nanos, like });
             }
             Change::MakeUnnamed { parent, mode, umask, .. } => self.make_unnamed(*parent, *mode, *umask),
             Change::Link { fid, at, unnamed } => self.link(*fid, at, *unnamed),

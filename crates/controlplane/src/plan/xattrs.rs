@@ -20,6 +20,23 @@ impl Call<'_> {
         mode: XattrMode,
     ) -> Result<Attr> {
         let mut inode = self.subject(fid)?;
+        self.apply_xattr(&mut inode, name, value, mode)?;
+        if value.is_some() && !self.prepared.has_room {
+            return Err(Error::NoSpace);
+        }
+        inode.attr.ctime = self.plan.now;
+        self.save(&inode, false);
+        Ok(inode.attr)
+    }
+
+    /// Sets or removes an attribute or an ACL, if the caller may. It then stores the inode.
+    pub(super) fn apply_xattr(
+        &self,
+        inode: &mut Inode,
+        name: &[u8],
+        value: Option<&[u8]>,
+        mode: XattrMode,
+    ) -> Result<()> {
         let kind = xattr::check(name, (&inode.attr, &inode.acls), self.who, MAY_WRITE)?;
         let (attr, acl) = (&mut inode.attr, || Acl::parse(value.unwrap_or_default()));
         match kind {
@@ -34,14 +51,9 @@ impl Call<'_> {
                 return Err(Error::Access);
             }
             Kind::DefaultAcl => inode.acls.default = acl()?,
-            Kind::Plain => self.put_xattr(&mut inode, name, value, mode)?,
+            Kind::Plain => self.put_xattr(inode, name, value, mode)?,
         }
-        if value.is_some() && !self.prepared.has_room {
-            return Err(Error::NoSpace);
-        }
-        inode.attr.ctime = self.plan.now;
-        self.save(&inode, false);
-        Ok(inode.attr)
+        Ok(())
     }
 
     /// The caller stores the inode.

@@ -13,6 +13,7 @@ mod server;
 mod snapshot;
 mod storage;
 mod stored;
+mod survivor;
 
 use std::cell::Cell;
 use std::fmt;
@@ -32,6 +33,7 @@ use sheen_hw::Env;
 use sheen_proto::map::DeviceId;
 use sheen_proto::{Error, ReplicaIndex, Result, decode, encode};
 use sheen_volume::MAX_RECORD;
+pub(crate) use survivor::Survivor;
 
 use self::storage::{Member, Storage};
 

@@ -76,6 +76,18 @@ pub(super) enum Message {
     Reaches(Target),
 }
 
+impl Message {
+    fn vote(&self) -> Option<Vote> {
+        match self {
+            Self::Append { vote, .. }
+            | Self::Vote { vote, .. }
+            | Self::HandOver { vote, .. }
+            | Self::Install { vote, .. } => Some(*vote),
+            Self::Hello | Self::Fragment(_) | Self::Reaches(_) => None,
+        }
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 enum Appended {
     All,
@@ -106,6 +118,9 @@ impl Network {
             let answer = cluster
                 .ask((self.target, at), (lane, &request), &mut None, tokio::time::sleep(PATIENCE))
                 .await;
+            if let Ok(Err(Error::Retired)) = answer {
+                self.own.ousted.notify_one();
+            }
             answer
                 .map_err(|failure| Unreachable::new(&failure))?
                 .map_err(|refusal| Unreachable::new(&refusal))
@@ -244,6 +259,9 @@ impl<S> Host<S> {
                     .map(|known| (!known).then_some(*raft.node_id()))
                     .map_err(|_| Error::NotReady),
             ),
+            _ if message.vote().is_some_and(|vote| self.group.member.is_outlived(vote)) => {
+                reply::<()>(request, &Err(Error::Retired))
+            }
             _ if member != *raft.node_id() => reply::<()>(request, &Err(Error::NotReady)),
             // Entries after a snapshot that is not durable yet would leave a gap in the log. A heartbeat must still
             // be answered: a leader that loses its majority drops the snapshot, and later sends it all again.

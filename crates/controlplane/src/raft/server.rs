@@ -17,7 +17,7 @@ use sheen_proto::activity::Op;
 use sheen_proto::map::Chain;
 use sheen_proto::status::{Condition, Health, Role};
 use sheen_proto::{Addressee, Error, Result, Target, replica};
-use sheen_volume::{Superblock, Volume};
+use sheen_volume::{Backups, Superblock, Volume};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -26,7 +26,7 @@ use super::snapshot::Incoming;
 use super::storage::{Member, Storage};
 use super::{Apply, Group, LEADER_LEASE, Rows, config, failed, member_id, runtime};
 
-const PAGE_CACHE_BYTES: usize = 128 << 20;
+pub(super) const PAGE_CACHE_BYTES: usize = 128 << 20;
 /// How long a caller's wait for this member to lead lasts.
 const AWAIT_TIME: Duration = Duration::from_secs(20);
 /// A follower that is further behind than this many entries is catching up.
@@ -83,7 +83,7 @@ pub(crate) async fn run<S: Service>(
 
     let (seat, serving) = (std::cell::OnceCell::new(), watch::Sender::new(None));
     let mut sit = pin!(
-        Seat::take(&node, device, &nids, (last_batch, 0))
+        Seat::take(&node, device, &nids, (last_batch, 0), Arc::new(Backups::new(disk.device(), superblock)))
             .map(|taken| taken.map(|taken| drop(seat.set(taken))))
             .fuse()
     );
@@ -171,6 +171,7 @@ pub(crate) async fn run<S: Service>(
             () = stop => Ok(()),
             _ = stopped.state(ServerState::Shutdown, "stopped") => Err(host.group.raft.is_initialized().await.err().map_or(Error::NotReady, failed)),
             fault = unreliable => Err(fault),
+            () = member.ousted.notified() => Err(Error::Retired),
             never = host.locate_peers(), if device.target == Target::Mgt => match never {},
             outcome = keep => outcome,
             never = station.attend(async || host.health().await) => match never {},
@@ -295,6 +296,7 @@ impl<S: Service> Host<S> {
                 reply(request, &Box::pin(self.node.station(envelope.target).watch(window)).await)
             }
             replica::Request::Members => reply(request, &Ok(self.node.cluster.mgs_members())),
+            replica::Request::Offer(_) => reply(request, &Ok(None::<usize>)),
             replica::Request::Check => {
                 let index = self.group.rows().index();
                 reply(request, &self.node.env.blocking(move || index.verify()).await);
@@ -341,6 +343,8 @@ impl<S: Service> Host<S> {
         let counters = [
             ("commits", member.commits.get()),
             ("term", term),
+            ("last_entry_term", member.last_entry().map_or(0, |last| last.term)),
+            ("last_entry", member.last_entry().map_or(0, |last| last.index)),
             ("log_entries", member.log_len()),
             ("snapshots_installed", member.installed.get()),
         ];

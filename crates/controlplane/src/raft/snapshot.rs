@@ -54,7 +54,7 @@ impl Network {
         vote: Vote,
         Contents { applied, rows, sending: _sending }: Contents,
     ) -> Result<Vote, Unreachable<Types>> {
-        let (stream, mut number, mut next) = (self.node.env.random(), 0, Some(Key::new(b'a')));
+        let (stream, mut number, mut next) = (self.node.env.random(), 0, Some(Key::all().start));
         while let Some(from) = next {
             let (own, page);
             own = rows.clone();

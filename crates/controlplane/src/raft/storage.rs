@@ -5,7 +5,7 @@
 //! applied, and so frees the journal. After a restart the log begins at the last applied entry.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fmt::Debug;
 use std::io;
 use std::ops::RangeBounds;
@@ -28,8 +28,10 @@ use super::snapshot::Contents;
 use super::stored::{Applied, Entry, EntryId, Record, Vote};
 use super::{Apply, Proposal, Rows, Types};
 
-/// The one row that is Raft's own. State machines use lower-case tables.
+/// This member's vote and log. Each checkpoint writes it, so one that comes with a snapshot is replaced.
 const RAFT_ROW: u8 = b'R';
+/// The term in which the group went on without the members that it had lost, if it ever has.
+const FIRST_TERM: u8 = b'T';
 /// One message carries entries up to this size, or else one.
 const APPEND_BYTES: usize = 90 << 10;
 /// How much of the log is kept in memory for a member that falls behind.
@@ -57,6 +59,8 @@ pub(super) struct Member {
     /// The vote under which this member leads, and its service's tasks.
     tenure: RefCell<Option<(Vote, DropGuard)>>,
     tenure_ended: Notify,
+    /// Signalled when a peer says that the group has gone on without this member.
+    pub(super) ousted: Notify,
     /// Each snapshot that is being sent holds a clone.
     sending: Rc<()>,
     wake: Notify,
@@ -112,6 +116,7 @@ impl Member {
             adopting,
             tenure,
             tenure_ended,
+            ousted: Notify::new(),
             sending,
             wake,
             appended_bytes: Cell::new(0),
@@ -149,6 +154,41 @@ impl Member {
         let seen = look(&self.rows);
         self.rows.swap_staged(Default::default());
         seen
+    }
+
+    /// The last entry of the log, committed or not.
+    pub(super) fn last_entry(&self) -> Option<EntryId> {
+        self.log.borrow().entries.last_key_value().map(|(_, entry)| entry.id).or(self.purged.get())
+    }
+
+    /// Whether only a member that the group has gone on without can have cast `vote`.
+    pub(super) fn is_outlived(&self, vote: Vote) -> bool {
+        matches!(self.rows.get::<u64>(&Key::new(FIRST_TERM)), Ok(Some(first)) if vote.term < first)
+    }
+
+    /// Takes the whole log for committed, and returns the voters that it ends with.
+    pub(super) fn apply_whole_log(&self) -> Result<BTreeSet<u64>> {
+        let applied = &mut *self.applied.borrow_mut();
+        for entry in self.log.borrow().entries.values() {
+            if let Some(Err(fault @ Error::Io(_))) =
+                entry.command().map(|command| self.rows.atomically(|| (self.apply)(&self.rows, command)))
+            {
+                return Err(fault);
+            }
+            self.rows.settle();
+            applied.take(entry);
+        }
+        Ok(applied.membership().voter_ids().collect())
+    }
+
+    /// Has `member` be the only one, in a term of at least `least_term`, from the next checkpoint on. The whole log has
+    /// been applied.
+    pub(super) fn lead_alone(&self, member: u64, least_term: u64) {
+        let term = self.log.borrow().vote.map_or(0, |vote| vote.term + 1).max(least_term);
+        let vote = self.applied.borrow_mut().found_anew(member, term);
+        self.rows.put(Key::new(FIRST_TERM), &term);
+        self.rows.settle();
+        self.durable.replace(Log { vote: Some(vote), entries: BTreeMap::new() });
     }
 
     pub(super) fn log_len(&self) -> u64 {
@@ -291,11 +331,9 @@ impl RaftLogStorage<Types> for Storage {
     type LogReader = Self;
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
-        let last =
-            self.0.log.borrow().entries.last_key_value().map(|(_, entry)| entry.id).or(self.0.purged.get());
         Ok(LogState {
             last_purged_log_id: self.0.purged.get().map(Into::into),
-            last_log_id: last.map(Into::into),
+            last_log_id: self.0.last_entry().map(Into::into),
         })
     }
 

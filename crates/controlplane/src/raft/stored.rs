@@ -21,7 +21,7 @@ fn count<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Vote {
     #[serde(deserialize_with = "count")]
-    term: u64,
+    pub(super) term: u64,
     member: u64,
     committed: bool,
 }
@@ -29,7 +29,7 @@ pub(super) struct Vote {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct EntryId {
     #[serde(deserialize_with = "count")]
-    term: u64,
+    pub(super) term: u64,
     leader: u64,
     #[serde(deserialize_with = "count")]
     pub(super) index: u64,
@@ -179,6 +179,21 @@ impl From<&SnapshotMetaOf<Types>> for Applied {
 }
 
 impl Applied {
+    pub(super) fn take(&mut self, entry: &Entry) {
+        self.last = Some(entry.id);
+        if let Payload::Members(members) = &entry.payload {
+            self.members = Some((entry.id, members.clone()));
+        }
+    }
+
+    /// Adds an entry of `term` that leaves only `member`, and returns the vote that it leads under.
+    pub(super) fn found_anew(&mut self, member: u64, term: u64) -> Vote {
+        let id = EntryId { term, leader: member, index: self.last.map_or(0, |last| last.index + 1) };
+        let members = Members { voters: vec![[member].into()], all: [member].into() };
+        self.take(&Entry { id, payload: Payload::Members(members) });
+        Vote { term, member, committed: true }
+    }
+
     pub(super) fn meta(&self) -> SnapshotMetaOf<Types> {
         SnapshotMetaOf::<Types> { last_log_id: self.last.map(Into::into), last_membership: self.membership() }
     }

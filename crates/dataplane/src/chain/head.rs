@@ -118,15 +118,16 @@ impl Term {
         moment: Moment,
         allowed: impl Fn() -> Result<()>,
     ) -> Result<bool> {
+        let blame =
+            |cause| if let sheen_proto::Error::Io(_) = cause { self.site.unreadable(cause) } else { cause };
         if let Op::Write { object, .. } | Op::Punch { object, .. } = op {
             self.site.store.check_not_lost(object)?;
+            self.site.store.row(object).await.map_err(blame)?.check_whole(object)?;
         }
         op.date(moment.epoch);
         let (store, op) = (&self.site.store, Rc::new(op));
         self.within_window().await?;
         let busy = self.site.busy.read().await;
-        let blame =
-            |cause| if let sheen_proto::Error::Io(_) = cause { self.site.unreadable(cause) } else { cause };
         if !store.is_due(&op, moment).await.map_err(blame)? {
             return self.check_alive().map(|()| false);
         }

@@ -236,6 +236,7 @@ impl Ost {
     pub(crate) fn health(&self) -> Result<Health> {
         let (mut health, term) = (self.site.store.health()?, self.current());
         (health.role, health.condition) = (term.role(), term.condition());
+        health.counters.insert("min_replicas".into(), self.site.node.limits.min_replicas as u64);
         Ok(health)
     }
 }

@@ -45,7 +45,7 @@ impl Term {
                     self.site.device.target,
                     replica.0
                 );
-                self.reshape(replica, Reshape::Drop).await;
+                self.reshape(replica, Reshape::Distrust).await;
                 return self.until(|| false).await;
             }
             self.site.store.limit_to(standings().map(|standing| standing.capacity));

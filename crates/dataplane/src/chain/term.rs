@@ -22,6 +22,8 @@ use crate::store::Version;
 /// Which replicas can answer a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Need {
+    /// The head, while the chain has as many replicas as a write needs.
+    Redundancy,
     Head,
     Any,
 }
@@ -111,7 +113,11 @@ impl Term {
     }
 
     pub(super) fn may_serve(&self, need: Need) -> bool {
-        self.is_head() || (need == Need::Any && self.is_member())
+        match need {
+            Need::Redundancy => self.is_head() && self.links.len() + 1 >= self.site.node.limits.min_replicas,
+            Need::Head => self.is_head(),
+            Need::Any => self.is_member(),
+        }
     }
 
     fn has_lease(&self) -> bool {

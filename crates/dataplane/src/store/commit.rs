@@ -261,6 +261,7 @@ impl Store {
                     if let Some((parent, generation)) = completes {
                         self.set_parent(object, Some(parent));
                         object.generation = generation;
+                        object.lost_after.take_if(|_| size == 0);
                     }
                 });
             }

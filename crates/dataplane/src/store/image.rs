@@ -190,7 +190,9 @@ impl Store {
             objects.extend(parent.map(|parent| oss::Object { fid, parent, stat, generation }));
         }
         let next = next.map(|key| key.fields().fid()).transpose()?;
-        Ok(Census { objects, next, lost: self.check_not_lost(range.start).is_err() })
+        let first = self.view_of_object(range.start).await?;
+        let lost = self.check_not_lost(range.start).and(first.check_whole(range.start)).is_err();
+        Ok(Census { objects, next, lost })
     }
 
     /// After a read has failed, tells a dead device from a bad sector.

@@ -32,6 +32,7 @@ use std::sync::Arc;
 pub(crate) use image::{Image, Listed, Page};
 pub(crate) use op::{Footprint, Moment, Op, Origin, Source, Step, Version};
 
+pub(crate) use rows::Object;
 use sheen_hw::disk::Disk;
 use sheen_proto::cell::CELL;
 use sheen_proto::snapshot::Snapshots;

@@ -30,12 +30,33 @@ impl Store {
         session.map_or(Ok(()), |session| self.sessions.borrow().check_not_fenced(session))?;
         let live = self.objects.load(object_key(object.live())).await?;
         let destroyed = object.ver == 0 && live.row().destroyed_until.is_some();
-        if destroyed { Err(Error::Stale) } else { Ok(live) }
+        if destroyed {
+            return Err(Error::Stale);
+        }
+        live.row().check_whole(object)?;
+        Ok(live)
+    }
+
+    /// As [`Store::view_of_object`], unless that may lack writes.
+    async fn whole_view(&self, object: Fid) -> Result<Object> {
+        let view = self.view_of_object(object).await?;
+        view.check_whole(object).map(|()| view)
+    }
+
+    /// For an object that is known to have been made. One that is gone must not pass for a hole.
+    pub(crate) async fn check_exists(&self, object: Fid) -> Result<()> {
+        match self.whole_view(object).await? {
+            Object { destroyed_until: Some(_), .. } => Err(Error::Stale),
+            Object { parent: None, .. } => {
+                Err(Error::Io(format!("object {object} is missing; `sheen lfsck` names its file")))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) async fn stat(&self, session: Option<SessionId>, object: Fid) -> Result<ObjectStat> {
         self.readable(session, object).await?;
-        Ok(self.view_of_object(object).await?.stat)
+        Ok(self.whole_view(object).await?.stat)
     }
 
     /// The newest operation that shows in `seen` of `object`. All that a snapshot shows is settled.
@@ -58,7 +79,7 @@ impl Store {
             let chunk = self.load_chunk(&object, fid, span.chunk).await?;
             (chunk.row().within(&span.bytes), object.row().stat.size, object.row().generation)
         } else {
-            let size = Box::pin(self.view_of_object(fid)).await?.stat.size;
+            let size = Box::pin(self.whole_view(fid)).await?.stat.size;
             (Box::pin(self.view_of_chunk(fid, span.chunk, &span.bytes)).await?.within(&span.bytes), size, 0)
         };
         let bytes = span.bytes.start..extents.last().map_or(span.bytes.start, |last| last.live.end);

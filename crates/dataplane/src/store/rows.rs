@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use sheen_proto::oss::{ObjectStat, Parent};
 use sheen_proto::scrub::Cursor;
-use sheen_proto::{Epoch, Fid, Result, Timestamp};
+use sheen_proto::{Epoch, Error, Fid, Result, Timestamp};
 use sheen_volume::Key;
 
 use super::chunk::{Chunk, Extent};
@@ -53,6 +53,8 @@ pub(crate) struct Object {
     pub(super) changed: Epoch,
     /// Of a shadow, the newest snapshot that needs it.
     pub(super) keeper: Epoch,
+    /// It may lack writes, as may its snapshots after this one. Truncating it to nothing ends that.
+    pub(crate) lost_after: Option<Epoch>,
 }
 
 /// Format 1 has only the first two.
@@ -61,6 +63,7 @@ enum StoredObject {
     Parentless(StoredFields),
     Plain(Parent, StoredFields),
     Staged(Option<Parent>, u64, StoredFields),
+    Lost(Epoch, Option<Parent>, u64, StoredFields),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,11 +76,14 @@ struct StoredFields {
 }
 
 impl From<Object> for StoredObject {
-    fn from(Object { parent, stat, staged, generation, destroyed_until, changed, keeper }: Object) -> Self {
+    fn from(object: Object) -> Self {
+        let Object { parent, stat, staged, generation, destroyed_until, changed, keeper, lost_after } =
+            object;
         let fields = StoredFields { stat, generation, destroyed_until, changed, keeper };
-        match (parent, staged) {
-            (None, 0) => Self::Parentless(fields),
-            (Some(parent), 0) => Self::Plain(parent, fields),
+        match (lost_after, parent, staged) {
+            (Some(epoch), ..) => Self::Lost(epoch, parent, staged, fields),
+            (_, None, 0) => Self::Parentless(fields),
+            (_, Some(parent), 0) => Self::Plain(parent, fields),
             _ => Self::Staged(parent, staged, fields),
         }
     }
@@ -85,13 +91,14 @@ impl From<Object> for StoredObject {
 
 impl From<StoredObject> for Object {
     fn from(stored: StoredObject) -> Self {
-        let (parent, staged, fields) = match stored {
-            StoredObject::Parentless(fields) => (None, 0, fields),
-            StoredObject::Plain(parent, fields) => (Some(parent), 0, fields),
-            StoredObject::Staged(parent, staged, fields) => (parent, staged, fields),
+        let (lost_after, parent, staged, fields) = match stored {
+            StoredObject::Parentless(fields) => (None, None, 0, fields),
+            StoredObject::Plain(parent, fields) => (None, Some(parent), 0, fields),
+            StoredObject::Staged(parent, staged, fields) => (None, parent, staged, fields),
+            StoredObject::Lost(epoch, parent, staged, fields) => (Some(epoch), parent, staged, fields),
         };
         let StoredFields { stat, generation, destroyed_until, changed, keeper } = fields;
-        Self { parent, stat, staged, generation, destroyed_until, changed, keeper }
+        Self { parent, stat, staged, generation, destroyed_until, changed, keeper, lost_after }
     }
 }
 
@@ -99,6 +106,16 @@ impl Object {
     /// Where its data ends, staged or not.
     pub(crate) fn end(&self) -> u64 {
         self.stat.size.saturating_add(self.staged)
+    }
+
+    /// Fails if `object`, which this is a row of, may lack writes.
+    pub(crate) fn check_whole(&self, object: Fid) -> Result<()> {
+        match self.lost_after {
+            Some(epoch) if object.snapshot().is_none_or(|snapshot| snapshot > epoch) => {
+                Err(Error::Io("the data may lack writes that were lost with the OST's other replicas".into()))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(super) fn resize(&mut self, size: u64, end: u64) {

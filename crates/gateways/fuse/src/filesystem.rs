@@ -626,7 +626,7 @@ impl Filesystem for Gateway {
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
         let client = self.client.clone();
         self.run(async move {
-            let Space { total_bytes, free_bytes, total_inodes, free_inodes } = client.space().await;
+            let Space { total_bytes, free_bytes, total_inodes, free_inodes, .. } = client.space().await;
             let [total, free] = [total_bytes, free_bytes].map(|bytes| bytes / u64::from(BLOCK));
             reply.statfs(total, free, free, total_inodes, free_inodes, BLOCK, 255, BLOCK);
         });

@@ -39,7 +39,7 @@ impl Gateway {
             return xattr(reply, fid(inode).to_string().as_bytes(), size);
         }
         let (client, admin) = (self.client.clone(), control::is_admin(request));
-        let asked = control::verb(name).map(|piece| self.questions.take(&piece));
+        let asked = control::verb(name).map(|piece| self.questions.take(fid(inode), &piece));
         // The kernel asks for these at every turn, and they are open to all.
         let public = asked.is_none()
             && (name.as_bytes().starts_with(b"system.") || name.as_bytes().starts_with(b"security."));
@@ -71,12 +71,11 @@ impl Gateway {
     ) {
         let (namespace, verb, name, value) =
             (self.namespace(request), control::verb(name), bytes(name), value.to_vec());
-        if verb.as_deref() == Some(control::ARM) {
-            if !control::is_admin(request) {
-                return reply.error(Errno::EPERM);
-            }
-            self.questions.arm(&value);
-            return reply.ok();
+        if let Some(token) = verb.as_deref().and_then(|verb| verb.strip_prefix(control::PUT)) {
+            return match self.questions.put(fid(inode), token, &value) {
+                Ok(()) => reply.ok(),
+                Err(_) => reply.error(Errno::E2BIG),
+            };
         }
         self.held.end_appends(fid(inode));
         answer!(

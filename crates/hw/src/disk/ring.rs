@@ -3,6 +3,8 @@
 //! Operations queue their entries and wake the driver task, which runs after the other runnable
 //! tasks and so submits their entries with one system call. An operation's buffer stays in the
 //! ring's table until its last completion has arrived, whatever happens to its future.
+//!
+//! A busy drive answers `EAGAIN` or `EINTR`, or does only part of a transfer. What is left is submitted again.
 #![allow(unsafe_code, reason = "the kernel works on buffers behind the compiler's back")]
 
 use std::cell::{Cell, RefCell};
@@ -14,15 +16,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::{LocalBoxFuture, OptionFuture};
 use io_uring::{IoUring, opcode, squeue, types};
+use rustix::io::Errno;
 use slab::Slab;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, oneshot};
 
 use super::{Device, Disk, FileDevice, Segment};
-use crate::{Arena, Env, IoBuf, Task};
+use crate::{Arena, BLOCK, Env, IoBuf, Task};
 
 /// Entries in the kernel at once. Further ones wait in the backlog.
 const DEPTH: u32 = 512;
@@ -31,6 +34,9 @@ const DEPTH: u32 = 512;
 const BATCH: usize = 4;
 /// Devices on one core.
 const MAX_FILES: u32 = 256;
+/// A transfer that makes no progress is tried this often, with this pause in between.
+const MAX_ATTEMPTS: u32 = 1000;
+const PAUSE: Duration = Duration::from_millis(1);
 
 /// The ring of the current thread.
 pub struct Ring {
@@ -50,21 +56,53 @@ struct Shared {
 struct State {
     uring: IoUring,
     operations: Slab<Operation>,
-    backlog: VecDeque<squeue::Entry>,
+    transfers: Slab<Transfer>,
+    /// The transfers that are to be submitted now, and after a pause.
+    backlog: VecDeque<usize>,
+    postponed: Vec<usize>,
     in_kernel: u32,
+    /// What the next submissions are to come to, in place of all their bytes.
+    #[cfg(test)]
+    faults: VecDeque<i32>,
+}
+
+/// What is left of one segment of an operation.
+struct Transfer {
+    operation: usize,
+    file: types::Fixed,
+    direction: Direction,
+    is_fixed: bool,
+    address: *mut u8,
+    len: u32,
+    disk_offset: u64,
+    attempts: u32,
+    #[cfg(test)]
+    fault: Option<i32>,
+}
+
+#[derive(Clone, Copy)]
+enum Direction {
+    Read,
+    Write,
+}
+
+/// What becomes of a transfer after a completion.
+enum Next {
+    Submit,
+    Postpone,
+    End(io::Result<()>),
 }
 
 struct Operation {
     buffer: Held,
-    entries_left: usize,
-    bytes_left: usize,
+    transfers_left: usize,
     error: Option<io::Error>,
     done: oneshot::Sender<io::Result<Held>>,
 }
 
 enum Held {
     Target(IoBuf),
-    Source(#[expect(dead_code, reason = "held so that the kernel can read it")] Bytes),
+    Source(Bytes),
 }
 
 struct RingDisk {
@@ -81,10 +119,25 @@ impl Ring {
         let fixed = arena.filter(|arena| register(&uring, arena)).cloned();
         // SAFETY: the `Driver` owns this beside a reference to the ring, and drops this first.
         let completions = unsafe { AsyncFd::register_with_interest(uring.as_raw_fd(), Interest::READABLE)? };
-        let state = State { uring, operations: Slab::new(), backlog: VecDeque::new(), in_kernel: 0 };
+        let state = State {
+            uring,
+            operations: Slab::new(),
+            transfers: Slab::new(),
+            backlog: VecDeque::new(),
+            postponed: Vec::new(),
+            in_kernel: 0,
+            #[cfg(test)]
+            faults: VecDeque::new(),
+        };
         let shared = Rc::new(Shared { state: RefCell::new(state), queued: Notify::new(), fixed });
         let driver = env.local_task(Driver { completions, shared: shared.clone() }.run());
         Ok(Rc::new(Self { env: env.clone(), shared, next_file: Cell::new(0), _driver: driver }))
+    }
+
+    /// Has each of the next submissions transfer only this many bytes or, if it is negative, fail with that errno.
+    #[cfg(test)]
+    pub(super) fn inject(&self, faults: impl IntoIterator<Item = i32>) {
+        self.shared.state.borrow_mut().faults.extend(faults);
     }
 
     /// Registers `device` as a fixed file.
@@ -127,9 +180,18 @@ struct Driver {
 
 impl Driver {
     async fn run(self) {
+        let mut resume = None;
         loop {
+            if resume.is_none() && !self.shared.state.borrow().postponed.is_empty() {
+                resume = Some(Box::pin(tokio::time::sleep(PAUSE)));
+            }
             tokio::select! {
                 biased;
+                Some(()) = OptionFuture::from(resume.as_mut()) => {
+                    resume = None;
+                    let state = &mut *self.shared.state.borrow_mut();
+                    state.backlog.extend(state.postponed.drain(..));
+                }
                 () = self.shared.queued.notified() => {}
                 Ok(mut ready) = self.completions.readable() => ready.clear_ready(),
             }
@@ -144,6 +206,51 @@ impl Driver {
     }
 }
 
+impl Transfer {
+    fn entry(&self) -> squeue::Entry {
+        let Self { file, address, len, disk_offset, .. } = *self;
+        #[cfg(test)]
+        let len = self.fault.map_or(len, |fault| fault.max(0).cast_unsigned().min(len));
+        match (self.direction, self.is_fixed) {
+            (Direction::Read, true) => {
+                opcode::ReadFixed::new(file, address, len, 0).offset(disk_offset).build()
+            }
+            (Direction::Read, false) => opcode::Read::new(file, address, len).offset(disk_offset).build(),
+            (Direction::Write, true) => {
+                opcode::WriteFixed::new(file, address, len, 0).offset(disk_offset).build()
+            }
+            (Direction::Write, false) => opcode::Write::new(file, address, len).offset(disk_offset).build(),
+        }
+    }
+
+    /// Takes in a completion: a number of bytes, or a negative errno.
+    fn complete(&mut self, result: i32) -> Next {
+        #[cfg(test)]
+        let result = self.fault.filter(|fault| *fault < 0).unwrap_or(result);
+        let cut_short = || io::Error::other("the device cut a transfer short");
+        let stalled = match u32::try_from(result) {
+            Ok(bytes) if bytes >= self.len => return Next::End(Ok(())),
+            // The device ends here.
+            Ok(0) => return Next::End(Err(cut_short())),
+            Ok(bytes) if bytes as usize >= BLOCK => {
+                // Direct I/O goes on from the start of a block.
+                let done = bytes - bytes % u32::try_from(BLOCK).expect("4 KiB");
+                self.address = self.address.wrapping_add(done as usize);
+                self.len -= done;
+                self.disk_offset += u64::from(done);
+                return Next::Submit;
+            }
+            Ok(_) => cut_short(),
+            Err(_) => match Errno::from_raw_os_error(-result) {
+                errno @ (Errno::AGAIN | Errno::INTR) => errno.into(),
+                errno => return Next::End(Err(errno.into())),
+            },
+        };
+        self.attempts += 1;
+        if self.attempts < MAX_ATTEMPTS { Next::Postpone } else { Next::End(Err(stalled)) }
+    }
+}
+
 impl State {
     /// Submits what fits and delivers what has completed.
     fn turn(&mut self) -> io::Result<()> {
@@ -151,8 +258,13 @@ impl State {
             self.reap();
             let mut queue = self.uring.submission();
             while self.in_kernel < DEPTH
-                && let Some(entry) = self.backlog.pop_front()
+                && let Some(key) = self.backlog.pop_front()
             {
+                #[cfg(test)]
+                {
+                    self.transfers[key].fault = self.faults.pop_front();
+                }
+                let entry = self.transfers[key].entry().user_data(key as u64);
                 // SAFETY: the entry points into a buffer that `operations` owns until the entry
                 // completes, and moving an `IoBuf` or a `Bytes` does not move its bytes.
                 unsafe { queue.push(&entry) }.expect("the queue holds DEPTH entries");
@@ -173,16 +285,24 @@ impl State {
         for completion in self.uring.completion() {
             self.in_kernel -= 1;
             let key = usize::try_from(completion.user_data()).expect("a key of the table");
+            let outcome = match self.transfers[key].complete(completion.result()) {
+                Next::Submit => {
+                    self.backlog.push_back(key);
+                    continue;
+                }
+                Next::Postpone => {
+                    self.postponed.push(key);
+                    continue;
+                }
+                Next::End(outcome) => outcome,
+            };
+            let key = self.transfers.remove(key).operation;
             let operation = &mut self.operations[key];
-            match usize::try_from(completion.result()) {
-                Ok(bytes) => operation.bytes_left -= bytes,
-                Err(_) => operation.error = Some(io::Error::from_raw_os_error(-completion.result())),
-            }
-            operation.entries_left -= 1;
-            if operation.entries_left == 0 {
-                let Operation { buffer, bytes_left, error, done, .. } = self.operations.remove(key);
-                let short = || (bytes_left > 0).then(|| io::Error::other("the device cut a transfer short"));
-                let _ = done.send(error.or_else(short).map_or(Ok(buffer), Err));
+            operation.error = outcome.err().or(operation.error.take());
+            operation.transfers_left -= 1;
+            if operation.transfers_left == 0 {
+                let Operation { buffer, error, done, .. } = self.operations.remove(key);
+                let _ = done.send(error.map_or(Ok(buffer), Err));
             }
         }
     }
@@ -213,21 +333,45 @@ impl RingDisk {
             .is_some_and(|arena| arena.addresses().contains(&bytes.as_ptr().cast_mut()))
     }
 
-    async fn perform(
-        &self,
-        buffer: Held,
-        entries: Vec<squeue::Entry>,
-        bytes_left: usize,
-    ) -> io::Result<Held> {
-        if entries.is_empty() {
+    async fn perform(&self, mut buffer: Held, segments: Vec<Segment>) -> io::Result<Held> {
+        if segments.is_empty() {
             return Ok(buffer);
         }
+        let (direction, is_fixed, buffer_len, base) = match &mut buffer {
+            Held::Target(target) => {
+                (Direction::Read, self.is_fixed(target), target.len(), target.as_mut_ptr())
+            }
+            Held::Source(data) => {
+                (Direction::Write, self.is_fixed(data), data.len(), data.as_ptr().cast_mut())
+            }
+        };
         let (done, result) = oneshot::channel();
         {
-            let mut state = self.ring.shared.state.borrow_mut();
-            let operation = Operation { buffer, entries_left: entries.len(), bytes_left, error: None, done };
-            let key = state.operations.insert(operation) as u64;
-            state.backlog.extend(entries.into_iter().map(|entry| entry.user_data(key)));
+            let state = &mut *self.ring.shared.state.borrow_mut();
+            let operation = state.operations.insert(Operation {
+                buffer,
+                transfers_left: segments.len(),
+                error: None,
+                done,
+            });
+            for Segment { buffer, disk_offset } in segments {
+                assert!(
+                    buffer.start <= buffer.end && buffer.end <= buffer_len,
+                    "a segment lies outside its buffer"
+                );
+                state.backlog.push_back(state.transfers.insert(Transfer {
+                    operation,
+                    file: self.file,
+                    direction,
+                    is_fixed,
+                    address: base.wrapping_add(buffer.start),
+                    len: u32::try_from(buffer.len()).expect("a transfer is under 4 GiB"),
+                    disk_offset,
+                    attempts: 0,
+                    #[cfg(test)]
+                    fault: None,
+                }));
+            }
             if state.backlog.len() >= BATCH {
                 // The driver sees to a failure.
                 let _ = state.turn();
@@ -238,19 +382,6 @@ impl RingDisk {
     }
 }
 
-/// Builds an entry for each segment from its start, length and disk offset, and sums the lengths.
-fn entries(
-    segments: &[Segment],
-    buffer_len: usize,
-    entry: impl Fn(usize, u32, u64) -> squeue::Entry,
-) -> (Vec<squeue::Entry>, usize) {
-    let entries = segments.iter().map(|Segment { buffer, disk_offset }| {
-        assert!(buffer.start <= buffer.end && buffer.end <= buffer_len, "a segment lies outside its buffer");
-        entry(buffer.start, u32::try_from(buffer.len()).expect("a transfer is under 4 GiB"), *disk_offset)
-    });
-    (entries.collect(), segments.iter().map(|segment| segment.buffer.len()).sum())
-}
-
 impl Drop for RingDisk {
     /// Lets go of the device's lock. The slot is never used again, since queued entries may name it.
     fn drop(&mut self) {
@@ -259,14 +390,9 @@ impl Drop for RingDisk {
 }
 
 impl Disk for RingDisk {
-    fn read(&self, mut buffer: IoBuf, segments: Vec<Segment>) -> LocalBoxFuture<'_, io::Result<IoBuf>> {
-        let (fixed, len, base) = (self.is_fixed(&buffer), buffer.len(), buffer.as_mut_ptr());
-        let (entries, bytes) = entries(&segments, len, |start, len, at| match fixed {
-            true => opcode::ReadFixed::new(self.file, base.wrapping_add(start), len, 0).offset(at).build(),
-            false => opcode::Read::new(self.file, base.wrapping_add(start), len).offset(at).build(),
-        });
+    fn read(&self, buffer: IoBuf, segments: Vec<Segment>) -> LocalBoxFuture<'_, io::Result<IoBuf>> {
         Box::pin(async move {
-            match self.perform(Held::Target(buffer), entries, bytes).await? {
+            match self.perform(Held::Target(buffer), segments).await? {
                 Held::Target(buffer) => Ok(buffer),
                 Held::Source(_) => unreachable!("an operation returns the buffer that it was given"),
             }
@@ -274,12 +400,7 @@ impl Disk for RingDisk {
     }
 
     fn write(&self, data: Bytes, segments: Vec<Segment>) -> LocalBoxFuture<'_, io::Result<()>> {
-        let (fixed, base) = (self.is_fixed(&data), data.as_ptr());
-        let (entries, bytes) = entries(&segments, data.len(), |start, len, at| match fixed {
-            true => opcode::WriteFixed::new(self.file, base.wrapping_add(start), len, 0).offset(at).build(),
-            false => opcode::Write::new(self.file, base.wrapping_add(start), len).offset(at).build(),
-        });
-        Box::pin(async move { self.perform(Held::Source(data), entries, bytes).await.map(drop) })
+        Box::pin(async move { self.perform(Held::Source(data), segments).await.map(drop) })
     }
 
     fn flush(&self) -> LocalBoxFuture<'_, io::Result<()>> {

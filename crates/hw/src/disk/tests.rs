@@ -50,6 +50,28 @@ fn every_disk_conforms() {
 }
 
 #[test]
+fn a_busy_device_is_asked_again_a_bounded_number_of_times() {
+    on_a_core(async |env| {
+        let (folder, ring) = (tempfile::tempdir().unwrap(), Ring::new(&env, None).unwrap());
+        let disk =
+            ring.attach(Arc::new(FileDevice::create(&folder.path().join("disk"), SIZE).unwrap())).unwrap();
+        let data: Vec<u8> = (0..8 * BLOCK).map(|at| (at / 61).to_le_bytes()[0] | 1).collect();
+        let busy = [-libc::EAGAIN, 2 * 4096, -libc::EINTR, 4096, -libc::EAGAIN];
+        ring.inject(busy);
+        let whole = vec![Segment { buffer: 0..data.len(), disk_offset: 0 }];
+        disk.write(IoBuf::padded(&data).freeze(), whole).await.unwrap();
+        ring.inject(busy);
+        assert!(disk.read_at(0, data.len()).await.unwrap()[..] == data);
+
+        let errno = async || disk.read_at(0, BLOCK).await.err().and_then(|error| error.raw_os_error());
+        ring.inject([-libc::EIO]);
+        assert_eq!(errno().await, Some(libc::EIO));
+        ring.inject([-libc::EAGAIN; 1000]);
+        assert_eq!([errno().await, errno().await], [Some(libc::EAGAIN), None]);
+    });
+}
+
+#[test]
 fn a_cancelled_read_keeps_its_buffer_until_it_completes() {
     on_a_core(async |env| {
         let (folder, arena) = (tempfile::tempdir().unwrap(), Arena::new(MAX_BUFFER).unwrap());

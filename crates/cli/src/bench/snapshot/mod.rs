@@ -73,7 +73,7 @@ pub(crate) struct Arguments {
     #[arg(long, default_value = "1", value_parser = clap::value_parser!(u32).range(1..=100))]
     rounds: u32,
     /// The schedule's interval
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = crate::duration::parse)]
     every: Duration,
     /// How much the backup reads in a second, at most
     #[arg(long, value_name = "SIZE", default_value = "100M")]

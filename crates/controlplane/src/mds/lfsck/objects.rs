@@ -102,7 +102,9 @@ impl Service {
                 _ if answers[usize::from(stripe)].lost => {
                     return mismatch(
                         Damage::MissingObject,
-                        format!("its {place} was lost with an earlier device; restore or delete the file"),
+                        format!(
+                            "its {place} was lost with an earlier device, or lacks writes that were; delete the file, and restore it"
+                        ),
                         false,
                     );
                 }
@@ -115,8 +117,8 @@ impl Service {
             let ost = Target::Ost(layout.object(stripe).0);
             return mismatch(
                 Damage::MissingObject,
-                format!("its stripe {stripe} on {ost} is gone, and reads as zeros; restore the file"),
-                true,
+                format!("its stripe {stripe} on {ost} is gone; delete the file, and restore it"),
+                false,
             );
         }
         match mark {

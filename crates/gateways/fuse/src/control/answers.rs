@@ -1,7 +1,8 @@
 //! The mount's end.
 
 use futures_util::future::join_all;
-use sheen_client::{Client, Credentials, Error, Fid, Namespace, Result, SetAttr};
+use sheen_client::{Attr, Client, Credentials, Error, Fid, Namespace, Result, SetAttr};
+use sheen_proto::mds::Links;
 use sheen_proto::scrub::Schedule;
 use sheen_proto::snapshot::{Retention, Snapshot};
 use sheen_proto::{decode, encode, mgs};
@@ -32,6 +33,9 @@ impl Question {
             Self::Retained => encode(&cluster.retained().await),
             Self::Retention => encode(&cluster.order::<Option<Retention>>(|_| mgs::Request::Retention).await),
             Self::Dirty => encode(&client.dirty_bytes()),
+            Self::Usable => encode(&client.usable_osts().await),
+            Self::Links(fid, after) => encode(&root.links(fid, after).await.map(fitting)),
+            Self::Diff(mdt, request) => encode(&root.diff(mdt, request).await),
             Self::Give(order) => encode(&order.give(client).await),
             Self::Scrub(target, from) => encode(&cluster.scrub(target, from).await),
             Self::HardLinks(fid, after) => encode(&root.hard_links(fid, after).await),
@@ -64,6 +68,16 @@ impl Order {
     }
 }
 
+/// With no more names than an answer holds, however long they are.
+fn fitting(mut links: Links) -> Links {
+    links.names.truncate(128);
+    links
+}
+
+fn successes(outcomes: Vec<Result<Attr>>) -> Vec<u8> {
+    encode(&outcomes.iter().map(Result::is_ok).collect::<Vec<_>>())
+}
+
 pub(crate) fn is_admin(request: &fuser::Request) -> bool {
     request.uid().is_some_and(|uid| uid == 0 || uid == rustix::process::geteuid().as_raw())
 }
@@ -78,7 +92,12 @@ pub(crate) async fn answer_get(
     let Some(asked) = asked else { return Ok(Vec::new()) };
     Ok(match asked {
         Get::Whole(
-            Question::Scrub(..) | Question::HardLinks(..) | Question::Check(..) | Question::Give(_),
+            Question::Scrub(..)
+            | Question::HardLinks(..)
+            | Question::Links(..)
+            | Question::Diff(..)
+            | Question::Check(..)
+            | Question::Give(_),
         ) if !admin => {
             return Err(Error::NotPermitted);
         }
@@ -88,7 +107,12 @@ pub(crate) async fn answer_get(
         Get::Sharding => encode(&namespace.sharding(fid).await?),
         Get::Relaxed => encode(&namespace.attr(fid).await?.relaxed),
         Get::Passes(filter) => encode(&namespace.passes(fid, &filter).await?),
-        Get::Find { shard, cursor, filter } => encode(&namespace.find((fid, shard), cursor, &filter).await?),
+        Get::Find { shard, cursor, filter, depth } => {
+            encode(&namespace.find((fid, shard), cursor, &filter, depth).await?)
+        }
+        Get::Attr => encode(&namespace.attr(fid).await?),
+        Get::MakeCopies(node, copies) => successes(namespace.make_copies(fid, &node, &copies).await?),
+        Get::Unlink(names) => successes(namespace.unlink_many(fid, &names).await?),
     })
 }
 

@@ -5,14 +5,17 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rustix::buffer::spare_capacity;
 use rustix::fs::XattrFlags;
 use rustix::io::Errno;
 use serde::de::DeserializeOwned;
-use sheen_client::{Fid, Node, ShardSpec, Sharding, StripeSpec, Striping, Targets};
+use sheen_client::{Attr, Fid, Node, ShardSpec, Sharding, StripeSpec, Striping, Targets};
+use sheen_proto::copy::NewFile;
 use sheen_proto::find::{Filter, Sifted};
+use sheen_proto::mds::Depth;
 use sheen_proto::{decode, encode};
 
-use super::{ARM, CONFIG, Get, PREFIX, Question, Set};
+use super::{CONFIG, Get, PREFIX, PUT, Question, Set};
 
 /// The kernel's limit on a value.
 const MAX_VALUE: usize = 64 << 10;
@@ -27,30 +30,28 @@ fn explain(errno: Errno) -> io::Error {
 }
 
 fn get<T: DeserializeOwned>(path: &Path, asked: &Get) -> io::Result<T> {
-    let (question, token, mut value, mut len) = (encode(asked), rand::random::<u64>(), vec![0; MAX_VALUE], 0);
-    if let Get::Whole(Question::Give(_)) = asked {
-        rustix::fs::setxattr(
-            path,
-            format!("{PREFIX}{ARM}"),
-            format!("{token:x}").as_bytes(),
-            XattrFlags::empty(),
-        )
-        .map_err(explain)?;
+    let (mut question, token) = (encode(asked), rand::random::<u64>());
+    if asked.changes() {
+        for piece in std::mem::take(&mut question).chunks(MAX_VALUE) {
+            rustix::fs::setxattr(path, format!("{PREFIX}{PUT}{token:x}"), piece, XattrFlags::empty())
+                .map_err(explain)?;
+        }
     }
-    let mut pieces = question.chunks(PIECE).peekable();
-    while let Some(piece) = pieces.next() {
-        let name = format!(
-            "{PREFIX}{token:x}{}{}",
-            if pieces.peek().is_some() { '+' } else { '=' },
-            hex::encode(piece)
-        );
-        len = match asked {
-            Get::Fid => rustix::fs::lgetxattr(path, name, &mut value[..]),
-            _ => rustix::fs::getxattr(path, name, &mut value[..]),
+    let mut value = Vec::with_capacity(MAX_VALUE);
+    let mut rest = &question[..];
+    loop {
+        let piece = rest.split_off(..rest.len().min(PIECE)).unwrap_or_default();
+        let name =
+            format!("{PREFIX}{token:x}{}{}", if rest.is_empty() { '=' } else { '+' }, hex::encode(piece));
+        match asked {
+            Get::Fid | Get::Attr => rustix::fs::lgetxattr(path, name, spare_capacity(&mut value)),
+            _ => rustix::fs::getxattr(path, name, spare_capacity(&mut value)),
         }
         .map_err(explain)?;
+        if rest.is_empty() {
+            return Ok(decode(&value)?);
+        }
     }
-    Ok(decode(&value[..len])?)
 }
 
 fn set(path: &Path, change: &Set) -> io::Result<()> {
@@ -62,6 +63,11 @@ pub fn config_path(path: &Path) -> io::Result<PathBuf> {
     let mut value = vec![0; MAX_VALUE];
     let len = rustix::fs::getxattr(path, CONFIG, &mut value[..]).map_err(explain)?;
     Ok(OsStr::from_bytes(&value[..len]).into())
+}
+
+/// Whether `path` is in a mount of this version. It needs no server.
+pub fn is_sheen(path: &Path) -> bool {
+    ask::<u64>(path, Question::Dirty).is_ok()
 }
 
 /// The FID of what `path` names. A symbolic link is not followed.
@@ -85,8 +91,28 @@ pub fn passes(path: &Path, filter: &Filter) -> io::Result<bool> {
 }
 
 /// How many shards `directory` has, and what passes `filter` after `cursor` in one of them.
-pub fn find(directory: &Path, (shard, cursor): (u16, u64), filter: &Filter) -> io::Result<(u16, Sifted)> {
-    get(directory, &Get::Find { shard, cursor, filter: filter.clone() })
+pub fn find(
+    directory: &Path,
+    (shard, cursor): (u16, u64),
+    filter: &Filter,
+    depth: Depth,
+) -> io::Result<(u16, Sifted)> {
+    get(directory, &Get::Find { shard, cursor, filter: filter.clone(), depth })
+}
+
+/// The attributes of what `path` names. A symbolic link is not followed.
+pub fn attr(path: &Path) -> io::Result<Attr> {
+    get(path, &Get::Attr)
+}
+
+/// Makes copies in `directory` that are each a `node`, and returns which have been made. They may weigh up to 256 KiB.
+pub fn make_copies(directory: &Path, node: Node, copies: Vec<NewFile>) -> io::Result<Vec<bool>> {
+    get(directory, &Get::MakeCopies(node, copies))
+}
+
+/// Removes names from `directory`, and returns which have been removed.
+pub fn unlink(directory: &Path, names: Vec<Vec<u8>>) -> io::Result<Vec<bool>> {
+    get(directory, &Get::Unlink(names))
 }
 
 /// The targets of the file system that `path` is in.

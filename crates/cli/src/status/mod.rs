@@ -1,11 +1,14 @@
 //! `sheen status`.
 
+mod notes;
+
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
-use sheen_client::{Condition, Health};
+use sheen_client::{Condition, Config, Fid, Health, Target};
 use tokio::time::{Instant, sleep};
 
 use crate::output::{self, condition, kind_and_index, say};
@@ -14,6 +17,8 @@ use crate::size::Size;
 
 /// With `--wait`, all must be well twice, this far apart: a replica that returns starts a new term for the others too.
 const POLL: Duration = Duration::from_millis(250);
+/// `--wait` waits no longer for a new target whose other servers have yet to be restarted.
+const FORMING_TIME: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -24,42 +29,53 @@ pub(crate) struct Arguments {
     json: bool,
     /// First wait for up to this long until all are up and in sync, and none is being added, moved or removed
     #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "10m")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = crate::duration::parse)]
     wait: Option<Duration>,
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
     let (began, mut was_well) = (Instant::now(), false);
     let may_wait = || arguments.wait.is_some_and(|patience| began.elapsed() < patience);
-    let reach = loop {
-        match Reach::new(&arguments.cluster).await {
-            // The MGS may be the server that is starting.
-            Err(error) if may_wait() && matches!(error.downcast_ref(), Some(sheen_client::Error::Io(_))) => {
-                sleep(POLL).await
-            }
-            reach => break reach?,
-        }
-    };
+    let reach = Reach::with(&arguments.cluster, Config::even_without_mgs).await?;
+    let mut has_mgs_since = None;
     loop {
         let survey = reach.survey_replicas().await?;
-        let verdict = judge(&survey);
+        has_mgs_since = has_mgs_since.or((!survey.name.is_empty()).then(Instant::now));
+        let is_patient =
+            arguments.wait.is_some() && has_mgs_since.is_some_and(|since| since.elapsed() > FORMING_TIME);
+        let verdict = judge(&survey, &if is_patient { additions(&survey) } else { BTreeSet::new() });
         if (std::mem::replace(&mut was_well, verdict.is_ok()) && was_well) || !may_wait() {
-            if arguments.json { print_json(&survey) } else { print_table(&survey) }?;
+            let notes = notes::of(&survey, &reach);
+            if arguments.json { print_json(&survey, &notes) } else { print_table(&survey, &notes) }?;
             return verdict;
         }
         sleep(POLL).await;
     }
 }
 
-fn judge(survey: &Survey) -> Result<()> {
-    let (all, up) = (survey.targets.len(), survey.targets.iter().flat_map(|answer| &answer.health));
+/// The targets that are being added to a file system that works without them: some of their replicas are yet to be started.
+fn additions(survey: &Survey) -> BTreeSet<Target> {
+    let forming: BTreeSet<_> = survey.unstarted.iter().map(|(target, _)| *target).collect();
+    let formed =
+        || survey.targets.iter().map(|answer| answer.target).filter(|target| !forming.contains(target));
+    let works = [Target::Mgt, Target::Mdt(Fid::ROOT.mdt())]
+        .iter()
+        .all(|needed| formed().any(|target| target == *needed))
+        && formed().any(|target| matches!(target, Target::Ost(_)));
+    if works { forming } else { BTreeSet::new() }
+}
+
+fn judge(survey: &Survey, excused: &BTreeSet<Target>) -> Result<()> {
+    ensure!(!survey.name.is_empty(), "cannot reach the file system: no member of the MGT leads");
+    let judged = || survey.targets.iter().filter(|answer| !excused.contains(&answer.target));
+    let (all, up) = (judged().count(), judged().flat_map(|answer| &answer.health));
     let (down, behind) =
         (all - up.clone().count(), up.filter(|health| health.condition != Condition::InSync).count());
     let what =
         if survey.targets.iter().any(|answer| answer.replica.is_some()) { "replicas" } else { "targets" };
     ensure!(down == 0, "{down} of {all} {what} are down");
     ensure!(behind == 0, "{behind} of {all} {what} are not in sync");
-    Ok(())
+    notes::lacking_kind(survey).map_or(Ok(()), |kind| Err(anyhow!("the file system has no {kind}")))
 }
 
 fn role_and_state(health: &Health) -> (String, &'static str) {
@@ -71,7 +87,7 @@ fn role_and_state(health: &Health) -> (String, &'static str) {
     (format!("{:?}", health.role).to_lowercase(), state)
 }
 
-fn print_json(survey: &Survey) -> Result<()> {
+fn print_json(survey: &Survey, notes: &[String]) -> Result<()> {
     let targets = survey.targets.iter().map(|answer @ Answer { target, replica, closed, health, route }| {
         let (name, (kind, index), replica) = (answer.name(&survey.name), kind_and_index(*target), replica.unwrap_or(0));
         let health = match health {
@@ -94,11 +110,11 @@ fn print_json(survey: &Survey) -> Result<()> {
         row
     });
     Ok(output::json(
-        &json!({ "name": survey.name, "snapshot_bytes": survey.count("snapshot_bytes"), "targets": targets.collect::<Vec<_>>() }),
+        &json!({ "name": survey.name, "snapshot_bytes": survey.count("snapshot_bytes"), "targets": targets.collect::<Vec<_>>(), "notes": notes }),
     )?)
 }
 
-fn print_table(survey: &Survey) -> Result<()> {
+fn print_table(survey: &Survey, notes: &[String]) -> Result<()> {
     let width = survey.targets.iter().map(|answer| answer.name(&survey.name).len()).max().unwrap_or(0);
     say!(
         "{:width$}  ROLE     STATE NET  {:>8} {:>8} {:>9} {:>9}  DISK I/O",
@@ -142,5 +158,5 @@ fn print_table(survey: &Survey) -> Result<()> {
             Err(error) => say!("{name:width$}  {role:8} {state:5} {error}")?,
         }
     }
-    Ok(survey.snapshot_note().map_or(Ok(()), |note| say!("{note}"))?)
+    Ok(survey.snapshot_note().iter().chain(notes).try_for_each(|note| say!("{note}"))?)
 }

@@ -1,5 +1,8 @@
 //! `sheen snapshot`.
 
+mod diff;
+mod schedule;
+
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
@@ -8,9 +11,8 @@ use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
 use sheen_client::Error;
 use sheen_fuse::control::{Order, Question};
-use sheen_proto::snapshot::{Retained, Retention, Snapshot, check_name};
+use sheen_proto::snapshot::{Retained, Snapshot, check_name};
 
-use crate::interval::Interval;
 use crate::output::{self, say, text};
 use crate::reach::Reach;
 use crate::size::Size;
@@ -29,8 +31,10 @@ pub(crate) enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Have the MGS take and prune snapshots; without --every, show how it does
-    Schedule(Schedule),
+    /// Have the MGS take and prune snapshots; without options, show how it does
+    Schedule(schedule::Arguments),
+    /// List what has been added, removed, modified and moved between two snapshots
+    Diff(diff::Arguments),
 }
 
 #[derive(clap::Args)]
@@ -38,30 +42,6 @@ pub(crate) struct Named {
     /// A mount point or a client.toml
     cluster: PathBuf,
     name: OsString,
-}
-
-#[derive(clap::Args)]
-pub(crate) struct Schedule {
-    /// A mount point or a client.toml
-    cluster: PathBuf,
-    /// The time between snapshots, such as 15m, or `never`
-    #[arg(long, visible_alias = "interval", value_name = "TIME")]
-    every: Option<Interval>,
-    /// Keep this many of the newest
-    #[arg(long, value_name = "N", requires = "every", default_value = "0")]
-    last: u32,
-    /// Keep the newest of each of this many hours
-    #[arg(long, value_name = "N", requires = "every", default_value = "0")]
-    hourly: u32,
-    /// The same for days, in UTC
-    #[arg(long, value_name = "N", requires = "every", default_value = "0")]
-    daily: u32,
-    /// The same for weeks, from Monday
-    #[arg(long, value_name = "N", requires = "every", default_value = "0")]
-    weekly: u32,
-    /// Print JSON
-    #[arg(long, conflicts_with = "every")]
-    json: bool,
 }
 
 fn shown(name: &[u8]) -> String {
@@ -81,13 +61,19 @@ impl Named {
     }
 }
 
-async fn list(reach: &Reach, as_json: bool) -> Result<()> {
+/// Oldest first.
+async fn all(reach: &Reach) -> Result<Vec<Snapshot>> {
     let mut all: Vec<Snapshot> = Vec::new();
     while let next = Question::Snapshots(all.last().map(|last| last.epoch).unwrap_or_default())
         && let more @ [_, ..] = &reach.ask::<sheen_client::Result<Vec<Snapshot>>>(next).await??[..]
     {
         all.extend_from_slice(more);
     }
+    Ok(all)
+}
+
+async fn list(reach: &Reach, as_json: bool) -> Result<()> {
+    let all = all(reach).await?;
     let (retained, absent): (Retained, usize) = reach.ask(Question::Retained).await?;
     let held = |snapshot: &Snapshot| retained.get(&snapshot.epoch).copied().unwrap_or(0);
     if as_json {
@@ -104,43 +90,12 @@ async fn list(reach: &Reach, as_json: bool) -> Result<()> {
     Ok(())
 }
 
-impl Schedule {
-    async fn run(self) -> Result<()> {
-        let Self { last, hourly, daily, weekly, .. } = self;
-        let reach = Reach::new(&self.cluster).await?;
-        if let Some(Interval(every)) = self.every {
-            let retention = every.map(|every| Retention { every, last, hourly, daily, weekly });
-            let keeps = [last, hourly, daily, weekly] != [0; 4];
-            ensure!(
-                keeps || every.is_none(),
-                "say how many to keep, with --hourly, --daily, --weekly or --last"
-            );
-            ensure!(
-                !keeps || every.is_some(),
-                "`--every never` ends the schedule, which then prunes nothing"
-            );
-            return reach.order(Order::Retention(retention)).await;
-        }
-        match (reach.ask::<sheen_client::Result<Option<Retention>>>(Question::Retention).await??, self.json) {
-            (None, true) => output::json(&json!({ "every_seconds": null })),
-            (None, false) => say!("The MGS takes no snapshots."),
-            (Some(Retention { every, last, hourly, daily, weekly }), true) => output::json(
-                &json!({ "every_seconds": every.as_secs_f64(), "last": last, "hourly": hourly, "daily": daily, "weekly": weekly }),
-            ),
-            (Some(Retention { every, last, hourly, daily, weekly }), false) => say!(
-                "The MGS takes a snapshot every {}. It keeps the last {last}, {hourly} hourly, {daily} daily and {weekly} weekly.",
-                humantime::format_duration(every)
-            ),
-        }?;
-        Ok(())
-    }
-}
-
 pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
         Command::Create(named) => named.order(Order::TakeSnapshot).await,
         Command::Delete(named) => named.order(Order::DeleteSnapshot).await,
         Command::List { cluster, json } => list(&Reach::new(&cluster).await?, json).await,
-        Command::Schedule(schedule) => schedule.run().await,
+        Command::Schedule(arguments) => schedule::run(arguments).await,
+        Command::Diff(arguments) => diff::run(arguments).await,
     }
 }

@@ -1,0 +1,221 @@
+//! `sheen snapshot diff`. The MDTs name what differs by FID, and this finds the paths.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::future::try_join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serde_json::json;
+use sheen_client::{Error, Fid, FileKind, MdtIndex, Target, Targets};
+use sheen_fuse::control::Question;
+use sheen_proto::Epoch;
+use sheen_proto::diff::{Difference, Page, Request};
+use sheen_proto::inode::Child;
+use sheen_proto::mds::{Links, Name};
+
+use super::shown;
+use crate::output::{self, for_stdout, text};
+use crate::reach::Reach;
+
+/// How many inodes are asked for their names at once.
+const AT_ONCE: usize = 32;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Each line has + (added), - (removed), M (modified) or R (a directory that has moved with all that is in it), a tab, and
+the path from the file system's root.")]
+pub(crate) struct Arguments {
+    /// A mount point or a client.toml
+    cluster: PathBuf,
+    /// The earlier snapshot
+    old: OsString,
+    /// The later one
+    new: OsString,
+    /// Print only the paths to remove from a copy of OLD, each ended by a NUL, for `xargs -0 rm -rf`
+    #[arg(long, group = "form")]
+    removed: bool,
+    /// Print only the paths to copy from NEW after that, for `sheen cp --files-from`
+    #[arg(long, group = "form")]
+    changed: bool,
+    /// Print JSON
+    #[arg(long, group = "form")]
+    json: bool,
+}
+
+/// In the order in which they are made to one path.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Change {
+    Removed,
+    /// From this path.
+    Moved(PathBuf),
+    Added,
+    Modified,
+}
+
+/// Finds paths in snapshots, and asks once for each directory.
+struct Paths<'a> {
+    reach: &'a Reach,
+    /// For each shard, the one above it and the name that leads down from there, unless it is a further shard.
+    parents: BTreeMap<Fid, (Fid, Option<Vec<u8>>)>,
+}
+
+fn vanished(error: Error) -> anyhow::Error {
+    if error == Error::Stale { anyhow!("one of the snapshots has been deleted") } else { error.into() }
+}
+
+impl Paths<'_> {
+    async fn links(&self, fid: Fid, after: Option<Name>) -> Result<Links> {
+        self.reach.ask::<sheen_client::Result<Links>>(Question::Links(fid, after)).await?.map_err(vanished)
+    }
+
+    async fn names(&self, fid: Fid) -> Result<Vec<Name>> {
+        let mut names: Vec<Name> = Vec::new();
+        while let more @ [_, ..] = &self.links(fid, names.last().cloned()).await?.names[..] {
+            names.extend_from_slice(more);
+        }
+        Ok(names)
+    }
+
+    /// Learns the way from the root to each of `shards`, a level at a time.
+    async fn learn(&mut self, mut shards: BTreeSet<Fid>) -> Result<()> {
+        while !shards.is_empty() {
+            shards.retain(|shard| shard.live() != Fid::ROOT && !self.parents.contains_key(shard));
+            let parent = async |shard: Fid| match self.links(shard, None).await? {
+                Links { of, .. } if of != shard => anyhow::Ok((shard, (of, None))),
+                Links { mut names, .. } => {
+                    let at = names
+                        .pop()
+                        .with_context(|| format!("the directory {shard} has no name; run `sheen lfsck`"))?;
+                    Ok((shard, (at.parent, Some(at.name))))
+                }
+            };
+            let found: Vec<_> =
+                stream::iter(shards).map(parent).buffer_unordered(AT_ONCE).try_collect().await?;
+            shards = found.iter().map(|(_, (parent, _))| *parent).collect();
+            self.parents.extend(found);
+        }
+        Ok(())
+    }
+
+    /// The shard of `at` has been learnt.
+    fn path(&self, at: &Name) -> PathBuf {
+        let upwards =
+            std::iter::successors(self.parents.get(&at.parent), |(parent, _)| self.parents.get(parent));
+        // A damaged snapshot could have a circle.
+        let above = upwards.take(self.parents.len()).filter_map(|(_, name)| name.as_ref());
+        let names: Vec<_> = [&at.name].into_iter().chain(above).collect();
+        names.into_iter().rev().map(|name| OsStr::from_bytes(name)).collect()
+    }
+}
+
+async fn differences(reach: &Reach, mdt: MdtIndex, old: Epoch, new: Epoch) -> Result<Vec<Difference>> {
+    let (mut all, mut next) = (Vec::new(), Some(Vec::new()));
+    while let Some(from) = next {
+        let page =
+            reach.ask::<sheen_client::Result<Page>>(Question::Diff(mdt, Request { old, new, from })).await?;
+        let page = page.map_err(vanished)?;
+        all.extend(page.differences);
+        next = page.next;
+    }
+    Ok(all)
+}
+
+/// Each change with its path in `new`, or in `old` if it is a removal.
+async fn changes(reach: &Reach, old: Epoch, new: Epoch) -> Result<BTreeSet<(PathBuf, Change)>> {
+    let targets = reach.ask::<Targets>(Question::Targets).await?.targets;
+    let mdts =
+        targets.into_iter().filter_map(|target| if let Target::Mdt(mdt) = target { Some(mdt) } else { None });
+    let found = try_join_all(mdts.map(|mdt| differences(reach, mdt, old, new))).await?;
+    let within = |snapshot, at: &Name| Name { parent: at.parent.at(snapshot), name: at.name.clone() };
+    let (mut removed, mut added) = (BTreeMap::new(), BTreeMap::new());
+    let (mut modified, mut unnamed) = (BTreeSet::new(), BTreeSet::new());
+    for difference in found.into_iter().flatten() {
+        match difference {
+            Difference::Entry { at, old: Some(before), new: Some(after) }
+                if before.kind != FileKind::Directory && after.kind != FileKind::Directory =>
+            {
+                modified.insert(within(new, &at));
+            }
+            Difference::Entry { at, old: before, new: after } => {
+                removed.extend(before.map(|child| (within(old, &at), child)));
+                added.extend(after.map(|child| (within(new, &at), child)));
+            }
+            Difference::Inode { name: Some(at), .. } => _ = modified.insert(within(new, &at)),
+            Difference::Inode { fid, .. } => _ = unnamed.insert(fid),
+        }
+    }
+    let mut paths = Paths { reach, parents: BTreeMap::new() };
+    let mut changes =
+        BTreeSet::from_iter(unnamed.remove(&Fid::ROOT).then(|| (PathBuf::from("."), Change::Modified)));
+    let named = stream::iter(unnamed).map(|fid| paths.names(fid.at(new))).buffer_unordered(AT_ONCE);
+    modified.extend(named.try_concat().await?);
+    modified.retain(|at| !added.contains_key(at));
+    paths.learn(removed.keys().chain(added.keys()).chain(&modified).map(|at| at.parent).collect()).await?;
+
+    let is_directory = |child: &Child| child.kind == FileKind::Directory;
+    let mut departed: BTreeMap<_, _> = removed
+        .extract_if(.., |_, child| is_directory(child))
+        .map(|(at, child)| (child.fid, paths.path(&at)))
+        .collect();
+    for (at, child) in &added {
+        changes.insert((paths.path(at), departed.remove(&child.fid).map_or(Change::Added, Change::Moved)));
+    }
+    let gone = removed.keys().map(|at| paths.path(at)).chain(departed.into_values());
+    changes.extend(gone.map(|path| (path, Change::Removed)));
+    changes.extend(modified.iter().map(|at| (paths.path(at), Change::Modified)));
+    Ok(changes)
+}
+
+fn print(changes: &BTreeSet<(PathBuf, Change)>, arguments: &Arguments) -> io::Result<()> {
+    if arguments.json {
+        let row = |(path, change): &(PathBuf, Change)| match change {
+            Change::Moved(from) => json!({ "change": "moved", "path": text(path), "from": text(from) }),
+            Change::Removed => json!({ "change": "removed", "path": text(path) }),
+            Change::Added => json!({ "change": "added", "path": text(path) }),
+            Change::Modified => json!({ "change": "modified", "path": text(path) }),
+        };
+        return output::json(&changes.iter().map(row).collect());
+    }
+    let mut out = BufWriter::new(io::stdout());
+    let bytes = |path: &Path, end: &[u8]| [path.as_os_str().as_bytes(), end].concat();
+    for (path, change) in changes {
+        let line = match (arguments.removed, arguments.changed, change) {
+            (true, _, Change::Removed) | (_, true, Change::Added | Change::Modified) => bytes(path, b"\0"),
+            (true, _, Change::Moved(from)) => bytes(from, b"\0"),
+            (_, true, Change::Moved(_)) => bytes(path, b"/\0"),
+            (true, ..) | (_, true, _) => continue,
+            (.., Change::Removed) => [b"-\t", &for_stdout(path)[..], b"\n"].concat(),
+            (.., Change::Added) => [b"+\t", &for_stdout(path)[..], b"\n"].concat(),
+            (.., Change::Modified) => [b"M\t", &for_stdout(path)[..], b"\n"].concat(),
+            (.., Change::Moved(from)) => {
+                [b"R\t", &for_stdout(from)[..], b" -> ", &for_stdout(path), b"\n"].concat()
+            }
+        };
+        out.write_all(&line)?;
+    }
+    out.flush()
+}
+
+pub(super) async fn run(arguments: Arguments) -> Result<()> {
+    let reach = Reach::new(&arguments.cluster).await?;
+    let all = super::all(&reach).await?;
+    let epoch = |name: &OsString| {
+        let found = all.iter().find(|snapshot| snapshot.name == name.as_bytes());
+        found
+            .map(|snapshot| snapshot.epoch)
+            .with_context(|| format!("there is no snapshot named {}", shown(name.as_bytes())))
+    };
+    let (old, new) = (epoch(&arguments.old)?, epoch(&arguments.new)?);
+    ensure!(
+        old <= new,
+        "{} is the later snapshot; name the earlier one first",
+        shown(arguments.old.as_bytes())
+    );
+    let changes = if old == new { Ok(BTreeSet::new()) } else { changes(&reach, old, new).await };
+    reach.leave().await;
+    Ok(print(&changes?, &arguments)?)
+}

@@ -1,0 +1,395 @@
+//! Copying anything but a directory. Small files go to a mount many at a time, and each appears whole in one commit.
+//! Any other is made under a temporary name, and renamed when it is complete.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{CWD, FileType, Mode};
+use sheen_client::{FileKind, Node, StripeSpec};
+use sheen_fuse::control;
+use sheen_proto::copy::{Likeness, NewFile, Original};
+use sheen_proto::small::{Contents, MAX_SMALL};
+
+use super::Copier;
+use super::attributes::{self, Extras};
+use super::data::{self, Transfer};
+use crate::tree::handle::{Handle, Status};
+use crate::tree::walk::Entry;
+
+const TEMPORARY_PREFIX: &str = ".sheen-cp.";
+/// What the files of one question to the mount may weigh, and what each takes there besides.
+const BATCH_BYTES: usize = 192 << 10;
+const FILE_BYTES: usize = 64;
+const CHANGED: &str = "it changed while it was being copied; run this again, or copy from a snapshot";
+
+/// A name in a directory.
+#[derive(Clone, Copy)]
+pub(super) struct Place<'a> {
+    pub(super) directory: &'a Handle,
+    pub(super) name: &'a OsStr,
+}
+
+impl Place<'_> {
+    pub(super) fn path(&self) -> PathBuf {
+        self.directory.join(self.name)
+    }
+
+    /// The name may be that of a mount point.
+    pub(super) fn is_on_sheen(&self) -> bool {
+        control::is_sheen(&self.path())
+    }
+}
+
+/// The copying of one file.
+pub(super) struct Job<'a> {
+    pub(super) copier: &'a Copier<'a>,
+    pub(super) from: Place<'a>,
+    pub(super) to: Place<'a>,
+    pub(super) status: Status,
+    pub(super) original: Option<Original>,
+    /// Whether nothing can be at the destination.
+    pub(super) is_fresh: bool,
+    /// Whether it is known to have changed, whatever its size and mtime say.
+    pub(super) is_listed: bool,
+}
+
+pub(super) fn is_temporary(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes())
+}
+
+/// The same for each run, so that the next one finds what this one leaves.
+fn temporary_name(name: &OsStr) -> OsString {
+    format!("{TEMPORARY_PREFIX}{}", &blake3::hash(name.as_bytes()).to_hex()[..24]).into()
+}
+
+fn is_same_version(one: &Status, other: &Status) -> bool {
+    (one.kind, one.size, one.mtime, one.rdev) == (other.kind, other.size, other.mtime, other.rdev)
+}
+
+fn remove_if_there(path: &Path) -> io::Result<()> {
+    fs::remove_file(path)
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+/// Makes the copies that inodes can hold and that are not there yet, and returns the other entries.
+pub(super) fn copy_small_files(
+    copier: &Copier<'_>,
+    source: &Handle,
+    (destination, is_fresh): (&Handle, bool),
+    entries: Vec<Entry>,
+) -> Vec<Entry> {
+    let mut rest = Vec::new();
+    let mut batch = Batch { node: Node::Fifo, files: Vec::new(), entries: Vec::new(), bytes: 0 };
+    for entry in entries {
+        let whole = entry
+            .status
+            .clone()
+            .filter(|status| status.kind == FileKind::File && status.nlink == 1)
+            .and_then(|status| {
+                let (from, to) = (
+                    Place { directory: source, name: &entry.name },
+                    Place { directory: destination, name: &entry.name },
+                );
+                let job = Job {
+                    copier,
+                    from,
+                    to,
+                    status,
+                    original: entry.original.clone(),
+                    is_fresh,
+                    is_listed: false,
+                };
+                // Whatever fails here is tried again alone, and then reported.
+                (job.is_small() && matches!(job.existing(), Ok(None)))
+                    .then(|| job.whole(&job.extras().ok()?).ok()?)?
+            });
+        let Some((node, file)) = whole else {
+            rest.push(entry);
+            continue;
+        };
+        if node != batch.node || batch.bytes + file.weight() > BATCH_BYTES {
+            rest.extend(batch.send(copier, destination));
+            batch.node = node;
+        }
+        batch.bytes += FILE_BYTES + file.weight();
+        batch.files.push(file);
+        batch.entries.push(entry);
+    }
+    rest.extend(batch.send(copier, destination));
+    rest
+}
+
+struct Batch {
+    node: Node,
+    files: Vec<NewFile>,
+    entries: Vec<Entry>,
+    bytes: usize,
+}
+
+impl Batch {
+    /// Returns the entries that have not been copied.
+    fn send(&mut self, copier: &Copier<'_>, destination: &Handle) -> Vec<Entry> {
+        let (files, mut entries) = (std::mem::take(&mut self.files), std::mem::take(&mut self.entries));
+        self.bytes = 0;
+        if !files.is_empty() {
+            let mut made = make_whole(copier, destination, self.node.clone(), files).into_iter();
+            entries.retain(|_| made.next() != Some(true));
+        }
+        entries
+    }
+}
+
+/// Returns which have been made.
+fn make_whole(copier: &Copier<'_>, directory: &Handle, node: Node, files: Vec<NewFile>) -> Vec<bool> {
+    let sizes: Vec<_> = files.iter().map(|file| file.contents.data().len()).collect();
+    let made = control::make_copies(&directory.path(), node, files).unwrap_or_default();
+    for (size, _) in sizes.into_iter().zip(&made).filter(|(_, made)| **made) {
+        copier.progress.note_file();
+        copier.progress.note_bytes(size);
+    }
+    made
+}
+
+impl Job<'_> {
+    /// `path` gives the copy's whole path, which further hard links are made from.
+    pub(super) fn run(self, path: impl FnOnce() -> PathBuf) -> Result<()> {
+        if self.status.nlink < 2 {
+            return self.copy()?;
+        }
+        let first =
+            self.copier.links.lock().expect("nothing panics").entry(self.status.id).or_default().clone();
+        let mut first = first.lock().expect("nothing panics");
+        match first.clone() {
+            Some(copy) => {
+                drop(first);
+                self.link(&copy)
+            }
+            None => self.copy().inspect(|_| *first = Some(path()))?,
+        }
+    }
+
+    fn existing(&self) -> io::Result<Option<Status>> {
+        if self.is_fresh { Ok(None) } else { self.to.directory.find(self.to.name) }
+    }
+
+    fn check_replaceable(&self, existing: Option<&Status>) -> Result<()> {
+        let Some(existing) = existing else { return Ok(()) };
+        ensure!(existing.kind != FileKind::Directory, "the destination is a directory");
+        ensure!(existing.id != self.status.id, "the destination is the same file");
+        let is_newer = existing.mtime > self.status.mtime;
+        ensure!(
+            !is_newer || self.copier.arguments.force,
+            "the destination is newer, and stays; --force replaces it"
+        );
+        Ok(())
+    }
+
+    /// Puts the complete copy at `temporary` in its place, unless something newer has come there meanwhile.
+    fn publish(&self, temporary: Place<'_>) -> Result<()> {
+        self.check_replaceable(self.to.directory.find(self.to.name)?.as_ref())?;
+        fs::rename(temporary.path(), self.to.path())?;
+        self.copier.progress.note_file();
+        Ok(())
+    }
+
+    fn link(&self, copy: &Path) -> Result<()> {
+        let existing = self.existing()?;
+        let id = |path: &Path| path.symlink_metadata().map(|found| (found.dev(), found.ino()));
+        if existing.is_none() {
+            fs::hard_link(copy, self.to.path())?;
+            self.copier.progress.note_file();
+        } else if id(copy)? == id(&self.to.path())? {
+            self.copier.progress.note_skipped();
+        } else {
+            self.check_replaceable(existing.as_ref())?;
+            let temporary = Place { name: &temporary_name(self.to.name), ..self.to };
+            remove_if_there(&temporary.path()).and_then(|()| fs::hard_link(copy, temporary.path()))?;
+            self.publish(temporary).inspect_err(|_| drop(fs::remove_file(temporary.path())))?;
+        }
+        Ok(())
+    }
+
+    fn extras(&self) -> Result<Extras> {
+        Extras::read(self.from, &self.status, self.original.as_ref(), self.copier.arguments)
+    }
+
+    /// The inner error is of a copy that lacks an extended attribute.
+    fn copy(mut self) -> Result<Result<()>> {
+        let existing = self.existing()?;
+        if self.original.is_none() && !self.is_small() {
+            // Its turn may have been long in coming.
+            self.status = self.from.directory.status(self.from.name)?;
+        }
+        self.check_replaceable(existing.as_ref())?;
+        let (extras, arguments) = (self.extras()?, self.copier.arguments);
+        if existing.as_ref().is_some_and(|existing| is_same_version(existing, &self.status))
+            && !self.is_listed
+        {
+            self.copier.progress.note_skipped();
+            return attributes::apply_partly(self.to, &self.status, &extras, arguments);
+        }
+        if existing.is_none()
+            && self.to.directory.is_on_sheen
+            && let Some((node, file)) = self.whole(&extras)?
+            && make_whole(self.copier, self.to.directory, node, vec![file]) == [true]
+        {
+            return Ok(Ok(()));
+        }
+        let temporary = Place { name: &temporary_name(self.to.name), ..self.to };
+        let written = match self.status.kind {
+            FileKind::File => Some(self.write(temporary, &extras, existing.is_some())?),
+            _ => self.make_special(&temporary.path()).map(|()| None)?,
+        };
+        let finish = || {
+            let partly = attributes::apply_partly(temporary, &self.status, &extras, arguments)?;
+            self.publish(temporary).map(|()| partly)
+        };
+        let outcome = finish().inspect_err(|_| drop(fs::remove_file(temporary.path())));
+        drop(written);
+        outcome
+    }
+
+    fn is_small(&self) -> bool {
+        self.status.kind != FileKind::File || self.status.size <= MAX_SMALL.into()
+    }
+
+    /// A small file's data, or a symbolic link's target.
+    fn contents(&self) -> Result<Contents> {
+        let mut data = Vec::new();
+        match (&self.original, self.status.kind) {
+            (Some(original), _) => return Ok(original.data.clone()),
+            (_, FileKind::Symlink) => data = fs::read_link(self.from.path())?.into_os_string().into_vec(),
+            (_, FileKind::File) => {
+                data.reserve(usize::try_from(self.status.size)? + 1);
+                let file = data::open(&self.from.path(), File::options().read(true))?;
+                (&file).take(self.status.size + 1).read_to_end(&mut data)?;
+                self.check_unchanged(&file.metadata()?)?;
+                ensure!(data.len() as u64 == self.status.size, CHANGED);
+            }
+            _ => {}
+        }
+        Ok(Contents::new(data.into()))
+    }
+
+    fn check_unchanged(&self, now: &fs::Metadata) -> Result<()> {
+        let Status { size, mtime, .. } = self.status;
+        ensure!(
+            (now.size(), now.mtime(), now.mtime_nsec()) == (size, mtime.secs, mtime.nanos.into()),
+            CHANGED
+        );
+        Ok(())
+    }
+
+    /// What a mount can make it from in one step, if it is small enough.
+    fn whole(&self, extras: &Extras) -> Result<Option<(Node, NewFile)>> {
+        let Status { kind, mode, uid, gid, rdev, size, atime, mtime, .. } = self.status;
+        let stripe = extras.layouts.as_ref().map(|layouts| layouts.stripe.clone()).unwrap_or_default();
+        if kind == FileKind::File && size > stripe.small_up_to().into() {
+            return Ok(None);
+        }
+        let mut contents = self.contents()?;
+        let node = match kind {
+            FileKind::File => Node::File(stripe),
+            FileKind::Symlink => Node::Symlink(std::mem::take(&mut contents).data().to_vec()),
+            FileKind::Fifo => Node::Fifo,
+            FileKind::Socket => Node::Socket,
+            FileKind::CharDevice => Node::CharDevice(rdev.try_into()?),
+            FileKind::BlockDevice => Node::BlockDevice(rdev.try_into()?),
+            FileKind::Directory => bail!(CHANGED),
+        };
+        let relaxed = extras.layouts.as_ref().map(|layouts| layouts.relaxed);
+        let like = Likeness { uid, gid, atime, mtime, relaxed, xattrs: extras.xattrs.clone() };
+        let file = NewFile { name: self.to.name.as_bytes().into(), mode, contents, like };
+        Ok((file.weight() <= BATCH_BYTES).then_some((node, file)))
+    }
+
+    fn make_special(&self, path: &Path) -> Result<()> {
+        remove_if_there(path)?;
+        let kind = match self.status.kind {
+            FileKind::Symlink => {
+                return Ok(std::os::unix::fs::symlink(OsStr::from_bytes(self.contents()?.data()), path)?);
+            }
+            FileKind::Fifo => FileType::Fifo,
+            FileKind::Socket => FileType::Socket,
+            FileKind::CharDevice => FileType::CharacterDevice,
+            FileKind::BlockDevice => FileType::BlockDevice,
+            FileKind::File | FileKind::Directory => bail!(CHANGED),
+        };
+        Ok(rustix::fs::mknodat(CWD, path, kind, Mode::RUSR | Mode::WUSR, self.status.rdev)?)
+    }
+
+    /// Makes the file `temporary`, which must not exist.
+    fn create(&self, temporary: Place<'_>, extras: &Extras) -> io::Result<File> {
+        let (path, mut options) = (temporary.path(), File::options());
+        match extras.layouts.as_ref().filter(|layouts| layouts.stripe != StripeSpec::default()) {
+            Some(layouts) if temporary.directory.is_on_sheen => {
+                layouts.attempt(&self.copier.progress, |layouts| {
+                    control::make(
+                        &temporary.directory.path(),
+                        temporary.name,
+                        (0o600, 0),
+                        Node::File(layouts.stripe.clone()),
+                    )
+                })?
+            }
+            _ => drop(options.create_new(true).mode(0o600)),
+        }
+        data::open(&path, options.write(true))
+    }
+
+    /// Opens and locks `temporary`, and returns whether an earlier run has left it.
+    fn open_temporary(&self, temporary: Place<'_>, extras: &Extras) -> Result<(File, bool)> {
+        let path = temporary.path();
+        let (file, is_left) = match self.create(temporary, extras) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                let is_own = |found: fs::Metadata| {
+                    found.is_file()
+                        && found.nlink() == 1
+                        && found.uid() == rustix::process::geteuid().as_raw()
+                };
+                match data::open(&path, File::options().write(true)) {
+                    Ok(left) if is_own(left.metadata()?) => (left, true),
+                    _ => (fs::remove_file(&path).and_then(|()| self.create(temporary, extras))?, false),
+                }
+            }
+            created => (created?, false),
+        };
+        // Another run may have finished with it between the open and the lock.
+        let is_taken = matches!(file.try_lock(), Err(TryLockError::WouldBlock))
+            || (is_left && path.symlink_metadata()?.ino() != file.metadata()?.ino());
+        ensure!(!is_taken, "another `sheen cp` is copying it");
+        Ok((file, is_left))
+    }
+
+    /// Fills `temporary`. It stays locked for as long as the result lives.
+    fn write(&self, temporary: Place<'_>, extras: &Extras, replaces: bool) -> Result<File> {
+        let (source, partial, progress) = (&self.from.path(), &temporary.path(), &self.copier.progress);
+        let transfer = Transfer { source, status: &self.status, partial, progress };
+        let (file, is_left) = self.open_temporary(temporary, extras)?;
+        let fill = || {
+            let start = if is_left { transfer.resume(&file)? } else { 0 };
+            if self.is_small() && self.status.allocated >= self.status.size {
+                let contents = self.contents()?;
+                std::os::unix::fs::FileExt::write_all_at(&file, contents.data(), 0)?;
+                progress.note_bytes(contents.data().len());
+            } else {
+                let copied = transfer.run(&file, start);
+                self.check_unchanged(&source.symlink_metadata()?)?;
+                copied?;
+            }
+            // After a crash, a small new file that lacks its data lacks its size too, and is copied again.
+            if replaces || !self.is_small() || temporary.directory.is_on_sheen {
+                file.sync_data().context("cannot write the copy")?;
+            }
+            anyhow::Ok(())
+        };
+        // What has a checkpoint stays for the next run, as after a full disk.
+        fill().inspect_err(|_| drop((!transfer.has_checkpoint(&file)).then(|| fs::remove_file(partial))))?;
+        Ok(file)
+    }
+}

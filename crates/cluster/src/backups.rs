@@ -1,0 +1,151 @@
+//! A device's copy of the MGT: keeping it up to date, offering it while there is no MGS, and collecting such offers.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use sheen_lnet::{Lane, Request, Server};
+use sheen_proto::map::DeviceId;
+use sheen_proto::recovery::{Backup, BackupArea, MAX_BACKUP, Offer};
+use sheen_proto::{Addressee, Error, ReplicaIndex, Result, Target, mgs, replica};
+use tokio::time::sleep;
+
+use crate::{Node, reply, unpack};
+
+/// Changes of the map within this time cost one write.
+const REST: Duration = Duration::from_millis(100);
+const OFFER_INTERVAL: Duration = Duration::from_secs(1);
+/// Every server that is running offers its copies within this time.
+const COLLECT_TIME: Duration = Duration::from_secs(4);
+const PART_BYTES: usize = 64 << 10;
+
+pub(crate) struct KeptBackup {
+    area: Arc<dyn BackupArea>,
+    newest: RefCell<Option<Backup>>,
+}
+
+impl KeptBackup {
+    pub(crate) async fn read(node: &Node, area: Arc<dyn BackupArea>) -> Self {
+        let own = area.clone();
+        let newest = RefCell::new(node.env.blocking(move || own.read()).await);
+        Self { area, newest }
+    }
+
+    pub(crate) fn version(&self) -> u64 {
+        self.newest.borrow().as_ref().map_or(0, |backup| backup.version)
+    }
+
+    /// Stores a new copy whenever the map changes, until the device fails.
+    pub(crate) async fn follow(&self, node: &Node) -> Error {
+        let mut seen = self.version();
+        loop {
+            seen = node.cluster.map_where(|map| map.version > seen).await.version;
+            if let Ok(backup) =
+                node.cluster.call::<Backup>(Target::Mgt, Lane::Normal, &mgs::Request::Backup).await
+                && backup.version > self.version()
+            {
+                seen = seen.max(backup.version);
+                let area = self.area.clone();
+                match node.env.blocking(move || area.write(&backup).map(|()| backup)).await {
+                    Ok(backup) => self.newest.replace(Some(backup)),
+                    Err(failure) => return failure,
+                };
+            }
+            sleep(REST).await;
+        }
+    }
+
+    /// While the MGS is away, offers the copy at each of its addresses.
+    pub(crate) async fn offer(&self, node: &Node, device: DeviceId) -> Infallible {
+        let router = &node.cluster.router;
+        loop {
+            sleep(OFFER_INTERVAL).await;
+            let backup = self.newest.borrow().clone();
+            if let Some(backup) = backup.filter(|_| router.lacks_mgs.load(Ordering::Relaxed)) {
+                let doors = router.view.borrow().doors(Target::Mgt);
+                join_all(doors.into_iter().map(|door| offer_at(node, door, device, &backup))).await;
+            }
+        }
+    }
+}
+
+async fn offer_at(node: &Node, door: ReplicaIndex, device: DeviceId, backup: &Backup) {
+    let len = backup.rows.len();
+    // The first part is empty, since an MGS that is only failing over wants none.
+    let mut bytes = 0..0;
+    loop {
+        let part = Backup { rows: backup.rows.slice(bytes.clone()), ..*backup };
+        let request = replica::Request::<()>::Offer(Offer { device, part, offset: bytes.start, len });
+        let to = (Target::Mgt, door);
+        match node.cluster.ask(to, (Lane::Urgent, &request), &mut None, sleep(OFFER_INTERVAL)).await {
+            Ok(Ok(Some(next))) if (bytes.end..len).contains(&next) => {
+                bytes = next..len.min(next + PART_BYTES)
+            }
+            _ => return,
+        }
+    }
+}
+
+/// The copies of the MGT that have been found.
+#[derive(Default)]
+pub struct Collection {
+    /// The newest of them.
+    pub newest: Option<Backup>,
+    /// The volumes that they are from.
+    pub volumes: BTreeSet<u128>,
+    /// By volume, the start of each copy that is being sent.
+    arriving: BTreeMap<u128, Vec<u8>>,
+}
+
+impl Collection {
+    /// Adds the copy of `device`.
+    pub fn add(&mut self, device: DeviceId, backup: Backup) {
+        self.volumes.insert(device.volume);
+        if self.is_news(&backup) {
+            self.newest = Some(backup);
+        }
+    }
+
+    fn is_news(&self, backup: &Backup) -> bool {
+        self.newest.as_ref().is_none_or(|newest| newest.version < backup.version)
+    }
+
+    /// Returns where the part that is wanted next starts.
+    fn take(&mut self, Offer { device, part, offset, len }: Offer) -> Option<usize> {
+        let mut rows = self.arriving.remove(&device.volume).filter(|_| offset > 0).unwrap_or_default();
+        if rows.len() != offset || len > MAX_BACKUP {
+            return None;
+        }
+        rows.extend(&part.rows);
+        if rows.len() >= len || !self.is_news(&part) {
+            self.add(device, Backup { rows: rows.into(), ..part });
+            return None;
+        }
+        let next = rows.len();
+        self.arriving.insert(device.volume, rows);
+        Some(next)
+    }
+
+    /// Listens in the place of the MGS for a few seconds, and adds what the running servers offer.
+    pub async fn listen(self, node: &Node, server: Server) -> Self {
+        let collection = std::rc::Rc::new(RefCell::new(self));
+        let (own, node) = (collection.clone(), node.clone());
+        let answer = move |request: Request| {
+            if node.receive(&request) != Ok((Target::Mgt, Addressee::Replica)) {
+                return reply::<()>(request, &Err(Error::NotReady));
+            }
+            let Some((request, envelope)) = unpack(request, replica::Request::<()>::needs) else { return };
+            let answer: Result<_> = match envelope.request {
+                replica::Request::Offer(offer) => Ok(own.borrow_mut().take(offer)),
+                _ => Err(Error::NotReady),
+            };
+            reply(request, &answer);
+        };
+        let _ = tokio::time::timeout(COLLECT_TIME, server.serve(answer)).await;
+        collection.take()
+    }
+}

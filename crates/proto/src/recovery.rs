@@ -1,0 +1,79 @@
+//! What the targets keep so that `sheen recover` can go on without devices that are lost.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::map::DeviceId;
+use crate::{Epoch, Fid, Result, Timestamp};
+
+/// The most bytes of a [`Backup`]'s rows.
+pub const MAX_BACKUP: usize = 760 << 10;
+
+/// A copy of the MGT. Every other device keeps the newest that it has seen.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Backup {
+    /// The version of its map.
+    pub version: u64,
+    /// When the MGS made it.
+    pub time: Timestamp,
+    /// The MGT's rows, encoded.
+    pub rows: Bytes,
+}
+
+/// The place of a [`Backup`] on a device. Its methods block.
+pub trait BackupArea: Send + Sync {
+    /// The newest that is intact.
+    fn read(&self) -> Option<Backup>;
+    /// Stores `backup` durably.
+    fn write(&self, backup: &Backup) -> Result<()>;
+}
+
+/// Part of a [`Backup`], for a `sheen recover` that listens in the MGS's place.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    /// Whose it is.
+    pub device: DeviceId,
+    /// The backup, with only this part of its rows.
+    pub part: Backup,
+    /// Where the part starts.
+    pub offset: usize,
+    /// The length of all the rows.
+    pub len: usize,
+}
+
+/// When a replica of an OST left its chain. It has all that was written before.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Departure {
+    /// The version of the first map without it.
+    pub version: u64,
+    /// The epoch then. Snapshots up to this one are whole on it.
+    pub epoch: Epoch,
+}
+
+/// What happened to an object while a replica of its OST was out of the chain. Each is the newest map version that it
+/// can have happened in, or 0 for never.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Missed {
+    /// The object's file.
+    pub file: Fid,
+    /// When it was written or truncated.
+    pub written: u64,
+    /// When it was destroyed.
+    pub destroyed: u64,
+}
+
+impl Missed {
+    /// Stands for every object, where an MDT had no room to list them.
+    pub const EVERY_OBJECT: Fid = Fid::ROOT;
+}
+
+/// An object that a file has.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct OwnedObject {
+    /// The object.
+    pub object: Fid,
+    /// The file.
+    pub file: Fid,
+    /// Whether it may have been changed since its last writer left.
+    pub unsettled: bool,
+}

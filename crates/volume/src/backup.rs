@@ -1,0 +1,60 @@
+//! The device's copy of the MGT. It lies outside the journal and the index, so it can be read while those are in use.
+//!
+//! Two slots take turns, so a torn write leaves the copy before. One that is too long for a slot takes both.
+
+use std::sync::Arc;
+
+use sheen_hw::IoBuf;
+use sheen_hw::disk::Device;
+use sheen_proto::recovery::{Backup, BackupArea, MAX_BACKUP};
+use sheen_proto::{Error, Result, decode, encode};
+
+use crate::superblock::BACKUPS;
+use crate::{Superblock, device_error, frame};
+
+const MAGIC: frame::Magic = *b"SHEENMGT";
+const AREA_BYTES: usize = 764 << 10;
+const SLOT_BYTES: usize = 380 << 10;
+
+/// The place of the copy on one device.
+pub struct Backups {
+    device: Arc<dyn Device>,
+    superblock: Superblock,
+}
+
+impl Backups {
+    /// It reads nothing yet.
+    pub fn new(device: Arc<dyn Device>, superblock: &Superblock) -> Self {
+        Self { device, superblock: superblock.clone() }
+    }
+
+    /// The newest copy, and where in the area it starts.
+    fn newest(&self) -> Option<(Backup, usize)> {
+        let mut area = IoBuf::zeroed(AREA_BYTES);
+        self.device.read_at(&mut area, BACKUPS).ok()?;
+        let slot = |start: usize| {
+            let (_, payload) =
+                frame::unseal(MAGIC, self.superblock.place(BACKUPS + start as u64), &area[start..])?;
+            Some((decode::<Backup>(payload).ok()?, start))
+        };
+        [0, SLOT_BYTES].into_iter().filter_map(slot).max_by_key(|(backup, _)| backup.version)
+    }
+}
+
+impl BackupArea for Backups {
+    fn read(&self) -> Option<Backup> {
+        self.newest().map(|(backup, _)| backup)
+    }
+
+    fn write(&self, backup: &Backup) -> Result<()> {
+        if backup.rows.len() > MAX_BACKUP {
+            return Err(Error::TooLarge);
+        }
+        let payload = encode(backup);
+        let fits = frame::size(payload.len()) <= SLOT_BYTES;
+        let start = if fits && matches!(self.newest(), Some((_, 0))) { SLOT_BYTES } else { 0 };
+        let offset = BACKUPS + start as u64;
+        let sealed = frame::seal(MAGIC, self.superblock.place(offset), &payload);
+        self.device.write_at(&sealed, offset).and_then(|()| self.device.flush()).map_err(device_error)
+    }
+}

@@ -1,0 +1,1 @@
+//! The likeliest slip with each command that deletes or overwrites.

@@ -1,0 +1,1 @@
+//! Commands that must not mislead an operator.

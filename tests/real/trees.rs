@@ -1,0 +1,1 @@
+//! `sheen cp`, `rm`, `du` and `find`.
