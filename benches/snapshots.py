@@ -30,7 +30,7 @@ def cluster(parent: Path) -> Iterator[Path]:
 
 
 def timeline(folder: Path, *flags: str) -> Any:
-    flags += ("--workloads=write", f"--output={folder / 'timeline'}", "--json")
+    flags += ("--workloads=write", f"--output={folder / 'timeline'}", "--force", "--json")
     return json.loads(output(SHEEN, "bench", "snapshot", folder / "mnt", *flags))
 
 

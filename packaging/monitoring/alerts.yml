@@ -25,6 +25,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "No replica of {{ $labels.fs }}-{{ $labels.target }} serves, so calls that need it wait"
+      - alert: SheenNoRedundancy
+        expr: |
+          count by (fs, target) (max by (fs, target, replica) (sheen_target_in_sync) == 1) == 1
+            and count by (fs, target) (max by (fs, target, replica) (sheen_map_replica)) > 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Only one replica of {{ $labels.fs }}-{{ $labels.target }} is in sync"
       - alert: SheenReplicaBehind
         expr: sheen_target_in_sync == 0
         for: 30m

@@ -10,6 +10,31 @@ tests:
       - {series: 'sheen_target_up{target="half",replica="0"}', values: 1x40}
       - {series: 'sheen_target_leads{target="half",replica="0"}', values: 1x40}
       - {series: 'sheen_target_in_sync{target="half",replica="0"}', values: 1x40}
+      # Two of three are in sync, and the third is catching up.
+      - {series: 'sheen_map_replica{target="two",replica="0"}', values: 1x40}
+      - {series: 'sheen_map_replica{target="two",replica="1"}', values: 1x40}
+      - {series: 'sheen_map_replica{target="two",replica="2"}', values: 1x40}
+      - {series: 'sheen_target_up{target="two",replica="0"}', values: 1x40}
+      - {series: 'sheen_target_up{target="two",replica="1"}', values: 1x40}
+      - {series: 'sheen_target_up{target="two",replica="2"}', values: 1x40}
+      - {series: 'sheen_target_leads{target="two",replica="0"}', values: 1x40}
+      - {series: 'sheen_target_in_sync{target="two",replica="0"}', values: 1x40}
+      - {series: 'sheen_target_in_sync{target="two",replica="1"}', values: 1x40}
+      - {series: 'sheen_target_in_sync{target="two",replica="2"}', values: 1x20 0x19}
+      # The other replica runs, but is not in sync.
+      - {series: 'sheen_map_replica{target="resyncs",replica="0"}', values: 1x40}
+      - {series: 'sheen_map_replica{target="resyncs",replica="1"}', values: 1x40}
+      - {series: 'sheen_target_up{target="resyncs",replica="0"}', values: 1x40}
+      - {series: 'sheen_target_up{target="resyncs",replica="1"}', values: 1x40}
+      - {series: 'sheen_target_leads{target="resyncs",replica="0"}', values: 1x40}
+      - {series: 'sheen_target_in_sync{target="resyncs",replica="0"}', values: 1x40}
+      - {series: 'sheen_target_in_sync{target="resyncs",replica="1"}', values: 1x20 0x19}
+      # It never had another replica, and two members of the MGT report it.
+      - {series: 'sheen_map_replica{target="only",replica="0",instance="a"}', values: 1x40}
+      - {series: 'sheen_map_replica{target="only",replica="0",instance="b"}', values: 1x40}
+      - {series: 'sheen_target_up{target="only",replica="0"}', values: 1x40}
+      - {series: 'sheen_target_leads{target="only",replica="0"}', values: 1x40}
+      - {series: 'sheen_target_in_sync{target="only",replica="0"}', values: 1x40}
       - {series: 'sheen_target_up{target="failed",replica="0"}', values: 0x40}
       # The MGS reported itself, and then died.
       - {series: 'sheen_map_replica{target="MGT",replica="0"}', values: 1x5 stale}
@@ -61,6 +86,8 @@ tests:
           - {value: 1, labels: '{alertname="SheenReplicaDown",target="half",replica="1"}'}
           - {value: 1, labels: '{alertname="SheenReplicaDown",target="failed",replica="0"}'}
           - {value: 1, labels: '{alertname="SheenTargetDown",target="MGT"}'}
+          - {value: 1, labels: '{alertname="SheenNoRedundancy",target="half"}'}
+          - {value: 1, labels: '{alertname="SheenNoRedundancy",target="resyncs"}'}
           - {value: 1, labels: '{alertname="SheenReplicaBehind",target="behind"}'}
           - {value: 1, labels: '{alertname="SheenLeaderFlapping",target="flaps"}'}
           - {value: 1, labels: '{alertname="SheenSpaceLow",target="full"}'}

@@ -7,7 +7,7 @@ use super::{Lab, PROGRAMS, Running, available, is_root, wait_until};
 
 const MANUAL: &str = include_str!("../../docs/operations.md");
 const HOSTS: &str =
-    "s1:10.0.0.1:3 s2:10.0.0.2:3 s3:10.0.0.3:3 s4:10.0.0.4:1 c1:10.0.0.11:0 c2:10.0.0.12:0 watch:10.0.0.20:0";
+    "s1:10.0.0.1:4 s2:10.0.0.2:3 s3:10.0.0.3:4 s4:10.0.0.4:2 c1:10.0.0.11:0 c2:10.0.0.12:0 watch:10.0.0.20:0";
 
 struct Site<'a>(&'a Lab, Running);
 
@@ -73,6 +73,7 @@ fn bare_hosts_become_a_cluster_that_grows_and_restarts_under_load() {
         site.run(&format!("sheen status scratch/admin.toml | grep -c scratch-{replica} || true"))
     };
     assert_eq!([holder("OST0000.1"), holder("OST0000.2")], ["1\n", "0\n"]);
+    site.run(&format!("head -c 9M /dev/urandom > kept; cp kept {}/kept", mount("c1")));
     site.follow(7);
     load.advance("after the move");
     assert_eq!([holder("OST0000.1"), holder("OST0000.2")], ["0\n", "1\n"]);
@@ -80,13 +81,23 @@ fn bare_hosts_become_a_cluster_that_grows_and_restarts_under_load() {
     let processes =
         || site.run("for host in s1 s2 s3 s4; do ssh $host systemctl show -P MainPID sheen@scratch; done");
     let before = processes();
-    site.follow(8);
+    assert!(site.follow(8).contains("OST0003 is being added"));
     load.advance("after the restarts");
     let after = processes();
     assert!(before.lines().zip(after.lines()).all(|(old, new)| old != new && new != "0"), "{before}{after}");
+    // The restarts have started the disks that step 7 added.
+    assert_eq!(holder("OST0003"), "2\n");
+
+    site.follow(9);
+    load.advance("after the swap");
+    site.run("ssh s4 'head -c 8 /dev/nvme2n1 | grep -q SHEENVOL && ! ls -l /proc/$(pgrep -x sheen)/fd | grep nvme1n1'");
     site.run("sheen status scratch/admin.toml; kill -INT $(<load.pid)");
     wait_until("the load ends", || load.0.child.try_wait().unwrap().is_some());
     assert!(load.0.child.wait().unwrap().success());
+    site.run(&format!(
+        "cmp kept {}/kept; sheen lfsck scratch/admin.toml; sheen scrub scratch/admin.toml",
+        mount("c2")
+    ));
 
     wait_until("Prometheus has scraped every server and mount", || {
         site.prometheus("query?query=sum(up)")["data"]["result"][0]["value"][1] == "6"

@@ -90,7 +90,7 @@ fn the_schedule_and_the_benchmark_run_from_the_command_line() {
         [("c/mnt/d", "--workloads write", 4), ("c/client.toml", "--workloads read --windows backup", 1)]
     {
         let table = lab.run(&format!(
-            "sheen bench snapshot {cluster} {flags} --seconds 1 --every 200ms --size 4M --output run"
+            "sheen bench snapshot {cluster} {flags} --seconds 1 --every 200ms --size 4M --output run --force"
         ));
         let report = lab.json("cat run.json");
         let backup = &report["windows"][windows - 1];

@@ -190,9 +190,31 @@ async fn change(client: &Client, name: String, change: KeyChange) -> Result<Opti
     Ok(made.map(|wrapped| client.key().unwrap(wrapped)).transpose()?)
 }
 
-async fn make(Named { cluster, name }: Named, how: KeyChange, to: Destination<'_>) -> Result<()> {
-    let made = change(&Reach::connect(&cluster).await?, name, how).await?;
+async fn make(client: &Client, name: String, how: KeyChange, to: Destination<'_>) -> Result<()> {
+    let made = change(client, name, how).await?;
     to.write(&made.context("the MGS's members have different server keys; rotate this key when they agree")?)
+}
+
+async fn rotate(Named { cluster, name }: Named, file: &Path) -> Result<()> {
+    let old = file.symlink_metadata().is_ok().then(|| Keyring::read(file)).transpose()?;
+    if let Some(old) = &old {
+        let is_its_own = old.claim().name == name && old.claim().power != Power::Server;
+        ensure!(is_its_own, "{} holds {}, and is left alone", text(file), describe(old));
+    }
+    let to = Destination::beside(file)?;
+    let client = Reach::connect(&cluster).await?;
+    if let Some(old) = &old {
+        // Every file system has a key named `admin`.
+        let records = records(&client).await?;
+        let mut known = records.iter().map(|record| &record.claim).chain([client.key().claim()]);
+        ensure!(
+            known.any(|claim| claim.issuer == old.claim().issuer),
+            "{} holds {}, which this file system does not use; if it is no other's key, remove it",
+            text(file),
+            describe(old)
+        );
+    }
+    make(&client, name, KeyChange::Rotate, to).await
 }
 
 async fn revoke(Named { cluster, name }: Named, how: KeyChange) -> Result<()> {
@@ -273,16 +295,10 @@ pub(crate) async fn run(command: Command) -> Result<()> {
                 None if kind.admin => Power::Admin,
                 None => Power::Node { squash: root_squash },
             };
-            make(key, KeyChange::Issue(power), Destination::fresh(&file)?).await
+            let to = Destination::fresh(&file)?;
+            make(&Reach::connect(&key.cluster).await?, key.name, KeyChange::Issue(power), to).await
         }
-        Command::Rotate { key, file } => {
-            if file.symlink_metadata().is_ok() {
-                let old = Keyring::read(&file)?;
-                let is_its_own = old.claim().name == key.name && old.claim().power != Power::Server;
-                ensure!(is_its_own, "{} holds {}, and is left alone", text(&file), describe(&old));
-            }
-            make(key, KeyChange::Rotate, Destination::beside(&file)?).await
-        }
+        Command::Rotate { key, file } => rotate(key, &file).await,
         Command::Revoke { key, old: true, .. } => revoke(key, KeyChange::RevokeOld).await,
         Command::Revoke { key, unused, .. } => revoke(key, KeyChange::Revoke { unknown: unused }).await,
         Command::List { cluster, json } => list(&Reach::connect(&cluster).await?, json).await,

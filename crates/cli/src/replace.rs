@@ -69,8 +69,8 @@ fn is_due(node: &Node, (slot, device): (&Slot, &FileDevice), named: bool) -> Res
     }
 }
 
-/// The first object of each MDT that the OST's lost device cannot have held.
-async fn give_up(node: &Node, id: DeviceId, lose_data: bool) -> Result<Vec<Fid>> {
+/// The first object of each MDT that the OST's lost device cannot have held. `new` is the device at its path.
+async fn give_up(node: &Node, id: DeviceId, new: Option<&FileDevice>, lose_data: bool) -> Result<Vec<Fid>> {
     let remedy = if id.target == Target::Mgt { "; `sheen recover` rebuilds the MGT" } else { "" };
     ensure!(
         matches!(id.target, Target::Ost(_)),
@@ -80,6 +80,11 @@ async fn give_up(node: &Node, id: DeviceId, lose_data: bool) -> Result<Vec<Fid>>
     ensure!(
         node.cluster.replica_health(id.target, id.replica).await.is_err(),
         "it is still being served; stop its server first"
+    );
+    // A wrong number or a repeated run must not cost an OST that is only stopped.
+    ensure!(
+        new.is_none_or(|device| Superblock::read(device).is_err()),
+        "that device still holds it; if nothing on it is needed, remove the file or zero the device"
     );
     let mut first = Vec::new();
     for &mdt in node.cluster.map().targets.keys().filter(|target| matches!(target, Target::Mdt(_))) {
@@ -105,7 +110,7 @@ async fn replace(node: &Node, slot: &Slot, device: Option<FileDevice>, lose_data
     let replicas = if let Target::Ost(_) = slot.id.target { slot.id.replicas } else { DeviceId::LATECOMER };
     let id = DeviceId { volume: rand::random(), replicas, ..slot.id };
     let contents = match node.cluster.replicas(id.target).len() {
-        1 => Contents { used: Size(0), lost_below: give_up(node, id, lose_data).await? },
+        1 => Contents { used: Size(0), lost_below: give_up(node, id, device.as_ref(), lose_data).await? },
         _ => to_copy(node, id).await?,
     };
     install(node, (slot, device), (id, contents), |nonce| mgs::Request::Replace { nonce, device: id })

@@ -5,7 +5,7 @@ mod folder;
 mod placement;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -50,6 +50,22 @@ fn client_key(host: &str) -> String {
     format!("hosts/{host}/client.key")
 }
 
+/// Refuses a host's copy of the server key that has been rotated in place of the original, which is about to replace it.
+fn check_copy(folder: &Folder, host: &str, original: &Keyring) -> Result<()> {
+    let (path, original_path) = (folder.join(&format!("hosts/{host}/{SERVER_KEY}")), folder.join(SERVER_KEY));
+    let changed = |path: &Path| path.metadata().and_then(|found| found.modified()).ok();
+    let Ok(copy) = Keyring::read(&path) else { return Ok(()) };
+    let has_more = copy.fingerprints().iter().any(|secret| !original.fingerprints().contains(secret));
+    // An older copy has the secret that the original has since dropped.
+    ensure!(
+        !has_more || changed(&path) < changed(&original_path),
+        "{} has a secret that {} lacks, and would be written over; copy it there, or remove it",
+        text(&path),
+        text(&original_path)
+    );
+    Ok(())
+}
+
 impl Plan {
     /// It writes nothing.
     fn make(
@@ -62,6 +78,7 @@ impl Plan {
             true => Keyring::read(&folder.join(SERVER_KEY))?.require_server()?,
             false => Keyring::generate(rand::random()),
         };
+        description.server.iter().try_for_each(|server| check_copy(folder, &server.host, &key))?;
         let mut state = earlier.unwrap_or_else(|| State::new(&description.name));
         require!(
             state.name == description.name,
@@ -250,9 +267,7 @@ impl Plan {
             say!("A spare device waits for free ones on enough other hosts to hold the other replicas.")?;
         }
         if rows.iter().any(|row| row.3 == "swapped") {
-            say!(
-                "Restart the server of a swapped device. If that is a new disk, then run `sheen replace` there."
-            )?;
+            say!("Where a swapped device is a new disk, run `sheen replace`. Then restart its server.")?;
         }
         for (target, waste) in self.waste() {
             say!(

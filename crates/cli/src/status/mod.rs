@@ -66,7 +66,9 @@ fn additions(survey: &Survey) -> BTreeSet<Target> {
 }
 
 fn judge(survey: &Survey, excused: &BTreeSet<Target>) -> Result<()> {
-    ensure!(!survey.name.is_empty(), "cannot reach the file system: no member of the MGT leads");
+    let fault = survey.targets.iter().find_map(|answer| answer.health.as_ref().err());
+    let cause = fault.map(|error| format!(" ({error})")).unwrap_or_default();
+    ensure!(!survey.name.is_empty(), "cannot reach the file system: no member of the MGT leads{cause}");
     let judged = || survey.targets.iter().filter(|answer| !excused.contains(&answer.target));
     let (all, up) = (judged().count(), judged().flat_map(|answer| &answer.health));
     let (down, behind) =

@@ -229,6 +229,7 @@ impl Folder {
                 export: export.clone(),
                 pid_file,
                 listen: None,
+                metrics: read(&gateway).ok().and_then(|present| present.metrics),
                 mgt: None,
                 ..read("mgs0.toml")?
             };

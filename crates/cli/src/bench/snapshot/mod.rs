@@ -87,6 +87,9 @@ pub(crate) struct Arguments {
     /// Write the timeline to PREFIX.json, and the chart to PREFIX.svg
     #[arg(long, value_name = "PREFIX", default_value = "snapshot-bench")]
     output: PathBuf,
+    /// Write over those files
+    #[arg(long)]
+    force: bool,
     /// Print that JSON instead of the table
     #[arg(long)]
     json: bool,
@@ -231,6 +234,13 @@ pub(super) async fn run(arguments: Arguments) -> Result<()> {
         ["json", "svg"].map(|extension| arguments.output.with_added_extension(extension));
     let folder = timeline.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     ensure!(folder.is_dir(), "--output: {} is not a directory", text(folder));
+    for file in [&timeline, &picture] {
+        ensure!(
+            arguments.force || !file.exists(),
+            "{} exists; choose another --output, or add --force",
+            text(file)
+        );
+    }
     let (reach, name, mut interrupt) =
         (Reach::new(&arguments.cluster).await?, scratch_name(), Stop::listen()?);
     let path = match &reach {
