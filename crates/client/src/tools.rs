@@ -52,6 +52,12 @@ impl Namespace {
         Ok((shards.len().try_into().unwrap_or(u16::MAX), sifted))
     }
 
+    /// A directory's default layout, without what the root's adds to it.
+    #[doc(hidden)]
+    pub async fn own_default(&self, directory: Fid) -> Result<sheen_proto::layout::StripeSpec> {
+        self.query(directory, Query::OwnDefault(directory)).await
+    }
+
     /// Whether an inode passes the tests of `filter` that need it.
     #[doc(hidden)]
     pub async fn passes(&self, fid: Fid, filter: &Filter) -> Result<bool> {

@@ -259,6 +259,7 @@ impl Request {
                     | Query::Sharding(fid)
                     | Query::ReadLink(fid)
                     | Query::Striping(fid)
+                    | Query::OwnDefault(fid)
                     | Query::GetXattr { fid, .. }
                     | Query::ListXattrs(fid)
                     | Query::Links { fid, .. },
@@ -361,6 +362,8 @@ pub enum Query {
     ListXattrs(Fid),
     /// For root only. Answered by the inode's [`Links`] after the one given.
     Links { fid: Fid, after: Option<Name> },
+    /// Answered by a directory's [`StripeSpec`], without what the root's default adds to it.
+    OwnDefault(Fid),
 }
 
 /// How much a lookup is to find out.

@@ -7,9 +7,9 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::SystemTime;
 
-use anyhow::{Result, bail, ensure};
-use sheen_client::{FileKind, Timestamp};
-use sheen_fuse::control;
+use anyhow::{Context, Result, ensure};
+use sheen_client::{Attr, FileKind, Timestamp};
+use sheen_fuse::control::{self, Link};
 use sheen_proto::find::Filter;
 use sheen_proto::inode::Child;
 use sheen_proto::mds::Depth;
@@ -80,7 +80,7 @@ impl Finder {
         let fid = if path.is_symlink() { control::fid(&path.canonicalize()?)? } else { control::fid(path)? };
         let name = path.file_name().unwrap_or(path.as_os_str());
         if filter.passes_entry(name.as_bytes(), Child { fid, kind }, sheen_hw::fits_pattern)
-            && (!filter.needs_inode() || control::passes(path, filter)?)
+            && (!filter.needs_inode() || control::passes(path, Link::Follow, filter)?)
         {
             self.printer.lock().expect("nothing panics").print(path)?;
         }
@@ -109,7 +109,7 @@ impl Visitor for Finder {
         let mut rest = Vec::new();
         for entry in entries {
             if entry.passes.is_none() {
-                // It is reported as a file would be, and still searched if it is a directory.
+                // It is judged alone as a file would be, and still searched if it is a directory.
                 rest.push(Entry {
                     name: entry.name.clone(),
                     kind: FileKind::File,
@@ -125,8 +125,18 @@ impl Visitor for Finder {
         Ok(rest)
     }
 
-    fn visit_alone(&self, _: &Directory<()>, _: Entry) -> Result<()> {
-        bail!("it cannot be examined")
+    fn visit_alone(&self, directory: &Directory<()>, Entry { name, .. }: Entry) -> Result<()> {
+        let (path, filter) = (directory.handle.join(&name), &self.filter);
+        let Attr { fid, kind, .. } = match control::attr(&path, Link::Keep) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            attr => attr.context("it cannot be examined")?,
+        };
+        if filter.passes_entry(name.as_bytes(), Child { fid, kind }, sheen_hw::fits_pattern)
+            && (!filter.needs_inode() || control::passes(&path, Link::Keep, filter)?)
+        {
+            self.printer.lock().expect("nothing panics").print(&directory.path().join(name))?;
+        }
+        Ok(())
     }
 
     fn enter(&self, _: &Directory<()>, _: Entry, handle: &Handle) -> Result<()> {

@@ -2,13 +2,13 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, StatxFlags};
 use sheen_client::{Attr, FileKind, Timestamp};
-use sheen_fuse::control;
+use sheen_fuse::control::{self, Link};
 
 /// Reaching a name through it costs the same at any depth, and no rename above it can lead elsewhere.
 pub(crate) struct Handle {
@@ -57,6 +57,17 @@ pub(crate) fn kind_of(mode: u32) -> FileKind {
     }
 }
 
+/// A short path that leads to an open inode, and no further even if that is a symbolic link.
+pub(crate) fn path_of(descriptor: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_fd().as_raw_fd()).into()
+}
+
+impl AsFd for Handle {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}
+
 impl Handle {
     fn open_in(directory: impl AsFd, path: &Path, flags: OFlags, parent: Option<&Self>) -> io::Result<Self> {
         let flags = flags | OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
@@ -96,7 +107,7 @@ impl Handle {
 
     /// A short path to it, for calls that follow a symbolic link.
     pub(crate) fn path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}", self.descriptor.as_raw_fd()).into()
+        path_of(self)
     }
 
     /// A short path to `name` in it.
@@ -104,16 +115,32 @@ impl Handle {
         self.path().join(name)
     }
 
+    /// Holds on to whatever has the name now, without opening it. A symbolic link is not followed.
+    pub(crate) fn hold(&self, name: &OsStr) -> io::Result<OwnedFd> {
+        Ok(rustix::fs::openat(self, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
+    }
+
     /// A symbolic link is not followed.
     pub(crate) fn status(&self, name: &OsStr) -> io::Result<Status> {
-        let path = self.join(name);
+        self.status_at(&self.join(name), Link::Keep)
+    }
+
+    /// For an inode that has been found in it.
+    pub(crate) fn status_of(&self, held: impl AsFd) -> io::Result<Status> {
+        self.status_at(&path_of(held), Link::Follow)
+    }
+
+    fn status_at(&self, path: &Path, link: Link) -> io::Result<Status> {
         // Something else may be mounted on the name.
         if self.is_on_sheen
-            && let Ok(attr) = control::attr(&path)
+            && let Ok(attr) = control::attr(path, link)
         {
             return Ok(self.status_from(&attr));
         }
-        let found = path.symlink_metadata()?;
+        let found = match link {
+            Link::Keep => path.symlink_metadata(),
+            Link::Follow => path.metadata(),
+        }?;
         let time = |secs, nanos: i64| Timestamp { secs, nanos: nanos.try_into().unwrap_or(0) };
         Ok(Status {
             kind: kind_of(found.mode()),

@@ -51,7 +51,8 @@ impl Visitor for Remover {
             entries.into_iter().partition(|entry| entry.kind == FileKind::Directory);
         if !files.is_empty() {
             let names = files.iter().map(|file| file.name.as_bytes().into()).collect();
-            let removed = control::unlink(&directory.handle.path(), names)?;
+            let removed = control::unlink(&directory.handle.path(), names).unwrap_or_default();
+            let removed = removed.into_iter().chain(std::iter::repeat(false));
             rest.extend(files.into_iter().zip(removed).filter(|(_, removed)| !removed).map(|(file, _)| file));
         }
         Ok(rest)

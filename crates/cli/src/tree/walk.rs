@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use rayon::{Scope, ThreadPool, ThreadPoolBuilder};
+use rustix::io::Errno;
 use sheen_client::FileKind;
 use sheen_fuse::control;
 use sheen_proto::copy::Original;
@@ -99,6 +100,10 @@ struct Walk<'a, V> {
     walker: &'a Walker,
     visitor: &'a V,
     filter: Filter,
+}
+
+fn is_left_to_kernel(error: &io::Error) -> bool {
+    Errno::from_io_error(error) == Some(Errno::PERM)
 }
 
 impl<S> Directory<S> {
@@ -207,8 +212,12 @@ impl<'a, V: Visitor> Walk<'a, V> {
             (matches!(cursor, Cursor::Names(_)), matches!(cursor, Cursor::Shard(..)));
         let mut entries: Vec<_> = match cursor {
             Cursor::Shard(at, end) => {
-                let (shards, Sifted { hits, next, newest }) =
-                    control::find(&handle.path(), at, &self.filter, V::DEPTH)?;
+                let found = control::find(&handle.path(), at, &self.filter, V::DEPTH);
+                // The mount leaves it to the kernel to judge a root that lacks capabilities.
+                if at == (0, 0) && found.as_ref().is_err_and(is_left_to_kernel) {
+                    return self.visit_page(scope, directory, Cursor::Stream(handle.path().read_dir()?));
+                }
+                let (shards, Sifted { hits, next, newest }) = found?;
                 if at == (0, 0) {
                     (1..shards).for_each(|shard| go_on(Cursor::Shard((shard, 0), None)));
                 }

@@ -136,7 +136,8 @@ impl Call<'_> {
         } else if kind != FileKind::Symlink {
             (inode.acls, inode.attr.mode) = parent.acls.inherit(kind, inode.attr.mode, umask);
         }
-        fids.iter().for_each(|fid| self.plan.add(Effect::Make(Box::new(inode.as_shard(*fid)))));
+        self.plan.add(Effect::Make(Box::new(inode.clone())));
+        fids[1..].iter().for_each(|fid| self.plan.add(Effect::Make(Box::new(inode.as_shard(*fid)))));
         Ok(Some(inode.attr))
     }
 

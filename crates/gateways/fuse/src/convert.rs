@@ -106,7 +106,7 @@ pub(crate) fn open_options(flags: OFlags) -> OpenOptions {
 }
 
 /// A line of `/proc/THREAD/status`, or nothing if the thread cannot be seen.
-fn status(thread: u32, field: &str) -> String {
+pub(crate) fn status(thread: u32, field: &str) -> String {
     let status = std::fs::read(format!("/proc/{thread}/status")).unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
     status.lines().find_map(|line| line.strip_prefix(field)).unwrap_or_default().trim().into()

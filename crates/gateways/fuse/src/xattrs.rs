@@ -38,8 +38,8 @@ impl Gateway {
         if name == sheen_client::FID_XATTR {
             return xattr(reply, fid(inode).to_string().as_bytes(), size);
         }
-        let (client, admin) = (self.client.clone(), control::is_admin(request));
-        let asked = control::verb(name).map(|piece| self.questions.take(fid(inode), &piece));
+        let (client, asker) = (self.client.clone(), control::Asker::from(request));
+        let asked = control::verb(name).map(|piece| self.questions.take(asker, fid(inode), &piece));
         // The kernel asks for these at every turn, and they are open to all.
         let public = asked.is_none()
             && (name.as_bytes().starts_with(b"system.") || name.as_bytes().starts_with(b"security."));
@@ -52,7 +52,7 @@ impl Gateway {
             reply,
             match asked {
                 Some(asked) =>
-                    Box::pin(control::answer_get((&client, &namespace), admin, fid(inode), asked?)).await,
+                    Box::pin(control::answer_get((&client, &namespace), asker, fid(inode), asked?)).await,
                 None =>
                     or_removed(fid(inode), namespace.xattr(fid(inode), &name).await, || Err(Error::NoXattr)),
             },
@@ -71,10 +71,11 @@ impl Gateway {
     ) {
         let (namespace, verb, name, value) =
             (self.namespace(request), control::verb(name), bytes(name), value.to_vec());
-        if let Some(token) = verb.as_deref().and_then(|verb| verb.strip_prefix(control::PUT)) {
-            return match self.questions.put(fid(inode), token, &value) {
+        let asker = control::Asker::from(request);
+        if let Some(place) = verb.as_deref().and_then(|verb| verb.strip_prefix(control::PUT)) {
+            return match self.questions.put(asker, fid(inode), place, &value) {
                 Ok(()) => reply.ok(),
-                Err(_) => reply.error(Errno::E2BIG),
+                Err(error) => reply.error(convert::errno(&error)),
             };
         }
         self.held.end_appends(fid(inode));
@@ -84,7 +85,7 @@ impl Gateway {
             request,
             reply,
             match verb {
-                Some(_) => Box::pin(control::answer_set(&namespace, fid(inode), &value)).await,
+                Some(_) => Box::pin(control::answer_set(&namespace, asker, fid(inode), &value)).await,
                 None => {
                     let set =
                         namespace.set_xattr(fid(inode), &name, &value, convert::xattr_mode(flags)).await;

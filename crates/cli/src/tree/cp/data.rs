@@ -14,7 +14,7 @@ use rustix::fs::{OFlags, SeekFrom, XattrFlags};
 use rustix::io::Errno;
 
 use super::progress::Progress;
-use crate::tree::handle::Status;
+use crate::tree::handle::{Status, path_of};
 
 /// On a partial copy: which version of the original it is of, and up to where it is durable.
 const CHECKPOINT: &str = "user.sheen.copied";
@@ -32,7 +32,6 @@ pub(super) fn open(path: &Path, options: &mut std::fs::OpenOptions) -> io::Resul
 pub(super) struct Transfer<'a> {
     pub(super) source: &'a Path,
     pub(super) status: &'a Status,
-    pub(super) partial: &'a Path,
     pub(super) progress: &'a Progress,
 }
 
@@ -72,7 +71,7 @@ impl Transfer<'_> {
     pub(super) fn run(&self, partial: &File, start: u64) -> io::Result<()> {
         let size = self.status.size;
         let segments = usize::try_from((size - start) / SEGMENT_BYTES).unwrap_or(MAX_LANES);
-        let count = segments.min(sheen_hw::cores::available() / 2).clamp(1, MAX_LANES);
+        let count = segments.min(sheen_hw::cores::available()).clamp(1, MAX_LANES);
         let positions = (0..count).map(|_| AtomicU64::new(start)).collect();
         let lanes = Lanes { next_segment: start.into(), positions, last_checkpoint: Instant::now().into() };
         // Writes that extend a file would take turns.
@@ -85,7 +84,7 @@ impl Transfer<'_> {
                 .iter()
                 .map(|position| {
                     scope.spawn(move || {
-                        self.run_lane(&open(self.partial, File::options().write(true))?, lanes, position)
+                        self.run_lane(&File::options().write(true).open(path_of(partial))?, lanes, position)
                     })
                 })
                 .collect();
@@ -100,7 +99,12 @@ impl Transfer<'_> {
 
     fn run_lane(&self, partial: &File, lanes: &Lanes, position: &AtomicU64) -> io::Result<()> {
         let (source, size) = (open(self.source, File::options().read(true))?, self.status.size);
-        let mut buffer = vec![0; size.min(BUFFER_BYTES).try_into().expect("at most 1 MiB")];
+        // A buffer that starts within a page has one page more than a FUSE request takes, and so needs two.
+        let (len, page) =
+            (size.min(BUFFER_BYTES).try_into().expect("at most 1 MiB"), rustix::param::page_size());
+        let mut memory = vec![0u8; len + page];
+        let skipped = memory.as_ptr().addr().wrapping_neg() % page;
+        let buffer = &mut memory[skipped..][..len];
         while let start = lanes.next_segment.fetch_add(SEGMENT_BYTES, Ordering::Relaxed)
             && start < size
         {

@@ -4,12 +4,13 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{CWD, FileType, Mode};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use sheen_client::{FileKind, Node, StripeSpec};
 use sheen_fuse::control;
 use sheen_proto::copy::{Likeness, NewFile, Original};
@@ -18,14 +19,16 @@ use sheen_proto::small::{Contents, MAX_SMALL};
 use super::Copier;
 use super::attributes::{self, Extras};
 use super::data::{self, Transfer};
-use crate::tree::handle::{Handle, Status};
+use crate::tree::handle::{Handle, InodeId, Status, path_of};
 use crate::tree::walk::Entry;
 
 const TEMPORARY_PREFIX: &str = ".sheen-cp.";
+const TEMPORARY_DIGITS: usize = 24;
 /// What the files of one question to the mount may weigh, and what each takes there besides.
 const BATCH_BYTES: usize = 192 << 10;
 const FILE_BYTES: usize = 64;
 const CHANGED: &str = "it changed while it was being copied; run this again, or copy from a snapshot";
+const SWAPPED: &str = "something else has taken the place of its copy; run this again";
 
 /// A name in a directory.
 #[derive(Clone, Copy)]
@@ -45,6 +48,29 @@ impl Place<'_> {
     }
 }
 
+/// The copy that further hard links are made from.
+#[derive(Clone)]
+pub(super) struct FirstCopy {
+    path: PathBuf,
+    id: InodeId,
+}
+
+impl FirstCopy {
+    /// It is reached a name at a time, since the path may be too long for one call.
+    fn hold(&self, directory: &Handle) -> Result<OwnedFd> {
+        let (mut names, mut held) = (self.path.iter().peekable(), None::<OwnedFd>);
+        while let Some(name) = names.next() {
+            let last = if names.peek().is_none() { OFlags::NOFOLLOW } else { OFlags::empty() };
+            let above = held.as_ref().map_or(CWD, std::os::fd::AsFd::as_fd);
+            held =
+                Some(rustix::fs::openat(above, name, OFlags::PATH | OFlags::CLOEXEC | last, Mode::empty())?);
+        }
+        let held = held.context(SWAPPED)?;
+        ensure!(directory.status_of(&held)?.id == self.id, SWAPPED);
+        Ok(held)
+    }
+}
+
 /// The copying of one file.
 pub(super) struct Job<'a> {
     pub(super) copier: &'a Copier<'a>,
@@ -54,17 +80,18 @@ pub(super) struct Job<'a> {
     pub(super) original: Option<Original>,
     /// Whether nothing can be at the destination.
     pub(super) is_fresh: bool,
-    /// Whether it is known to have changed, whatever its size and mtime say.
+    /// Whether the user has asked for it to be copied, whatever its size and mtime say.
     pub(super) is_listed: bool,
 }
 
 pub(super) fn is_temporary(name: &OsStr) -> bool {
-    name.as_bytes().starts_with(TEMPORARY_PREFIX.as_bytes())
+    let digits = name.as_bytes().strip_prefix(TEMPORARY_PREFIX.as_bytes());
+    digits.is_some_and(|digits| digits.len() == TEMPORARY_DIGITS && digits.iter().all(u8::is_ascii_hexdigit))
 }
 
 /// The same for each run, so that the next one finds what this one leaves.
 fn temporary_name(name: &OsStr) -> OsString {
-    format!("{TEMPORARY_PREFIX}{}", &blake3::hash(name.as_bytes()).to_hex()[..24]).into()
+    format!("{TEMPORARY_PREFIX}{}", &blake3::hash(name.as_bytes()).to_hex()[..TEMPORARY_DIGITS]).into()
 }
 
 fn is_same_version(one: &Status, other: &Status) -> bool {
@@ -144,10 +171,15 @@ impl Batch {
     }
 }
 
-/// Returns which have been made.
+/// Returns which are complete. One that lacks its owner is not, if that is root's to report.
 fn make_whole(copier: &Copier<'_>, directory: &Handle, node: Node, files: Vec<NewFile>) -> Vec<bool> {
     let sizes: Vec<_> = files.iter().map(|file| file.contents.data().len()).collect();
-    let made = control::make_copies(&directory.path(), node, files).unwrap_or_default();
+    let wanted: Vec<_> = files.iter().map(|file| (file.like.uid, file.like.gid)).collect();
+    let is_root = rustix::process::geteuid().is_root();
+    let owners = control::make_copies(&directory.path(), node, files).unwrap_or_default();
+    let is_complete =
+        |(owner, wanted): (Option<_>, _)| owner.is_some_and(|owner| owner == wanted || !is_root);
+    let made: Vec<_> = owners.into_iter().zip(wanted).map(is_complete).collect();
     for (size, _) in sizes.into_iter().zip(&made).filter(|(_, made)| **made) {
         copier.progress.note_file();
         copier.progress.note_bytes(size);
@@ -169,7 +201,12 @@ impl Job<'_> {
                 drop(first);
                 self.link(&copy)
             }
-            None => self.copy().inspect(|_| *first = Some(path()))?,
+            None => {
+                let to = self.to;
+                let partly = self.copy()?;
+                *first = Some(FirstCopy { path: path(), id: to.directory.status(to.name)?.id });
+                partly
+            }
         }
     }
 
@@ -177,10 +214,32 @@ impl Job<'_> {
         if self.is_fresh { Ok(None) } else { self.to.directory.find(self.to.name) }
     }
 
+    fn points_to_destination(&self) -> bool {
+        let id = |found: fs::Metadata| (found.dev(), found.ino());
+        self.status.kind == FileKind::Symlink
+            && matches!(
+                (self.from.path().metadata().map(id), self.to.path().symlink_metadata().map(id)),
+                (Ok(target), Ok(destination)) if target == destination
+            )
+    }
+
+    /// A file that has names which the original lacks is replaced, since new attributes would be theirs too.
+    fn is_up_to_date(&self, existing: &Status) -> bool {
+        is_same_version(existing, &self.status)
+            && existing.nlink <= self.status.nlink
+            && !self.is_listed
+            && !self.copier.arguments.ignore_times
+    }
+
     fn check_replaceable(&self, existing: Option<&Status>) -> Result<()> {
         let Some(existing) = existing else { return Ok(()) };
         ensure!(existing.kind != FileKind::Directory, "the destination is a directory");
         ensure!(existing.id != self.status.id, "the destination is the same file");
+        ensure!(!self.points_to_destination(), "it is a symbolic link to the destination, which stays");
+        ensure!(
+            existing.kind == self.status.kind || self.copier.arguments.force,
+            "the destination is another kind of file, and stays; --force replaces it"
+        );
         let is_newer = existing.mtime > self.status.mtime;
         ensure!(
             !is_newer || self.copier.arguments.force,
@@ -197,28 +256,36 @@ impl Job<'_> {
         Ok(())
     }
 
-    fn link(&self, copy: &Path) -> Result<()> {
-        let existing = self.existing()?;
-        let id = |path: &Path| path.symlink_metadata().map(|found| (found.dev(), found.ino()));
+    fn link(&self, first: &FirstCopy) -> Result<()> {
+        let (existing, copy) = (self.existing()?, first.hold(self.to.directory)?);
+        let link = |at: Place<'_>| {
+            rustix::fs::linkat(CWD, path_of(&copy), at.directory, at.name, AtFlags::SYMLINK_FOLLOW)
+        };
         if existing.is_none() {
-            fs::hard_link(copy, self.to.path())?;
+            link(self.to)?;
             self.copier.progress.note_file();
-        } else if id(copy)? == id(&self.to.path())? {
+        } else if existing.as_ref().is_some_and(|existing| existing.id == first.id) {
             self.copier.progress.note_skipped();
         } else {
             self.check_replaceable(existing.as_ref())?;
             let temporary = Place { name: &temporary_name(self.to.name), ..self.to };
-            remove_if_there(&temporary.path()).and_then(|()| fs::hard_link(copy, temporary.path()))?;
+            remove_if_there(&temporary.path())?;
+            link(temporary)?;
             self.publish(temporary).inspect_err(|_| drop(fs::remove_file(temporary.path())))?;
         }
         Ok(())
     }
 
     fn extras(&self) -> Result<Extras> {
-        Extras::read(self.from, &self.status, self.original.as_ref(), self.copier.arguments)
+        Extras::read(
+            (self.from, self.to.directory),
+            &self.status,
+            self.original.as_ref(),
+            self.copier.arguments,
+        )
     }
 
-    /// The inner error is of a copy that lacks an extended attribute.
+    /// The inner error is of a copy that lacks its owner or an extended attribute.
     fn copy(mut self) -> Result<Result<()>> {
         let existing = self.existing()?;
         if self.original.is_none() && !self.is_small() {
@@ -226,12 +293,12 @@ impl Job<'_> {
             self.status = self.from.directory.status(self.from.name)?;
         }
         self.check_replaceable(existing.as_ref())?;
-        let (extras, arguments) = (self.extras()?, self.copier.arguments);
-        if existing.as_ref().is_some_and(|existing| is_same_version(existing, &self.status))
-            && !self.is_listed
-        {
+        let (extras, directory) = (self.extras()?, self.to.directory);
+        if let Some(existing) = existing.as_ref().filter(|existing| self.is_up_to_date(existing)) {
+            let copy = directory.hold(self.to.name)?;
+            ensure!(directory.status_of(&copy)?.id == existing.id, SWAPPED);
             self.copier.progress.note_skipped();
-            return attributes::apply_partly(self.to, &self.status, &extras, arguments);
+            return attributes::apply(&copy, directory, &self.status, &extras);
         }
         if existing.is_none()
             && self.to.directory.is_on_sheen
@@ -241,17 +308,17 @@ impl Job<'_> {
             return Ok(Ok(()));
         }
         let temporary = Place { name: &temporary_name(self.to.name), ..self.to };
-        let written = match self.status.kind {
-            FileKind::File => Some(self.write(temporary, &extras, existing.is_some())?),
-            _ => self.make_special(&temporary.path()).map(|()| None)?,
+        let copy = match self.status.kind {
+            FileKind::File => self.write(temporary, &extras, existing.is_some())?.into(),
+            _ => self.make_special(temporary)?,
         };
         let finish = || {
-            let partly = attributes::apply_partly(temporary, &self.status, &extras, arguments)?;
+            let partly = attributes::apply(&copy, directory, &self.status, &extras)?;
+            let named = temporary.path().symlink_metadata()?;
+            ensure!(named.ino() == path_of(&copy).metadata()?.ino(), SWAPPED);
             self.publish(temporary).map(|()| partly)
         };
-        let outcome = finish().inspect_err(|_| drop(fs::remove_file(temporary.path())));
-        drop(written);
-        outcome
+        finish().inspect_err(|_| drop(fs::remove_file(temporary.path())))
     }
 
     fn is_small(&self) -> bool {
@@ -287,7 +354,7 @@ impl Job<'_> {
 
     /// What a mount can make it from in one step, if it is small enough.
     fn whole(&self, extras: &Extras) -> Result<Option<(Node, NewFile)>> {
-        let Status { kind, mode, uid, gid, rdev, size, atime, mtime, .. } = self.status;
+        let Status { kind, mode, uid, gid, size, atime, mtime, .. } = self.status;
         let stripe = extras.layouts.as_ref().map(|layouts| layouts.stripe.clone()).unwrap_or_default();
         if kind == FileKind::File && size > stripe.small_up_to().into() {
             return Ok(None);
@@ -298,8 +365,7 @@ impl Job<'_> {
             FileKind::Symlink => Node::Symlink(std::mem::take(&mut contents).data().to_vec()),
             FileKind::Fifo => Node::Fifo,
             FileKind::Socket => Node::Socket,
-            FileKind::CharDevice => Node::CharDevice(rdev.try_into()?),
-            FileKind::BlockDevice => Node::BlockDevice(rdev.try_into()?),
+            FileKind::CharDevice | FileKind::BlockDevice => return Ok(None),
             FileKind::Directory => bail!(CHANGED),
         };
         let relaxed = extras.layouts.as_ref().map(|layouts| layouts.relaxed);
@@ -308,38 +374,42 @@ impl Job<'_> {
         Ok((file.weight() <= BATCH_BYTES).then_some((node, file)))
     }
 
-    fn make_special(&self, path: &Path) -> Result<()> {
-        remove_if_there(path)?;
-        let kind = match self.status.kind {
-            FileKind::Symlink => {
-                return Ok(std::os::unix::fs::symlink(OsStr::from_bytes(self.contents()?.data()), path)?);
-            }
-            FileKind::Fifo => FileType::Fifo,
-            FileKind::Socket => FileType::Socket,
-            FileKind::CharDevice => FileType::CharacterDevice,
-            FileKind::BlockDevice => FileType::BlockDevice,
+    fn make_special(&self, temporary: Place<'_>) -> Result<OwnedFd> {
+        let path = temporary.path();
+        remove_if_there(&path)?;
+        let make = |kind| rustix::fs::mknodat(CWD, &path, kind, Mode::RUSR | Mode::WUSR, self.status.rdev);
+        match self.status.kind {
+            FileKind::Symlink => rustix::fs::symlink(&self.contents()?.data()[..], &path),
+            FileKind::Fifo => make(FileType::Fifo),
+            FileKind::Socket => make(FileType::Socket),
+            FileKind::CharDevice => make(FileType::CharacterDevice),
+            FileKind::BlockDevice => make(FileType::BlockDevice),
             FileKind::File | FileKind::Directory => bail!(CHANGED),
-        };
-        Ok(rustix::fs::mknodat(CWD, path, kind, Mode::RUSR | Mode::WUSR, self.status.rdev)?)
+        }?;
+        let held = temporary.directory.hold(temporary.name)?;
+        let Status { kind, nlink, rdev, .. } = temporary.directory.status_of(&held)?;
+        ensure!((kind, nlink, rdev) == (self.status.kind, 1, self.status.rdev), SWAPPED);
+        Ok(held)
     }
 
     /// Makes the file `temporary`, which must not exist.
     fn create(&self, temporary: Place<'_>, extras: &Extras) -> io::Result<File> {
         let (path, mut options) = (temporary.path(), File::options());
         match extras.layouts.as_ref().filter(|layouts| layouts.stripe != StripeSpec::default()) {
-            Some(layouts) if temporary.directory.is_on_sheen => {
-                layouts.attempt(&self.copier.progress, |layouts| {
-                    control::make(
-                        &temporary.directory.path(),
-                        temporary.name,
-                        (0o600, 0),
-                        Node::File(layouts.stripe.clone()),
-                    )
-                })?
-            }
-            _ => drop(options.create_new(true).mode(0o600)),
+            Some(layouts) => layouts.attempt(&self.copier.progress, |layouts| {
+                control::make(
+                    &temporary.directory.path(),
+                    temporary.name,
+                    (0o600, 0),
+                    Node::File(layouts.stripe.clone()),
+                )
+            })?,
+            None => drop(options.create_new(true).mode(0o600)),
         }
-        data::open(&path, options.write(true))
+        let file = data::open(&path, options.write(true))?;
+        let found = file.metadata()?;
+        let is_new = found.is_file() && (found.nlink(), found.size()) == (1, 0);
+        if is_new { Ok(file) } else { Err(io::Error::other(SWAPPED)) }
     }
 
     /// Opens and locks `temporary`, and returns whether an earlier run has left it.
@@ -369,7 +439,7 @@ impl Job<'_> {
     /// Fills `temporary`. It stays locked for as long as the result lives.
     fn write(&self, temporary: Place<'_>, extras: &Extras, replaces: bool) -> Result<File> {
         let (source, partial, progress) = (&self.from.path(), &temporary.path(), &self.copier.progress);
-        let transfer = Transfer { source, status: &self.status, partial, progress };
+        let transfer = Transfer { source, status: &self.status, progress };
         let (file, is_left) = self.open_temporary(temporary, extras)?;
         let fill = || {
             let start = if is_left { transfer.resume(&file)? } else { 0 };

@@ -19,11 +19,11 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail, ensure};
 use sheen_client::{FileKind, Node, ShardSpec};
-use sheen_fuse::control;
+use sheen_fuse::control::{self, Link};
 use sheen_proto::mds::Depth;
 
 use self::attributes::{Extras, Layouts};
-use self::file::{Job, Place};
+use self::file::{FirstCopy, Job, Place};
 use self::progress::Progress;
 use self::selection::Selection;
 use super::handle::{Handle, InodeId, Status};
@@ -35,9 +35,12 @@ use crate::output::text;
 DST becomes a copy of SRC, and the same command resumes a run that was interrupted. SRC goes into DST if there are
 several, if it is a file and DST a directory, or if only DST ends with a slash. Nothing is deleted from DST.")]
 pub(crate) struct Arguments {
-    /// Also replace files that are newer than their originals
+    /// Also replace files that are newer than their originals or of another kind, and always copy a file that is named
     #[arg(short, long)]
     force: bool,
+    /// Also copy files whose copies have the same size and mtime
+    #[arg(short = 'I', long)]
+    ignore_times: bool,
     /// Copy only the paths below SRC in this file, or with - on standard input, each ended by a NUL
     #[arg(long, value_name = "FILE")]
     files_from: Option<PathBuf>,
@@ -67,7 +70,7 @@ struct Copier<'a> {
     arguments: &'a Arguments,
     progress: Progress,
     /// For each inode with several links, the first of its copies.
-    links: Mutex<BTreeMap<InodeId, Arc<Mutex<Option<PathBuf>>>>>,
+    links: Mutex<BTreeMap<InodeId, Arc<Mutex<Option<FirstCopy>>>>>,
 }
 
 /// The copying of one directory that was named.
@@ -102,29 +105,30 @@ fn locate(path: &Path) -> Result<(Handle, OsString)> {
     Ok(if follows { (Handle::open(path)?, ".".into()) } else { Handle::open_parent(path)? })
 }
 
-/// `sheen cp data /scratch` must not turn `/scratch` into `data`, where `cp` would have made `/scratch/data`.
+/// `sheen cp data /scratch` must not turn `/scratch` into `data`, where `cp` would have made `/scratch/data`. It is taken
+/// for an earlier copy only if it has no name that the source lacks.
 fn check_meant_to_merge(source: &Path, destination: &Path) -> Result<()> {
     if ends_with_slash(source) || source.file_name() == destination.file_name() || !destination.is_dir() {
         return Ok(());
     }
-    let mut is_empty = true;
     for entry in destination.read_dir()? {
         let name = entry?.file_name();
-        if source.join(&name).symlink_metadata().is_ok() {
-            return Ok(());
+        if !file::is_temporary(&name) && source.join(&name).symlink_metadata().is_err() {
+            let (source, destination, name) = (text(source), text(destination), text(name.as_ref()));
+            bail!(
+                "{destination} holds other files, such as {name}; write {destination}/ to copy into it, or {source}/ to merge the two"
+            );
         }
-        is_empty &= file::is_temporary(&name);
     }
-    let (source, destination) = (text(source), text(destination));
-    ensure!(
-        is_empty,
-        "{destination} holds other files; write {destination}/ to copy into it, or {source}/ to merge the two"
-    );
     Ok(())
 }
 
 fn check_apart(source: &Handle, parent: &Handle, name: &OsStr) -> Result<()> {
-    let id = |path: &Path| path.metadata().map(|found| (found.dev(), found.ino())).ok();
+    // Two mounts of one file system are different devices.
+    let id = |path: &Path| match control::attr(path, Link::Follow) {
+        Ok(attr) => Some((Some((attr.fid, attr.btime)), None)),
+        Err(_) => path.metadata().ok().map(|found| (None, Some((found.dev(), found.ino())))),
+    };
     let (own, inside) = (id(&source.path()), fs::read_link(parent.path())?.join(name));
     ensure!(
         inside.ancestors().all(|above| id(above) != own),
@@ -161,7 +165,7 @@ impl Copier<'_> {
             if selection.is_none() {
                 check_meant_to_merge(source, destination)?;
             }
-            let extras = Extras::read(from, &status, None, self.arguments)?;
+            let extras = Extras::read((from, &new_parent), &status, None, self.arguments)?;
             let mut counterpart = self.make_directory(to, false, status, extras)?;
             counterpart.selection = selection;
             if counterpart.is_fresh && counterpart.handle.is_on_sheen {
@@ -171,8 +175,8 @@ impl Copier<'_> {
             walker.walk(&Tree { copier: self, source, destination }, source, handle, counterpart);
         } else {
             ensure!(selection.is_none(), "--files-from needs a directory");
-            let job =
-                Job { copier: self, from, to, status, original: None, is_fresh: false, is_listed: false };
+            let is_listed = self.arguments.force;
+            let job = Job { copier: self, from, to, status, original: None, is_fresh: false, is_listed };
             job.run(|| destination.clone())?;
         }
         if !new_parent.is_on_sheen {
@@ -193,19 +197,13 @@ impl Copier<'_> {
     ) -> Result<Counterpart> {
         let existing = if is_fresh { None } else { to.directory.find(to.name)? };
         let is_fresh = match existing {
-            Some(Status { kind: FileKind::Directory, mode, uid, .. }) => {
-                if mode & 0o700 != 0o700 && uid == rustix::process::geteuid().as_raw() {
-                    fs::set_permissions(to.path(), Permissions::from_mode(u32::from(mode | 0o700)))?;
-                }
-                false
-            }
+            Some(Status { kind: FileKind::Directory, .. }) => false,
             Some(_) if !self.arguments.force => {
                 bail!("the destination is not a directory; --force replaces it")
             }
             existing => {
                 existing.map_or(Ok(()), |_| fs::remove_file(to.path()))?;
-                match extras.layouts.as_ref().filter(|layouts| layouts.shards > 1 && to.directory.is_on_sheen)
-                {
+                match extras.layouts.as_ref().filter(|layouts| layouts.shards > 1) {
                     Some(Layouts { shards, .. }) => {
                         let node = Node::PlacedDirectory(ShardSpec::new(*shards, None));
                         control::make(&to.directory.path(), to.name, (0o700, 0), node)
@@ -216,6 +214,13 @@ impl Copier<'_> {
             }
         };
         let handle = to.directory.child(to.name)?;
+        if !is_fresh
+            && let Status { mode, uid, .. } = handle.status_of(&handle)?
+            && mode & 0o700 != 0o700
+            && uid == rustix::process::geteuid().as_raw()
+        {
+            fs::set_permissions(handle.path(), Permissions::from_mode(u32::from(mode | 0o700)))?;
+        }
         Ok(Counterpart { handle, is_fresh, may_have_defaults: true, status, extras, selection: None })
     }
 }
@@ -228,7 +233,9 @@ impl Visitor for Tree<'_> {
         directory.state.selection.as_ref().map(|selection| selection.names())
     }
 
-    fn visit(&self, directory: &Directory<Counterpart>, entries: Vec<Entry>) -> Result<Vec<Entry>> {
+    fn visit(&self, directory: &Directory<Counterpart>, mut entries: Vec<Entry>) -> Result<Vec<Entry>> {
+        // What an interrupted run has left in the source would land on the partial copy of another file.
+        entries.retain(|entry| entry.kind == FileKind::Directory || !file::is_temporary(&entry.name));
         let Counterpart { handle, is_fresh, .. } = &directory.state;
         Ok(match handle.is_on_sheen {
             true => file::copy_small_files(self.copier, &directory.handle, (handle, *is_fresh), entries),
@@ -258,7 +265,7 @@ impl Visitor for Tree<'_> {
         let Entry { name, status, original, .. } = entry;
         let (status, above) = (status.context("it cannot be examined")?, &parent.state);
         let from = Place { directory: &parent.handle, name: &name };
-        let extras = Extras::read(from, &status, original.as_ref(), self.copier.arguments)?;
+        let extras = Extras::read((from, &above.handle), &status, original.as_ref(), self.copier.arguments)?;
         let to = Place { directory: &above.handle, name: &name };
         let made = self.copier.make_directory(to, above.is_fresh, status, extras)?;
         Ok(Counterpart {
@@ -271,13 +278,12 @@ impl Visitor for Tree<'_> {
     /// Its defaults and its default ACL come last too, so that nothing in it inherits them.
     fn leave(&self, directory: &Directory<Counterpart>) -> Result<()> {
         let Counterpart { handle, may_have_defaults, status, extras, .. } = &directory.state;
-        let own = Place { directory: handle, name: OsStr::new(".") };
         let layouts = extras.layouts.as_ref().filter(|_| handle.is_on_sheen);
         let defaults = layouts.filter(|layouts| *may_have_defaults || layouts.has_defaults());
         let defaults =
             defaults.map_or(Ok(()), |layouts| layouts.set_defaults(&handle.path(), &self.copier.progress));
         self.copier.progress.note_directory();
-        attributes::apply(own, status, extras, self.copier.arguments).and(defaults)
+        attributes::apply(handle, handle, status, extras)?.and(defaults)
     }
 }
 

@@ -1,13 +1,15 @@
 //! The mount's end.
 
 use futures_util::future::join_all;
-use sheen_client::{Attr, Client, Credentials, Error, Fid, Namespace, Result, SetAttr};
-use sheen_proto::mds::Links;
+use sheen_client::{Client, Credentials, Error, Fid, FileKind, Namespace, Node, Result, SetAttr};
+use sheen_proto::find::{Filter, Hit, Sifted};
+use sheen_proto::mds::{Depth, Links};
 use sheen_proto::scrub::Schedule;
 use sheen_proto::snapshot::{Retention, Snapshot};
 use sheen_proto::{decode, encode, mgs};
 
-use super::{Get, Order, Question, Set, unknown};
+use super::asker::{COPY, OVERRIDE};
+use super::{Asker, Get, Order, Question, Set, Shared, unknown};
 
 impl Question {
     /// The encoded answer.
@@ -36,6 +38,7 @@ impl Question {
             Self::Usable => encode(&client.usable_osts().await),
             Self::Links(fid, after) => encode(&root.links(fid, after).await.map(fitting)),
             Self::Diff(mdt, request) => encode(&root.diff(mdt, request).await),
+            Self::Shared(fid, shard, cursor) => encode(&shared(&root, (fid, shard), cursor).await),
             Self::Give(order) => encode(&order.give(client).await),
             Self::Scrub(target, from) => encode(&cluster.scrub(target, from).await),
             Self::HardLinks(fid, after) => encode(&root.hard_links(fid, after).await),
@@ -74,18 +77,52 @@ fn fitting(mut links: Links) -> Links {
     links
 }
 
-fn successes(outcomes: Vec<Result<Attr>>) -> Vec<u8> {
-    encode(&outcomes.iter().map(Result::is_ok).collect::<Vec<_>>())
+async fn shared(root: &Namespace, shard: (Fid, u16), cursor: u64) -> Result<Shared> {
+    let (shards, sifted) = root.find(shard, cursor, &Filter::default(), Depth::Inode).await?;
+    let mut shared = Shared { shards, next: sifted.next, ..Shared::default() };
+    for Hit { child, attr, .. } in sifted.hits {
+        if child.kind == FileKind::Directory {
+            shared.directories.push(child.fid);
+            continue;
+        }
+        let attr = if let Some(attr) = attr { attr } else { root.attr(child.fid).await? };
+        shared.files.extend((attr.nlink > 1).then_some(child.fid));
+    }
+    Ok(shared)
 }
 
-pub(crate) fn is_admin(request: &fuser::Request) -> bool {
-    request.uid().is_some_and(|uid| uid == 0 || uid == rustix::process::geteuid().as_raw())
+/// Leaves of a listing what `asker` could learn with system calls.
+fn censor(sifted: &mut Sifted, asker: Asker, directory: Fid, filter: &Filter) {
+    let covered = asker.covered();
+    let has_originals = sifted.hits.iter().any(|hit| hit.original.is_some());
+    let hides_originals = has_originals && asker.is_root_without(COPY);
+    for hit in &mut sifted.hits {
+        // A mount of a subdirectory shows other inodes under the names of snapshots.
+        if directory == Fid::SNAPSHOTS || covered.may_include(&hit.name) {
+            (hit.attr, hit.original) = (None, None);
+            hit.passes.take_if(|_| filter.needs_inode());
+        }
+        hit.original.take_if(|_| hides_originals);
+    }
+}
+
+async fn unlink(namespace: &Namespace, asker: Asker, directory: Fid, names: &[Vec<u8>]) -> Result<Vec<bool>> {
+    let covered = asker.covered();
+    let open: Vec<_> = names.iter().filter(|name| !covered.may_include(name)).collect();
+    let mut outcomes = namespace.unlink_many(directory, &open).await?.into_iter();
+    let is_removed = |name: &Vec<u8>| !covered.may_include(name) && matches!(outcomes.next(), Some(Ok(_)));
+    Ok(names.iter().map(is_removed).collect())
+}
+
+/// Only the kernel knows who may make which device.
+fn is_device(node: &Node) -> bool {
+    matches!(node, Node::CharDevice(_) | Node::BlockDevice(_))
 }
 
 /// A question that is not finished is answered by nothing.
 pub(crate) async fn answer_get(
     (client, namespace): (&Client, &Namespace),
-    admin: bool,
+    asker: Asker,
     fid: Fid,
     asked: Option<Get>,
 ) -> Result<Vec<u8>> {
@@ -96,9 +133,16 @@ pub(crate) async fn answer_get(
             | Question::HardLinks(..)
             | Question::Links(..)
             | Question::Diff(..)
+            | Question::Shared(..)
             | Question::Check(..)
             | Question::Give(_),
-        ) if !admin => {
+        ) if !asker.is_admin() => {
+            return Err(Error::NotPermitted);
+        }
+        Get::Find { .. } | Get::Unlink(_) if asker.is_root_without(OVERRIDE) => {
+            return Err(Error::NotPermitted);
+        }
+        Get::MakeCopies(node, _) if is_device(&node) || asker.is_root_without(COPY) => {
             return Err(Error::NotPermitted);
         }
         Get::Whole(question) => question.answer(client).await,
@@ -108,16 +152,29 @@ pub(crate) async fn answer_get(
         Get::Relaxed => encode(&namespace.attr(fid).await?.relaxed),
         Get::Passes(filter) => encode(&namespace.passes(fid, &filter).await?),
         Get::Find { shard, cursor, filter, depth } => {
-            encode(&namespace.find((fid, shard), cursor, &filter, depth).await?)
+            let (shards, mut sifted) = namespace.find((fid, shard), cursor, &filter, depth).await?;
+            if depth > Depth::Entry || filter.needs_inode() {
+                censor(&mut sifted, asker, fid, &filter);
+            }
+            encode(&(shards, sifted))
         }
         Get::Attr => encode(&namespace.attr(fid).await?),
-        Get::MakeCopies(node, copies) => successes(namespace.make_copies(fid, &node, &copies).await?),
-        Get::Unlink(names) => successes(namespace.unlink_many(fid, &names).await?),
+        Get::MakeCopies(node, copies) => {
+            let made = namespace.make_copies(fid, &node, &copies).await?.into_iter();
+            encode(&made.map(|made| made.ok().map(|attr| (attr.uid, attr.gid))).collect::<Vec<_>>())
+        }
+        Get::Unlink(names) => encode(&unlink(namespace, asker, fid, &names).await?),
+        Get::OwnDefault => encode(&namespace.own_default(fid).await?),
     })
 }
 
-pub(crate) async fn answer_set(namespace: &Namespace, fid: Fid, value: &[u8]) -> Result<()> {
+pub(crate) async fn answer_set(namespace: &Namespace, asker: Asker, fid: Fid, value: &[u8]) -> Result<()> {
+    // An owner could give itself any right.
+    if asker.is_root_without(OVERRIDE) && namespace.attr(fid).await?.uid != 0 {
+        return Err(Error::NotPermitted);
+    }
     match decode(value).map_err(|_| unknown())? {
+        Set::Make { node, .. } if is_device(&node) => Err(Error::NotPermitted),
         Set::Default(stripe) => namespace.set_default_stripe(fid, stripe).await,
         Set::DefaultShards(spec) => namespace.set_default_shards(fid, spec).await,
         Set::Relaxed(relaxed) => {

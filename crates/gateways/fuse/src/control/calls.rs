@@ -20,7 +20,7 @@ use super::{CONFIG, Get, PREFIX, PUT, Question, Set};
 /// The kernel's limit on a value.
 const MAX_VALUE: usize = 64 << 10;
 /// How much of a question fits in a name.
-const PIECE: usize = 110;
+const PIECE: usize = 104;
 
 fn explain(errno: Errno) -> io::Error {
     match errno {
@@ -29,28 +29,43 @@ fn explain(errno: Errno) -> io::Error {
     }
 }
 
+/// What is done about a symbolic link at the end of a path.
+#[derive(Clone, Copy)]
+pub enum Link {
+    /// The question is about its target.
+    Follow,
+    /// It is about the link.
+    Keep,
+}
+
 fn get<T: DeserializeOwned>(path: &Path, asked: &Get) -> io::Result<T> {
-    let (mut question, token) = (encode(asked), rand::random::<u64>());
+    get_of(path, Link::Follow, asked)
+}
+
+fn get_of<T: DeserializeOwned>(path: &Path, link: Link, asked: &Get) -> io::Result<T> {
+    let (question, token) = (encode(asked), rand::random::<u64>());
+    let mut sent = 0;
     if asked.changes() {
-        for piece in std::mem::take(&mut question).chunks(MAX_VALUE) {
-            rustix::fs::setxattr(path, format!("{PREFIX}{PUT}{token:x}"), piece, XattrFlags::empty())
+        for piece in question.chunks(MAX_VALUE) {
+            rustix::fs::setxattr(path, format!("{PREFIX}{PUT}{token:x}.{sent}"), piece, XattrFlags::empty())
                 .map_err(explain)?;
+            sent += piece.len();
         }
     }
     let mut value = Vec::with_capacity(MAX_VALUE);
-    let mut rest = &question[..];
     loop {
-        let piece = rest.split_off(..rest.len().min(PIECE)).unwrap_or_default();
-        let name =
-            format!("{PREFIX}{token:x}{}{}", if rest.is_empty() { '=' } else { '+' }, hex::encode(piece));
-        match asked {
-            Get::Fid | Get::Attr => rustix::fs::lgetxattr(path, name, spare_capacity(&mut value)),
-            _ => rustix::fs::getxattr(path, name, spare_capacity(&mut value)),
+        let end = question.len().min(sent + PIECE);
+        let sign = if end == question.len() { '=' } else { '+' };
+        let name = format!("{PREFIX}{token:x}.{sent}{sign}{}", hex::encode(&question[sent..end]));
+        match link {
+            Link::Keep => rustix::fs::lgetxattr(path, name, spare_capacity(&mut value)),
+            Link::Follow => rustix::fs::getxattr(path, name, spare_capacity(&mut value)),
         }
         .map_err(explain)?;
-        if rest.is_empty() {
+        if end == question.len() {
             return Ok(decode(&value)?);
         }
+        sent = end;
     }
 }
 
@@ -72,7 +87,7 @@ pub fn is_sheen(path: &Path) -> bool {
 
 /// The FID of what `path` names. A symbolic link is not followed.
 pub fn fid(path: &Path) -> io::Result<Fid> {
-    get(path, &Get::Fid)
+    get_of(path, Link::Keep, &Get::Fid)
 }
 
 /// The FID and the striping of the file or directory at `path`.
@@ -86,8 +101,8 @@ pub fn sharding(directory: &Path) -> io::Result<Sharding> {
 }
 
 /// Whether the inode at `path` passes the tests of `filter` that need it.
-pub fn passes(path: &Path, filter: &Filter) -> io::Result<bool> {
-    get(path, &Get::Passes(filter.clone()))
+pub fn passes(path: &Path, link: Link, filter: &Filter) -> io::Result<bool> {
+    get_of(path, link, &Get::Passes(filter.clone()))
 }
 
 /// How many shards `directory` has, and what passes `filter` after `cursor` in one of them.
@@ -100,13 +115,23 @@ pub fn find(
     get(directory, &Get::Find { shard, cursor, filter: filter.clone(), depth })
 }
 
-/// The attributes of what `path` names. A symbolic link is not followed.
-pub fn attr(path: &Path) -> io::Result<Attr> {
-    get(path, &Get::Attr)
+/// The attributes of what `path` names.
+pub fn attr(path: &Path, link: Link) -> io::Result<Attr> {
+    get_of(path, link, &Get::Attr)
 }
 
-/// Makes copies in `directory` that are each a `node`, and returns which have been made. They may weigh up to 256 KiB.
-pub fn make_copies(directory: &Path, node: Node, copies: Vec<NewFile>) -> io::Result<Vec<bool>> {
+/// The default layout of `directory`, without what the root's adds to it.
+pub fn own_default(directory: &Path) -> io::Result<StripeSpec> {
+    get(directory, &Get::OwnDefault)
+}
+
+/// Makes copies in `directory` that are each a `node`, and returns the owner and the group of each that has been
+/// made. They may weigh up to 256 KiB.
+pub fn make_copies(
+    directory: &Path,
+    node: Node,
+    copies: Vec<NewFile>,
+) -> io::Result<Vec<Option<(u32, u32)>>> {
     get(directory, &Get::MakeCopies(node, copies))
 }
 

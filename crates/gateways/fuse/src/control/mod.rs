@@ -7,34 +7,34 @@
 //! refuses. That takes the lock only for a moment.
 
 mod answers;
+mod asker;
 mod calls;
+mod pieces;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::time::Duration;
 
-pub(crate) use answers::{answer_get, answer_set, is_admin};
+pub(crate) use answers::{answer_get, answer_set};
+pub(crate) use asker::Asker;
 pub use calls::*;
-use rustix_futex_sync::Mutex;
+pub(crate) use pieces::Questions;
 use serde::{Deserialize, Serialize};
-use sheen_client::{Error, Fid, MdtIndex, Node, Result, ShardSpec, StripeSpec, Target};
+use sheen_client::{Error, Fid, MdtIndex, Node, ShardSpec, StripeSpec, Target};
 use sheen_proto::copy::NewFile;
 use sheen_proto::find::Filter;
 use sheen_proto::mds::{Depth, Name};
 use sheen_proto::pool::PoolChange;
 use sheen_proto::scrub::Cursor;
 use sheen_proto::snapshot::Retention;
-use sheen_proto::{Epoch, OstIndex, ReplicaIndex, decode, diff, lfsck};
+use sheen_proto::{Epoch, OstIndex, ReplicaIndex, diff, lfsck};
 
 /// Under `system.` the kernel checks no permission, for which it would need the MDS to be up.
-const PREFIX: &str = "system.sheen.1.";
+const PREFIX: &str = "system.sheen.2.";
 /// The path of the mount's `client.toml`. The Python package reads it, so this name has no version.
 pub(crate) const CONFIG: &str = sheen_client::CONFIG_XATTR;
-/// With a token after it, the attribute that takes a piece of a question.
+/// With a place after it, the attribute that takes a piece of a question.
 pub(crate) const PUT: &str = "put.";
-/// The longest question, and how many may be unfinished at once.
-const MAX_QUESTION: usize = 256 << 10;
-const MAX_UNFINISHED: usize = 256;
 
 /// A question about the whole file system.
 #[derive(Clone, Serialize, Deserialize)]
@@ -69,8 +69,23 @@ pub enum Question {
     Links(Fid, Option<Name>),
     /// Answered by the page, or else the error.
     Diff(MdtIndex, diff::Request),
+    /// Answered by the [`Shared`] after a cursor in one shard of a directory, or else the error.
+    Shared(Fid, u16, u64),
     /// Answered by the outcome.
     Give(Order),
+}
+
+/// The entries of part of a shard that lead to files with several names.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Shared {
+    /// How many shards the directory has.
+    pub shards: u16,
+    /// Its subdirectories.
+    pub directories: Vec<Fid>,
+    /// Those files.
+    pub files: Vec<Fid>,
+    /// The cursor to go on from, unless the shard is done.
+    pub next: Option<u64>,
 }
 
 /// A change to the whole file system.
@@ -108,8 +123,10 @@ pub(crate) enum Get {
         depth: Depth,
     },
     Attr,
-    /// These two change a directory, and are answered by whether each has been done.
+    OwnDefault,
+    /// Answered by the owner and the group of each that has been made.
     MakeCopies(Node, Vec<NewFile>),
+    /// Answered by whether each has been removed.
     Unlink(Vec<Vec<u8>>),
 }
 
@@ -128,63 +145,10 @@ enum Set {
     Make { name: Vec<u8>, mode: u16, umask: u16, node: Node },
 }
 
-#[derive(Default)]
-pub(crate) struct Questions {
-    /// The start of each question that is too long for one name, by its random token.
-    unfinished: Mutex<BTreeMap<String, Unfinished>>,
-}
-
-#[derive(Default)]
-struct Unfinished {
-    bytes: Vec<u8>,
-    /// The inode that it has been set on, through a mount that may change it.
-    set_on: Option<Fid>,
-}
-
 pub(crate) fn verb(name: &OsStr) -> Option<String> {
     Some(name.to_str()?.strip_prefix(PREFIX)?.to_owned())
 }
 
 fn unknown() -> Error {
     Error::invalid("an unknown control attribute")
-}
-
-impl Questions {
-    fn keep(&self, token: &str, question: Unfinished) -> Result<()> {
-        if question.bytes.len() > MAX_QUESTION {
-            return Err(Error::XattrTooLarge);
-        }
-        let mut unfinished = self.unfinished.lock();
-        if unfinished.len() >= MAX_UNFINISHED {
-            unfinished.pop_first();
-        }
-        unfinished.insert(token.into(), question);
-        Ok(())
-    }
-
-    fn extend(&self, token: &str, piece: &[u8]) -> Unfinished {
-        let mut question = self.unfinished.lock().remove(token).unwrap_or_default();
-        question.bytes.extend(piece);
-        question
-    }
-
-    /// Takes a piece that has been set on `fid`.
-    pub(crate) fn put(&self, fid: Fid, token: &str, piece: &[u8]) -> Result<()> {
-        self.keep(token, Unfinished { set_on: Some(fid), ..self.extend(token, piece) })
-    }
-
-    /// Takes a piece that is asked of `fid`: `TOKEN+HEX`, or for the last one `TOKEN=HEX`, which gives the question.
-    pub(crate) fn take(&self, fid: Fid, piece: &str) -> Result<Option<Get>> {
-        let (token, digits) = piece.split_once(['+', '=']).ok_or_else(unknown)?;
-        let question = self.extend(token, &hex::decode(digits).map_err(|_| unknown())?);
-        if !piece.contains('=') {
-            return self.keep(token, question).map(|()| None);
-        }
-        let asked: Get = decode(&question.bytes).map_err(|_| unknown())?;
-        if asked.changes() && question.set_on != Some(fid) {
-            Err(Error::NotPermitted)
-        } else {
-            Ok(Some(asked))
-        }
-    }
 }
