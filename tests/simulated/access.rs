@@ -25,7 +25,7 @@ use super::world::{Host, Shape, World, server_key};
 use super::{MDS, MDT, OSTS, simulate, simulate_shape, small, writing};
 use crate::noise;
 
-const NODE: Power = Power::Node { squash: false };
+pub(super) const NODE: Power = Power::Node { squash: false };
 const SQUASHED: Power = Power::Node { squash: true };
 
 fn who(uid: u32) -> Credentials {
@@ -36,12 +36,12 @@ fn key(name: &str, power: Power) -> Keyring {
     server_key().issue(Claim::new(name, 1, power))
 }
 
-async fn connect(world: &World, key: Keyring) -> Result<Client> {
+pub(super) async fn connect(world: &World, key: Keyring) -> Result<Client> {
     let (driver, config) = (world.network.driver(&world.env, 99), Config::new(world.mgs(), key));
     Client::connect_through(world.env.clone(), driver, &config, Credentials::default()).await
 }
 
-async fn change_key(admin: &Host, name: &str, change: KeyChange) -> Result<Option<Keyring>> {
+pub(super) async fn change_key(admin: &Host, name: &str, change: KeyChange) -> Result<Option<Keyring>> {
     let order = |nonce| mgs::Request::Key { nonce, name: name.into(), change };
     let made: Option<Wrapped> = admin.client.cluster().order(order).await?;
     made.map(|made| admin.client.key().unwrap(made)).transpose()

@@ -2,10 +2,13 @@
 //! hold the start of a chain and nothing else, and read the same for as long as it exists.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::path::Path;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use sheen_client::{Fid, File, OpenOptions, OstIndex, StripeCount, StripeSpec, XattrMode};
+use sheen_client::{Fid, File, FileKind, OpenOptions, OstIndex, StripeCount, StripeSpec, XattrMode};
+use sheen_proto::diff::{self, Difference};
 use tokio::time::sleep;
 
 use super::model::misbehave;
@@ -137,6 +140,45 @@ impl<'a> Chain<'a> {
     }
 }
 
+/// Each file that differs between two snapshots is in their diff, or a directory above it is.
+async fn check_diff(host: &Host, old: &(String, Picture), new: &(String, Picture)) {
+    let fid = async |snapshot: &str, path: &str| {
+        host.client.metadata(format!("/.snapshots/{snapshot}{path}")).await.ok().map(|attr| attr.fid)
+    };
+    let epoch = async |snapshot| fid(snapshot, "").await.and_then(Fid::snapshot).unwrap();
+    let (first, second) = (epoch(&old.0).await, epoch(&new.0).await);
+    let (mut entries, mut inodes) = (BTreeSet::new(), BTreeSet::new());
+    for mdt in host.client.cluster().map().mdts().collect::<Vec<_>>() {
+        let mut next = Some(Vec::new());
+        while let Some(from) = next {
+            let request = diff::Request { old: first, new: second, from };
+            let page = host.client.namespace().diff(mdt, request).await.unwrap();
+            for difference in page.differences {
+                match difference {
+                    Difference::Entry { old, new, .. } => {
+                        entries.extend(old.into_iter().chain(new).map(|child| child.fid))
+                    }
+                    Difference::Inode { fid, .. } => _ = inodes.insert(fid),
+                }
+            }
+            next = page.next;
+        }
+    }
+    for ((name, picture), (_, other)) in [(old, new), (new, old)] {
+        let differs = |(path, found): &(&String, &(FileKind, _, _))| {
+            found.0 == FileKind::File && other.get(*path) != Some(*found)
+        };
+        for (path, _) in picture.iter().filter(differs) {
+            let mut is_listed = inodes.contains(&fid(name, path).await.unwrap().live());
+            for above in Path::new(path).ancestors() {
+                is_listed =
+                    is_listed || entries.contains(&fid(name, above.to_str().unwrap()).await.unwrap().live());
+            }
+            assert!(is_listed, "the diff of {} and {} lacks {path}", old.0, new.0);
+        }
+    }
+}
+
 /// Takes, checks and deletes snapshots until it is `done`, and leaves some. Returns how many it took.
 pub(super) async fn keep_snapshots(
     world: &World,
@@ -166,7 +208,8 @@ pub(super) async fn keep_snapshots(
         kept.push((name, host().picture(&root).await));
         sleep(Duration::from_millis(world.env.below(1500))).await;
         if kept.len() > 2 {
-            let (name, picture) = kept.swap_remove(world.below(kept.len()));
+            check_diff(host(), &kept[world.below(2)], &kept[2]).await;
+            let (name, picture) = kept.remove(world.below(kept.len()));
             assert!(host().picture(&format!("/.snapshots/{name}")).await == picture, "{name} has changed");
             host().delete(&name).await;
         }

@@ -14,7 +14,7 @@ use sheen_proto::{decode, encode};
 use sheen_volume::{Change, Flushed, Key, Order, Owner, Volume};
 use tokio::time::sleep;
 
-use super::{Host, OSTS, Picture, Shape, World, simulate_shape, small};
+use super::{Host, OSTS, Picture, Shape, World, mdt, simulate_shape, small};
 use crate::noise;
 
 /// The rows of every target. A key's first FID says which has it, apart from the objects'.
@@ -353,6 +353,28 @@ fn an_object_that_is_gone_is_named_and_never_reads_as_a_hole() {
         host.empty("").await;
         assert_eq!(host.lfsck(false).await, []);
     });
+}
+
+#[test]
+fn a_committed_change_that_damage_stops_is_logged() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
+    let _logging = tracing::subscriber::set_default(subscriber);
+    let absent = simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
+        let host = world.host().await;
+        let absent = Fid { oid: 9999, ..host.place(Fid::ROOT, "a", (1, 1)).await };
+        // MDT 0 has decided on its transaction 1, of which MDT 1's part adds a link to an inode that is gone.
+        let (no_locks, count) = (Vec::<()>::new(), (9u8, absent, 1i64, false));
+        let intent = encode(&((0u16, 1u64), no_locks, vec![count]));
+        let decision = encode(&(None::<()>, vec![(1u16, 2u64)], 0u32));
+        let planted =
+            [((mdt(1), Key::new(b'w').u64(2)), intent), ((mdt(0), Key::new(b'y').u64(1)), decision)];
+        world.edit(|rows| rows.extend(planted)).await;
+        host.assert_nothing_leaks().await;
+        absent
+    });
+    let log = std::fs::read_to_string(log).unwrap();
+    assert!(log.contains(&format!("a change that other MDTs have made cannot be made to {absent}")), "{log}");
 }
 
 #[test]

@@ -15,6 +15,7 @@ mod names;
 mod nfs;
 mod pauses;
 mod races;
+mod recovery;
 mod replicas;
 mod rules;
 mod sharing;

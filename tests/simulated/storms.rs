@@ -4,7 +4,10 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use sheen_client::{Error, Fid, File, Lock, LockMode, LockOwner, OstIndex, StripeCount, StripeSpec};
+use sheen_client::{Error, Fid, File, Lock, LockMode, LockOwner, Node, OstIndex, StripeCount, StripeSpec};
+use sheen_proto::Timestamp;
+use sheen_proto::copy::{Likeness, NewFile};
+use sheen_proto::small::Contents;
 use tokio::time::{Instant, sleep};
 
 use super::chains::{Chain, keep_snapshots};
@@ -63,6 +66,28 @@ pub(super) async fn register(world: &World, (files, slot): (&[File], usize), don
     tokio::join!(biased; write, join_all(files.iter().map(read)));
 }
 
+/// Copies that are made in one request appear once, whole, and with their originals' attributes.
+async fn copy_files(maker: &Host, reader: &Host) {
+    let time = Timestamp::default();
+    let like =
+        Likeness { uid: 7, gid: 8, atime: time, mtime: time, relaxed: None, xattrs: Default::default() };
+    let name = |number| format!("copy{number}");
+    let copy = |number| NewFile {
+        name: name(number).into(),
+        mode: 0o640,
+        contents: Contents::new(noise(number, 900).into()),
+        like: like.clone(),
+    };
+    let node = Node::File(StripeSpec::default());
+    let made = maker.client.namespace().make_copies(Fid::ROOT, &node, &[0, 1].map(copy)).await.unwrap();
+    for (number, made) in (0..).zip(made) {
+        let found = reader.client.metadata(name(number)).await.unwrap();
+        assert_eq!((found.fid, found.uid, found.mtime), (made.unwrap().fid, 7, time));
+        assert!(reader.read(&name(number)).await.unwrap() == noise(number, 900));
+        reader.client.remove_file(name(number)).await.unwrap();
+    }
+}
+
 /// Made a second time, each of these changes would fail.
 pub(super) async fn names(world: &World, hosts: &[Host], done: &Cell<bool>) {
     while !done.get() {
@@ -71,6 +96,9 @@ pub(super) async fn names(world: &World, hosts: &[Host], done: &Cell<bool>) {
         client().rename("first", "second").await.unwrap();
         assert_eq!(client().metadata("first").await.err(), Some(Error::NotFound));
         client().remove_dir("second").await.unwrap();
+        if world.below(4) == 0 {
+            copy_files(&hosts[world.below(hosts.len())], &hosts[world.below(hosts.len())]).await;
+        }
         // Enough for the log to be compacted past a member that is away.
         let (one, burst) = (client(), if world.below(12) == 0 { 60 } else { 0 });
         let churn = async |number: u32| {

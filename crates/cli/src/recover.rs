@@ -1,5 +1,7 @@
 //! `sheen recover`.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -143,6 +145,12 @@ impl Recovery {
                 listed(plan.unheard.iter().copied())
             )
         }?;
+        if let Some(time) = plan.undoes {
+            say!(
+                "The recovery at {} did not hear of this copy. Pools, snapshots, keys and replicas go back to before then.",
+                time.date()
+            )?;
+        }
         self.confirm()?;
         if is_blank {
             let device =
@@ -168,6 +176,14 @@ impl Recovery {
             id.target,
             listed(plan.lost().into_iter().map(|replica| (id.target, replica)))
         )?;
+        let missed = plan.missed_snapshots().await?;
+        if !missed.is_empty() {
+            let names: Vec<_> = missed.iter().map(|name| text(Path::new(OsStr::from_bytes(name)))).collect();
+            say!(
+                "These snapshots were taken without it, and its files in them may give EIO: {}",
+                names.join(", ")
+            )?;
+        }
         self.confirm()?;
         plan.carry_out().await?;
         self.conclude("Then run `sheen lfsck CLUSTER`, which names what a lost change has left behind.\n")
@@ -178,6 +194,11 @@ impl Recovery {
         if gap.is_total {
             say!(
                 "It is not known when it was last in sync, so every file with a stripe on it may lack writes."
+            )?;
+        }
+        if gap.is_torn && !gap.is_total {
+            say!(
+                "Its resync was cut short, so what has been written or deleted since it left gives EIO in snapshots too."
             )?;
         }
         if files.is_empty() {
@@ -208,6 +229,12 @@ impl Recovery {
             id.target,
             listed(plan.lost.iter().map(|replica| (id.target, *replica)))
         )?;
+        if !plan.better.is_empty() {
+            say!(
+                "These were in sync for longer, and do not answer. Recover one of them if you can, or they are overwritten: {}",
+                listed(plan.better.iter().map(|replica| (id.target, *replica)))
+            )?;
+        }
         let gap = if self.force { plan.carry_out().await? } else { plan.gap().await? };
         self.name_files(&gap).await?;
         self.confirm()?;

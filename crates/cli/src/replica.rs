@@ -32,6 +32,9 @@ pub(crate) enum Command {
         config: PathBuf,
         /// Targets such as MGT or OST0002 [default: that of each device with `joins`]
         targets: Vec<Name>,
+        /// Wipe a device that still holds a replica that has been given up
+        #[arg(long)]
+        force: bool,
     },
     /// Move replicas to this server's devices that have `joins = true`
     Move {
@@ -172,7 +175,22 @@ fn still_leaving(target: Target, replica: ReplicaIndex) -> anyhow::Error {
     )
 }
 
-async fn join(path: &Path, names: Vec<Name>, moving: bool) -> Result<()> {
+/// What a recovery went on without may be on the device of a replica that it gave up.
+async fn check_returner(node: &Node, slot: &Slot) -> Result<()> {
+    if let Ok(Some(device)) = replace::open(slot).await
+        && let Ok(Superblock { label, .. }) = Superblock::read(&device)
+        && node.cluster.map().place_of(&label.device).is_none()
+    {
+        bail!(
+            "{} still holds {}, and may have changes that no other replica has; add --force to wipe it",
+            text(&slot.path),
+            label.device
+        );
+    }
+    Ok(())
+}
+
+async fn join(path: &Path, names: Vec<Name>, (moving, force): (bool, bool)) -> Result<()> {
     let (config, file) = (NodeConfig::load(path)?, text(path));
     let joiners = || config.devices().filter(|slot| slot.id.replicas == DeviceId::LATECOMER);
     let names =
@@ -214,6 +232,9 @@ async fn join(path: &Path, names: Vec<Name>, moving: bool) -> Result<()> {
             "a replica that moves needs a new number; change `replica` in {file}"
         );
         ensure!(work.iter().all(|(other, _)| other.id != slot.id), "{target} is named twice");
+        if !force && !joiners().any(|joiner| joiner.id == slot.id) {
+            check_returner(&node, &slot).await?;
+        }
         work.push((slot, moving.then_some(name)));
     }
     let mut begun = Vec::new();
@@ -260,8 +281,8 @@ async fn remove(cluster: &Path, names: Vec<Name>) -> Result<()> {
 
 pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
-        Command::Add { config, targets } => join(&config, targets, false).await,
-        Command::Move { config, replicas } => join(&config, replicas, true).await,
+        Command::Add { config, targets, force } => join(&config, targets, (false, force)).await,
+        Command::Move { config, replicas } => join(&config, replicas, (true, false)).await,
         Command::Remove { cluster, replicas } => remove(&cluster, replicas).await,
     }
 }

@@ -39,21 +39,27 @@ impl KeptBackup {
         self.newest.borrow().as_ref().map_or(0, |backup| backup.version)
     }
 
+    /// Stores the MGS's copy if that is newer. It fails only with the device.
+    pub(crate) async fn update(&self, node: &Node) -> Result<()> {
+        if let Ok(backup) =
+            node.cluster.call::<Backup>(Target::Mgt, Lane::Normal, &mgs::Request::Backup).await
+            && backup.version > self.version()
+        {
+            let area = self.area.clone();
+            let stored = node.env.blocking(move || area.write(&backup).map(|()| backup)).await?;
+            self.newest.replace(Some(stored));
+        }
+        Ok(())
+    }
+
     /// Stores a new copy whenever the map changes, until the device fails.
     pub(crate) async fn follow(&self, node: &Node) -> Error {
-        let mut seen = self.version();
+        let mut seen = 0;
         loop {
-            seen = node.cluster.map_where(|map| map.version > seen).await.version;
-            if let Ok(backup) =
-                node.cluster.call::<Backup>(Target::Mgt, Lane::Normal, &mgs::Request::Backup).await
-                && backup.version > self.version()
-            {
-                seen = seen.max(backup.version);
-                let area = self.area.clone();
-                match node.env.blocking(move || area.write(&backup).map(|()| backup)).await {
-                    Ok(backup) => self.newest.replace(Some(backup)),
-                    Err(failure) => return failure,
-                };
+            let known = self.version().max(seen);
+            seen = node.cluster.map_where(|map| map.version > known).await.version;
+            if let Err(failure) = self.update(node).await {
+                return failure;
             }
             sleep(REST).await;
         }
@@ -93,8 +99,8 @@ async fn offer_at(node: &Node, door: ReplicaIndex, device: DeviceId, backup: &Ba
 /// The copies of the MGT that have been found.
 #[derive(Default)]
 pub struct Collection {
-    /// The newest of them.
-    pub newest: Option<Backup>,
+    /// One of each version.
+    pub by_version: BTreeMap<u64, Backup>,
     /// The volumes that they are from.
     pub volumes: BTreeSet<u128>,
     /// By volume, the start of each copy that is being sent.
@@ -105,13 +111,7 @@ impl Collection {
     /// Adds the copy of `device`.
     pub fn add(&mut self, device: DeviceId, backup: Backup) {
         self.volumes.insert(device.volume);
-        if self.is_news(&backup) {
-            self.newest = Some(backup);
-        }
-    }
-
-    fn is_news(&self, backup: &Backup) -> bool {
-        self.newest.as_ref().is_none_or(|newest| newest.version < backup.version)
+        self.by_version.entry(backup.version).or_insert(backup);
     }
 
     /// Returns where the part that is wanted next starts.
@@ -121,7 +121,7 @@ impl Collection {
             return None;
         }
         rows.extend(&part.rows);
-        if rows.len() >= len || !self.is_news(&part) {
+        if rows.len() >= len || self.by_version.contains_key(&part.version) {
             self.add(device, Backup { rows: rows.into(), ..part });
             return None;
         }

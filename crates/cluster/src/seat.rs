@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join;
 use sheen_lnet::{Lane, Nids};
 use sheen_proto::map::DeviceId;
 use sheen_proto::recovery::BackupArea;
@@ -121,10 +122,11 @@ impl Seat {
         }
     }
 
-    /// Reports the final mark, if the MGS is there.
+    /// Reports the final mark and takes a last copy of the MGT, if the MGS is there.
     pub async fn leave(&self, mark: u64) {
         if self.device.target != Target::Mgt {
-            let _ = timeout(PARTING_PATIENCE, self.report(mark, true)).await;
+            let parting = join(self.report(mark, true), self.backup.update(&self.node));
+            let _ = timeout(PARTING_PATIENCE, parting).await;
         }
     }
 }

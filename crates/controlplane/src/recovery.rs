@@ -11,10 +11,12 @@ use sheen_hw::disk::Disk;
 use sheen_lnet::Nids;
 use sheen_proto::map::{ClusterMap, DeviceId};
 use sheen_proto::recovery::Backup;
+use sheen_proto::snapshot::Snapshot;
 use sheen_proto::status::{Health, Role};
-use sheen_proto::{Error, ReplicaIndex, Result, Target, mgs};
+use sheen_proto::{Error, ReplicaIndex, Result, Target, Timestamp, mgs};
 use sheen_volume::Superblock;
 
+use crate::mgt::backup::Fork;
 use crate::raft::Survivor;
 use crate::{mdt, mgt};
 
@@ -76,7 +78,7 @@ impl MdtRecovery {
     /// It changes nothing. The MGS must be running.
     pub async fn plan(node: &Node, superblock: &Superblock, disk: Rc<dyn Disk>) -> Result<Self> {
         let device = superblock.label.device;
-        node.cluster.refresh().await.place_of(&device).ok_or(Error::Retired)?;
+        node.cluster.current_map().await.place_of(&device).ok_or(Error::Retired)?;
         let survivor = Survivor::open(node, superblock, disk, mdt::apply).await?;
         if survivor.is_alone {
             return Err(nothing_to_recover(device));
@@ -93,13 +95,35 @@ impl MdtRecovery {
         self.survivor.voters.iter().copied().filter(|voter| *voter != self.survivor.device.replica).collect()
     }
 
+    /// The names of the snapshots that it has not taken part in.
+    pub async fn missed_snapshots(&self) -> Result<Vec<Vec<u8>>> {
+        let mut after = mdt::tables::Tables(self.survivor.rows()).clock()?.epoch;
+        let mut names = Vec::new();
+        while let page =
+            self.node.cluster.order::<Vec<Snapshot>>(|_| mgs::Request::Snapshots { after }).await?
+            && let Some(last) = page.last()
+        {
+            after = last.epoch;
+            names.extend(page.into_iter().map(|snapshot| snapshot.name));
+        }
+        Ok(names)
+    }
+
     /// Makes it the only member.
     pub async fn carry_out(self) -> Result<()> {
         let Survivor { device, mark, .. } = self.survivor;
         self.node.cluster.order::<()>(|nonce| mgs::Request::Outlive { nonce, device, mark }).await?;
-        mdt::go_on_alone(self.survivor.rows())?;
+        mdt::survivor::go_on_alone(self.survivor.rows(), &*self.node.cluster.current_map().await)?;
         self.survivor.lead_alone(self.node.now()).await
     }
+}
+
+/// The newest copy that the recovery at `fork` did not hear of, if its device waits for that reason.
+fn overlooked<'a>(fork: Fork, copies: &'a Collection, present: &ClusterMap) -> Result<Option<&'a Backup>> {
+    let Some((_, backup)) = copies.by_version.range(fork.unheard()).next_back() else { return Ok(None) };
+    let has_more_targets =
+        mgt::backup::map_of(backup)?.targets.keys().any(|target| !present.targets.contains_key(target));
+    Ok((!fork.has_diverged || has_more_targets).then_some(backup))
 }
 
 /// The newest that is left of the MGT: one of its members, or a copy that another device has kept.
@@ -111,6 +135,9 @@ pub struct MgtRecovery {
     pub backup: Option<Backup>,
     /// The map that it goes on from.
     pub map: ClusterMap,
+    newest: ClusterMap,
+    /// The time of an earlier recovery that did not hear of the copy, if changes have been made since. Those are lost.
+    pub undoes: Option<Timestamp>,
     /// The devices whose copies have not been seen, and may be newer.
     pub unheard: Vec<(Target, ReplicaIndex)>,
 }
@@ -138,8 +165,15 @@ impl MgtRecovery {
         let (needed, copies) =
             tokio::join!(biased; check_needed(node, survivor.as_ref(), device), copies.listen(node, server));
         needed?;
-        let backup =
-            copies.newest.filter(|backup| own_map.as_ref().is_none_or(|map| map.version < backup.version));
+        let last = copies.by_version.values().next_back();
+        let last = last.filter(|backup| own_map.as_ref().is_none_or(|map| map.version < backup.version));
+        let newest =
+            last.map(mgt::backup::map_of).transpose()?.or_else(|| own_map.clone()).unwrap_or_default();
+        let fork =
+            survivor.as_ref().map(|survivor| mgt::backup::fork(survivor.rows())).transpose()?.flatten();
+        let overlooked = fork.map(|fork| overlooked(fork, &copies, &newest)).transpose()?.flatten();
+        let undoes = fork.filter(|fork| fork.has_diverged && overlooked.is_some()).map(|fork| fork.time);
+        let backup = overlooked.or(last).cloned();
         let map = match (&backup, own_map) {
             (Some(backup), _) => mgt::backup::map_of(backup)?,
             (None, Some(_)) if survivor.as_ref().is_some_and(|survivor| survivor.is_alone) => {
@@ -160,7 +194,7 @@ impl MgtRecovery {
             unheard.extend(silent.map(|(replica, _)| (*target, replica)));
         }
         let nids = nids.iter().map(ToString::to_string).collect();
-        Ok(Self { node: node.clone(), nids, survivor, backup, map, unheard })
+        Ok(Self { node: node.clone(), nids, survivor, backup, map, newest, undoes, unheard })
     }
 
     /// Takes the device that has just been formatted for a plan with no member.
@@ -175,7 +209,12 @@ impl MgtRecovery {
         if let Some(backup) = &self.backup {
             mgt::backup::restore(survivor.rows(), backup)?;
         }
-        mgt::backup::go_on_alone(survivor.rows(), survivor.device, self.nids)?;
+        mgt::backup::go_on_alone(
+            survivor.rows(),
+            (survivor.device, self.nids),
+            &self.newest,
+            self.node.now(),
+        )?;
         survivor.lead_alone(self.node.now()).await
     }
 }

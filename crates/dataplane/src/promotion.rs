@@ -17,12 +17,13 @@ use sheen_lnet::Lane;
 use sheen_proto::map::{Chain, DeviceId, Phase};
 use sheen_proto::mgs::Reshape;
 use sheen_proto::recovery::{Departure, Missed, OwnedObject};
-use sheen_proto::{Error, Fid, OstIndex, ReplicaIndex, Result, Target, capability, mds, mgs};
+use sheen_proto::scrub::START;
+use sheen_proto::{Epoch, Error, Fid, OstIndex, ReplicaIndex, Result, Target, capability, mds, mgs};
 use sheen_volume::{Committer, Superblock};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use crate::store::{Moment, Object, Op, Store, Taker};
+use crate::store::{Listed, Moment, Object, Op, Store, Taker};
 
 /// Longer than a failover.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -38,6 +39,8 @@ pub struct Promotion {
     committer: Committer,
     /// The replicas that it gives up.
     pub lost: Vec<ReplicaIndex>,
+    /// The stale replicas that were in sync for longer, and do not answer. They will be overwritten.
+    pub better: Vec<ReplicaIndex>,
 }
 
 /// What the replica has missed.
@@ -46,6 +49,8 @@ pub struct Gap {
     /// Whether it is unknown when it was last in sync, so that every object is in doubt.
     pub is_total: bool,
     departure: Departure,
+    /// Whether a resync has begun to change those objects. It copies what their snapshots need last.
+    pub is_torn: bool,
     /// Each object that may lack writes, with its file.
     written: BTreeMap<Fid, Fid>,
     destroyed: BTreeSet<Fid>,
@@ -71,24 +76,36 @@ async fn departure(node: &Node, device: DeviceId, mark: u64) -> Result<Option<De
     ask(node, Target::Mgt, &mgs::Request::Departure { device, mark }).await
 }
 
-/// Fails if the OST has a better replica than `device`, which left at `left`.
-async fn check_best(node: &Node, chain: &Chain, device: DeviceId, left: Option<Departure>) -> Result<()> {
-    let target = device.target;
+/// Fails if the OST has a better replica running than `device`, which left at `left`. Returns those that are better,
+/// are stale too, and do not answer.
+async fn check_best(
+    node: &Node,
+    chain: &Chain,
+    device: DeviceId,
+    left: Option<Departure>,
+) -> Result<Vec<ReplicaIndex>> {
     let version = |departure: Option<Departure>| departure.map(|departure| departure.version);
     let others: Vec<_> = chain.iter().filter(|(other, _)| *other != device.replica).collect();
-    let healths = join_all(others.iter().map(|(other, _)| node.cluster.replica_health(target, *other))).await;
-    for ((replica, place), _) in others.into_iter().zip(healths).filter(|(_, health)| health.is_ok()) {
+    let ask = |(other, _): &(ReplicaIndex, _)| node.cluster.replica_health(device.target, *other);
+    let healths = join_all(others.iter().map(ask)).await;
+    let mut silent = Vec::new();
+    for ((replica, place), health) in others.into_iter().zip(healths) {
         let other = DeviceId { replica, volume: place.volume.unwrap_or(0), ..device };
-        if place.in_sync {
+        if place.in_sync && health.is_ok() {
             return Err(Error::invalid(format!(
                 "{other} is in sync and running; start this server, and it resyncs"
             )));
         }
         if version(departure(node, other, u64::MAX).await?) > version(left) {
-            return Err(Error::invalid(format!("{other} was in sync for longer; recover that one instead")));
+            if health.is_ok() {
+                return Err(Error::invalid(format!(
+                    "{other} was in sync for longer; recover that one instead"
+                )));
+            }
+            silent.push(replica);
         }
     }
-    Ok(())
+    Ok(silent)
 }
 
 impl Promotion {
@@ -98,7 +115,7 @@ impl Promotion {
         let Target::Ost(ost) = device.target else {
             return Err(Error::invalid(format!("{device} is not an OST")));
         };
-        let map = node.cluster.refresh().await;
+        let map = node.cluster.current_map().await;
         let place =
             map.place_of(&device).filter(|place| place.phase != Phase::Leaving).ok_or(Error::Retired)?;
         if place.in_sync {
@@ -108,8 +125,17 @@ impl Promotion {
         }
         let chain = &map.targets[&device.target];
         let (store, committer) = Store::open(&node.env, disk, superblock).await?;
-        check_best(node, chain, device, departure(node, device, store.mark.get()).await?).await?;
-        Ok(Self { node: node.clone(), device, ost, store, committer, lost: chain.in_sync().collect() })
+        let better =
+            check_best(node, chain, device, departure(node, device, store.mark.get()).await?).await?;
+        Ok(Self {
+            node: node.clone(),
+            device,
+            ost,
+            store,
+            committer,
+            lost: chain.in_sync().collect(),
+            better,
+        })
     }
 
     /// Asks every MDT what the replica has missed.
@@ -118,6 +144,7 @@ impl Promotion {
         let known = departure(node, self.device, self.store.mark.get()).await?;
         let mut gap =
             Gap { is_total: known.is_none(), departure: known.unwrap_or_default(), ..Gap::default() };
+        gap.is_torn = self.store.floor().term >= gap.departure.chain;
         let since = gap.departure.version.max(1);
         let mut owned = Vec::new();
         for mdt in node.cluster.map().mdts().map(Target::Mdt).collect::<Vec<_>>() {
@@ -154,6 +181,8 @@ impl Promotion {
     /// Has the replica serve from its next start, and returns what it has missed.
     pub async fn carry_out(self) -> Result<Gap> {
         let (device, mark) = (self.device, self.store.mark.get());
+        // Nothing is given up unless every MDT answers.
+        self.gap().await?;
         self.node.cluster.order::<()>(|nonce| mgs::Request::Outlive { nonce, device, mark }).await?;
         // Only now can nothing more be written.
         let gap = self.gap().await?;
@@ -184,24 +213,30 @@ async fn amend(node: &Node, store: &Store, gap: &Gap) -> Result<()> {
     let epoch = node.cluster.epoch();
     let moment = Moment { epoch, newest: snapshots.newest(epoch) };
     store.snapshots.send_replace(snapshots);
-    let perform = async |op: Op| {
+    let perform = async |op: Op, moment| {
         store.perform(&op, (moment, None), Bytes::new(), store.make_room(&op, Taker::Chain).await?).await
     };
     let mut doubtful: BTreeSet<_> = gap.written.keys().copied().collect();
+    doubtful.extend(gap.destroyed.iter().filter(|_| gap.is_torn));
     if gap.is_total {
         // Snapshots may hold files that no MDT lists any more.
-        let end = Fid { seq: u64::MAX, ..Fid::ROOT };
-        let mut next = Some(Fid::ROOT);
-        while let Some(from) = next {
-            let census = store.census(from..end, 1024).await?;
-            doubtful.extend(census.objects.iter().map(|object| object.fid));
-            next = census.next;
+        for listed in [Listed::Objects, Listed::ShadowObjects] {
+            let mut next = Some(START);
+            while let Some(from) = next {
+                let page = store.page(listed, from).await?;
+                doubtful.extend(page.rows.iter().map(|((object, _), _)| object.live()));
+                next = page.next;
+            }
         }
     }
+    let whole_until = if gap.is_torn { Epoch(0) } else { gap.departure.epoch };
     let mark_lost = async |object| {
-        let mut row = store.row(object).await?;
-        row.lost_after = row.lost_after.into_iter().chain([gap.departure.epoch]).min();
-        perform(Op::Restore { object, row }).await
+        for object in store.versions_of(object).await? {
+            let row = store.row(object).await?.lost_after(whole_until);
+            // With no snapshot to keep it for, the row that lacks the mark is not kept.
+            perform(Op::Restore { object, row }, Moment { newest: Epoch(0), ..moment }).await?;
+        }
+        Ok(())
     };
     stream::iter(doubtful).map(Ok).try_for_each_concurrent(AT_ONCE, mark_lost).await?;
     let until = node.now().plus(capability::LIFETIME);
@@ -209,8 +244,8 @@ async fn amend(node: &Node, store: &Store, gap: &Gap) -> Result<()> {
         if store.row(object).await? == Object::default() {
             return Ok(());
         }
-        perform(Op::Destroy { object, until }).await?;
-        perform(Op::Cut { object, size: 0, generation: None }).await
+        perform(Op::Destroy { object, until }, moment).await?;
+        perform(Op::Cut { object, size: 0, generation: None }, moment).await
     };
     stream::iter(gap.destroyed.iter().copied()).map(Ok).try_for_each_concurrent(AT_ONCE, destroy).await
 }

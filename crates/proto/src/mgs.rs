@@ -109,12 +109,12 @@ impl Request {
 /// What becomes of a replica.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reshape {
-    /// It leaves the chain.
-    Drop,
+    /// It leaves the chain, and may lack writes that it had.
+    Distrust,
     /// It has caught up, and joins the chain or has got its vote.
     Promote,
     /// It was leaving, and holds no lease or vote any more.
     Forget,
-    /// It leaves the chain, and lacks writes that it had.
-    Distrust,
+    /// It leaves the chain, with all that has been written so far.
+    Drop,
 }

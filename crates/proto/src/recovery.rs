@@ -46,7 +46,9 @@ pub struct Offer {
 pub struct Departure {
     /// The version of the first map without it.
     pub version: u64,
-    /// The epoch then. Snapshots up to this one are whole on it.
+    /// The version of the first chain without it. A device that knows of that has begun a resync.
+    pub chain: u64,
+    /// Snapshots up to this one are whole on it, until a resync begins.
     pub epoch: Epoch,
 }
 

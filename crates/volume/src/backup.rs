@@ -2,7 +2,7 @@
 //!
 //! Two slots take turns, so a torn write leaves the copy before. One that is too long for a slot takes both.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use sheen_hw::IoBuf;
 use sheen_hw::disk::Device;
@@ -20,12 +20,14 @@ const SLOT_BYTES: usize = 380 << 10;
 pub struct Backups {
     device: Arc<dyn Device>,
     superblock: Superblock,
+    /// A write goes on when its caller has given up, and the next must not overlap it.
+    writing: Mutex<()>,
 }
 
 impl Backups {
     /// It reads nothing yet.
     pub fn new(device: Arc<dyn Device>, superblock: &Superblock) -> Self {
-        Self { device, superblock: superblock.clone() }
+        Self { device, superblock: superblock.clone(), writing: Mutex::default() }
     }
 
     /// The newest copy, and where in the area it starts.
@@ -47,6 +49,7 @@ impl BackupArea for Backups {
     }
 
     fn write(&self, backup: &Backup) -> Result<()> {
+        let _turn = self.writing.lock();
         if backup.rows.len() > MAX_BACKUP {
             return Err(Error::TooLarge);
         }

@@ -33,7 +33,7 @@ impl Replicas<'_> {
         let unstarted = names(self.all.iter().filter(is_unstarted));
         match self.target {
             target if !unstarted.is_empty() => Some(format!(
-                "{target} is being added, and {unstarted} has never been started. Run `sheen format` for it, and start or restart its server."
+                "{target} is being added, and still needs {unstarted}. Run `sheen format` there, and start or restart the server."
             )),
             Target::Ost(_) => self.of_chain(),
             Target::Mgt | Target::Mdt(_) => self.of_group(),
@@ -58,6 +58,11 @@ impl Replicas<'_> {
             None => format!(
                 "No member of {target} answers: {missed}. Start their servers. If no majority of their devices is left, \
                  run `sheen recover NODE.toml {target}` for one that is."
+            ),
+            Some(only) if voters == 1 && !is_in_sync(only) => format!(
+                "{} is the only member, and does not lead yet. If `sheen recover NODE.toml {target}` was interrupted, \
+                 stop its server, and run that again.",
+                only.name("")
             ),
             Some(survivor) if reached.len() < majority && !reached.iter().any(is_in_sync) => format!(
                 "{target} has no majority: of its {voters} members this reached {}, and not {missed}. Start their servers. \

@@ -420,6 +420,9 @@ impl Service {
     pub(super) async fn lock(&self, fid: Fid) -> Result<Locked<'_>> {
         let locked = self.busy_files.take(fid).await;
         self.finish_truncate(&locked).await?;
+        if self.needs_recheck(fid) {
+            Box::pin(self.recheck(&locked)).await?;
+        }
         Ok(locked)
     }
 

@@ -18,6 +18,7 @@ mod peers;
 mod placement;
 mod queries;
 mod reaper;
+mod recheck;
 mod resume;
 mod sessions;
 mod small;
@@ -106,6 +107,7 @@ struct Service {
     mdt_survey: placement::Survey,
     wake_reaper: Notify,
     lingering: RefCell<reaper::Lingering>,
+    doubts: RefCell<mdt::survivor::Doubts>,
     counters: Counters,
 }
 
@@ -200,6 +202,7 @@ impl Service {
         let incarnation = group.propose(&start).await?;
         let (env, fids) =
             (node.env.clone(), Fids::new(index, &Tables(group.rows()).counters()?.ok_or(Error::NotReady)?));
+        let doubts = RefCell::new(mdt::survivor::doubts(group.rows())?);
         let service = Rc::new(Service {
             node,
             group,
@@ -232,6 +235,7 @@ impl Service {
             mdt_survey: Default::default(),
             wake_reaper: Default::default(),
             lingering: Default::default(),
+            doubts,
             counters: Default::default(),
         });
         service.load_sessions()?;
@@ -241,6 +245,7 @@ impl Service {
         env.spawn_local(service.clone().reap());
         env.spawn_local(service.clone().prune());
         env.spawn_local(service.clone().tidy_missed());
+        env.spawn_local(service.clone().recheck_all());
         env.spawn_local(service.clone().survey_osts());
         env.spawn_local(service.clone().survey_mdts());
         env.spawn_local(service.clone().share_root_default());

@@ -58,6 +58,7 @@ impl Service {
                 Ok(ok(Links { of, names: self.tables().links(fid, after.as_ref(), MAX_AT_ONCE)? }))
             }
             Query::Striping(fid) => self.striping(fid).await.map(ok),
+            Query::OwnDefault(fid) => Ok(ok(self.sure_inode(fid).await?.directory()?.default.clone())),
             Query::GetXattr { fid, name } => {
                 let inode = self.tell(teller, fid).await?;
                 match inode.view(false).xattr(who, &name) {
@@ -213,17 +214,19 @@ impl Service {
             Body::Small(small) => {
                 Storage::Inode { contents: self.tables().contents(&inode)?, limit: small.spec.small_up_to() }
             }
-            Body::File(File { layout, mark: Mark::Clear, .. }) => Storage::Objects(
-                layout.clone(),
-                self.node.signer.issue(
-                    self.identity(session)?,
-                    child.fid,
-                    layout,
-                    inode.made(),
-                    Access::Read,
-                    self.node.now(),
-                ),
-            ),
+            Body::File(File { layout, mark: Mark::Clear, .. }) if !self.needs_recheck(child.fid) => {
+                Storage::Objects(
+                    layout.clone(),
+                    self.node.signer.issue(
+                        self.identity(session)?,
+                        child.fid,
+                        layout,
+                        inode.made(),
+                        Access::Read,
+                        self.node.now(),
+                    ),
+                )
+            }
             _ => return Ok(None),
         };
         inode.check(who, MAY_READ)?;

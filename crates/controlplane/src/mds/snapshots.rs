@@ -59,6 +59,9 @@ impl Service {
 
     /// An intent that is here already may yet commit in an earlier epoch.
     pub(super) async fn seal(&self) -> Result<()> {
+        if self.doubts.borrow().files_below.is_some() {
+            return Err(Error::NotReady);
+        }
         self.propose(&Command::Seal).await?;
         for (key, ()) in self.tables().0.scan(Key::new(INTENTS).and_extensions(), usize::MAX)? {
             let mut pause = Duration::from_millis(1);

@@ -157,6 +157,9 @@ impl Tables<'_> {
             inode.xattr_bytes = (inode.xattr_bytes.0 + name.len() + 1, inode.xattr_bytes.1 + value.len());
             inode.has_capabilities |= name == CAPABILITIES;
         }
+        if super::survivor::doubts(self.0)?.skipped.iter().any(|skipped| skipped.contains(&fid)) {
+            self.count(|counters| counters.inodes += 1)?;
+        }
         self.drop_orphan(fid)?;
         self.store(&inode)
     }

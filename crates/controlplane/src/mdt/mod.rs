@@ -5,6 +5,7 @@ mod diff;
 pub(crate) mod effects;
 mod history;
 pub(crate) mod inode;
+pub(crate) mod survivor;
 pub(crate) mod tables;
 
 use serde::{Deserialize, Serialize};
@@ -22,9 +23,9 @@ use self::effects::Effect;
 use self::history::Clock;
 use self::inode::{Body, Directory, Inode, Mark};
 use self::tables::{
-    Counters, DECISIONS, FENCES, Forfeit, INTENTS, OPEN_ORPHANS, Presence, ROOT_DEFAULT, SESSIONS, SPARES,
-    SessionRow, Suspensions, TRUNCATES, Tables, UNSETTLED_AFTER, answer_key, data_identity, forfeit_key,
-    missed_of, session_key, suspensions_key,
+    Counters, DECISIONS, FENCES, Forfeit, INTENTS, OPEN_ORPHANS, Presence, ROOT_DEFAULT, SPARES, SessionRow,
+    Suspensions, TRUNCATES, Tables, UNSETTLED_AFTER, answer_key, data_identity, forfeit_key, missed_of,
+    session_key, suspensions_key,
 };
 use crate::plan::Locks;
 use crate::raft::Rows;
@@ -95,12 +96,9 @@ pub(crate) enum Command {
     Miss(Vec<(OstIndex, Fid, Missed)>),
     /// Drops what was missed of these objects, unless that is newer than this version of the map.
     ForgetMissed(OstIndex, Vec<Fid>, u64),
+    /// Every file that a recovery left in doubt has been compared with its objects.
+    Rechecked,
 }
-
-/// A member that is behind has not seen the FIDs and the incarnations that the others have given out, but those are
-/// within this many sequences and starts.
-const SEQUENCE_MARGIN: u64 = 16;
-const INCARNATION_MARGIN: u64 = 4096;
 
 /// Names a transaction: its coordinator, and a serial of that MDT.
 pub(crate) type Transaction = (MdtIndex, u64);
@@ -239,6 +237,7 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
         }
         Command::Resolve(serial, commit) => resolve(tables, serial, commit, clock.newest)?,
         Command::Seal => {}
+        Command::Rechecked => survivor::end_doubt(rows)?,
         Command::Prune(snapshot) => tables.prune(snapshot)?,
         Command::DropDecision(serial) => rows.remove(Key::new(DECISIONS).u64(serial)),
         Command::RootDefault(version, spec) => {
@@ -270,19 +269,6 @@ fn start(tables: Tables<'_>, index: MdtIndex, root_owner: (u32, u32), now: Times
     tables.count(|counters| {
         counters.incarnation += 1;
         counters.incarnation
-    })
-}
-
-/// For a member that goes on alone, and may lack changes. No FID is given out twice, and no client keeps what it has open.
-pub(crate) fn go_on_alone(rows: &Rows) -> Result<()> {
-    for (key, ()) in rows.scan(Key::new(SESSIONS).and_extensions(), usize::MAX)? {
-        rows.put(key, &SessionRow::EVICTED);
-    }
-    Tables(rows).count(|counters| {
-        counters.incarnation += INCARNATION_MARGIN;
-        for next in [&mut counters.next_file, &mut counters.next_object] {
-            *next = Fid { seq: next.seq + SEQUENCE_MARGIN, oid: 1, ver: 0 };
-        }
     })
 }
 

@@ -38,6 +38,8 @@ pub(crate) const UNSETTLED: u8 = b'j';
 pub(super) const UNSETTLED_AFTER: u8 = b'q';
 /// OST, object → what was [`Missed`] of it, until all replicas of the OST are in sync again.
 pub(crate) const MISSED: u8 = b'm';
+/// One row, once the MDT has been recovered: its [`Doubts`](super::survivor::Doubts).
+pub(super) const DOUBTS: u8 = b'V';
 /// First object → a small file, and a layout that it is being copied to, or was before that was given up.
 pub(crate) const SPARES: u8 = b'p';
 /// Serial → [`Intent`](super::Intent).

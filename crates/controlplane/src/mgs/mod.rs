@@ -210,6 +210,20 @@ impl Service {
         timeout(2 * sheen_proto::mgs::SILENCE, silence).await.map_err(refusal)
     }
 
+    /// With fewer replicas than `min_replicas`, every write to an OST would wait.
+    fn check_enough_remain(&self, target: Target, leaver: ReplicaIndex) -> Result<()> {
+        let (map, least) = (self.map(), self.node.limits.min_replicas);
+        let chain = map.targets.get(&target).filter(|_| matches!(target, Target::Ost(_)) && least > 1);
+        let settled: Vec<_> =
+            chain.into_iter().flat_map(Chain::settled).map(|(replica, _)| replica).collect();
+        if settled.contains(&leaver) && settled.len() <= least {
+            return Err(Error::invalid(format!(
+                "writes to {target} would wait, since `min_replicas` is {least}"
+            )));
+        }
+        Ok(())
+    }
+
     fn hear(&self, device: &DeviceId) {
         if self.map().place_of(device).is_some() {
             self.leases.borrow_mut().hear((device.target, device.replica), self.node.env.lease_clock());
@@ -251,6 +265,7 @@ impl Service {
             }
             Request::Keys { after } => mgt::keys::list(self.group.rows(), &after).map(ok),
             Request::Remove { nonce, target, replica } => {
+                self.check_enough_remain(target, replica)?;
                 self.order(nonce, Order::Remove(target, replica)).await
             }
             Request::Close { nonce, osts, closed } => self.order(nonce, Order::Close(osts, closed)).await,
@@ -258,7 +273,10 @@ impl Service {
                 self.vet(cluster, &device, mark)?;
                 let (map, is_used) = (self.map(), backup > 0 || (1..Seat::UNCHECKED).contains(&mark));
                 let is_unknown = device.target != Target::Mgt && !map.targets.contains_key(&device.target);
-                if backup > map.version || (is_used && is_unknown) {
+                let fork = mgt::backup::fork(self.group.rows())?.filter(|fork| !fork.has_diverged);
+                let knows_more =
+                    backup > map.version || fork.is_some_and(|fork| fork.unheard().contains(&backup));
+                if knows_more || (is_used && is_unknown) {
                     return Ok(ok(None::<u64>));
                 }
                 self.change::<()>(Command::Register { device, nids, version }).await?;

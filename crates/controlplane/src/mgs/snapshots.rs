@@ -46,7 +46,8 @@ impl Service {
         };
         let outcome = finish.await;
         let command = if outcome.is_ok() { Command::Finish(epoch) } else { Command::Abandon(epoch) };
-        self.change::<()>(mgt::Command::Snapshot(command)).await.and(outcome)
+        self.change::<()>(mgt::Command::Snapshot(command)).await.and(outcome)?;
+        self.change(mgt::Command::Touch).await
     }
 
     /// The turn to take a snapshot, once any that an earlier leader began has ended.

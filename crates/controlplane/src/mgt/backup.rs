@@ -2,23 +2,52 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use sheen_proto::map::{Chain, ClusterMap, DeviceId, Replica};
 use sheen_proto::recovery::{Backup, MAX_BACKUP};
 use sheen_proto::{Epoch, Error, Result, Target, Timestamp, decode, encode};
 use sheen_volume::Key;
 
 use super::keys::KEYS;
-use super::{DEPARTURES, INTERVAL, MAP, RETIRED, map, retire, snapshots};
+use super::{DEPARTURES, FORK, INTERVAL, MAP, RETIRED, map, retire, snapshots};
 use crate::raft::{Changes, Rows};
 
 /// Servers and clients may have seen later versions and epochs than any that is left, though not this much later.
 const VERSION_MARGIN: u64 = 1 << 20;
 const EPOCH_MARGIN: u32 = 1 << 16;
 
+/// Where a recovery went on from. A copy that it did not hear of may have later changes.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Fork {
+    version: u64,
+    /// When the recovery was made.
+    pub(crate) time: Timestamp,
+    /// Whether going back to such a copy would lose an order or a snapshot.
+    pub(crate) has_diverged: bool,
+}
+
+impl Fork {
+    /// The versions of such copies. Those of an earlier recovery's outcome lie beyond them.
+    pub(crate) fn unheard(self) -> std::ops::Range<u64> {
+        self.version + 1..self.version + VERSION_MARGIN / 2
+    }
+}
+
+pub(crate) fn fork(rows: &Rows) -> Result<Option<Fork>> {
+    rows.get(&Key::new(FORK))
+}
+
+pub(super) fn diverge(rows: &Rows) -> Result<()> {
+    if let Some(fork) = fork(rows)?.filter(|fork| !fork.has_diverged) {
+        rows.put(Key::new(FORK), &Fork { has_diverged: true, ..fork });
+    }
+    Ok(())
+}
+
 /// The rows that a copy has. Marks and the state of a scrub come back by themselves.
 fn copied_rows(rows: &Rows) -> Result<Changes> {
     let mut copied = Changes::new();
-    for table in [MAP, RETIRED, DEPARTURES, INTERVAL, KEYS].into_iter().chain(snapshots::TABLES) {
+    for table in [MAP, FORK, RETIRED, DEPARTURES, INTERVAL, KEYS].into_iter().chain(snapshots::TABLES) {
         for (key, ()) in rows.scan(Key::new(table).and_extensions(), usize::MAX)? {
             let value = rows.before(&key)?;
             copied.insert(key, value);
@@ -62,8 +91,15 @@ pub(crate) fn restore(rows: &Rows, backup: &Backup) -> Result<()> {
 }
 
 /// Leaves `device` as the only member, and moves on past every version and epoch that anybody can have seen.
-pub(crate) fn go_on_alone(rows: &Rows, device: DeviceId, nids: Vec<String>) -> Result<()> {
+/// `newest` is the newest map that has been found, which an earlier recovery may have made.
+pub(crate) fn go_on_alone(
+    rows: &Rows,
+    (device, nids): (DeviceId, Vec<String>),
+    newest: &ClusterMap,
+    time: Timestamp,
+) -> Result<()> {
     let mut map = map(rows)?;
+    rows.put(Key::new(FORK), &Fork { version: map.version, time, has_diverged: false });
     let chain: &mut Chain = map.targets.entry(Target::Mgt).or_default();
     let own = Replica { volume: Some(device.volume), nids, in_sync: true, ..Replica::default() };
     let members = std::mem::replace(&mut chain.replicas, [(device.replica, own)].into());
@@ -73,10 +109,13 @@ pub(crate) fn go_on_alone(rows: &Rows, device: DeviceId, nids: Vec<String>) -> R
         retire(rows, volume);
     }
     super::forget(rows, device.volume);
-    map.version += VERSION_MARGIN;
-    map.targets.values_mut().for_each(|chain| chain.version += VERSION_MARGIN);
+    map.version = map.version.max(newest.version) + VERSION_MARGIN;
+    for (target, chain) in &mut map.targets {
+        let seen = newest.targets.get(target).map_or(0, |chain| chain.version);
+        chain.version = chain.version.max(seen) + VERSION_MARGIN;
+    }
     let epoch = &mut Arc::make_mut(&mut map.snapshots).epoch;
-    *epoch = Epoch(epoch.0.saturating_add(EPOCH_MARGIN));
+    *epoch = Epoch(epoch.0.max(newest.snapshots.epoch.0).saturating_add(EPOCH_MARGIN));
     rows.put(Key::new(MAP), &map);
     Ok(())
 }

@@ -16,7 +16,7 @@ use sheen_proto::mgs::Reshape;
 use sheen_proto::pool::PoolChange;
 use sheen_proto::recovery::Departure;
 use sheen_proto::scrub::{Cursor, DEFAULT_INTERVAL, Findings};
-use sheen_proto::{Error, OstIndex, ReplicaIndex, Result, Target, Timestamp, decode, encode};
+use sheen_proto::{Epoch, Error, OstIndex, ReplicaIndex, Result, Target, Timestamp, decode, encode};
 use sheen_volume::Key;
 
 use self::replicas::next_chain;
@@ -30,6 +30,8 @@ const MARKS: u8 = b'k';
 const RETIRED: u8 = b'x';
 /// Volume → [`Departure`], for each replica of an OST that was in sync, and has left its chain.
 const DEPARTURES: u8 = b'd';
+/// One row, once the MGT has been recovered: the last [`backup::Fork`].
+const FORK: u8 = b'f';
 /// One row: the latest orders' nonces and outcomes.
 const NONCES: u8 = b'n';
 const MAX_NONCES: usize = 256;
@@ -135,7 +137,7 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
             if let Some((_, outcome)) = done.iter().find(|(known, _)| *known == nonce) {
                 return Ok(encode(outcome));
             }
-            let outcome = rows.atomically(|| carry_out(rows, order));
+            let outcome = rows.atomically(|| carry_out(rows, order).and_then(|()| backup::diverge(rows)));
             if let Err(fault @ Error::Io(_)) = outcome {
                 return Err(fault);
             }
@@ -161,7 +163,11 @@ fn reshape(rows: &Rows, (target, replica): (Target, ReplicaIndex), change: Resha
         let key = Key::new(DEPARTURES).u128(*volume);
         match change {
             Reshape::Drop if *in_sync => {
-                rows.put(key, &Departure { version: before.version + 1, epoch: before.snapshots.epoch })
+                // A snapshot that is not sealed yet may take in writes that this replica has stalled.
+                let unsealed = u32::from(snapshots::pending(rows)?.is_some());
+                let epoch = Epoch(before.snapshots.epoch.0.saturating_sub(unsealed));
+                let chain = before.targets[&target].version + 1;
+                rows.put(key, &Departure { version: before.version + 1, chain, epoch })
             }
             Reshape::Drop => {}
             Reshape::Promote | Reshape::Forget | Reshape::Distrust => rows.remove(key),

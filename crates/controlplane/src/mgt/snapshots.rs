@@ -104,6 +104,7 @@ pub(super) fn apply(rows: &Rows, command: Command) -> Result<()> {
             }
             rows.put(Key::new(NAMES).bytes(&snapshot.name), &(epoch, nonce));
             rows.put(key(epoch), &snapshot);
+            super::backup::diverge(rows)?;
             if let Some((retention, _)) = retention(rows)?.filter(|_| snapshot.scheduled) {
                 rows.put(Key::new(RETENTION), &(retention, Some(snapshot.time)));
             }

@@ -108,6 +108,15 @@ impl Object {
         self.stat.size.saturating_add(self.staged)
     }
 
+    /// The row with the mark that it may lack writes, as may its snapshots after `epoch`.
+    pub(crate) fn lost_after(mut self, epoch: Epoch) -> Self {
+        self.lost_after = self.lost_after.into_iter().chain([epoch]).min();
+        // A resync may have brought these, and the mark must reach, and outlast, every such snapshot.
+        self.changed = self.changed.min(epoch);
+        self.destroyed_until = None;
+        self
+    }
+
     /// Fails if `object`, which this is a row of, may lack writes.
     pub(crate) fn check_whole(&self, object: Fid) -> Result<()> {
         match self.lost_after {

@@ -16,7 +16,7 @@ use super::Store;
 use super::chunk::{Chunk, Heir, References};
 use super::commit::Shadowed;
 use super::op::Moment;
-use super::rows::{Object, SHADOW_CHUNKS, SHADOW_OBJECTS, chunk_key, object_key, shadow_key};
+use super::rows::{Object, SHADOW_CHUNKS, SHADOW_OBJECTS, chunk_key, cursor_of, object_key, shadow_key};
 use super::table::Held;
 
 /// How many keys of shadows a reader asks the index for at a time.
@@ -149,6 +149,13 @@ impl Store {
             let grown = self.change_shadow(shadow, heir, |shadow| shadow.keep_for(heir, references));
             self.counters.pruned_bytes.update(|count| count + grown.unsigned_abs() * CELL as u64);
         }
+    }
+
+    /// The FIDs of an object's rows: its shadows, and the live one.
+    pub(crate) async fn versions_of(&self, object: Fid) -> Result<Vec<Fid>> {
+        let keys =
+            self.objects.keys(shadows_from(SHADOW_OBJECTS, object, 0), Order::Ascending, usize::MAX).await?;
+        keys.iter().map(|key| Ok(cursor_of(key)?.0)).chain([Ok(object)]).collect()
     }
 
     /// The row of an object, as it is or as its snapshot has it.

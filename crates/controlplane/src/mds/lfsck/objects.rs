@@ -52,6 +52,12 @@ impl Service {
         self.node.cluster.call(Target::Ost(ost), Lane::Normal, &request).await
     }
 
+    /// For each stripe, what its OST has of the object.
+    pub(in crate::mds) async fn list_objects(&self, layout: &Layout) -> Result<Vec<Census>> {
+        let ask = |stripe| self.census(layout.object(stripe).0, alone(layout.object(stripe).1), 1);
+        try_join_all((0..layout.stripe_count()).map(ask)).await
+    }
+
     /// Whether the file that an object is labelled with has it, or may be about to.
     fn is_claimed(&self, ost: OstIndex, object: &Object) -> Result<bool> {
         if self
@@ -71,8 +77,7 @@ impl Service {
         let Body::File(File { layout, mark, has_objects: true, made, .. }) = &inode.body else {
             return Ok(None);
         };
-        let ask = |stripe| self.census(layout.object(stripe).0, alone(layout.object(stripe).1), 1);
-        let answers = try_join_all((0..layout.stripe_count()).map(ask)).await?;
+        let answers = self.list_objects(layout).await?;
         // The objects of a file that has lost its last name may be going.
         if self.tables().find(fid)?.is_none_or(|inode| inode.attr.nlink == 0) {
             return Ok(None);
