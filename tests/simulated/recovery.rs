@@ -522,6 +522,7 @@ fn with_min_replicas_a_write_waits_for_a_second_copy_and_a_read_does_not() {
         let host = filled(world).await;
         host.put("single", on(0), b"read").await.unwrap();
         Operator::new(world).await.remove(OSTS[1], 0).await;
+        host.until_in_sync().await;
         let refusal = host.client.cluster().remove_replica(OSTS[1], ReplicaIndex(1)).await.unwrap_err();
         assert!(refusal.to_string().contains("`min_replicas` is 2"), "{refusal}");
         for server in [OSSS[2], OSSS[1]] {
