@@ -53,7 +53,9 @@ fn bring_back(lab: &Lab, server: &str, target: &str) -> Running {
         "has been moved or removed",
     ));
     lab.run("p=$(cat old.pid); kill -9 $p 2>&- || true; while grep -qs '^State:.[^Z]' /proc/$p/task/*/status; do sleep .01; done");
-    lab.refuses(&format!("sheen replica add c/{server}.toml {target}"), "add --force to wipe it");
+    lab.refuses(&format!("sheen replica add c/{server}.toml {target}"), "add --force` wipes it");
+    lab.run(&format!("sed 's/^replicas = 3/joins = true/' c/{server}.toml > c/joins"));
+    lab.refuses("sheen replica add c/joins", "add --force` wipes it");
     lab.run(&format!("sheen replica add c/{server}.toml {target} --force"));
     serve(lab, server)
 }

@@ -118,6 +118,11 @@ async fn assert_retired(world: &World, servers: &[usize]) {
     }
 }
 
+fn hang_osts(world: &World, time: Duration) {
+    let drives = OSSS.into_iter().flat_map(|server| world.servers[server].drives());
+    drives.for_each(|drive| drive.borrow().hangs_until.set(tokio::time::Instant::now() + time));
+}
+
 fn wide() -> StripeSpec {
     let mut stripe = StripeSpec::default();
     (stripe.size, stripe.count) = (Some(64 << 10), Some(StripeCount::Exactly(3)));
@@ -211,10 +216,18 @@ fn a_member_that_was_behind_misreads_no_file_and_reuses_no_fid() {
             let sparse = host.client.open("sparse", &super::writing().stripe(wide())).await.unwrap();
             sparse.write_at(b"data", 70_000).await.and(sparse.close().await).unwrap();
             let before = host.picture("/.snapshots/before").await;
-            sleep(SECOND).await;
-            world.kill(MDSS[2]);
+            // The last that it hears of is the start of a truncate.
+            let cut = host.client.open("open", &OpenOptions::new().write(true)).await.unwrap();
+            hang_osts(world, 2 * SECOND);
+            let leave = async {
+                sleep(SECOND).await;
+                world.kill(MDSS[2]);
+            };
+            tokio::join!(biased; cut.set_len(100_000), leave).0.and(cut.close().await).unwrap();
             change(&host).await;
-            host.client.remove_file("sparse").await.unwrap();
+            for name in ["sparse", "open"] {
+                host.client.remove_file(name).await.unwrap();
+            }
             let (mut picture, forgotten) =
                 (host.picture("").await, host.client.metadata("new").await.unwrap().fid);
             host.process.kill();
@@ -222,11 +235,15 @@ fn a_member_that_was_behind_misreads_no_file_and_reuses_no_fid() {
             MDSS.into_iter().for_each(|server| world.cut_power(server));
 
             recover(world, MDSS[2], MDT).await;
+            let operator = world.node(99);
+            operator.cluster.current_map().await;
             world.start(MDSS[2]);
+            let early = operator.cluster.take_snapshot(b"early").await.unwrap_err();
+            assert!(early.to_string().contains("comparing its files"), "{early}");
             let host = world.host().await;
             picture.remove("/new");
             assert_eq!(unreadable(&host, "", &picture).await, [""; 0]);
-            for name in ["deleted", "sparse"] {
+            for name in ["deleted", "sparse", "open"] {
                 let read = host.read(name).await.map(|data| data.len());
                 assert!(matches!(read, Err(Error::Io(_))), "{name}: {read:?}");
             }
@@ -237,8 +254,8 @@ fn a_member_that_was_behind_misreads_no_file_and_reuses_no_fid() {
             assert_eq!(unreadable(&host, "/.snapshots/before", &before).await, [""; 0]);
 
             let damage: Vec<_> = host.lfsck(true).await.into_iter().map(|finding| finding.damage).collect();
-            assert_eq!(damage.iter().filter(|damage| **damage == Damage::MissingObject).count(), 2);
-            for name in ["deleted", "sparse"] {
+            assert_eq!(damage.iter().filter(|damage| **damage == Damage::MissingObject).count(), 3);
+            for name in ["deleted", "sparse", "open"] {
                 host.client.remove_file(name).await.unwrap();
             }
             host.lfsck(true).await;
@@ -472,7 +489,8 @@ fn a_replica_that_is_promoted_at_any_step_of_its_resync_misreads_no_snapshot() {
 fn an_mdt_that_was_behind_vouches_for_no_stale_replica() {
     simulate_shape(SHAPE, 1, async |world| {
         let host = filled(world).await;
-        sleep(SECOND).await;
+        host.client.remove_file("kept").await.unwrap();
+        sleep(TOMBSTONE_LIFE).await;
         world.kill(MDSS[2]);
         let [before, mut during] = fall_behind(world, &host).await;
         host.process.kill();

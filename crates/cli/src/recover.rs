@@ -141,13 +141,14 @@ impl Recovery {
         } else {
             say!(
                 "Later changes of pools, snapshots, keys and replicas may be lost, since these copies have not been seen: {}\n\
-                 If their servers can run, start them first.",
+                 If their servers can run, start them first: an OST whose last replica in sync is among them would serve older data.",
                 listed(plan.unheard.iter().copied())
             )
         }?;
         if let Some(time) = plan.undoes {
             say!(
-                "The recovery at {} did not hear of this copy. Pools, snapshots, keys and replicas go back to before then.",
+                "The recovery at {} did not hear of this copy. Pools, snapshots, keys and replicas go back to before then.\n\
+                 If a replica of an OST has been out of its chain since, the writes that it has missed may be lost.",
                 time.date()
             )?;
         }

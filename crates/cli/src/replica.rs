@@ -176,13 +176,13 @@ fn still_leaving(target: Target, replica: ReplicaIndex) -> anyhow::Error {
 }
 
 /// What a recovery went on without may be on the device of a replica that it gave up.
-async fn check_returner(node: &Node, slot: &Slot) -> Result<()> {
+async fn check_not_given_up(node: &Node, slot: &Slot) -> Result<()> {
     if let Ok(Some(device)) = replace::open(slot).await
         && let Ok(Superblock { label, .. }) = Superblock::read(&device)
-        && node.cluster.map().place_of(&label.device).is_none()
+        && node.cluster.order::<bool>(|_| mgs::Request::WasGivenUp(label.device.volume)).await?
     {
         bail!(
-            "{} still holds {}, and may have changes that no other replica has; add --force to wipe it",
+            "{} still holds {}, and may have changes that no other replica has; `sheen replica add --force` wipes it",
             text(&slot.path),
             label.device
         );
@@ -232,13 +232,13 @@ async fn join(path: &Path, names: Vec<Name>, (moving, force): (bool, bool)) -> R
             "a replica that moves needs a new number; change `replica` in {file}"
         );
         ensure!(work.iter().all(|(other, _)| other.id != slot.id), "{target} is named twice");
-        if !force && !joiners().any(|joiner| joiner.id == slot.id) {
-            check_returner(&node, &slot).await?;
-        }
         work.push((slot, moving.then_some(name)));
     }
     let mut begun = Vec::new();
     node.cluster.first_map().await.context("cannot reach the MGS")??;
+    for (slot, _) in work.iter().filter(|_| !force) {
+        check_not_given_up(&node, slot).await?;
+    }
     for (slot, moved) in work {
         let outcome = begin(&node, &slot, moved).await;
         begun.push(outcome.with_context(|| format!("cannot make {} {}", text(&slot.path), slot.id))?);

@@ -172,7 +172,9 @@ impl MgtRecovery {
         let fork =
             survivor.as_ref().map(|survivor| mgt::backup::fork(survivor.rows())).transpose()?.flatten();
         let overlooked = fork.map(|fork| overlooked(fork, &copies, &newest)).transpose()?.flatten();
-        let undoes = fork.filter(|fork| fork.has_diverged && overlooked.is_some()).map(|fork| fork.time);
+        let undoes = fork
+            .filter(|fork| (fork.has_diverged || fork.has_dropped) && overlooked.is_some())
+            .map(|fork| fork.time);
         let backup = overlooked.or(last).cloned();
         let map = match (&backup, own_map) {
             (Some(backup), _) => mgt::backup::map_of(backup)?,

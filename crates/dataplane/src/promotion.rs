@@ -231,7 +231,12 @@ async fn amend(node: &Node, store: &Store, gap: &Gap) -> Result<()> {
     }
     let whole_until = if gap.is_torn { Epoch(0) } else { gap.departure.epoch };
     let mark_lost = async |object| {
-        for object in store.versions_of(object).await? {
+        let mut versions = store.versions_of(object).await?;
+        // A live row would hide the shadows of an object that was destroyed before the replica left.
+        if !gap.is_torn && versions.len() > 1 && store.row(object).await? == Object::default() {
+            versions.pop();
+        }
+        for object in versions {
             let row = store.row(object).await?.lost_after(whole_until);
             // With no snapshot to keep it for, the row that lacks the mark is not kept.
             perform(Op::Restore { object, row }, Moment { newest: Epoch(0), ..moment }).await?;

@@ -76,6 +76,8 @@ pub enum Request {
     /// Servers only: retires the other members of the device's group, or the replicas of its OST that are in sync,
     /// once for each `nonce`. Answered by `()`.
     Outlive { nonce: u128, device: DeviceId, mark: u64 },
+    /// Servers only: answered by whether a recovery has gone on without the device that has this volume.
+    WasGivenUp(u128),
 }
 
 impl Request {
@@ -101,6 +103,7 @@ impl Request {
             | Self::Backup
             | Self::Departure { .. }
             | Self::Outlive { .. }
+            | Self::WasGivenUp(_)
             | Self::Replace { .. } => Rank::Server,
         }
     }

@@ -419,10 +419,10 @@ impl Service {
     /// Locks a file, with any truncate finished.
     pub(super) async fn lock(&self, fid: Fid) -> Result<Locked<'_>> {
         let locked = self.busy_files.take(fid).await;
-        self.finish_truncate(&locked).await?;
         if self.needs_recheck(fid) {
             Box::pin(self.recheck(&locked)).await?;
         }
+        self.finish_truncate(&locked).await?;
         Ok(locked)
     }
 

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use sheen_proto::layout::Layout;
 use sheen_proto::mds::BATCH;
 use sheen_proto::oss::{Object, ObjectStat};
 use sheen_proto::{Error, Fid, Result};
@@ -15,10 +16,27 @@ use super::turns::Locked;
 use crate::mdt::Command;
 use crate::mdt::effects::Effect;
 use crate::mdt::inode::{Body, Mark};
+use crate::mdt::survivor;
 use crate::mdt::tables::INODES;
 
 const AT_ONCE: usize = 64;
 const RETRY: Duration = Duration::from_secs(5);
+
+/// The file that `objects` make up, and their newest generation.
+fn according_to(layout: &Layout, objects: &[Option<&Object>]) -> (ObjectStat, u32) {
+    let generations = || objects.iter().map(|object| object.map_or(0, |object| object.generation));
+    let newest = generations().fold(layout.generation(), u32::max);
+    let stats: Vec<_> =
+        objects.iter().map(|object| object.map(|object| object.stat).unwrap_or_default()).collect();
+    let mut file = ObjectStat::of_file(layout, &stats);
+    if newest > layout.generation() && generations().any(|generation| generation < newest) {
+        // A truncate has reached only some. All is kept up to the first byte that it has cut.
+        let cut = (0..).zip(&stats).zip(generations()).filter(|(_, generation)| *generation == newest);
+        let ends = cut.map(|((stripe, stat), _)| layout.file_size(stripe, stat.size + 1) - 1);
+        file.size = ends.fold(file.size, u64::min);
+    }
+    (file, newest)
+}
 
 impl Service {
     /// Whether the inode of `fid` may not describe its objects.
@@ -30,7 +48,7 @@ impl Service {
         }
     }
 
-    /// Makes the inode agree with its objects. Any truncate has been finished.
+    /// Makes the inode agree with its objects.
     pub(super) async fn recheck(&self, locked: &Locked<'_>) -> Result<()> {
         let fid = locked.key;
         let Some(layout) = self.tables().inode(fid)?.layout().cloned() else { return Ok(()) };
@@ -45,26 +63,27 @@ impl Service {
             return Ok(());
         }
         let (mark, size) = (file.mark, inode.attr.size);
-        let must_exist = |stripe: u16| {
-            stripe < file.made
-                || (size > 0 && layout.file_size(stripe, layout.object_size(stripe, size)) == size)
-        };
-        if (0..).zip(&objects).any(|(stripe, object)| object.is_none() && must_exist(stripe)) {
+        let has_last_byte = |stripe| layout.file_size(stripe, layout.object_size(stripe, size)) == size;
+        let must_exist =
+            |stripe| stripe < file.made || (mark != Mark::Truncating && size > 0 && has_last_byte(stripe));
+        let is_emptied = mark == Mark::Truncating && size == 0;
+        if !is_emptied && (0..).zip(&objects).any(|(stripe, object)| object.is_none() && must_exist(stripe)) {
             // It has been deleted. An object that is known to have been made gives EIO, and not zeros.
             let made = layout.stripe_count();
-            let is_known = file.made == made;
-            let settle = Command::Settle { fid, written: inode.stat(), mark, made };
-            return if is_known { Ok(()) } else { self.propose(&settle).await };
+            let is_known = file.made == made && mark == Mark::Clear;
+            let settle = Command::Settle { fid, written: inode.stat(), mark: Mark::Clear, made };
+            return if is_known || self.leases.borrow().has_writer(fid) {
+                Ok(())
+            } else {
+                self.propose(&settle).await
+            };
         }
-        let generation =
-            objects.iter().flatten().map(|object| object.generation).fold(layout.generation(), u32::max);
+        if mark == Mark::Truncating {
+            self.finish_truncate(locked).await?;
+            return Box::pin(self.recheck(locked)).await;
+        }
+        let (found, generation) = according_to(&layout, &objects);
         let was_truncated = generation > layout.generation();
-        // A truncate that was cut short has reached only some.
-        let stat = |object: &Option<&Object>| {
-            let current = object.filter(|object| !was_truncated || object.generation == generation);
-            current.map(|object| object.stat).unwrap_or_default()
-        };
-        let found = ObjectStat::of_file(&layout, &objects.iter().map(stat).collect::<Vec<_>>());
         if !was_truncated && (mark != Mark::Clear || found.size == size) {
             return Ok(());
         }
@@ -90,7 +109,7 @@ impl Service {
         stream::iter(files.iter().copied()).map(Ok).try_for_each_concurrent(AT_ONCE, lock).await?;
         if files.is_empty() {
             self.propose(&Command::Rechecked).await?;
-            self.doubts.borrow_mut().files_below = None;
+            self.doubts.replace(survivor::doubts(self.group.rows())?);
             tracing::info!("every file has been compared with its objects");
         }
         Ok(files.pop())
@@ -105,6 +124,43 @@ impl Service {
                     tracing::warn!("cannot compare the files with their objects: {error}");
                     sleep(RETRY).await;
                 }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sheen_proto::OstIndex;
+
+    use super::*;
+
+    #[test]
+    fn a_truncate_that_reached_some_objects_costs_nothing_that_it_was_to_keep() {
+        const STRIPE: u64 = 1 << 20;
+        let layout = Layout::new(1 << 20, (0..4).map(OstIndex).collect(), Fid::ROOT).unwrap();
+        let sizes = [0, 1, STRIPE, 5 * STRIPE / 2, 9 * STRIPE + 7, 100 * STRIPE];
+        for (old, new) in sizes.into_iter().flat_map(|old| sizes.map(|new| (old, new))) {
+            for reached in 1..16 {
+                let object = |stripe: u16| {
+                    let is_cut = reached >> stripe & 1 == 1;
+                    let size = layout.object_size(stripe, if is_cut { new } else { old });
+                    Object {
+                        fid: layout.object(stripe).1,
+                        parent: layout.parent(Fid::ROOT, stripe),
+                        stat: ObjectStat { size, ..ObjectStat::default() },
+                        generation: layout.generation() + u32::from(is_cut),
+                    }
+                };
+                let objects = [0, 1, 2, 3].map(object);
+                let size = according_to(&layout, &objects.each_ref().map(Some)).0.size;
+                assert!(
+                    (old.min(new)..=old.max(new)).contains(&size),
+                    "{old} to {new} on {reached:b}: {size}"
+                );
+                let is_whole =
+                    |stripe: u16| layout.object_size(stripe, size) <= objects[usize::from(stripe)].stat.size;
+                assert!(new > old || (0..4).all(is_whole), "{old} to {new} on {reached:b} leaves a hole");
             }
         }
     }

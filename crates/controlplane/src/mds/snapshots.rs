@@ -59,8 +59,10 @@ impl Service {
 
     /// An intent that is here already may yet commit in an earlier epoch.
     pub(super) async fn seal(&self) -> Result<()> {
-        if self.doubts.borrow().files_below.is_some() {
-            return Err(Error::NotReady);
+        if self.doubts.borrow().files_below.is_some()
+            || self.needs_recheck(Fid::ROOT.at(self.node.cluster.epoch()))
+        {
+            return Err(Error::invalid("it is comparing its files with their objects, after a recovery"));
         }
         self.propose(&Command::Seal).await?;
         for (key, ()) in self.tables().0.scan(Key::new(INTENTS).and_extensions(), usize::MAX)? {

@@ -237,7 +237,7 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
         }
         Command::Resolve(serial, commit) => resolve(tables, serial, commit, clock.newest)?,
         Command::Seal => {}
-        Command::Rechecked => survivor::end_doubt(rows)?,
+        Command::Rechecked => survivor::end_doubt(rows, clock.epoch)?,
         Command::Prune(snapshot) => tables.prune(snapshot)?,
         Command::DropDecision(serial) => rows.remove(Key::new(DECISIONS).u64(serial)),
         Command::RootDefault(version, spec) => {

@@ -31,8 +31,13 @@ pub(crate) fn doubts(rows: &Rows) -> Result<Doubts> {
     Ok(rows.get(&Key::new(DOUBTS))?.unwrap_or_default())
 }
 
-pub(super) fn end_doubt(rows: &Rows) -> Result<()> {
-    rows.put(Key::new(DOUBTS), &Doubts { files_below: None, ..doubts(rows)? });
+/// A snapshot that was begun by `epoch` holds inodes from before they were corrected.
+pub(super) fn end_doubt(rows: &Rows, epoch: Epoch) -> Result<()> {
+    let mut doubts = Doubts { files_below: None, ..doubts(rows)? };
+    if let Some(missed) = doubts.snapshots.last_mut() {
+        *missed = *missed.start()..=epoch.max(*missed.end());
+    }
+    rows.put(Key::new(DOUBTS), &doubts);
     Ok(())
 }
 

@@ -321,6 +321,7 @@ impl Service {
             Request::Join { nonce, device, succeeds } => {
                 self.order(nonce, Order::Join(device, succeeds)).await
             }
+            Request::WasGivenUp(volume) => mgt::was_given_up(self.group.rows(), volume).map(ok),
             Request::Backup => self.backup().map(ok),
             Request::Departure { device, mark } => {
                 let is_newest_copy = mark >= self.mark_of(device.volume)?;

@@ -9,7 +9,7 @@ use sheen_proto::{Epoch, Error, Result, Target, Timestamp, decode, encode};
 use sheen_volume::Key;
 
 use super::keys::KEYS;
-use super::{DEPARTURES, FORK, INTERVAL, MAP, RETIRED, map, retire, snapshots};
+use super::{DEPARTURES, FORK, GIVEN_UP, INTERVAL, MAP, RETIRED, give_up, map, snapshots};
 use crate::raft::{Changes, Rows};
 
 /// Servers and clients may have seen later versions and epochs than any that is left, though not this much later.
@@ -24,6 +24,8 @@ pub(crate) struct Fork {
     pub(crate) time: Timestamp,
     /// Whether going back to such a copy would lose an order or a snapshot.
     pub(crate) has_diverged: bool,
+    /// Whether an OST has gone on without a replica, which such a copy may take for the one in sync.
+    pub(crate) has_dropped: bool,
 }
 
 impl Fork {
@@ -44,10 +46,17 @@ pub(super) fn diverge(rows: &Rows) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn note_drop(rows: &Rows) -> Result<()> {
+    fork(rows)?.into_iter().for_each(|fork| rows.put(Key::new(FORK), &Fork { has_dropped: true, ..fork }));
+    Ok(())
+}
+
 /// The rows that a copy has. Marks and the state of a scrub come back by themselves.
 fn copied_rows(rows: &Rows) -> Result<Changes> {
     let mut copied = Changes::new();
-    for table in [MAP, FORK, RETIRED, DEPARTURES, INTERVAL, KEYS].into_iter().chain(snapshots::TABLES) {
+    for table in
+        [MAP, FORK, RETIRED, GIVEN_UP, DEPARTURES, INTERVAL, KEYS].into_iter().chain(snapshots::TABLES)
+    {
         for (key, ()) in rows.scan(Key::new(table).and_extensions(), usize::MAX)? {
             let value = rows.before(&key)?;
             copied.insert(key, value);
@@ -99,14 +108,14 @@ pub(crate) fn go_on_alone(
     time: Timestamp,
 ) -> Result<()> {
     let mut map = map(rows)?;
-    rows.put(Key::new(FORK), &Fork { version: map.version, time, has_diverged: false });
+    rows.put(Key::new(FORK), &Fork { version: map.version, time, has_diverged: false, has_dropped: false });
     let chain: &mut Chain = map.targets.entry(Target::Mgt).or_default();
     let own = Replica { volume: Some(device.volume), nids, in_sync: true, ..Replica::default() };
     let members = std::mem::replace(&mut chain.replicas, [(device.replica, own)].into());
     for volume in
         members.into_values().filter_map(|place| place.volume).filter(|volume| *volume != device.volume)
     {
-        retire(rows, volume);
+        give_up(rows, volume);
     }
     super::forget(rows, device.volume);
     map.version = map.version.max(newest.version) + VERSION_MARGIN;

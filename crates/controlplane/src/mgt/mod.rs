@@ -28,6 +28,8 @@ const MAP: u8 = b'm';
 const MARKS: u8 = b'k';
 /// Volume → nothing, for each device whose replica has been moved or removed.
 const RETIRED: u8 = b'x';
+/// Volume → nothing, for each of those that a recovery has gone on without.
+const GIVEN_UP: u8 = b'g';
 /// Volume → [`Departure`], for each replica of an OST that was in sync, and has left its chain.
 const DEPARTURES: u8 = b'd';
 /// One row, once the MGT has been recovered: the last [`backup::Fork`].
@@ -103,6 +105,10 @@ pub(crate) fn is_retired(rows: &Rows, volume: u128) -> Result<bool> {
     Ok(rows.get::<()>(&Key::new(RETIRED).u128(volume))?.is_some())
 }
 
+pub(crate) fn was_given_up(rows: &Rows, volume: u128) -> Result<bool> {
+    Ok(rows.get::<()>(&Key::new(GIVEN_UP).u128(volume))?.is_some())
+}
+
 pub(crate) fn departure(rows: &Rows, volume: u128) -> Result<Option<Departure>> {
     rows.get(&Key::new(DEPARTURES).u128(volume))
 }
@@ -159,6 +165,9 @@ fn reshape(rows: &Rows, (target, replica): (Target, ReplicaIndex), change: Resha
     let gone =
         change_map(rows, |map| replicas::reshape(next_chain(map, target)?, (target, replica), change))?;
     gone.into_iter().for_each(|volume| retire(rows, volume));
+    if let (Target::Ost(_), Reshape::Drop | Reshape::Distrust) = (target, change) {
+        backup::note_drop(rows)?;
+    }
     if let Some(Replica { volume: Some(volume), in_sync, .. }) = before.targets[&target].get(replica) {
         let key = Key::new(DEPARTURES).u128(*volume);
         match change {
@@ -186,13 +195,18 @@ fn retire(rows: &Rows, volume: u128) {
     rows.put(Key::new(RETIRED).u128(volume), &());
 }
 
+fn give_up(rows: &Rows, volume: u128) {
+    retire(rows, volume);
+    rows.put(Key::new(GIVEN_UP).u128(volume), &());
+}
+
 fn outlive(rows: &Rows, device: DeviceId, is_older_copy: bool) -> Result<()> {
     let (lost, others) = change_map(rows, |map| {
         let chain = next_chain(map, device.target)?;
         let lost = replicas::outlive(chain, device)?;
         Ok((lost, Vec::from_iter(chain.iter().filter_map(|(_, place)| place.volume))))
     })?;
-    lost.into_iter().for_each(|volume| retire(rows, volume));
+    lost.into_iter().for_each(|volume| give_up(rows, volume));
     // What the others lack is no longer just what has been written since they left.
     for volume in others.into_iter().filter(|volume| *volume != device.volume) {
         rows.remove(Key::new(DEPARTURES).u128(volume));

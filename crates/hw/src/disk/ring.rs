@@ -211,7 +211,7 @@ impl Transfer {
         let Self { file, address, len, disk_offset, .. } = *self;
         #[cfg(test)]
         let len = self.fault.map_or(len, |fault| fault.max(0).cast_unsigned().min(len));
-        match (self.direction, self.is_fixed) {
+        let entry = match (self.direction, self.is_fixed) {
             (Direction::Read, true) => {
                 opcode::ReadFixed::new(file, address, len, 0).offset(disk_offset).build()
             }
@@ -220,7 +220,9 @@ impl Transfer {
                 opcode::WriteFixed::new(file, address, len, 0).offset(disk_offset).build()
             }
             (Direction::Write, false) => opcode::Write::new(file, address, len).offset(disk_offset).build(),
-        }
+        };
+        // A kernel thread waits for the drive's queue, where another direct attempt could find it full again.
+        if self.attempts > 0 { entry.flags(squeue::Flags::ASYNC) } else { entry }
     }
 
     /// Takes in a completion: a number of bytes, or a negative errno.

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io;
+use std::num::NonZero;
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
@@ -10,7 +11,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use rustix::fs::{OFlags, SeekFrom, XattrFlags};
+use rustix::fs::{Advice, OFlags, SeekFrom, XattrFlags};
 use rustix::io::Errno;
 
 use super::progress::Progress;
@@ -23,10 +24,20 @@ const BUFFER_BYTES: u64 = 1 << 20;
 /// Each lane takes this much of the file at a time, so that it reads ahead and writes behind as a stream does.
 const SEGMENT_BYTES: u64 = 256 << 20;
 const MAX_LANES: usize = 4;
+/// A local copy goes to its disk in steps of this size, while the next is being read.
+const WRITE_BACK_BYTES: u64 = 16 << 20;
 
 /// Neither follows a symbolic link nor waits for a pipe, should the name have been replaced.
 pub(super) fn open(path: &Path, options: &mut std::fs::OpenOptions) -> io::Result<File> {
     options.custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits().cast_signed()).open(path)
+}
+
+/// After each step, has the kernel start to write the dirty pages of `written`, and drop the clean ones.
+fn write_back(file: &File, written: Range<u64>) {
+    if written.end % WRITE_BACK_BYTES < BUFFER_BYTES && written.end >= WRITE_BACK_BYTES {
+        let len = NonZero::new(written.end - written.start);
+        let _ = rustix::fs::fadvise(file, written.start, len, Advice::DontNeed);
+    }
 }
 
 pub(super) struct Transfer<'a> {
@@ -117,6 +128,7 @@ impl Transfer<'_> {
                     source.read_exact_at(part, offset)?;
                     partial.write_all_at(part, offset)?;
                     self.progress.note_bytes(part.len());
+                    write_back(partial, start..offset + part.len() as u64);
                     position.store(offset + part.len() as u64, Ordering::Release);
                     self.checkpoint(partial, lanes)?;
                 }
