@@ -2,7 +2,7 @@
 #![cfg(test)]
 
 #[allow(warnings, reason = "it is generated")]
-#[path = "../../crates/hw/src/rdma/sys.rs"]
+#[path = "../../hw/src/rdma/sys.rs"]
 mod ours;
 
 use std::mem::offset_of;

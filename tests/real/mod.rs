@@ -37,7 +37,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/programs");
+const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/programs");
 const SMALL: &str = "--ost-size 96M --mdt-size 64M";
 const DEADLINE: Duration = Duration::from_secs(60);
 /// A process that lives longer is killed, which also frees any call that hangs in its mount.

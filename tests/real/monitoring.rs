@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::{DEADLINE, Lab, PROGRAMS, Running, SMALL, available, can_mount, wait_until};
 
-const SHIPPED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../packaging/monitoring");
+const SHIPPED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/monitoring");
 
 /// Consecutive ports that are free now, below those that `up` and the kernel choose from.
 pub(super) fn free_ports(count: u16) -> Range<u16> {

@@ -10,7 +10,7 @@ use crc_fast::crc32_iscsi;
 
 use super::{DEADLINE, Lab, SMALL, is_root};
 
-const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/released");
+const RELEASED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/released");
 
 fn unpack() -> Lab {
     let lab = Lab::new();
@@ -201,7 +201,7 @@ fn declarations(source: &str) -> Vec<String> {
 #[test]
 fn no_encoded_type_has_changed() {
     let (crates, mut found) = (Path::new(env!("CARGO_MANIFEST_DIR")).join(".."), BTreeSet::new());
-    for name in ["proto", "lnet", "cluster", "volume", "dataplane", "controlplane", "gateways/fuse"] {
+    for name in ["proto", "lnet", "rpc", "volume", "dataplane", "controlplane", "gateways/fuse"] {
         for file in walkdir::WalkDir::new(crates.join(name).join("src")).into_iter().map(Result::unwrap) {
             let source = if file.file_type().is_file() {
                 std::fs::read_to_string(file.path()).unwrap()
