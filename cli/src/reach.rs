@@ -12,8 +12,8 @@ use sheen_fuse::control::{self, Order, Question};
 use sheen_proto::ReplicaIndex;
 use tokio::time::timeout;
 
+use crate::config::size::Size;
 use crate::output::{target_name, text};
-use crate::size::Size;
 use crate::subtree::Found;
 
 /// How many targets are asked at once.

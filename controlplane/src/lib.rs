@@ -4,17 +4,14 @@
 //! on its leader (`mgs`, `mds`) that holds all that is not stored, such as sessions and leases.
 //! The MDS decides on each change in `plan`, and the MDT only applies its effects.
 
-mod mds;
-mod mdt;
-mod mgs;
-mod mgt;
-mod plan;
+mod management;
+mod metadata;
 mod raft;
-mod recovery;
 
-pub use mds::Mds;
-pub use mgs::Mgs;
-pub use recovery::{MdtRecovery, MgtRecovery};
+pub use management::mgs::Mgs;
+pub use management::recovery::MgtRecovery;
+pub use metadata::mds::Mds;
+pub use metadata::recovery::MdtRecovery;
 
 /// An encoded answer.
 fn ok(answer: impl serde::Serialize) -> Vec<u8> {

@@ -33,7 +33,7 @@ use sheen_hw::Env;
 use sheen_proto::map::DeviceId;
 use sheen_proto::{Error, ReplicaIndex, Result, decode, encode};
 use sheen_volume::MAX_RECORD;
-pub(crate) use survivor::Survivor;
+pub(crate) use survivor::{Survivor, check_needed, nothing_to_recover};
 
 use self::storage::{Member, Storage};
 

@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use futures_util::future::join_all;
 use sheen_cluster::Node;
 use sheen_hw::disk::Disk;
 use sheen_proto::map::DeviceId;
-use sheen_proto::{ReplicaIndex, Result, Timestamp};
+use sheen_proto::status::{Health, Role};
+use sheen_proto::{Error, ReplicaIndex, Result, Target, Timestamp};
 use sheen_volume::{Committer, Superblock, Volume};
 
 use super::server::PAGE_CACHE_BYTES;
@@ -63,4 +65,52 @@ impl Survivor {
         self.member.lead_alone(member_id(self.device.replica, self.device.volume), least_term);
         self.committer.checkpoint(&self.member).await
     }
+}
+
+/// The other members of the group of `device` that answer, and hold its rows.
+async fn reach_others(node: &Node, device: DeviceId) -> Vec<(ReplicaIndex, Health)> {
+    let cluster = &node.cluster;
+    let mut others: Vec<_> = cluster.replicas(device.target).collect();
+    if device.target == Target::Mgt {
+        let members = cluster.mgs_members();
+        others = if members.replicas.is_empty() { others } else { members.replicas.into_keys().collect() };
+    }
+    others.retain(|other| *other != device.replica);
+    let healths = join_all(others.iter().map(|other| cluster.replica_health(device.target, *other))).await;
+    let reached = others.into_iter().zip(healths).filter_map(|(other, health)| Some((other, health.ok()?)));
+    reached.filter(|(_, health)| health.role != Role::Joining).collect()
+}
+
+/// Fails unless the group needs `survivor` to go on alone, and has no better member for that.
+pub(crate) async fn check_needed(node: &Node, survivor: Option<&Survivor>, device: DeviceId) -> Result<()> {
+    let (target, reached) = (device.target, reach_others(node, device).await);
+    let voters = survivor.map_or(0, |survivor| survivor.voters.len());
+    let name = |replica: &ReplicaIndex| format!("{target}.{}", replica.0);
+    if voters > 0 && !reached.is_empty() && 2 * (reached.len() + 1) > voters {
+        let names: Vec<_> = reached.iter().map(|(replica, _)| name(replica)).collect();
+        return Err(Error::invalid(format!(
+            "{target} has a majority with {}; start this server, and use `sheen replace` for members that are lost",
+            names.join(" and ")
+        )));
+    }
+    let own = survivor.map_or((0, 0), |survivor| survivor.last_entry);
+    let last_entry = |health: &Health| {
+        let counter = |name| health.counters.get(name).copied().unwrap_or(0);
+        (counter("last_entry_term"), counter("last_entry"))
+    };
+    match reached
+        .iter()
+        .max_by_key(|(_, health)| last_entry(health))
+        .filter(|(_, health)| last_entry(health) > own)
+    {
+        Some((better, _)) => Err(Error::invalid(format!(
+            "{} is running, and is further on; if {target} has no majority, stop that one and recover it instead",
+            name(better)
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn nothing_to_recover(device: DeviceId) -> Error {
+    Error::invalid(format!("{device} is the only member, so there is nothing to recover; start its server"))
 }

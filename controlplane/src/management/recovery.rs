@@ -1,0 +1,118 @@
+//! Going on with one member of the MGT, or with a copy of it, while the MGS is stopped. One checkpoint changes the device.
+
+use std::rc::Rc;
+
+use sheen_cluster::{Collection, Node};
+use sheen_hw::disk::Disk;
+use sheen_lnet::Nids;
+use sheen_proto::map::{ClusterMap, DeviceId};
+use sheen_proto::recovery::Backup;
+use sheen_proto::{Error, ReplicaIndex, Result, Target, Timestamp};
+use sheen_volume::Superblock;
+
+use super::mgt;
+use super::mgt::backup::Fork;
+use crate::raft::{Survivor, check_needed, nothing_to_recover};
+
+/// The newest copy that the recovery at `fork` did not hear of, if its device waits for that reason.
+fn overlooked<'a>(fork: Fork, copies: &'a Collection, present: &ClusterMap) -> Result<Option<&'a Backup>> {
+    let Some((_, backup)) = copies.by_version.range(fork.unheard()).next_back() else { return Ok(None) };
+    let has_more_targets =
+        mgt::backup::map_of(backup)?.targets.keys().any(|target| !present.targets.contains_key(target));
+    Ok((!fork.has_diverged || has_more_targets).then_some(backup))
+}
+
+/// The newest that is left of the MGT: one of its members, or a copy that another device has kept.
+pub struct MgtRecovery {
+    node: Node,
+    nids: Vec<String>,
+    survivor: Option<Survivor>,
+    /// The copy, if the member is older or is new.
+    pub backup: Option<Backup>,
+    /// The map that it goes on from.
+    pub map: ClusterMap,
+    newest: ClusterMap,
+    /// The time of an earlier recovery that did not hear of the copy, if changes have been made since. Those are lost.
+    pub undoes: Option<Timestamp>,
+    /// The devices whose copies have not been seen, and may be newer.
+    pub unheard: Vec<(Target, ReplicaIndex)>,
+}
+
+impl MgtRecovery {
+    /// Adds to `copies` those that running servers offer at `nids`, where the member is to be served. Its device may
+    /// be blank, and then there is no `member`. It changes nothing.
+    pub async fn plan(
+        node: &Node,
+        (device, nids): (DeviceId, &Nids),
+        member: Option<(&Superblock, Rc<dyn Disk>)>,
+        copies: Collection,
+    ) -> Result<Self> {
+        let server = node.bind(nids)?;
+        let survivor = match member {
+            Some((superblock, disk)) => Some(Survivor::open(node, superblock, disk, mgt::apply).await?),
+            None => None,
+        };
+        let own_map = survivor.as_ref().map(|survivor| mgt::map(survivor.rows())).transpose()?;
+        // One that was formatted anew has had no target register.
+        let own_map = own_map.filter(|map| map.mdts().next().is_some() || map.osts().next().is_some());
+        if let Some(members) = own_map.as_ref().and_then(|map| map.targets.get(&Target::Mgt)) {
+            node.cluster.suggest_mgs(members.clone());
+        }
+        let (needed, copies) =
+            tokio::join!(biased; check_needed(node, survivor.as_ref(), device), copies.listen(node, server));
+        needed?;
+        let last = copies.by_version.values().next_back();
+        let last = last.filter(|backup| own_map.as_ref().is_none_or(|map| map.version < backup.version));
+        let newest =
+            last.map(mgt::backup::map_of).transpose()?.or_else(|| own_map.clone()).unwrap_or_default();
+        let fork =
+            survivor.as_ref().map(|survivor| mgt::backup::fork(survivor.rows())).transpose()?.flatten();
+        let overlooked = fork.map(|fork| overlooked(fork, &copies, &newest)).transpose()?.flatten();
+        let undoes = fork
+            .filter(|fork| (fork.has_diverged || fork.has_dropped) && overlooked.is_some())
+            .map(|fork| fork.time);
+        let backup = overlooked.or(last).cloned();
+        let map = match (&backup, own_map) {
+            (Some(backup), _) => mgt::backup::map_of(backup)?,
+            (None, Some(_)) if survivor.as_ref().is_some_and(|survivor| survivor.is_alone) => {
+                return Err(nothing_to_recover(device));
+            }
+            (None, Some(map)) => map,
+            (None, None) => {
+                return Err(Error::invalid(
+                    "no copy of the MGT was found; start the servers of the MDTs and OSTs, which offer theirs",
+                ));
+            }
+        };
+        let mut unheard = Vec::new();
+        for (target, chain) in map.targets.iter().filter(|(target, _)| **target != Target::Mgt) {
+            let silent = chain
+                .iter()
+                .filter(|(_, place)| place.volume.is_some_and(|volume| !copies.volumes.contains(&volume)));
+            unheard.extend(silent.map(|(replica, _)| (*target, replica)));
+        }
+        let nids = nids.iter().map(ToString::to_string).collect();
+        Ok(Self { node: node.clone(), nids, survivor, backup, map, newest, undoes, unheard })
+    }
+
+    /// Takes the device that has just been formatted for a plan with no member.
+    pub async fn use_blank(&mut self, superblock: &Superblock, disk: Rc<dyn Disk>) -> Result<()> {
+        self.survivor = Some(Survivor::open(&self.node, superblock, disk, mgt::apply).await?);
+        Ok(())
+    }
+
+    /// Makes the device the only member.
+    pub async fn carry_out(self) -> Result<()> {
+        let survivor = self.survivor.ok_or(Error::invalid("the MGT has no device"))?;
+        if let Some(backup) = &self.backup {
+            mgt::backup::restore(survivor.rows(), backup)?;
+        }
+        mgt::backup::go_on_alone(
+            survivor.rows(),
+            (survivor.device, self.nids),
+            &self.newest,
+            self.node.now(),
+        )?;
+        survivor.lead_alone(self.node.now()).await
+    }
+}

@@ -1,0 +1,306 @@
+//! Holding a session to its key, and to its limits.
+//!
+//! An honest client checks much by itself: it follows paths, reads only what it has opened for
+//! reading, and reclaims only what it had. The holder of a user key or of a squashed node key need
+//! not be honest, so for those the MDS checks that too. It checks paths only for a user key, since a
+//! process on a node may be inside a directory that it entered as another user.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+use sheen_lnet::Caller;
+use sheen_proto::capability::Access;
+use sheen_proto::inode::{Credentials, SETGID};
+use sheen_proto::key::{NOBODY, Power};
+use sheen_proto::lock::Lock;
+use sheen_proto::mds::{Claim, LEASE_TIME, MAY_EXECUTE, MAY_READ, MAY_WRITE, Request};
+use sheen_proto::{Error, Fid, Result, SessionId, Target};
+use tokio::time::Instant;
+
+use super::Service;
+use super::leases::Opener;
+use super::peers::Peer;
+use super::sessions::Session;
+use crate::metadata::mdt::inode::Inode;
+
+/// The most directories that a session is remembered to reach.
+const MAX_REACHED: usize = 4096;
+
+/// Whose a session is.
+pub(super) struct Holder {
+    pub(super) key: String,
+    /// `None` until this server has heard from it.
+    pub(super) caller: Option<Rc<Caller>>,
+    /// The directories that its user was found to reach and search, which is trusted until the time.
+    reached: (BTreeSet<Fid>, Instant),
+}
+
+/// An inode on the way up to the root.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct Step {
+    fid: Fid,
+    /// Whether the way leads through it, and does not just end at it.
+    searched: bool,
+}
+
+/// Whether a session may learn about the inodes that its request names.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Paths {
+    Allowed,
+    Unchecked,
+}
+
+impl Holder {
+    pub(super) fn new(key: String) -> Self {
+        Self { key, caller: None, reached: (BTreeSet::new(), Instant::now()) }
+    }
+
+    /// Refuses anyone but the holder. A server speaks for all.
+    pub(super) fn hear(&mut self, caller: &Rc<Caller>) -> Result<()> {
+        if caller.claim.name == self.key {
+            self.caller = Some(caller.clone());
+        } else if caller.claim.power != Power::Server {
+            return Err(Error::Evicted);
+        }
+        Ok(())
+    }
+
+    fn reached(&mut self) -> &mut BTreeSet<Fid> {
+        if self.reached.1 <= Instant::now() || self.reached.0.len() >= MAX_REACHED {
+            self.reached = (BTreeSet::new(), Instant::now() + LEASE_TIME);
+        }
+        &mut self.reached.0
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a client with the key {}", self.key)?;
+        self.caller.iter().try_for_each(|caller| write!(f, " at {}", caller.host))
+    }
+}
+
+/// Whether a key may have the file open at all. A capability for writing also reads, and its holder
+/// need not clear the file's privileges. So it gets one only for privileges that it could give back.
+fn may_hold(power: &Power, inode: &Inode, access: Access) -> bool {
+    let (attr, bits) = (&inode.attr, if access == Access::Write { MAY_READ | MAY_WRITE } else { MAY_READ });
+    let allows = |who: &Credentials| {
+        let (owns, set_id) =
+            (who.uid == attr.uid, attr.mode & !attr.mode_without_privileges(&Credentials::default()));
+        let could_set = set_id == 0 || (owns && (set_id & SETGID == 0 || who.in_group(attr.gid)));
+        (owns || inode.check(who, bits).is_ok())
+            && (access == Access::Read || (could_set && !inode.has_capabilities))
+    };
+    match power {
+        Power::User(user) => allows(user),
+        Power::Node { squash: true } => {
+            let (users, groups) = inode.acls.access.as_ref().map(|acl| acl.named()).unwrap_or_default();
+            let users = users.into_iter().chain([attr.uid, NOBODY]).map(|uid| (uid, NOBODY));
+            let members = groups.into_iter().chain([attr.gid]).map(|gid| (NOBODY, gid));
+            let mut anyone = users
+                .chain(members)
+                .chain([(attr.uid, attr.gid)])
+                .filter(|(uid, gid)| *uid != 0 && *gid != 0);
+            anyone.any(|(uid, gid)| allows(&Credentials { uid, gid, groups: Vec::new() }))
+        }
+        _ => true,
+    }
+}
+
+impl Service {
+    /// Checks that the request's session is the caller's, and makes its user one that the caller may speak for.
+    pub(super) fn authorise(&self, request: &mut Request, caller: &Rc<Caller>) -> Result<()> {
+        if let Some(id) = request.session()
+            && let Some(session) = self.sessions.borrow_mut().get_mut(&id)
+        {
+            session.holder.hear(caller)?;
+        }
+        request.credentials().map_or(Ok(()), |who| caller.claim.power.vouch(who))
+    }
+
+    pub(super) fn check_room_for_session(&self, id: SessionId, caller: &Caller) -> Result<()> {
+        let (sessions, limit) = (self.sessions.borrow(), self.node.limits.sessions);
+        let others = sessions.iter().filter(|(other, _)| **other != id);
+        let callers = others.filter_map(|(_, session)| session.holder.caller.as_ref());
+        if callers.filter(|other| other.host == caller.host && other.claim.name == caller.claim.name).count()
+            >= limit
+        {
+            return Err(Error::Io(format!(
+                "this host already has {limit} clients with this key, which is the limit"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The session's caller, if its key is confined.
+    fn confined(&self, session: SessionId) -> Result<Option<Rc<Caller>>> {
+        self.with_session(session, |session| {
+            session.holder.caller.clone().filter(|caller| caller.claim.power.is_confined())
+        })
+    }
+
+    /// Checks an open that would give the session more than it had `before`.
+    pub(super) fn check_opener(
+        &self,
+        session: SessionId,
+        inode: &Inode,
+        access: Access,
+        before: Option<Opener>,
+    ) -> Result<()> {
+        if before.is_none() && self.leases.borrow().files_of(session) >= self.node.limits.open_files {
+            return Err(Error::TooManyFiles);
+        }
+        let widens = before.is_none_or(|before| before.access < access);
+        match self.confined(session)? {
+            Some(caller) if widens && !may_hold(&caller.claim.power, inode, access) => Err(Error::Access),
+            _ => Ok(()),
+        }
+    }
+
+    /// A session watches more inodes than it may read. It has the file open already, so it may go beyond its limit.
+    pub(super) fn check_adopter(&self, session: SessionId, fid: Fid) -> Result<()> {
+        let is_new = self.leases.borrow().opener(fid, session).is_none();
+        if is_new && self.leases.borrow().files_of(session) >= 2 * self.node.limits.open_files {
+            return Err(Error::TooManyFiles);
+        }
+        match self.confined(session)?.filter(|_| is_new) {
+            Some(caller) if !may_hold(&caller.claim.power, &self.tables().inode(fid)?, Access::Read) => {
+                Err(Error::BadHandle)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Evicts a confined session that reclaims what it could not open now. To drop only that claim would leave its cache in use.
+    pub(super) async fn check_claims(
+        self: &Rc<Self>,
+        session: SessionId,
+        claims: &mut Vec<Claim>,
+        locks: &[(Fid, Lock)],
+    ) -> Result<()> {
+        let Some(caller) = self.confined(session)? else { return Ok(()) };
+        let (power, limits) = (&caller.claim.power, self.node.limits);
+        // Twice the limits, since a repeated request counts again.
+        let mut fits = self.leases.borrow().files_of(session) + claims.len() <= 2 * limits.open_files
+            && self.with_session(session, |session| session.locks)? + locks.len() <= 2 * limits.locks;
+        // A file or a snapshot that does not exist yet would be open as soon as it does.
+        claims.retain(|claim| !matches!(self.tables().find(claim.fid), Ok(None)));
+        for Claim { fid, access, lease, .. } in &*claims {
+            let Some(inode) = self.tables().find(*fid)? else { continue };
+            fits = fits
+                && may_hold(power, &inode, *access)
+                && (*access == Access::Write || !lease.writes_behind());
+            if let Power::User(user) = power
+                && fits
+                && user.uid != inode.attr.uid
+                && inode.attr.nlink > 0
+            {
+                fits = self.check_path(session, user, *fid).await.is_ok();
+            }
+        }
+        if !fits {
+            self.expel(session, "which reclaims a file that its key may not open").await?;
+            return Err(Error::Evicted);
+        }
+        Ok(())
+    }
+
+    /// Checks a file that a suspended session claims, and that is not known to have been open.
+    pub(super) async fn check_reopener(
+        &self,
+        session: SessionId,
+        inode: &Inode,
+        access: Access,
+    ) -> Result<()> {
+        self.check_opener(session, inode, access, None)?;
+        // An orphan has no path, so it is taken on trust after a failover, as in a reclaim.
+        let trusted = inode.attr.nlink == 0 && self.absences.borrow().is_unknown(session);
+        match self.confined(session)?.as_ref().map(|caller| &caller.claim.power) {
+            Some(Power::User(user)) if user.uid != inode.attr.uid && !trusted => {
+                self.check_path(session, user, inode.attr.fid).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// FIDs are easily guessed, so a user key may name only those that its user can reach by some path.
+    /// A request that has had its answer gets that again, but learns nothing of what it names now.
+    pub(super) async fn check_paths(&self, request: &Request, user: &Credentials) -> Result<Paths> {
+        let Some(session) = request.session() else { return Ok(Paths::Allowed) };
+        if let Request::Change { id, .. } | Request::Create { id, .. } = request
+            && self.tables().answer(*id)?.1.is_some()
+        {
+            return Ok(Paths::Unchecked);
+        }
+        for fid in BTreeSet::from_iter(request.inodes()) {
+            if self.leases.borrow().opener(fid, session).is_none() {
+                self.check_path(session, user, fid).await?;
+            }
+        }
+        Ok(Paths::Allowed)
+    }
+
+    /// Whether the session may be told, unasked, what is in a directory.
+    pub(super) fn may_look_into(&self, session: SessionId, shard: Fid) -> Result<bool> {
+        self.with_session(session, |Session { holder, .. }| {
+            holder.caller.as_ref().is_some_and(|caller| !matches!(caller.claim.power, Power::User(_)))
+                || holder.reached().contains(&shard)
+        })
+    }
+
+    async fn check_path(&self, session: SessionId, user: &Credentials, fid: Fid) -> Result<()> {
+        let first = Step { fid, searched: false };
+        let is_reached =
+            |step: &Step| self.with_session(session, |session| session.holder.reached().contains(&step.fid));
+        // Each step comes with how many lie below it on its way.
+        let (mut open, mut seen, mut way, mut refusal) =
+            (vec![(first, 0)], BTreeSet::new(), Vec::new(), Error::Stale);
+        while let Some((step, depth)) = open.pop() {
+            way.truncate(depth);
+            let above = match step.fid.mdt() {
+                _ if is_reached(&step)? => Ok(None),
+                _ if !seen.insert(step) => continue,
+                mdt if mdt == self.fids.mdt => self.above(user, step).await,
+                mdt if self.node.cluster.has(Target::Mdt(mdt)).await => {
+                    self.call_peer(mdt, &Peer::Above(user.clone(), step)).await
+                }
+                _ => Err(Error::Stale),
+            };
+            match above {
+                Ok(None) => {
+                    let searched = way.into_iter().chain([step]).filter(|step: &Step| step.searched);
+                    return self.with_session(session, |session| {
+                        session.holder.reached().extend(searched.map(|step| step.fid))
+                    });
+                }
+                Ok(Some(above)) => {
+                    way.push(step);
+                    open.extend(above.into_iter().map(|step| (step, depth + 1)));
+                }
+                Err(cause) => refusal = cause,
+            }
+        }
+        Err(refusal)
+    }
+
+    /// The steps that lead to this one, or `None` at the root.
+    pub(super) async fn above(
+        &self,
+        who: &Credentials,
+        Step { fid, searched }: Step,
+    ) -> Result<Option<Vec<Step>>> {
+        let inode = self.sure_inode(fid).await?;
+        if searched {
+            inode.check(who, MAY_EXECUTE)?;
+        }
+        let parents: BTreeSet<_> = match inode.directory() {
+            _ if fid == Fid::ROOT => return Ok(None),
+            _ if inode.whole() != fid => return Ok(Some(vec![Step { fid: inode.whole(), searched: false }])),
+            Ok(directory) => [directory.parent].into(),
+            Err(_) => self.tables().links(fid, None, usize::MAX)?.into_iter().map(|at| at.parent).collect(),
+        };
+        Ok(Some(parents.into_iter().map(|fid| Step { fid, searched: true }).collect()))
+    }
+}

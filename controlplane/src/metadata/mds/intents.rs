@@ -1,0 +1,152 @@
+//! This MDT's part in the transactions that others coordinate.
+//!
+//! An intent keeps its locks, across restarts too, until the coordinator says how it ends. The change may show on
+//! another MDT meanwhile, so whoever reads what the intent changes waits for it.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use sheen_proto::{Epoch, Error, Fid, Result};
+use sheen_volume::Key;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::Service;
+use super::peers::{Peer, Seen};
+use super::transactions::{LOCK_PATIENCE, Terms, removals};
+use crate::metadata::mdt::tables::INTENTS;
+use crate::metadata::mdt::{Command, Intent, Transaction};
+use crate::metadata::plan::{Item, Mode};
+
+/// How often a participant asks the coordinator about an intent.
+const ASK_INTERVAL: Duration = Duration::from_millis(500);
+
+/// An intent that is stored.
+pub(super) struct Promise {
+    transaction: Transaction,
+    changes: Vec<Item>,
+    removals: Vec<(Fid, bool)>,
+    ended: CancellationToken,
+}
+
+/// By serial.
+pub(super) type Promises = BTreeMap<u64, Promise>;
+
+impl Service {
+    /// At `deadline` the coordinator gives up.
+    pub(super) async fn prepare(
+        self: &Rc<Self>,
+        intent: Intent,
+        (seen, deadline): (Seen, Instant),
+        adds: bool,
+    ) -> Result<Option<u64>> {
+        let _turn = self.busy_transactions.take(intent.transaction).await;
+        if let Some((serial, _)) =
+            self.promises.borrow().iter().find(|(_, promise)| promise.transaction == intent.transaction)
+        {
+            return Ok(Some(*serial));
+        }
+        self.after_grace().await;
+        self.check_room_for_history().await?;
+        if adds && !self.group.has_room().await {
+            return Err(Error::NoSpace);
+        }
+        self.start_promise(self.next_serial(), intent, Some((seen, deadline))).await
+    }
+
+    pub(super) async fn load_intents(self: &Rc<Self>) -> Result<()> {
+        for (key, intent) in self.tables().0.scan(Key::new(INTENTS).and_extensions(), usize::MAX)? {
+            self.start_promise(key.fields().u64()?, intent, None).await?;
+        }
+        Ok(())
+    }
+
+    /// Starts the task that holds the intent's locks. A `new` one is checked and stored first.
+    async fn start_promise(
+        self: &Rc<Self>,
+        serial: u64,
+        intent: Intent,
+        new: Option<(Seen, Instant)>,
+    ) -> Result<Option<u64>> {
+        let (service, (answer, answered)) = (self.clone(), oneshot::channel());
+        self.node.env.spawn_local(async move {
+            let patience = if new.is_some() { LOCK_PATIENCE } else { Duration::MAX };
+            let Ok(_turns) = timeout(patience, service.busy_items.take_all(&intent.locks)).await else {
+                return drop(answer.send(Ok(None)));
+            };
+            match new.as_ref().map_or(Ok(true), |(seen, _)| service.is_unchanged(seen)) {
+                Ok(true) => {}
+                other => return drop(answer.send(other.map(|_| None))),
+            }
+            let _changing = service.before_effects(&intent.effects, Terms::default()).await;
+            let sole = intent.locks.iter().filter(|(_, mode)| **mode == Mode::Sole);
+            let (transaction, ended) = (intent.transaction, CancellationToken::new());
+            let promise = Promise {
+                transaction,
+                changes: sole.map(|(item, _)| item.clone()).collect(),
+                removals: removals(&intent.effects),
+                ended: ended.clone(),
+            };
+            match new {
+                Some((_, deadline)) if Instant::now() > deadline => return drop(answer.send(Ok(None))),
+                Some(_) => {
+                    if let Err(error) = service.propose(&Command::Prepare(serial, intent)).await {
+                        return drop(answer.send(Err(error)));
+                    }
+                }
+                None => {}
+            }
+            service.promises.borrow_mut().insert(serial, promise);
+            let _ = answer.send(Ok(Some(serial)));
+            ended.run_until_cancelled(service.inquire(serial, transaction)).await;
+        });
+        answered.await.unwrap_or(Err(Error::NotReady))
+    }
+
+    async fn inquire(&self, serial: u64, (coordinator, transaction): Transaction) {
+        loop {
+            sleep(ASK_INTERVAL).await;
+            let ask = Peer::Verdict { transaction, intent: (self.fids.mdt, serial) };
+            if let Ok(Some(commit)) = self.call_peer(coordinator, &ask).await {
+                let _ = self.resolve(serial, commit).await;
+            }
+        }
+    }
+
+    pub(super) async fn resolve(&self, serial: u64, commit: Option<Epoch>) -> Result<()> {
+        let Some(removals) = self.promises.borrow().get(&serial).map(|promise| promise.removals.clone())
+        else {
+            return Ok(());
+        };
+        self.apply(
+            if commit.is_some() { removals } else { Vec::new() },
+            &Command::Resolve(serial, commit.map(|epoch| (self.node.now(), epoch))),
+        )
+        .await?;
+        self.promises.borrow_mut().remove(&serial).inspect(|promise| promise.ended.cancel());
+        Ok(())
+    }
+
+    /// Whether an intent changes an item that is `wanted`.
+    pub(super) fn is_in_doubt(&self, wanted: impl Fn(&Item) -> bool) -> bool {
+        self.promises.borrow().values().any(|promise| promise.changes.iter().any(&wanted))
+    }
+
+    /// Waits for the intents that do now. A later one cannot have shown anywhere when the caller began.
+    pub(super) async fn until_sure(&self, wanted: impl Fn(&Item) -> bool) {
+        let concerned =
+            |promise: &Promise| promise.changes.iter().any(&wanted).then(|| promise.ended.clone());
+        let all: Vec<_> = self.promises.borrow().values().filter_map(concerned).collect();
+        for ended in all {
+            Box::pin(ended.cancelled()).await;
+        }
+    }
+
+    /// An inode, once no intent is about to change it.
+    pub(super) async fn sure_inode(&self, fid: Fid) -> Result<crate::metadata::mdt::inode::Inode> {
+        self.until_sure(|item| *item == Item::Inode(fid)).await;
+        self.tables().inode(fid)
+    }
+}

@@ -1,0 +1,165 @@
+//! Files that live in their inodes: storing their data, and moving it to objects.
+//!
+//! A client may need any of this to answer a recall, so none of it takes the file's turn.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sheen_lnet::{Bulk, Lane};
+use sheen_proto::capability::Access;
+use sheen_proto::cell::Checksums;
+use sheen_proto::layout::Layout;
+use sheen_proto::mds::{Lease, Outcomes, Storage};
+use sheen_proto::oss::{self, INLINE_BELOW, ObjectStat, Part, Write, WriteMode, WriteReply};
+use sheen_proto::small::Contents;
+use sheen_proto::{Error, Fid, RequestId, Result, Target, Timestamp};
+use tokio::time::timeout;
+
+use super::Service;
+use super::changes::only;
+use super::leases::Opener;
+use super::transactions::{Held, Terms};
+use crate::metadata::mdt::Command;
+use crate::metadata::mdt::effects::Effect;
+use crate::metadata::mdt::inode::{Body, File, Inode, Mark};
+
+/// A copy to an OST that takes longer is begun again, on other objects and with twice the time.
+const COPY_PATIENCE: Duration = Duration::from_secs(4);
+
+impl Service {
+    /// Small files' data may fill half of the MDT. The rest is for names, which can go nowhere else.
+    pub(super) fn takes_data(&self) -> bool {
+        self.tables().0.most_used() < self.tables().0.limit_and_used().0 / 2
+    }
+
+    /// It is valid because the session still watches the file: nobody has been let write to it.
+    pub(super) fn adopt(&self, id: RequestId, fid: Fid) -> Result<u64> {
+        if self.in_grace.get() {
+            return Err(Error::NotReady);
+        }
+        self.check_session(id.session)?;
+        self.check_order(id)?;
+        if self.is_closed_since(id, fid)? {
+            return Err(Error::BadHandle);
+        }
+        self.check_adopter(id.session, fid)?;
+        let mut leases = self.leases.borrow_mut();
+        let watching = self.watchers.borrow().watches(fid, id.session).then_some(Opener::NEW);
+        let opener = leases.opener(fid, id.session).or(watching).ok_or(Error::BadHandle)?;
+        let lease = if opener.lease == Lease::None { Lease::Shared } else { opener.lease };
+        leases.set(
+            fid,
+            id.session,
+            Some(Opener { lease, adopted: true, latest: opener.latest.max(id.number), ..opener }),
+        );
+        Ok(self.next_serial())
+    }
+
+    pub(super) async fn store(
+        self: &Rc<Self>,
+        id: RequestId,
+        fid: Fid,
+        contents: Contents,
+        stamp: Timestamp,
+    ) -> Result<()> {
+        let _turn = self.request_turn(id).await;
+        // While a file has a writer, no watcher trusts its size or its times, and none has its data.
+        let holding = self.hold(Terms { silent: true, ..Terms::default() }, |plan| {
+            self.check_session(id.session)?;
+            self.check_order(id)?;
+            let opener = self.leases.borrow().opener(fid, id.session);
+            opener.filter(|opener| opener.lease == Lease::Exclusive).ok_or(Error::BadHandle)?;
+            let (mut inode, size) = (plan.inode(fid)?, contents.data().len() as u64);
+            let limit = inode.small().ok_or(Error::Outgrown)?.spec.small_up_to();
+            // A snapshot may keep the old data.
+            let takes_room = || Result::<_>::Ok(size > inode.attr.size || self.tables().clock()?.bytes > 0);
+            if size > limit.into() || (!self.takes_data() && takes_room()?) {
+                return Err(Error::Outgrown);
+            }
+            inode.absorb(ObjectStat { size, allocated: u64::MAX, stamp });
+            plan.add(Effect::Contents(fid, contents.clone()));
+            plan.rewrite(inode.clone());
+            Ok(vec![Some(Ok(inode.attr))])
+        });
+        only(self.once(id, holding).await?).map(drop)
+    }
+
+    pub(super) async fn spill(self: &Rc<Self>, id: RequestId, fid: Fid) -> Result<Storage> {
+        let _turn = self.request_turn(id).await;
+        let holding = async {
+            let opener = self.leases.borrow().opener(fid, id.session);
+            opener.filter(|opener| opener.access == Access::Write).ok_or(Error::BadHandle)?;
+            self.hold_spill(fid, Terms { silent: true, ..Terms::default() }).await
+        };
+        only(self.once(id, holding).await?)?;
+        self.storage(id.session, fid)
+    }
+
+    /// Copies a small file's data to fresh objects. Committing the result switches the file to them. Until then they are a
+    /// *spare*, which the reaper destroys if it finds one that nobody is working on.
+    pub(super) async fn hold_spill<'a>(
+        self: &'a Rc<Self>,
+        fid: Fid,
+        terms: Terms<'_>,
+    ) -> Result<Held<'a, Outcomes>> {
+        let mut patience = COPY_PATIENCE;
+        loop {
+            let inode = self.tables().inode(fid)?;
+            let Some(small) = inode.small() else {
+                return self.hold(terms, |_| Ok(vec![Some(Ok(inode.attr.clone()))])).await;
+            };
+            let layout = self.fids.layout(self.place_objects(small.spec.clone(), None).await?)?;
+            let held = self
+                .hold(terms, |plan| {
+                    let mut inode = plan.inode(fid)?;
+                    if inode.small().is_some() {
+                        let mark =
+                            if self.leases.borrow().has_writer(fid) { Mark::Open } else { Mark::Clear };
+                        let (stamp, made) = (inode.stat().stamp, u16::from(inode.attr.size > 0));
+                        inode.body =
+                            Body::File(File { layout: layout.clone(), mark, stamp, has_objects: true, made });
+                        plan.add(Effect::Contents(fid, Contents::default()));
+                        plan.rewrite(inode.clone());
+                    }
+                    Ok(vec![Some(Ok(inode.attr))])
+                })
+                .await?;
+            let inode = self.tables().inode(fid)?;
+            if inode.small().is_none() || inode.attr.size == 0 {
+                return Ok(held);
+            }
+            let data = self.tables().contents(&inode)?.data().clone();
+            self.propose(&Command::Spare(fid, layout.clone())).await?;
+            self.wake_reaper.notify_one();
+            if let Ok(copied) = timeout(patience, self.copy(&inode, &layout, data)).await {
+                return copied.map(|()| held);
+            }
+            patience = patience.saturating_mul(2);
+        }
+    }
+
+    /// No inode holds more than a first stripe does.
+    async fn copy(&self, inode: &Inode, layout: &Layout, data: Bytes) -> Result<()> {
+        let ticket = self.copies.take();
+        let (id, parts) =
+            (ticket.id(), vec![Part { bytes: 0..data.len(), checksums: Checksums::of(0, &data) }]);
+        let capability =
+            self.node.signer.issue(id.session, inode.attr.fid, layout, 0, Access::Write, self.node.now());
+        let (inline, mut bulk) =
+            if data.len() < INLINE_BELOW { (data, None) } else { (Bytes::new(), Some(Bulk::Source(data))) };
+        let write = Write {
+            id,
+            capability,
+            stripe: 0,
+            chunk: 0,
+            parts,
+            mode: WriteMode::Extending,
+            stamp: inode.stat().stamp,
+            buffered_bytes: 0,
+            inline,
+        };
+        let (target, request) = (Target::Ost(layout.object(0).0), oss::Request::Write(write));
+        self.node.cluster.call_with::<WriteReply>(target, Lane::Bulk, &request, &mut bulk).await.map(drop)
+    }
+}

@@ -1,0 +1,130 @@
+//! The changes to an inode itself.
+
+use sheen_proto::inode::{Attr, FileKind, MAX_FILE_SIZE, SetAttr, SetTime};
+use sheen_proto::mds::MAY_WRITE;
+use sheen_proto::small::Contents;
+use sheen_proto::xattr::{CAPABILITIES, XattrMode};
+use sheen_proto::{Error, Fid, Result};
+
+use super::Call;
+use super::permission::{allowed_mode, require};
+use crate::metadata::mdt::effects::Effect;
+use crate::metadata::mdt::inode::{Body, Directory, Inode, Mark};
+
+impl Call<'_> {
+    /// An inode that a client may set the attributes of, which a further shard is not.
+    pub(super) fn subject(&self, fid: Fid) -> Result<Inode> {
+        Some(self.plan.inode(fid)?).filter(|inode| inode.whole() == fid).ok_or(Error::Stale)
+    }
+
+    /// Stores `inode`, and gives a directory's other shards their copies.
+    pub(super) fn save(&self, inode: &Inode, sets_mtime: bool) {
+        let copies = inode.shards()[1..].iter().map(|shard| inode.as_shard(*shard));
+        for inode in copies.chain([inode.clone()]) {
+            self.plan.add(Effect::Rewrite { inode: Box::new(inode), sets_mtime });
+        }
+    }
+
+    pub(super) fn set_attr(&self, fid: Fid, set: &SetAttr) -> Result<Attr> {
+        let (mut inode, who, now) = (self.subject(fid)?, self.who, self.plan.now);
+        let (before, writable) = (inode.attr.clone(), inode.check(who, MAY_WRITE));
+        let may_write = || if self.prepared.writer.is_some() { Ok(()) } else { writable.clone() };
+        self.prepared.written.into_iter().for_each(|written| inode.absorb(written));
+
+        if let Some(size) = set.size {
+            inode.check_regular()?;
+            may_write()?;
+            self.truncate(&mut inode, size)?;
+        }
+        let attr = &mut inode.attr;
+        if set.uid.is_some() || set.gid.is_some() {
+            (attr.uid, attr.gid) = (set.uid.unwrap_or(attr.uid), set.gid.unwrap_or(attr.gid));
+            let own_group = attr.gid == before.gid || who.in_group(attr.gid);
+            require(who.uid == 0 || (who.uid == before.uid && attr.uid == before.uid && own_group))?;
+            attr.mode = before.mode_without_privileges(who);
+        }
+        if set.drop_privileges && attr.mode != attr.mode_without_privileges(who) {
+            if !who.owns(&before) {
+                may_write()?;
+            }
+            attr.mode = attr.mode_without_privileges(who);
+        }
+        if let Some(mode) = set.mode {
+            require(who.owns(&before))?;
+            attr.mode = allowed_mode(who, attr.gid, mode);
+            inode.acls.access = inode.acls.access.take().and_then(|acl| acl.with_mode(mode));
+        }
+        if let Some(relaxed) = set.relaxed {
+            require(who.owns(&before))?;
+            if !matches!(attr.kind, FileKind::File | FileKind::Directory) {
+                return Err(Error::invalid("only a regular file or a directory can be relaxed"));
+            }
+            attr.relaxed = relaxed;
+        }
+        for (time, new) in [(&mut attr.atime, set.atime), (&mut attr.mtime, set.mtime)] {
+            match new {
+                Some(SetTime::To(new)) if new.nanos >= 1_000_000_000 => {
+                    return Err(Error::invalid("too many nanoseconds"));
+                }
+                Some(SetTime::To(new)) => *time = require(who.owns(&before)).map(|()| new)?,
+                Some(SetTime::Now) if who.owns(&before) => *time = now,
+                Some(SetTime::Now) => *time = may_write().map(|()| now)?,
+                None => {}
+            }
+        }
+        attr.ctime = now;
+        if set.drop_capabilities {
+            may_write()?;
+        }
+        if attr.kind == FileKind::File
+            && (set.drop_capabilities || set.size.is_some() || set.uid.or(set.gid).is_some())
+        {
+            self.put_xattr(&mut inode, CAPABILITIES, None, XattrMode::Any)?;
+        }
+        let answer = inode.attr.clone();
+        if inode.small().is_some() && set.size.is_none() {
+            // What its writer has buffered counts for the times, but is not here yet.
+            (inode.attr.size, inode.attr.allocated) = (before.size, before.allocated);
+        }
+        self.save(&inode, set.mtime.is_some());
+        Ok(answer)
+    }
+
+    /// For a file in objects it records the intent. The MDS then cuts them, and finishes that after a crash.
+    fn truncate(&self, inode: &mut Inode, size: u64) -> Result<()> {
+        if size > MAX_FILE_SIZE {
+            return Err(Error::TooLarge);
+        }
+        let unchanged = size == inode.attr.size && inode.mark() == Mark::Clear;
+        match &mut inode.body {
+            _ if unchanged => {}
+            Body::File(file) => {
+                (file.mark, file.has_objects) = (Mark::Truncating, true);
+                file.layout.advance_generation()?;
+            }
+            Body::Small(small)
+                if size <= small.spec.small_up_to().into()
+                    && (size < inode.attr.size || self.prepared.takes_data) =>
+            {
+                // Emptying it also works when its data is lost.
+                let mut data =
+                    if size == 0 { Vec::new() } else { self.plan.tables.contents(inode)?.data().to_vec() };
+                data.resize(size.try_into().expect("within the limit"), 0);
+                inode.hold(&data);
+                self.plan.add(Effect::Contents(inode.attr.fid, Contents::new(data.into())));
+            }
+            _ => return Err(Error::Outgrown),
+        }
+        (inode.attr.size, inode.attr.mtime) = (size, self.plan.now);
+        Ok(())
+    }
+
+    pub(super) fn set_default(&self, fid: Fid, set: impl FnOnce(&mut Directory)) -> Result<Attr> {
+        let mut inode = self.subject(fid)?;
+        set(inode.directory_mut()?);
+        require(self.who.owns(&inode.attr))?;
+        inode.attr.ctime = self.plan.now;
+        self.save(&inode, false);
+        Ok(inode.attr)
+    }
+}

@@ -1,0 +1,4 @@
+//! Reading configuration files.
+
+pub(crate) mod files;
+pub(crate) mod source;

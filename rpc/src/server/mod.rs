@@ -1,0 +1,6 @@
+//! What every kind of server needs around its target.
+
+pub(crate) mod backups;
+pub(crate) mod seat;
+pub(crate) mod service;
+pub(crate) mod station;
