@@ -1,7 +1,7 @@
 //! The names, inodes and small files that an MDS lets this session cache. No I/O.
 //!
 //! An answer can be overtaken by the notice, or by this session's own change, that outdates it. So
-//! each request notes the time of a private clock, and its facts count only for inodes that have
+//! each request notes the time of a private clock, and its cache grants count only for inodes that have
 //! not been touched since.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -10,7 +10,7 @@ use bytes::Bytes;
 use sheen_proto::Fid;
 use sheen_proto::inode::Child;
 use sheen_proto::mds::Name;
-use sheen_proto::view::{Facts, View};
+use sheen_proto::view::{CacheGrants, View};
 
 /// At this many names and inodes, in all of a client's sessions, the cache starts afresh.
 const MAX_ITEMS: usize = 1 << 18;
@@ -18,7 +18,7 @@ const MAX_ITEMS: usize = 1 << 18;
 const MAX_DATA_BYTES: usize = 64 << 20;
 /// What a file's data takes besides its bytes.
 const DATA_OVERHEAD: usize = 128;
-/// Inodes share this many records of when they were touched. Sharing costs only a fact now and then.
+/// Inodes share this many records of when they were touched. Sharing costs only a cache grant now and then.
 const SLOTS: usize = 509;
 
 #[derive(Default)]
@@ -92,23 +92,23 @@ impl Cache {
         shard.names.get(&at.name).copied().unwrap_or(shard.complete.then_some(None))
     }
 
-    pub(crate) fn learn(&mut self, facts: Facts, sent: Sent) {
+    pub(crate) fn learn(&mut self, cache_grants: CacheGrants, sent: Sent) {
         if self.names + self.inodes.len() >= MAX_ITEMS / self.sessions {
             self.forget_all();
         }
         let fresh = |fid| self.touched[slot(fid)] <= sent.0;
-        for view in facts.views.into_iter().filter(|view| fresh(view.attr.fid)) {
+        for view in cache_grants.views.into_iter().filter(|view| fresh(view.attr.fid)) {
             let cached = self.inodes.entry(view.attr.fid).or_default();
             cached.view = Some(Box::new(view));
         }
-        for (at, child) in facts.names.into_iter().filter(|(at, _)| fresh(at.parent)) {
+        for (at, child) in cache_grants.names.into_iter().filter(|(at, _)| fresh(at.parent)) {
             let names = &mut self.inodes.entry(at.parent).or_default().names;
             self.names += usize::from(names.insert(at.name, Some(child)).is_none());
         }
-        for shard in facts.complete.into_iter().filter(|shard| fresh(*shard)) {
+        for shard in cache_grants.complete.into_iter().filter(|shard| fresh(*shard)) {
             self.inodes.entry(shard).or_default().complete = true;
         }
-        for (fid, contents) in facts.contents.into_iter().filter(|(fid, _)| fresh(*fid)) {
+        for (fid, contents) in cache_grants.contents.into_iter().filter(|(fid, _)| fresh(*fid)) {
             if self.inodes.entry(fid).or_default().data.replace(contents.data().clone()).is_none() {
                 self.data_bytes += contents.data().len() + DATA_OVERHEAD;
                 self.filled.push_back((fid, contents.data().len() + DATA_OVERHEAD));
@@ -144,8 +144,13 @@ impl Cache {
         self.now()
     }
 
-    /// Replaces `inodes` and `names` by `facts`. The other names of a directory stay true.
-    pub(crate) fn end_change(&mut self, (inodes, names): (&[Fid], &[&Name]), facts: Facts, sent: Sent) {
+    /// Replaces `inodes` and `names` by `cache_grants`. The other names of a directory stay true.
+    pub(crate) fn end_change(
+        &mut self,
+        (inodes, names): (&[Fid], &[&Name]),
+        cache_grants: CacheGrants,
+        sent: Sent,
+    ) {
         for at in names {
             match self.inodes.get_mut(&at.parent) {
                 Some(shard) if shard.complete => {
@@ -163,7 +168,7 @@ impl Cache {
             self.changing.entry(*fid).and_modify(|count| *count -= 1);
             self.changing.extract_if(fid..=fid, |_, count| *count == 0).count();
         }
-        self.learn(facts, sent);
+        self.learn(cache_grants, sent);
         inodes.iter().for_each(|fid| self.touch(*fid));
     }
 }

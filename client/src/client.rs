@@ -20,7 +20,7 @@ use sheen_proto::status::Health;
 use sheen_proto::{Error, Fid, MdtIndex, ReplicaIndex, Result, Target};
 
 use crate::file::OpenFile;
-use crate::lookup::Appetite;
+use crate::lookup::PrefetchBudget;
 use crate::session::Session;
 use crate::shards::Shards;
 use crate::{Buffer, Config, Kernel, Meters, Namespace};
@@ -72,7 +72,7 @@ pub(crate) struct Base {
     /// How often locks have been lost with their file.
     pub(crate) lost_locks: AtomicU64,
     pub(crate) shards: Mutex<Shards>,
-    pub(crate) appetite: Appetite,
+    pub(crate) prefetch_budget: PrefetchBudget,
     pub(crate) open_files: AtomicUsize,
     pub(crate) meters: Arc<Meters>,
 }
@@ -153,7 +153,7 @@ impl Client {
         }
         // Otherwise it would not learn where the MGS has moved to.
         cluster.watch_map();
-        let (shards, appetite, open_files, links) = Default::default();
+        let (shards, prefetch_budget, open_files, links) = Default::default();
         let base = Arc::new(Base {
             env,
             cluster,
@@ -168,7 +168,7 @@ impl Client {
             twin_bytes: Arc::default(),
             shedding: AtomicBool::new(false),
             shards,
-            appetite,
+            prefetch_budget,
             open_files,
             meters: Arc::default(),
         });
@@ -325,7 +325,7 @@ impl Client {
                 // Only a first session has a predecessor whose locks somebody may still count on.
                 let owner = self.0.config.owner;
                 let succession =
-                    (owner, owner.is_some_and(|owner| owner.bequeaths) && link().session.is_none());
+                    (owner, owner.is_some_and(|owner| owner.recovers_locks) && link().session.is_none());
                 let session = Session::begin(self.0.base.clone(), mdt, succession).await?;
                 self.0.links.lock().entry(mdt).or_default().session = Some(session);
             }

@@ -115,13 +115,13 @@ impl Config {
     #[doc(hidden)]
     #[must_use]
     pub fn succeeding(self, owner: u128) -> Self {
-        Self { owner: Some(Owner { id: owner, bequeaths: false }), ..self }
+        Self { owner: Some(Owner { id: owner, recovers_locks: false }), ..self }
     }
 
     /// As [`Config::succeeding`], and it gets that client's locks: see [`Client::inherited_locks`](crate::Client::inherited_locks).
     #[doc(hidden)]
     #[must_use]
     pub fn inheriting(self, owner: u128) -> Self {
-        Self { owner: Some(Owner { id: owner, bequeaths: true }), ..self }
+        Self { owner: Some(Owner { id: owner, recovers_locks: true }), ..self }
     }
 }

@@ -11,19 +11,19 @@ use crate::Namespace;
 use crate::session::Session;
 
 /// How much data of small files lookups may bring before one is opened, and what a file counts for at least.
-const APPETITE_BYTES: i64 = 128 << 10;
+const PREFETCH_BYTES: i64 = 128 << 10;
 const LEAST_BITE: u64 = 4096;
 
 /// Whether lookups have lately been followed by reading. A kernel does not say what it looks a name up for, and bringing
 /// the data along saves the open a request.
 #[derive(Default)]
-pub(crate) struct Appetite {
+pub(crate) struct PrefetchBudget {
     unread_bytes: AtomicI64,
 }
 
-impl Appetite {
+impl PrefetchBudget {
     fn depth(&self) -> Depth {
-        if self.unread_bytes.load(Ordering::Relaxed) < APPETITE_BYTES {
+        if self.unread_bytes.load(Ordering::Relaxed) < PREFETCH_BYTES {
             Depth::Contents
         } else {
             Depth::Inode
@@ -99,8 +99,10 @@ impl Namespace {
     /// As [`Namespace::lookup`], for a gateway whose kernel may be about to open the file.
     #[doc(hidden)]
     pub async fn lookup_for_kernel(&self, parent: Fid, name: &[u8]) -> Result<Attr> {
-        let appetite = &self.client.base().appetite;
-        self.lookup_to(parent, name, appetite.depth()).await.inspect(|attr| appetite.note_lookup(attr))
+        let prefetch_budget = &self.client.base().prefetch_budget;
+        self.lookup_to(parent, name, prefetch_budget.depth())
+            .await
+            .inspect(|attr| prefetch_budget.note_lookup(attr))
     }
 
     /// The directory that holds `directory`. It needs no MDT but that of `directory`.

@@ -1,7 +1,7 @@
 //! Opening regular files, by FID and by name.
 
 use sheen_proto::inode::{Attr, Child, FileKind, SetAttr};
-use sheen_proto::mds::{Depth, Intent, Query};
+use sheen_proto::mds::{Depth, OpenIntent, Query};
 use sheen_proto::{Error, Fid, Result};
 
 use crate::{File, Namespace, OpenOptions};
@@ -24,8 +24,8 @@ impl Namespace {
         let session = self.client.session(fid).await?;
         let small =
             || session.cache.lock().view(fid).is_some_and(|view| view.small && view.unsettled.is_none());
-        if options.intent() == Intent::Read && small() {
-            self.client.base().appetite.note_open();
+        if options.intent() == OpenIntent::Read && small() {
+            self.client.base().prefetch_budget.note_open();
             if session.cache.lock().data(fid).is_none() {
                 self.query::<Attr>(fid, Query::Inode { fid, depth: Depth::Contents }).await?;
             }

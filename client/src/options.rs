@@ -1,7 +1,7 @@
 //! How to open a file.
 
 use sheen_proto::layout::StripeSpec;
-use sheen_proto::mds::{Intent, MAY_EXECUTE, MAY_READ, MAY_WRITE};
+use sheen_proto::mds::{MAY_EXECUTE, MAY_READ, MAY_WRITE, OpenIntent};
 
 /// How to open a file. The defaults open an existing file for reading.
 #[derive(Clone, Debug)]
@@ -95,8 +95,8 @@ impl OpenOptions {
         Self { stripe, ..self }
     }
 
-    pub(crate) fn intent(&self) -> Intent {
-        if self.write { Intent::Write } else { Intent::Read }
+    pub(crate) fn intent(&self) -> OpenIntent {
+        if self.write { OpenIntent::Write } else { OpenIntent::Read }
     }
 
     pub(crate) fn permission_bits(&self) -> u16 {

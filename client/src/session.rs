@@ -16,7 +16,7 @@ use sheen_cluster::{Numbers, Validity, job};
 use sheen_hw::Task;
 use sheen_lnet::Lane;
 use sheen_proto::mds::{BATCH, Demand, LEASE_TIME, Name, Notice, Owner, Polled, Request, first_serial};
-use sheen_proto::view::Facts;
+use sheen_proto::view::CacheGrants;
 use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, SessionId, Target};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
@@ -65,14 +65,14 @@ struct OwnChange<'a> {
     session: &'a Session,
     inodes: &'a [Fid],
     names: &'a [&'a Name],
-    facts: Facts,
+    cache_grants: CacheGrants,
     sent: Sent,
 }
 
 impl Drop for OwnChange<'_> {
     fn drop(&mut self) {
-        let facts = std::mem::take(&mut self.facts);
-        self.session.cache.lock().end_change((self.inodes, self.names), facts, self.sent);
+        let cache_grants = std::mem::take(&mut self.cache_grants);
+        self.session.cache.lock().end_change((self.inodes, self.names), cache_grants, self.sent);
     }
 }
 
@@ -138,11 +138,11 @@ impl Session {
         self.base.cluster.call(self.mdt, lane, request).await.inspect_err(|error| self.note(error))
     }
 
-    /// Sends a request whose answer comes with facts, and caches those.
+    /// Sends a request whose answer comes with cache grants, and caches those.
     pub(crate) async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
         let sent = self.cache.lock().now();
-        let (answer, facts) = self.call(Lane::Normal, request).await?;
-        self.cache.lock().learn(facts, sent);
+        let (answer, cache_grants) = self.call(Lane::Normal, request).await?;
+        self.cache.lock().learn(cache_grants, sent);
         Ok(answer)
     }
 
@@ -155,13 +155,14 @@ impl Session {
         names: &[&Name],
     ) -> Result<T> {
         let sent = self.cache.lock().begin_change(inodes);
-        let mut change = OwnChange { session: self, inodes, names, facts: Facts::default(), sent };
+        let mut change =
+            OwnChange { session: self, inodes, names, cache_grants: CacheGrants::default(), sent };
         let files: Vec<_> = inodes.iter().filter_map(|fid| self.open_file(*fid)).collect();
         for file in &files {
             file.adopt().await;
         }
-        let (answer, facts) = self.call(Lane::Normal, request).await?;
-        change.facts = facts;
+        let (answer, cache_grants) = self.call(Lane::Normal, request).await?;
+        change.cache_grants = cache_grants;
         files.iter().for_each(|file| file.note_inode_change());
         Ok(answer)
     }

@@ -4,13 +4,13 @@ use std::rc::Rc;
 
 use sheen_hw::disk::Disk;
 use sheen_hw::{Env, IoBuf, Task};
-use sheen_proto::cell::{Checksums, Span};
+use sheen_proto::checksum_block::{Checksums, Span};
 use sheen_proto::oss::ReadReply;
 use sheen_proto::{Epoch, Fid, MdtIndex, Result, SessionId};
 use sheen_volume::Superblock;
 
 use crate::store::runs::{Run, Tag};
-use crate::store::{Moment, Op, Source, Store, Taker};
+use crate::store::{EpochStamp, Op, Source, Store, Taker};
 
 /// A running store.
 pub struct Engine {
@@ -29,16 +29,16 @@ impl Engine {
         Ok(Self { store, object: Fid::first_object(MdtIndex(0)), _running })
     }
 
-    /// Durably writes whole cells from the start of `chunk`.
+    /// Durably writes whole checksum blocks from the start of `chunk`.
     pub async fn write(&self, chunk: u64, data: IoBuf) -> Result<()> {
         let run = Run { bytes: 0..data.len(), tag: Tag::new(chunk + 1), epoch: Epoch(0) };
         let pieces = vec![(run, Checksums::of(0, &data))];
         let op = Op::Write { object: self.object, chunk, pieces, holes: Vec::new(), source: Source::Repair };
         let room = self.store.make_room(&op, Taker::Chain).await?;
-        self.store.perform(&op, (Moment::default(), None), data.freeze(), room).await
+        self.store.perform(&op, (EpochStamp::default(), None), data.freeze(), room).await
     }
 
-    /// Reads `span` into `buffer`, which has a block for each of its cells.
+    /// Reads `span` into `buffer`, which has a block for each of its checksum blocks.
     pub async fn read(&self, span: &Span, buffer: IoBuf) -> Result<(IoBuf, ReadReply)> {
         let (buffer, reply, _) = self.store.read(SessionId(0), self.object, span, buffer).await?;
         Ok((buffer, reply))

@@ -10,12 +10,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use sheen_cluster::{Node, Seat, excuse, reply, unpack};
+use sheen_cluster::{Registration, ServerContext, excuse, reply, unpack};
 use sheen_hw::Task;
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Nids, Request};
 use sheen_proto::capability::{Access, Capability};
-use sheen_proto::cell::{CELL, Span, cells};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, Span, checksum_blocks};
 use sheen_proto::inode::MAX_FILE_SIZE;
 use sheen_proto::map::DeviceId;
 use sheen_proto::oss::{self, MAX_MASKED, Parent, ReadReply, WriteMode, WriteReply};
@@ -38,7 +38,7 @@ pub struct Oss {
 }
 
 struct Core {
-    node: Node,
+    node: ServerContext,
     buffers: Buffers,
     osts: RefCell<BTreeMap<Target, Served>>,
     /// Why the devices of other OSTs cannot be used.
@@ -54,7 +54,7 @@ fn ok(answer: impl serde::Serialize) -> Vec<u8> {
 
 impl Oss {
     /// Listens at `nids`. Data passes through `buffers`, between the NIC and the disk.
-    pub fn bind(node: Node, nids: &Nids, buffers: Buffers) -> Result<Self> {
+    pub fn bind(node: ServerContext, nids: &Nids, buffers: Buffers) -> Result<Self> {
         node.driver.register(buffers.clients.memory()).map_err(|error| Error::Io(error.to_string()))?;
         let (server, env) = (node.bind(nids)?, node.env.clone());
         let (core, nids) = (
@@ -94,20 +94,21 @@ impl Oss {
         excuses.borrow_mut().remove(&device.target);
         let backups = Arc::new(Backups::new(disk.device(), superblock));
         let opened = Store::open(&node.env, disk, superblock).await;
-        let marks =
-            opened.as_ref().map_or((Seat::UNCHECKED, 0), |(store, _)| (store.mark.get(), store.floor().term));
-        let seat = tokio::select! {
+        let marks = opened
+            .as_ref()
+            .map_or((Registration::UNCHECKED, 0), |(store, _)| (store.mark.get(), store.floor().term));
+        let registration = tokio::select! {
             biased;
             () = &mut stop => return Ok(()),
-            seat = Seat::take(node, device, &self.nids, marks, backups) => seat?,
+            registration = Registration::take(node, device, &self.nids, marks, backups) => registration?,
         };
         let outcome = async {
             let (store, committer) = opened?;
             let ost = Rc::new(Ost::new(node, device, store, buffers.clone()));
             osts.borrow_mut().insert(device.target, (device, Ok(ost.clone())));
-            let (store, station) = (&ost.site.store, node.station(device.target));
+            let (store, target_stats) = (&ost.site.store, node.target_stats(device.target));
             let refused = async {
-                store.fail(seat.keep(|| store.mark.get()).await);
+                store.fail(registration.keep(|| store.mark.get()).await);
                 std::future::pending().await
             };
             let parted = Notify::new();
@@ -126,14 +127,14 @@ impl Oss {
                 outcome = store.run(committer, parted.notified()) => outcome,
                 never = follow => never,
                 never = refused => never,
-                never = station.attend(async || self.core.health(&ost, device.target)) => match never {},
+                never = target_stats.attend(async || self.core.health(&ost, device.target)) => match never {},
             };
             ost.end();
             outcome.map(|()| store.mark.get())
         };
         let failure = match outcome.await {
             Ok(mark) => {
-                seat.leave(mark).await;
+                registration.leave(mark).await;
                 return Ok(());
             }
             Err(Error::Retired) => {
@@ -173,9 +174,10 @@ impl Core {
         match found {
             Ok((ost, Addressee::Target)) => self.node.env.spawn_local(async move {
                 let Some((request, envelope)) = unpack(request, oss::Request::needs) else { return };
-                let visit = core.node.visit(&envelope, Some(oss::Request::op(&envelope.request)));
+                let request_span =
+                    core.node.request_span(&envelope, Some(oss::Request::op(&envelope.request)));
                 let answer = core.answer(&request, &ost, envelope.request).await;
-                visit.end(&request, &answer);
+                request_span.end(&request, &answer);
                 match answer {
                     Ok(answer) => core.node.answer(request, answer),
                     // The chain is about to go on without this replica.
@@ -192,7 +194,7 @@ impl Core {
                 match envelope.request {
                     replica::Request::Health => reply(request, &core.health(&ost, envelope.target)),
                     replica::Request::Activity(window) => {
-                        reply(request, &Box::pin(core.node.station(envelope.target).watch(window)).await)
+                        reply(request, &Box::pin(core.node.target_stats(envelope.target).watch(window)).await)
                     }
                     replica::Request::Check => reply(request, &ost.site.store.check().await),
                     replica::Request::Peer(peer) => ost.answer(request, peer).await,
@@ -272,7 +274,7 @@ impl Core {
                 let stat = store.stat(None, object).await?;
                 vouch(object, ok((stat, store.view_of_object(object).await?.end()))).await
             }
-            List { objects, limit } => store.census(objects, limit.into()).await.map(ok),
+            List { objects, limit } => store.object_listing(objects, limit.into()).await.map(ok),
             Truncate { object, parent, size, generation } => {
                 term.shrink(object, size, Some(generation)).await?;
                 submit(Op::Truncate { object, parent, size, generation }).await?;
@@ -312,7 +314,8 @@ impl Core {
         if !span.is_valid() {
             return Err(Error::invalid("the range is not within one chunk"));
         }
-        let (term, len) = (ost.serving(Need::Any).await?, cells(&span.bytes).len() * CELL);
+        let (term, len) =
+            (ost.serving(Need::Any).await?, checksum_blocks(&span.bytes).len() * CHECKSUM_BLOCK);
         let permit = request.reserve(len).await;
         let _share = ost.site.shares.clients.take(len).await;
         let buffer = self.buffers.clients.alloc(len).await;
@@ -327,7 +330,7 @@ impl Core {
         }
         let (buffer, answer, seen) = ost.site.check_kept(object).and(read)?;
         term.vouch(seen).await?;
-        let start = span.bytes.start % CELL;
+        let start = span.bytes.start % CHECKSUM_BLOCK;
         request.deliver(buffer.freeze().slice(start..start + answer.len), permit).map_err(transfer_failed)?;
         Ok(answer)
     }

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
-use sheen_cluster::Node;
+use sheen_cluster::ServerContext;
 use sheen_hw::disk::Disk;
 use sheen_lnet::Lane;
 use sheen_proto::map::{Chain, DeviceId, Phase};
@@ -23,7 +23,7 @@ use sheen_volume::{Committer, Superblock};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use crate::store::{Listed, Moment, Object, Op, Store, Taker};
+use crate::store::{EpochStamp, Listed, Object, Op, Store, Taker};
 
 /// Longer than a failover.
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -32,7 +32,7 @@ const AT_ONCE: usize = 64;
 
 /// A stale replica that can take over.
 pub struct Promotion {
-    node: Node,
+    node: ServerContext,
     device: DeviceId,
     ost: OstIndex,
     store: Store,
@@ -67,19 +67,23 @@ impl Gap {
     }
 }
 
-async fn ask<T: DeserializeOwned>(node: &Node, target: Target, request: &impl serde::Serialize) -> Result<T> {
+async fn ask<T: DeserializeOwned>(
+    node: &ServerContext,
+    target: Target,
+    request: &impl serde::Serialize,
+) -> Result<T> {
     let answer = timeout(PATIENCE, node.cluster.call(target, Lane::Normal, request)).await;
     answer.map_err(|_| Error::Io(format!("{target} does not answer; start it, or recover it first")))?
 }
 
-async fn departure(node: &Node, device: DeviceId, mark: u64) -> Result<Option<Departure>> {
+async fn departure(node: &ServerContext, device: DeviceId, mark: u64) -> Result<Option<Departure>> {
     ask(node, Target::Mgt, &mgs::Request::Departure { device, mark }).await
 }
 
 /// Fails if the OST has a better replica running than `device`, which left at `left`. Returns those that are better,
 /// are stale too, and do not answer.
 async fn check_best(
-    node: &Node,
+    node: &ServerContext,
     chain: &Chain,
     device: DeviceId,
     left: Option<Departure>,
@@ -110,7 +114,7 @@ async fn check_best(
 
 impl Promotion {
     /// Checks that the replica on `disk` is the best that is left. It changes nothing.
-    pub async fn plan(node: &Node, superblock: &Superblock, disk: Rc<dyn Disk>) -> Result<Self> {
+    pub async fn plan(node: &ServerContext, superblock: &Superblock, disk: Rc<dyn Disk>) -> Result<Self> {
         let device = superblock.label.device;
         let Target::Ost(ost) = device.target else {
             return Err(Error::invalid(format!("{device} is not an OST")));
@@ -208,19 +212,19 @@ impl Promotion {
     }
 }
 
-async fn amend(node: &Node, store: &Store, gap: &Gap) -> Result<()> {
+async fn amend(node: &ServerContext, store: &Store, gap: &Gap) -> Result<()> {
     let snapshots = node.cluster.current_map().await.snapshots.clone();
     let epoch = node.cluster.epoch();
-    let moment = Moment { epoch, newest: snapshots.newest(epoch) };
+    let epoch_stamp = EpochStamp { epoch, newest: snapshots.newest(epoch) };
     store.snapshots.send_replace(snapshots);
-    let perform = async |op: Op, moment| {
-        store.perform(&op, (moment, None), Bytes::new(), store.make_room(&op, Taker::Chain).await?).await
+    let perform = async |op: Op, epoch_stamp| {
+        store.perform(&op, (epoch_stamp, None), Bytes::new(), store.make_room(&op, Taker::Chain).await?).await
     };
     let mut doubtful: BTreeSet<_> = gap.written.keys().copied().collect();
     doubtful.extend(gap.destroyed.iter().filter(|_| gap.is_torn));
     if gap.is_total {
         // Snapshots may hold files that no MDT lists any more.
-        for listed in [Listed::Objects, Listed::ShadowObjects] {
+        for listed in [Listed::Objects, Listed::ObjectVersions] {
             let mut next = Some(START);
             while let Some(from) = next {
                 let page = store.page(listed, from).await?;
@@ -232,14 +236,14 @@ async fn amend(node: &Node, store: &Store, gap: &Gap) -> Result<()> {
     let whole_until = if gap.is_torn { Epoch(0) } else { gap.departure.epoch };
     let mark_lost = async |object| {
         let mut versions = store.versions_of(object).await?;
-        // A live row would hide the shadows of an object that was destroyed before the replica left.
+        // A live row would hide the snapshot versions of an object that was destroyed before the replica left.
         if !gap.is_torn && versions.len() > 1 && store.row(object).await? == Object::default() {
             versions.pop();
         }
         for object in versions {
             let row = store.row(object).await?.lost_after(whole_until);
             // With no snapshot to keep it for, the row that lacks the mark is not kept.
-            perform(Op::Restore { object, row }, Moment { newest: Epoch(0), ..moment }).await?;
+            perform(Op::Restore { object, row }, EpochStamp { newest: Epoch(0), ..epoch_stamp }).await?;
         }
         Ok(())
     };
@@ -249,8 +253,8 @@ async fn amend(node: &Node, store: &Store, gap: &Gap) -> Result<()> {
         if store.row(object).await? == Object::default() {
             return Ok(());
         }
-        perform(Op::Destroy { object, until }, moment).await?;
-        perform(Op::Cut { object, size: 0, generation: None }, moment).await
+        perform(Op::Destroy { object, until }, epoch_stamp).await?;
+        perform(Op::Cut { object, size: 0, generation: None }, epoch_stamp).await
     };
     stream::iter(gap.destroyed.iter().copied()).map(Ok).try_for_each_concurrent(AT_ONCE, destroy).await
 }

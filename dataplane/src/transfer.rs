@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use sheen_hw::{Arena, IoBuf, MAX_BUFFER};
 use sheen_lnet::Request;
-use sheen_proto::cell::CELL;
+use sheen_proto::checksum_block::CHECKSUM_BLOCK;
 use sheen_proto::oss::INLINE_BELOW;
 use sheen_proto::{Error, Result};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -59,7 +59,7 @@ impl Shares {
     pub(crate) fn new(buffers: &Buffers) -> Self {
         let share = |arena: &Arena| Share {
             arena: arena.clone(),
-            blocks: Semaphore::new(MAX_BUFFER.max(arena.capacity() * 3 / 4) / CELL),
+            blocks: Semaphore::new(MAX_BUFFER.max(arena.capacity() * 3 / 4) / CHECKSUM_BLOCK),
         };
         Self { clients: share(&buffers.clients), second: share(&buffers.second), last: share(&buffers.last) }
     }
@@ -68,8 +68,8 @@ impl Shares {
 impl Share {
     /// Take it before a buffer of `len` bytes, and keep it for as long as the OST needs that.
     pub(crate) async fn take(&self, len: usize) -> SemaphorePermit<'_> {
-        let blocks =
-            u32::try_from(len.min(MAX_BUFFER).div_ceil(CELL).next_power_of_two()).expect("at most 256");
+        let blocks = u32::try_from(len.min(MAX_BUFFER).div_ceil(CHECKSUM_BLOCK).next_power_of_two())
+            .expect("at most 256");
         self.blocks.acquire_many(if len == 0 { 0 } else { blocks }).await.expect("it is never closed")
     }
 }
@@ -89,7 +89,7 @@ pub(crate) async fn receive(
     if payload.is_empty() {
         return Ok(Bytes::new());
     }
-    let mut buffer = arena.alloc(payload.end.next_multiple_of(CELL)).await;
+    let mut buffer = arena.alloc(payload.end.next_multiple_of(CHECKSUM_BLOCK)).await;
     if inline.len() == payload.len() && inline.len() < INLINE_BELOW {
         buffer[payload].copy_from_slice(inline);
         store.counters.copied_bytes.update(|count| count + inline.len() as u64);

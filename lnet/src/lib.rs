@@ -4,9 +4,9 @@
 //! A client names a buffer in its request, and the server moves the data when it has memory for
 //! it. A server may have several NIDs, among which each call chooses. [`driver`] holds the transports.
 
+mod admission;
 mod client;
 mod connection;
-mod door;
 pub mod driver;
 mod error;
 mod handshake;
@@ -18,8 +18,8 @@ mod query;
 mod rails;
 mod server;
 
+pub use admission::{Caller, ConnectionLimits, ConnectionState};
 pub use client::{Lane, Net, Networks};
-pub use door::{Caller, ConnectionLimits, ConnectionState};
 pub use error::{Error, Failure};
 pub use key::Keyring;
 pub use nid::{Network, Nid, NidError, Nids, nid_texts};

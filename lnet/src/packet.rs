@@ -3,7 +3,7 @@
 //! Its checksum covers the whole message. TCP's is too weak to keep a damaged offset, name or vote from being acted on.
 
 use bytes::Bytes;
-use sheen_proto::cell::crc;
+use sheen_proto::checksum_block::crc;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{Immutable, IntoBytes, KnownLayout, TryFromBytes};
 

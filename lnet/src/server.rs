@@ -15,7 +15,7 @@ use sheen_proto::key::Claim;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::door::{Door, Stranger};
+use crate::admission::{Admission, PendingConnection};
 use crate::driver::{Connected, Driver, Inbox, Link, Listener, STALL_LIMIT, Window};
 use crate::handshake::CallerId;
 use crate::packet::{Header, Kind};
@@ -39,7 +39,7 @@ pub struct Server {
     env: Env,
     driver: Arc<dyn Driver>,
     key: Keyring,
-    door: Door,
+    admission: Admission,
     nids: Nids,
     /// One for each NID, unless its rail is down.
     listeners: Vec<Option<Box<dyn Listener>>>,
@@ -51,7 +51,7 @@ struct Service {
     driver: Arc<dyn Driver>,
     key: Keyring,
     queries: Rc<Queries>,
-    door: Rc<Door>,
+    admission: Rc<Admission>,
     complained: Cell<Option<Instant>>,
     /// Each caller's connections, and its share of the memory.
     callers: RefCell<BTreeMap<CallerId, (usize, Arc<Semaphore>)>>,
@@ -112,7 +112,7 @@ impl Server {
         }
         let nids: Vec<_> = nids.into_iter().map(|nid| or_port(nid, chosen_port)).collect();
         let nids = nids.clone().try_into().map_err(|_| Failure(vec![(nids[0], Error::InUse)]))?;
-        Ok(Self { env, driver, key, door: Door::new(), nids, listeners })
+        Ok(Self { env, driver, key, admission: Admission::new(), nids, listeners })
     }
 
     /// Sets the limits, and what is asked about a key at the handshake and at each request.
@@ -122,7 +122,7 @@ impl Server {
         limits: ConnectionLimits,
         is_revoked: impl Fn(&Claim) -> bool + 'static,
     ) -> Self {
-        (self.door.limits, self.door.is_revoked) = (limits, Box::new(is_revoked));
+        (self.admission.limits, self.admission.is_revoked) = (limits, Box::new(is_revoked));
         self
     }
 
@@ -133,14 +133,14 @@ impl Server {
 
     /// Calls `handle` with every request, for ever, on the current thread's local runtime.
     pub async fn serve(self, handle: impl Fn(Request) + 'static) {
-        let Self { env, driver, key, door, nids, listeners } = self;
+        let Self { env, driver, key, admission, nids, listeners } = self;
         let queries = Rc::new(Queries::new(nids.clone(), driver.clone()));
         let service = Rc::new(Service {
             env,
             driver,
             key,
             queries,
-            door: Rc::new(door),
+            admission: Rc::new(admission),
             complained: Cell::default(),
             callers: RefCell::default(),
             handle: Box::new(handle),
@@ -159,9 +159,9 @@ impl Service {
             };
             match listening.accept().await {
                 Ok(connected) => {
-                    self.door.make_room().await;
-                    let stranger = self.door.arrive(connected.0.clone());
-                    self.env.spawn_local(self.clone().converse(connected, stranger));
+                    self.admission.make_room().await;
+                    let pending = self.admission.arrive(connected.0.clone());
+                    self.env.spawn_local(self.clone().converse(connected, pending));
                 }
                 Err(Error::Closed) => listener = None,
                 Err(error) => {
@@ -172,13 +172,13 @@ impl Service {
         }
     }
 
-    async fn converse(self: Rc<Self>, (link, mut inbox): Connected, stranger: Stranger) {
+    async fn converse(self: Rc<Self>, (link, mut inbox): Connected, pending: PendingConnection) {
         let greet = handshake::accept((&self.env, &self.key), (&*link, &mut *inbox), |caller| {
-            self.door.admit(caller)
+            self.admission.admit(caller)
         });
         let failure = match timeout(handshake::DEADLINE, greet).await.unwrap_or(Err(Error::TimedOut)) {
-            Ok((caller, _guest)) => {
-                drop(stranger);
+            Ok((caller, _authenticated)) => {
+                drop(pending);
                 let bulk_blocks =
                     [Arc::new(Semaphore::new(BULK_BYTES_PER_CONNECTION / BLOCK)), self.join(caller.id)];
                 let (caller, unanswered) = (Rc::new(caller), Cell::new(0));
@@ -233,7 +233,7 @@ impl Service {
     ) -> Result<std::convert::Infallible, Error> {
         loop {
             let (header, body) = Header::split(&inbox.receive(size_of::<Header>() + MAX_REQUEST).await?)?;
-            if (self.door.is_revoked)(&peer.caller.claim) {
+            if (self.admission.is_revoked)(&peer.caller.claim) {
                 return Err(Error::Revoked);
             }
             let admit = || {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::cell::whole_cells;
+use crate::checksum_block::whole_checksum_blocks;
 use crate::oss::ObjectStat;
 use crate::{Error, Fid, Result, Timestamp};
 
@@ -125,7 +125,8 @@ impl Attr {
     /// stamp is above `counted`, so a time that was set after it stays.
     #[doc(hidden)]
     pub fn absorb(&mut self, written: ObjectStat, counted: Timestamp) {
-        (self.size, self.allocated) = (written.size, written.allocated.min(whole_cells(written.size)));
+        (self.size, self.allocated) =
+            (written.size, written.allocated.min(whole_checksum_blocks(written.size)));
         if written.stamp > counted {
             (self.mtime, self.ctime) = (written.stamp, self.ctime.max(written.stamp));
         }

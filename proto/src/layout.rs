@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cell::Span;
+use crate::checksum_block::Span;
 use crate::oss::Parent;
 use crate::pool::{self, Pools};
 use crate::small::MAX_SMALL;
@@ -291,7 +291,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::cell::CHUNK;
+    use crate::checksum_block::CHUNK;
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]

@@ -7,7 +7,7 @@
 pub mod acl;
 pub mod activity;
 pub mod capability;
-pub mod cell;
+pub mod checksum_block;
 pub mod copy;
 pub mod diff;
 mod error;

@@ -33,7 +33,7 @@ pub const MAY_WRITE: u16 = 2;
 pub const MAY_EXECUTE: u16 = 1;
 
 /// A request to an MDT. The answer to a query, a change, an open or a create is followed by
-/// [`Facts`](crate::view::Facts).
+/// [`CacheGrants`](crate::view::CacheGrants).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant explains its fields")]
 pub enum Request {
@@ -55,14 +55,14 @@ pub enum Request {
         session: SessionId,
         incarnation: u64,
         floor: u64,
-        claims: Vec<Claim>,
+        claims: Vec<Reclaim>,
         locks: Vec<(Fid, Lock)>,
         last: bool,
     },
     /// After that many `suspensions`, opens a file again and restores its locks, unless another session has overtaken
     /// this one. `unfinished` says that writes from before have yet to land. A file's locks may take several
     /// requests. Answered by a [`Reopened`].
-    Reopen { id: RequestId, suspensions: u32, claim: Claim, locks: Vec<Lock>, unfinished: bool },
+    Reopen { id: RequestId, suspensions: u32, claim: Reclaim, locks: Vec<Lock>, unfinished: bool },
     /// Says that the session has reopened all that it wants. Answered by `()`.
     Resumed { session: SessionId, suspensions: u32 },
     /// Reads the namespace.
@@ -73,9 +73,9 @@ pub enum Request {
     /// Opens `fid`, or asks again for a lease on it. `check` holds the permission bits that the
     /// caller must have, and may be 0 only for a file that is already open. A writer has stopped using
     /// what it knows of the inode. Answered by an [`Opened`].
-    Open { id: RequestId, credentials: Credentials, fid: Fid, intent: Intent, check: u16 },
+    Open { id: RequestId, credentials: Credentials, fid: Fid, intent: OpenIntent, check: u16 },
     /// Looks up a name, and opens it as [`Request::Open`] does if that is of use. Answered by a [`Reached`].
-    OpenAt { id: RequestId, credentials: Credentials, at: Name, intent: Intent, check: u16 },
+    OpenAt { id: RequestId, credentials: Credentials, at: Name, intent: OpenIntent, check: u16 },
     /// Says that the session has opened a small file for reading from its cache, which it is about to lose.
     /// It then holds the shared lease. Answered by a serial, as in [`Opened`].
     Adopt { id: RequestId, fid: Fid },
@@ -95,7 +95,7 @@ pub enum Request {
         mode: u16,
         umask: u16,
         stripe: StripeSpec,
-        intent: Intent,
+        intent: OpenIntent,
         atime_nanos: Option<u32>,
     },
     /// Lowers the session's access to `keep`, or closes the file. The session has written to each of the
@@ -292,16 +292,16 @@ pub struct SessionReport {
     pub lapsed: bool,
 }
 
-/// How long the locks of an evicted session are kept, if its owner bequeaths them.
-pub const ESTATE_TIME: Duration = Duration::from_secs(90);
+/// How long the locks of an evicted session are kept, if its owner is to recover them.
+pub const ORPHANED_LOCK_TIME: Duration = Duration::from_secs(90);
 
 /// A place that only one client at a time can be in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Owner {
     /// It is unique.
     pub id: u128,
-    /// Whether it holds locks for others, who can write without it. Its locks then outlast an eviction by [`ESTATE_TIME`].
-    pub bequeaths: bool,
+    /// Whether it holds locks for others, who can write without it. Its locks then outlast an eviction by [`ORPHANED_LOCK_TIME`].
+    pub recovers_locks: bool,
 }
 
 /// For each change, the [`Attr`] of the inode that it concerns. `None` says that it was not made: it has to
@@ -393,7 +393,7 @@ pub enum Reached {
     Opened(Box<Opened>),
     /// An earlier copy of the request may have opened this file.
     Repeated(Fid),
-    /// Nothing was opened: there is no such name, it is no regular file of this MDT, or its data is among the facts.
+    /// Nothing was opened: there is no such name, it is no regular file of this MDT, or its data is among the cache grants.
     Named(Option<Child>),
 }
 
@@ -538,7 +538,7 @@ pub enum Striping {
 
 /// What an opener means to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Intent {
+pub enum OpenIntent {
     /// Read.
     Read,
     /// Read and write.
@@ -547,7 +547,7 @@ pub enum Intent {
     Append,
 }
 
-impl Intent {
+impl OpenIntent {
     /// The access that this takes.
     pub fn access(self) -> Access {
         if self == Self::Read { Access::Read } else { Access::Write }
@@ -624,7 +624,7 @@ pub enum Storage {
 
 /// A file that a session had open when the MDS restarted, or suspended it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Claim {
+pub struct Reclaim {
     /// The file.
     pub fid: Fid,
     /// How it is open.

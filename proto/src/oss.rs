@@ -7,13 +7,13 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::capability::Capability;
-use crate::cell::{CELL, Checksums, Span};
+use crate::checksum_block::{CHECKSUM_BLOCK, Checksums, Span};
 use crate::key::Rank;
 use crate::{Fid, RequestId, SessionId, Timestamp};
 
-/// A write shorter than this travels in its request. It cannot hold a whole cell, so no aligned
+/// A write shorter than this travels in its request. It cannot hold a whole checksum block, so no aligned
 /// payload is ever copied out of a message.
-pub const INLINE_BELOW: usize = CELL;
+pub const INLINE_BELOW: usize = CHECKSUM_BLOCK;
 /// How long a space grant lasts after the request that renewed it.
 pub const GRANT_LIFETIME: Duration = Duration::from_secs(10);
 
@@ -52,7 +52,7 @@ pub enum Request {
     /// Servers only: answered by the [`ObjectStat`], and by where the object's data ends, staged or not.
     Inspect { object: Fid },
     /// Servers only: lists the objects within a range, the first `limit` or fewer. Of a snapshot, it lists
-    /// only the first. Answered by a [`Census`].
+    /// only the first. Answered by a [`ObjectListing`].
     List { objects: Range<Fid>, limit: u16 },
     /// Servers only: sets the size and the parent of `object`, and refuses writes of older generations
     /// from then on. Answered by the [`ObjectStat`].
@@ -114,7 +114,7 @@ pub struct Object {
 
 /// Some of an OST's objects.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Census {
+pub struct ObjectListing {
     /// In order.
     pub objects: Vec<Object>,
     /// Where the rest of the range starts, unless there is none.
@@ -134,7 +134,7 @@ pub struct Write {
     pub stripe: u16,
     /// Which chunk of it.
     pub chunk: u64,
-    /// What is written, with no byte twice. The data is [`packed`](crate::cell::packed), into at most
+    /// What is written, with no byte twice. The data is [`packed`](crate::checksum_block::packed), into at most
     /// a chunk's worth of blocks, and starts with the first byte of the first part.
     pub parts: Vec<Part>,
     /// What it does to the object's size, and to the bytes that it covers.
@@ -215,7 +215,7 @@ pub struct Part {
     pub checksums: Checksums,
 }
 
-/// What to look for in a file. A cell that holds any data counts as data.
+/// What to look for in a file. A checksum block that holds any data counts as data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Seek {
     /// Data.

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::cell::crc;
+use crate::checksum_block::crc;
 
 /// The most that an inode holds, and what it holds unless a layout says otherwise.
 pub const MAX_SMALL: u32 = 64 << 10;

@@ -1,6 +1,6 @@
 //! What a client may cache of the namespace.
 //!
-//! An answer of the MDS comes with [`Facts`]. The session then *watches* those inodes, and the MDS
+//! An answer of the MDS comes with [`CacheGrants`]. The session then *watches* those inodes, and the MDS
 //! has it forget one before another session changes the inode, or a name in it.
 
 use serde::{Deserialize, Serialize};
@@ -34,7 +34,7 @@ pub struct View {
 
 /// What holds until the MDS says otherwise.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Facts {
+pub struct CacheGrants {
     /// Inodes.
     pub views: Vec<View>,
     /// What names in those inodes stand for, if anything.

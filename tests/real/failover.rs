@@ -29,7 +29,7 @@ impl Load {
     }
 
     /// Has the load go on through a fault, which lasts until `heal`.
-    fn weather(&mut self, lab: &Lab, fault: &str, heal: impl FnOnce()) {
+    fn inject_faults(&mut self, lab: &Lab, fault: &str, heal: impl FnOnce()) {
         lab.run(fault);
         std::thread::sleep(ABSENCE);
         self.advance(&format!("after `{fault}`"));
@@ -47,11 +47,11 @@ impl Load {
                 }
                 returned.push(lab.start(&format!("sheen serve c/{name}.toml"), "serving"));
             };
-            self.weather(lab, &format!("kill -9 $(cat c/{name}.pid)"), serve);
+            self.inject_faults(lab, &format!("kill -9 $(cat c/{name}.pid)"), serve);
         }
         for name in servers {
             let signal = |signal| format!("kill -{signal} $(cat c/{name}.pid)");
-            self.weather(lab, &signal("STOP"), || drop(lab.run(&signal("CONT"))));
+            self.inject_faults(lab, &signal("STOP"), || drop(lab.run(&signal("CONT"))));
         }
         returned
     }
@@ -134,7 +134,7 @@ fn no_call_fails_through_partitions_and_packet_loss_between_three_machines() {
         )
         .unwrap();
         let nft = |arguments: &str| inside(&machines[machine], &format!("nft {arguments}"));
-        load.weather(&lab, &nft(&format!("-f fault{number}")), || {
+        load.inject_faults(&lab, &nft(&format!("-f fault{number}")), || {
             drop(lab.run(&nft("delete table ip fault")))
         });
     }

@@ -15,7 +15,7 @@ use sheen_lnet::{Lane, Net, Networks};
 use sheen_proto::capability::{Access, Capability, LIFETIME, Signer};
 use sheen_proto::lfsck::{Order, Pass};
 use sheen_proto::mds::{
-    self, Change, Intent, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, Opened, Polled, Query, SessionReport,
+    self, Change, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, OpenIntent, Opened, Polled, Query, SessionReport,
     Storage,
 };
 use sheen_proto::{Epoch, RequestId, SessionId, decode, encode, mgs, oss, replica, scrub};
@@ -86,7 +86,13 @@ impl Raw {
         self.cluster.call(MDT, Lane::Normal, &request).await
     }
 
-    async fn open(&self, credentials: Credentials, fid: Fid, intent: Intent, check: u16) -> Result<Opened> {
+    async fn open(
+        &self,
+        credentials: Credentials,
+        fid: Fid,
+        intent: OpenIntent,
+        check: u16,
+    ) -> Result<Opened> {
         self.ask(mds::Request::Open { id: self.numbers.take().id(), credentials, fid, intent, check }).await
     }
 
@@ -108,7 +114,7 @@ impl Raw {
             .ask(mds::Request::Poll { session, incarnation: 0, after: 0, suspensions: 0, has_kernel: false })
             .await;
         let Ok(Polled::Restarted(incarnation)) = polled else { panic!("it has restarted") };
-        let claim = |&fid| mds::Claim {
+        let claim = |&fid| mds::Reclaim {
             fid,
             access: Access::Read,
             lease: Lease::None,
@@ -130,7 +136,7 @@ fn each_request_takes_its_kind_of_key() {
         let ((ost, object), device) = (layout.object(0), world.find(OSTS[0], 0).1.borrow().id());
         let (ost, mgt, name) = (Target::Ost(ost), Target::Mgt, || b"s".to_vec());
         let (admin, server) = (Rank::Admin, Rank::Server);
-        let owner = Some(mds::Owner { id: 1, bequeaths: true });
+        let owner = Some(mds::Owner { id: 1, recovers_locks: true });
         let requests = [
             (MDT, Rank::Node, encode(&mds::Request::Connect { session, owner, inherits: true })),
             (
@@ -217,7 +223,7 @@ fn an_oss_honours_only_the_mdss_capability_for_that_file_while_it_lasts() {
         let other = host.client.open("closed", &OpenOptions::new()).await.unwrap().layout().unwrap().clone();
         let raw = Raw::new(world, key("u", Power::User(who(1)))).await;
         let Storage::Objects(layout, genuine) =
-            raw.open(who(1), open, Intent::Read, MAY_READ).await.unwrap().storage
+            raw.open(who(1), open, OpenIntent::Read, MAY_READ).await.unwrap().storage
         else {
             panic!("it is in objects")
         };
@@ -288,19 +294,22 @@ fn a_user_key_is_its_user_and_no_more() {
 
         let raw = Raw::new(world, user).await;
         let refusal = async |who, fid, intent, check| raw.open(who, fid, intent, check).await.err();
-        assert_eq!(refusal(who(0), closed, Intent::Read, MAY_READ).await, Some(Error::NeedsKey(Rank::Node)));
+        assert_eq!(
+            refusal(who(0), closed, OpenIntent::Read, MAY_READ).await,
+            Some(Error::NeedsKey(Rank::Node))
+        );
         for (who, fid, intent, check) in [
-            (who(0), closed, Intent::Read, 0),
-            (Credentials { uid: 1, gid: 0, groups: vec![0] }, closed, Intent::Read, MAY_READ),
-            (who(1), hidden, Intent::Read, MAY_READ),
-            (who(1), program, Intent::Read, MAY_EXECUTE),
-            (who(1), program, Intent::Write, MAY_WRITE),
-            (who(1), setuid, Intent::Write, MAY_WRITE),
+            (who(0), closed, OpenIntent::Read, 0),
+            (Credentials { uid: 1, gid: 0, groups: vec![0] }, closed, OpenIntent::Read, MAY_READ),
+            (who(1), hidden, OpenIntent::Read, MAY_READ),
+            (who(1), program, OpenIntent::Read, MAY_EXECUTE),
+            (who(1), program, OpenIntent::Write, MAY_WRITE),
+            (who(1), setuid, OpenIntent::Write, MAY_WRITE),
         ] {
             assert_eq!(refusal(who, fid, intent, check).await, Some(Error::Access), "{fid} with {check}");
         }
         host.client.namespace().link(hidden, tmp, b"link").await.unwrap();
-        assert_eq!(refusal(who(1), hidden, Intent::Read, MAY_READ).await, None);
+        assert_eq!(refusal(who(1), hidden, OpenIntent::Read, MAY_READ).await, None);
 
         // It takes the answer to another request for that of a create.
         let (ticket, credentials) = (raw.numbers.take(), who(1));
@@ -319,7 +328,7 @@ fn a_user_key_is_its_user_and_no_more() {
             mode: 0,
             umask: 0,
             stripe,
-            intent: Intent::Read,
+            intent: OpenIntent::Read,
             atime_nanos: None,
         };
         assert_eq!(raw.ask::<Opened>(create).await.err(), Some(Error::Access));
@@ -330,7 +339,7 @@ fn a_user_key_is_its_user_and_no_more() {
 
         // It uses the session of a client that has the file open.
         let node = Raw::new(world, key("n", NODE)).await;
-        node.open(who(0), closed, Intent::Read, MAY_READ).await.unwrap();
+        node.open(who(0), closed, OpenIntent::Read, MAY_READ).await.unwrap();
         let fetch = |session| mds::Request::Fetch { session, fid: closed };
         assert!(node.ask::<Storage>(fetch(node.session)).await.is_ok());
         assert_eq!(raw.ask::<Storage>(fetch(node.session)).await.err(), Some(Error::Evicted));
@@ -387,7 +396,7 @@ fn a_confined_key_cannot_write_what_has_privileges_that_it_could_not_give() {
             files.push((chmod(&host, &path, mode).await, allowed));
         }
         for (fid, allowed) in files {
-            assert_eq!(raw.open(who(1), fid, Intent::Write, MAY_WRITE).await.is_ok(), allowed, "{fid}");
+            assert_eq!(raw.open(who(1), fid, OpenIntent::Write, MAY_WRITE).await.is_ok(), allowed, "{fid}");
         }
     });
 }
@@ -487,7 +496,7 @@ fn a_node_key_speaks_for_its_users_and_may_have_root_squashed() {
                 assert!(names.open_at(made.fid, b"f", &small()).await.is_ok());
             }
             for who in [who(0), Credentials { groups: vec![0], ..who(5) }] {
-                assert_eq!(raw.open(who, closed, Intent::Read, MAY_READ).await.is_ok(), root == 0);
+                assert_eq!(raw.open(who, closed, OpenIntent::Read, MAY_READ).await.is_ok(), root == 0);
             }
             let mut set = SetAttr::default();
             set.mode = Some(0o660);

@@ -228,7 +228,7 @@ fn no_snapshot_holds_an_effect_without_its_cause() {
                 ([world.host().await, world.host().await, world.host().await], Cell::new(false));
             let chains = join_all(["a", "b", "c"].map(|name| Chain::new(world, &hosts, name))).await;
             // The targets then hear of an epoch at different times, often from a client.
-            let weather = async {
+            let inject_faults = async {
                 for _ in 0..12 {
                     world.network.heal();
                     for server in world.all().filter(|_| world.below(2) == 0) {
@@ -243,7 +243,7 @@ fn no_snapshot_holds_an_effect_without_its_cause() {
             let calm = Cell::new(true);
             let crashes = misbehave(world, if seed % 2 == 0 { &done } else { &calm });
             let writers = join_all(chains.iter().map(|chain| chain.run(&done)));
-            let (count, ..) = tokio::join!(biased; keep_snapshots(world, &hosts, &chains, &done), writers, weather, crashes);
+            let (count, ..) = tokio::join!(biased; keep_snapshots(world, &hosts, &chains, &done), writers, inject_faults, crashes);
             assert!(count > 0);
             drop(chains);
             hosts[0].assert_nothing_leaks().await;

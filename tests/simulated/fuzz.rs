@@ -190,7 +190,7 @@ impl Inbox for Lies {
             if self.0.below(8) == 0 {
                 mangle(&self.0, &mut message, if self.0.below(16) == 0 { 0 } else { 30 });
                 if let Some((sum, rest)) = message.split_first_chunk_mut() {
-                    *sum = sheen_proto::cell::crc(rest).to_le_bytes();
+                    *sum = sheen_proto::checksum_block::crc(rest).to_le_bytes();
                 }
             }
             Ok(message.into())

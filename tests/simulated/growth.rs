@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sheen_client::{Error, Fid, OstIndex, Role, StripeCount, StripeSpec, Striping, Target};
-use sheen_cluster::Node;
+use sheen_cluster::ServerContext;
 use sheen_fuse::control::Order;
 use sheen_lnet::driver::HostId;
 use sheen_proto::map::{Chain, DeviceId, Phase};
@@ -26,7 +26,7 @@ const SECOND: Duration = Duration::from_secs(1);
 /// Does what `sheen replica` does.
 pub(super) struct Operator<'a> {
     world: &'a World,
-    node: Node,
+    node: ServerContext,
 }
 
 impl Drop for Operator<'_> {

@@ -5,6 +5,7 @@ mod activity;
 mod chains;
 mod damage;
 mod distributed;
+mod fault_injector;
 mod faults;
 mod fuzz;
 mod growing;
@@ -23,7 +24,6 @@ mod small;
 mod snapshots;
 mod storms;
 mod tree;
-mod weather;
 mod world;
 
 use std::collections::BTreeMap;

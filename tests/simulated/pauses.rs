@@ -130,7 +130,7 @@ impl Sleeper {
             data.extend(more);
             data[..5].copy_from_slice(b"early");
         }
-        // Bad weather may hold the visits up, and the pause then lasts longer.
+        // An injected fault may hold the visits up, and the pause then lasts longer.
         let (end, visited) = (Instant::now() + length, Cell::new(false));
         let freeze = async {
             while !visited.get() || Instant::now() < end {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use sheen_client::{Error, Fid, OpenOptions, OstIndex, Result, StripeCount, StripeSpec, Target};
 use sheen_cluster::keys::{KeyChange, Keyring};
-use sheen_cluster::{Collection, Limits, Node};
+use sheen_cluster::{Collection, Limits, ServerContext};
 use sheen_controlplane::{MdtRecovery, MgtRecovery};
 use sheen_dataplane::Promotion;
 use sheen_fuse::control::Order;
@@ -61,7 +61,7 @@ async fn attempt(
     let drive = world.servers[server].drives().into_iter().find(|drive| drive.borrow().id().target == target);
     let (superblock, device) =
         drive.map(|drive| (drive.borrow().superblock.clone(), drive.borrow().disk.attach())).unwrap();
-    let node: Node = world.node(server);
+    let node: ServerContext = world.node(server);
     let disk: Rc<dyn Disk> = Rc::new(ThreadedDisk::new(node.env.clone(), device));
     let run = async {
         Ok(match target {

@@ -1,4 +1,4 @@
-//! Replicated clusters in bad weather. Several workloads run at once, and each checks every result.
+//! Replicated clusters under injected faults. Several workloads run at once, and each checks every result.
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -13,7 +13,9 @@ use tokio::time::{Instant, sleep};
 use super::chains::{Chain, keep_snapshots};
 use super::model::Run;
 use super::tree::Tree;
-use super::{Host, MDT, OSTS, Shape, World, growing, pauses, races, seeds, simulate_shape, weather, writing};
+use super::{
+    Host, MDT, OSTS, Shape, World, fault_injector, growing, pauses, races, seeds, simulate_shape, writing,
+};
 use crate::noise;
 
 /// About a minute's worth.
@@ -161,7 +163,7 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
             );
             let (mut model, mut trace, mut repaired) =
                 (Run::new(world, &hosts, "files/f", max_size), blake3::Hasher::new(), 0);
-            // The weather may close the sleeper's connection, and after a minute it would be taken for dead.
+            // An injected fault may close the sleeper's connection, and after a minute it would be taken for dead.
             let pause = Duration::from_secs([15, 15, 20, 40][pick(4, 10)]);
             let sleeper = match pick(6, 9) {
                 0 => Some(pauses::Sleeper::new(world, &hosts[0]).await),
@@ -201,7 +203,7 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
             let spells = async {
                 for _ in 0..3 {
                     rest(world, 200).await;
-                    repaired += weather::spell(world, &hosts).await;
+                    repaired += fault_injector::spell(world, &hosts).await;
                 }
                 done.set(true);
             };
@@ -219,7 +221,7 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
                 .await
                 .expect("no progress after healing");
             if pick(32, 4) == 0 {
-                tokio::join!(biased; fill(&hosts), weather::spell(world, &hosts));
+                tokio::join!(biased; fill(&hosts), fault_injector::spell(world, &hosts));
             }
             *world.echo.percent.lock().unwrap() = 0;
             hosts[0].until_in_sync().await;
@@ -246,7 +248,7 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
 }
 
 #[test]
-fn no_call_fails_and_nothing_is_lost_in_any_weather() {
+fn no_call_fails_and_nothing_is_lost_under_injected_faults() {
     let (mut rare, mut failed) = ([0; 4], Vec::new());
     for seed in seeds(USUAL) {
         match std::panic::catch_unwind(|| run(seed)) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::{BoxFuture, LocalBoxFuture, join_all};
 use sheen_client::{Client, Config, Credentials, Target};
-use sheen_cluster::{Identity, Limits, MgsList, Node};
+use sheen_cluster::{Identity, Limits, MgsList, ServerContext};
 use sheen_controlplane::{Mds, Mgs};
 use sheen_dataplane::{Buffers, Oss};
 use sheen_hw::disk::{Device, Disk, FakeDisk, Segment, ThreadedDisk};
@@ -373,10 +373,15 @@ impl World {
         (process, Arc::new(link))
     }
 
-    pub(super) fn node(&self, id: HostId) -> Node {
+    pub(super) fn node(&self, id: HostId) -> ServerContext {
         let ((process, link), identity) = (self.boot(id), Identity { name: "sim".into(), id: 1 });
-        let mut node =
-            Node::new(process, link, identity, self.key.borrow().clone(), (self.mgs(), Networks::Any));
+        let mut node = ServerContext::new(
+            process,
+            link,
+            identity,
+            self.key.borrow().clone(),
+            (self.mgs(), Networks::Any),
+        );
         node.limits = self.limits.get();
         node.data_servers = Arc::new(
             OSTS.into_iter()

@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use sheen_dataplane::Engine;
 use sheen_hw::disk::{Device, FileDevice, Ring};
 use sheen_hw::{Arena, BLOCK, Env, cores};
-use sheen_proto::cell::{CHUNK, Span};
+use sheen_proto::checksum_block::{CHUNK, Span};
 use sheen_proto::map::DeviceId;
 use sheen_proto::{OstIndex, ReplicaIndex, Target};
 use sheen_volume::{Label, Superblock};

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use sheen_client::{Client, Config, Target};
-use sheen_cluster::{Collection, Node};
+use sheen_cluster::{Collection, ServerContext};
 use sheen_controlplane::{MdtRecovery, MgtRecovery};
 use sheen_dataplane::{Gap, Promotion};
 use sheen_hw::disk::{Disk, FileDevice, OpenError, ThreadedDisk};
@@ -35,7 +35,7 @@ pub(crate) struct Arguments {
 }
 
 struct Recovery {
-    node: Node,
+    node: ServerContext,
     config: NodeConfig,
     path: PathBuf,
     slot: Slot,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::join_all;
-use sheen_cluster::Node;
+use sheen_cluster::ServerContext;
 use sheen_hw::Env;
 use sheen_hw::disk::{Device, FileDevice, OpenError};
 use sheen_lnet::Lane;
@@ -57,7 +57,7 @@ pub(crate) async fn open(slot: &Slot) -> Result<Option<FileDevice>, OpenError> {
 }
 
 /// Whether `device` is to be formatted.
-fn is_due(node: &Node, (slot, device): (&Slot, &FileDevice), named: bool) -> Result<bool> {
+fn is_due(node: &ServerContext, (slot, device): (&Slot, &FileDevice), named: bool) -> Result<bool> {
     match Superblock::read(device) {
         Ok(Superblock { label, .. }) => devices::check_label(&label, &node.identity, slot).map(|()| named),
         // A file may hold data anywhere.
@@ -70,7 +70,12 @@ fn is_due(node: &Node, (slot, device): (&Slot, &FileDevice), named: bool) -> Res
 }
 
 /// The first object of each MDT that the OST's lost device cannot have held. `new` is the device at its path.
-async fn give_up(node: &Node, id: DeviceId, new: Option<&FileDevice>, lose_data: bool) -> Result<Vec<Fid>> {
+async fn give_up(
+    node: &ServerContext,
+    id: DeviceId,
+    new: Option<&FileDevice>,
+    lose_data: bool,
+) -> Result<Vec<Fid>> {
     let remedy = if id.target == Target::Mgt { "; `sheen recover` rebuilds the MGT" } else { "" };
     ensure!(
         matches!(id.target, Target::Ost(_)),
@@ -96,7 +101,7 @@ async fn give_up(node: &Node, id: DeviceId, new: Option<&FileDevice>, lose_data:
 }
 
 /// Fails unless the other replicas can fill a new device.
-pub(crate) async fn to_copy(node: &Node, id: DeviceId) -> Result<Contents> {
+pub(crate) async fn to_copy(node: &ServerContext, id: DeviceId) -> Result<Contents> {
     let votes = node.cluster.map().targets.get(&id.target).map_or(0, |chain| chain.settled().count());
     let used = Size(node.cluster.check_others((id.target, id.replica), votes).await?.used_bytes);
     let Target::Ost(_) = id.target else { return Ok(Contents { used, lost_below: Vec::new() }) };
@@ -104,7 +109,12 @@ pub(crate) async fn to_copy(node: &Node, id: DeviceId) -> Result<Contents> {
     Ok(Contents { used, lost_below: asked.with_context(|| format!("{} does not answer", id.target))?? })
 }
 
-async fn replace(node: &Node, slot: &Slot, device: Option<FileDevice>, lose_data: bool) -> Result<DeviceId> {
+async fn replace(
+    node: &ServerContext,
+    slot: &Slot,
+    device: Option<FileDevice>,
+    lose_data: bool,
+) -> Result<DeviceId> {
     let has_place = node.cluster.replicas(slot.id.target).any(|replica| replica == slot.id.replica);
     ensure!(has_place, "the cluster has no such replica; `sheen replica add` makes one");
     let replicas = if let Target::Ost(_) = slot.id.target { slot.id.replicas } else { DeviceId::LATECOMER };
@@ -120,7 +130,7 @@ async fn replace(node: &Node, slot: &Slot, device: Option<FileDevice>, lose_data
 
 /// Formats the device once the MGS has taken the `order`, so that a server that finds it has a place for it.
 pub(crate) async fn install(
-    node: &Node,
+    node: &ServerContext,
     (slot, device): (&Slot, Option<FileDevice>),
     (id, Contents { used, lost_below }): (DeviceId, Contents),
     order: impl FnOnce(u128) -> mgs::Request,
@@ -139,7 +149,7 @@ pub(crate) async fn install(
 }
 
 /// Returns false if no server has the device.
-pub(crate) async fn follow(node: &Node, id: DeviceId, config: &str) -> Result<bool> {
+pub(crate) async fn follow(node: &ServerContext, id: DeviceId, config: &str) -> Result<bool> {
     let served = node.cluster.map_where(|map| map.place_of(&id).is_some_and(|place| !place.nids.is_empty()));
     if timeout(PICK_UP, served).await.is_err() {
         say!("{id}: no server has taken it up; run `sheen serve {config}`")?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::join_all;
-use sheen_cluster::Node;
+use sheen_cluster::ServerContext;
 use sheen_fuse::control::{Order, Question};
 use sheen_hw::Env;
 use sheen_hw::disk::{FileDevice, OpenError};
@@ -105,7 +105,11 @@ fn predecessor(chain: &Chain, new: DeviceId, named: Option<ReplicaIndex>) -> Res
 }
 
 /// The volume on `device`, if an earlier run has formatted it. Otherwise it must hold nothing that is needed.
-fn earlier_volume(node: &Node, chain: &Chain, (slot, device): (&Slot, &FileDevice)) -> Result<Option<u128>> {
+fn earlier_volume(
+    node: &ServerContext,
+    chain: &Chain,
+    (slot, device): (&Slot, &FileDevice),
+) -> Result<Option<u128>> {
     let is_written_file = slot.path.is_file() && !devices::has_no_data(&slot.path)?;
     let label = match Superblock::read(device) {
         Ok(Superblock { label, .. }) => label,
@@ -124,7 +128,11 @@ fn earlier_volume(node: &Node, chain: &Chain, (slot, device): (&Slot, &FileDevic
 }
 
 /// Gives the slot's device its place, unless it has it. With `moved`, it succeeds that replica.
-async fn begin(node: &Node, slot: &Slot, moved: Option<Name>) -> Result<(DeviceId, Option<ReplicaIndex>)> {
+async fn begin(
+    node: &ServerContext,
+    slot: &Slot,
+    moved: Option<Name>,
+) -> Result<(DeviceId, Option<ReplicaIndex>)> {
     let (map, target) = (node.cluster.map(), slot.id.target);
     let chain = map
         .targets
@@ -160,7 +168,11 @@ async fn begin(node: &Node, slot: &Slot, moved: Option<Name>) -> Result<(DeviceI
     Ok((id, succeeds))
 }
 
-async fn follow(node: &Node, (id, succeeds): (DeviceId, Option<ReplicaIndex>), config: &str) -> Result<()> {
+async fn follow(
+    node: &ServerContext,
+    (id, succeeds): (DeviceId, Option<ReplicaIndex>),
+    config: &str,
+) -> Result<()> {
     let (true, Some(old)) = (replace::follow(node, id, config).await?, succeeds) else { return Ok(()) };
     let gone = node
         .cluster
@@ -177,7 +189,7 @@ fn still_leaving(target: Target, replica: ReplicaIndex) -> anyhow::Error {
 }
 
 /// What a recovery went on without may be on the device of a replica that it gave up.
-async fn check_not_given_up(node: &Node, slot: &Slot) -> Result<()> {
+async fn check_not_given_up(node: &ServerContext, slot: &Slot) -> Result<()> {
     if let Ok(Some(device)) = replace::open(slot).await
         && let Ok(Superblock { label, .. }) = Superblock::read(&device)
         && node.cluster.order::<bool>(|_| mgs::Request::WasGivenUp(label.device.volume)).await?

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 pub(crate) use check::{check_name, require};
 use serde::{Deserialize, Serialize};
-use sheen_cluster::{Identity, MgsList, Node, Source};
+use sheen_cluster::{Identity, MgsList, ServerContext, Source};
 use sheen_hw::Env;
 use sheen_lnet::{Networks, Nid, Nids, driver};
 use sheen_nfs::{Export, Role};
@@ -185,9 +185,9 @@ impl NodeConfig {
     }
 
     /// The surroundings of a server, or of a command that acts as one, on the current runtime.
-    pub(crate) fn node(&self, env: &Env) -> Result<Node> {
+    pub(crate) fn node(&self, env: &Env) -> Result<ServerContext> {
         let mut node =
-            Node::new(env.clone(), driver::host(env), self.identity()?, self.key()?, self.uplink());
+            ServerContext::new(env.clone(), driver::host(env), self.identity()?, self.key()?, self.uplink());
         node.cluster.introduce(b"(servers)");
         node.limits.min_replicas = self.min_replicas.unwrap_or(1).into();
         node.data_servers = Arc::new(

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use futures_util::future::try_join_all;
-use sheen_cluster::Node;
+use sheen_cluster::ServerContext;
 use sheen_controlplane::{Mds, Mgs};
 use sheen_dataplane::{Buffers, Oss};
 use sheen_hw::disk::{Disk, Ring, ThreadedDisk};
@@ -44,7 +44,7 @@ pub(crate) struct Servers {
 
 /// What a thread needs to serve its devices.
 struct Core {
-    node: Node,
+    node: ServerContext,
     stopped: watch::Receiver<()>,
     /// How many of the process's devices were not refused at the start.
     usable: Arc<AtomicUsize>,

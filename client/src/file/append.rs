@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sheen_proto::inode::Credentials;
-use sheen_proto::mds::{Audience, Intent, Lease};
+use sheen_proto::mds::{Audience, Lease, OpenIntent};
 use sheen_proto::{Error, Result};
 use tokio::sync::OwnedMutexGuard;
 use tokio_util::sync::CancellationToken;
@@ -78,7 +78,7 @@ impl OpenFile {
             let ask = async move {
                 let handles = file.handles.lock().await;
                 if !matches!(file.lease(), Lease::Exclusive | Lease::Append) {
-                    file.request(&handles, Intent::Append, &Credentials::default(), 0).await?;
+                    file.request(&handles, OpenIntent::Append, &Credentials::default(), 0).await?;
                 }
                 Ok(())
             };

@@ -6,10 +6,10 @@ use std::time::Duration;
 use sheen_cluster::job;
 use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
-use sheen_proto::cell::whole_cells;
+use sheen_proto::checksum_block::whole_checksum_blocks;
 use sheen_proto::inode::{Attr, Credentials};
 use sheen_proto::lock::Table;
-use sheen_proto::mds::{Intent, Lease, Opened, Request};
+use sheen_proto::mds::{Lease, OpenIntent, Opened, Request};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Result};
 use tokio::time::Instant;
@@ -64,7 +64,7 @@ impl State {
     fn written(&self) -> Option<ObjectStat> {
         self.size()
             .filter(|_| self.lease == Lease::Exclusive && self.dense && self.standing == Standing::Ready)
-            .map(|size| ObjectStat { size, allocated: whole_cells(size), stamp: self.stamp })
+            .map(|size| ObjectStat { size, allocated: whole_checksum_blocks(size), stamp: self.stamp })
     }
 
     /// Nothing may be waiting in write-behind unless the new lease allows that.
@@ -101,7 +101,7 @@ impl OpenFile {
     pub(super) async fn request(
         self: &Arc<Self>,
         _: &Handles,
-        intent: Intent,
+        intent: OpenIntent,
         who: &Credentials,
         check: u16,
     ) -> Result<Attr> {
@@ -115,7 +115,7 @@ impl OpenFile {
                 let ticket = self.session.numbers.take();
                 let request =
                     Request::Open { id: ticket.id(), credentials: who.clone(), fid: self.fid, intent, check };
-                let changed = Some(self.fid).filter(|_| intent != Intent::Read);
+                let changed = Some(self.fid).filter(|_| intent != OpenIntent::Read);
                 self.session.change(&request, changed.as_slice(), &[]).await
             };
             let opened = self.while_open(open).await?;
@@ -159,7 +159,7 @@ impl OpenFile {
     pub(crate) async fn ask_again(self: &Arc<Self>) {
         let handles = self.handles.lock().await;
         if let Some(access) = handles.access() {
-            let intent = if access == Access::Write { Intent::Write } else { Intent::Read };
+            let intent = if access == Access::Write { OpenIntent::Write } else { OpenIntent::Read };
             let _ = self.request(&handles, intent, &Credentials::default(), 0).await;
         }
     }

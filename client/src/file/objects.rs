@@ -12,7 +12,7 @@ use sheen_cluster::{Numbers, Spread, Ticket};
 use sheen_hw::IoBuf;
 use sheen_lnet::{Bulk, Lane};
 use sheen_proto::capability::{self, Access, Capability};
-use sheen_proto::cell::{CELL, Checksums, Span, packed};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, Checksums, Span, packed};
 use sheen_proto::oss::{
     GRANT_LIFETIME, INLINE_BELOW, ObjectStat, Part, ReadReply, Request, Write, WriteMode, WriteReply,
 };
@@ -219,7 +219,8 @@ impl OpenFile {
     /// Returns once it is durable.
     pub(super) async fn store(&self, write: ChunkWrite) -> Result<()> {
         let ChunkWrite { chunk: (stripe, chunk), ranges, data, mode, stamp, generation } = write;
-        let (account, lead) = (self.session.ost(self.layout().object(stripe).0), ranges[0].start % CELL);
+        let (account, lead) =
+            (self.session.ost(self.layout().object(stripe).0), ranges[0].start % CHECKSUM_BLOCK);
         let part = |(bytes, place): (&Range<usize>, Range<usize>)| Part {
             bytes: bytes.clone(),
             checksums: Checksums::of(bytes.start, &data[place.start - lead..place.end - lead]),
@@ -292,7 +293,7 @@ impl OpenFile {
     }
 
     /// Takes `bytes` of the grant of `stripe`'s OST, unless the whole grant is smaller. If earlier
-    /// writes hold the grant, it waits for them, since writing through would send partial cells.
+    /// writes hold the grant, it waits for them, since writing through would send partial checksum blocks.
     pub(super) async fn reserve(&self, stripe: u16, bytes: u64) -> Option<Reservation> {
         let account = self.session.ost(self.layout().object(stripe).0);
         loop {

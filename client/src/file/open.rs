@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Child};
-use sheen_proto::mds::{Intent, Name, Opened, Reached, Request};
+use sheen_proto::mds::{Name, OpenIntent, Opened, Reached, Request};
 use sheen_proto::{Error, Fid, Result};
 
 use super::File;
@@ -26,7 +26,7 @@ impl File {
         namespace: Namespace,
         session: &Arc<Session>,
         fid: Fid,
-        (intent, check): (Intent, u16),
+        (intent, check): (OpenIntent, u16),
     ) -> Result<(Attr, Self)> {
         let shared = session.resumed_file(fid).await?;
         let mut handles = shared.handles.lock().await;
@@ -123,7 +123,7 @@ impl File {
         namespace: Namespace,
         session: &Arc<Session>,
         opened: Opened,
-        (intent, check): (Intent, u16),
+        (intent, check): (OpenIntent, u16),
     ) -> Result<(Attr, Self)> {
         let (shared, who) = (session.resumed_file(opened.attr.fid).await?, &namespace.credentials);
         let mut handles = shared.handles.lock().await;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use sheen_hw::IoBuf;
-use sheen_proto::cell::{CELL, CHUNK, intersect};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, intersect};
 
 pub(super) struct Parts {
     /// The bytes of the chunk that it holds, none of them twice. They lie packed, from the first byte on.
@@ -24,7 +24,7 @@ impl Parts {
 
     /// Takes `data` for `bytes`, unless they do not fit, or overlap a part other than by carrying on the last.
     pub(super) fn add(&mut self, bytes: &Range<usize>, data: &[u8]) -> bool {
-        let lead = self.ranges[0].start % CELL;
+        let lead = self.ranges[0].start % CHECKSUM_BLOCK;
         let (last, earlier) = self.ranges.split_last_mut().expect("it is never empty");
         let overlaps = |part: &Range<usize>| !intersect(part, bytes).is_empty();
         let carries_on = (last.start..=last.end).contains(&bytes.start);
@@ -33,7 +33,9 @@ impl Parts {
         }
         let at = match carries_on {
             true => self.used - (last.end - bytes.start),
-            false => (self.used + lead).next_multiple_of(CELL) + bytes.start % CELL - lead,
+            false => {
+                (self.used + lead).next_multiple_of(CHECKSUM_BLOCK) + bytes.start % CHECKSUM_BLOCK - lead
+            }
         };
         let (end, room) = (at + data.len(), self.buffer.len().min(CHUNK - lead));
         if end > room {
@@ -59,21 +61,24 @@ impl Parts {
 #[cfg(test)]
 mod tests {
     use sheen_hw::Env;
-    use sheen_proto::cell::packed;
+    use sheen_proto::checksum_block::packed;
 
     use super::*;
 
     #[tokio::test]
     async fn it_holds_the_latest_of_each_byte_that_it_took_once() {
         for seed in 0..300 {
-            let (env, mut model, mut parts) = (Env::simulated(seed), vec![0; 16 * CELL], None::<Parts>);
+            let (env, mut model, mut parts) =
+                (Env::simulated(seed), vec![0; 16 * CHECKSUM_BLOCK], None::<Parts>);
             let below = |bound: usize| usize::try_from(env.below(bound as u64)).unwrap();
             for value in 1..=30 {
-                let start = below(14 * CELL);
-                let bytes = start..start + 1 + below(2 * CELL);
+                let start = below(14 * CHECKSUM_BLOCK);
+                let bytes = start..start + 1 + below(2 * CHECKSUM_BLOCK);
                 let data = vec![value; bytes.len()];
                 match &mut parts {
-                    None => parts = Some(Parts::new(IoBuf::zeroed(20 * CELL), bytes.clone(), &data)),
+                    None => {
+                        parts = Some(Parts::new(IoBuf::zeroed(20 * CHECKSUM_BLOCK), bytes.clone(), &data))
+                    }
                     Some(parts) => {
                         if !parts.add(&bytes, &data) {
                             continue;
@@ -83,7 +88,7 @@ mod tests {
                 model[bytes].fill(value);
             }
             let (extent, (ranges, data)) = parts.map(|parts| (parts.extent.clone(), parts.finish())).unwrap();
-            let (mut found, lead) = (vec![0; model.len()], ranges[0].start % CELL);
+            let (mut found, lead) = (vec![0; model.len()], ranges[0].start % CHECKSUM_BLOCK);
             for (bytes, place) in ranges.iter().zip(packed(&ranges)) {
                 assert!(
                     found[bytes.clone()].iter().all(|byte| *byte == 0) && intersect(bytes, &extent) == *bytes

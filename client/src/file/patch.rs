@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sheen_proto::cell::Span;
+use sheen_proto::checksum_block::Span;
 use sheen_proto::oss::{MAX_MASKED, Mask, WriteMode};
 use sheen_proto::{Error, Result, Timestamp};
 

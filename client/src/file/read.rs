@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 use rustix_futex_sync::Mutex;
 use sheen_hw::IoBuf;
 use sheen_proto::Result;
-use sheen_proto::cell::CHUNK;
+use sheen_proto::checksum_block::CHUNK;
 
 use sheen_proto::layout::Piece;
 

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use sheen_cluster::job;
 use sheen_hw::IoBuf;
-use sheen_proto::cell::{CHUNK, Span, intersect};
+use sheen_proto::checksum_block::{CHUNK, Span, intersect};
 use sheen_proto::layout::Piece;
 use tokio::sync::oneshot;
 use tokio::time::Instant;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use serde::de::DeserializeOwned;
 use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
-use sheen_proto::mds::{BATCH, Claim, Lease, Reopened, Request};
+use sheen_proto::mds::{BATCH, Lease, Reclaim, Reopened, Request};
 use sheen_proto::{Error, RequestId, Result};
 
 use super::{OpenFile, State};
@@ -254,7 +254,7 @@ impl OpenFile {
     }
 
     /// What an MDS that has restarted is told of the file.
-    pub(crate) fn reclaim(&self) -> Option<Claim> {
+    pub(crate) fn reclaim(&self) -> Option<Reclaim> {
         let mut state = self.state.lock();
         state.small.unadopted = false;
         match state.standing {
@@ -264,9 +264,9 @@ impl OpenFile {
         }
     }
 
-    fn claim_with(&self, state: &State, lease: Lease) -> Option<Claim> {
+    fn claim_with(&self, state: &State, lease: Lease) -> Option<Reclaim> {
         let pages = &state.pages;
-        Some(Claim {
+        Some(Reclaim {
             fid: self.fid,
             access: state.access?,
             lease,

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use sheen_cluster::job;
 use sheen_hw::IoBuf;
-use sheen_proto::cell::{CELL, CHUNK, intersect};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, intersect};
 use sheen_proto::inode::{Attr, MAX_FILE_SIZE};
 use sheen_proto::layout::Piece;
 use sheen_proto::mds::Lease;
@@ -354,15 +354,18 @@ impl OpenFile {
         let roomy = match piece.file_offset {
             0 => data.len().max(FIRST_BUFFER),
             _ if serial => CHUNK - bytes.start,
-            _ => data.len().next_multiple_of(CELL).min(CHUNK - bytes.start),
+            _ => data.len().next_multiple_of(CHECKSUM_BLOCK).min(CHUNK - bytes.start),
         };
         let account = self.session.ost(self.layout().object(piece.stripe).0);
         let turn = if serial && data.len() < CHUNK { Some(account.starting.lock().await) } else { None };
         if let Some(wait) = turn.as_ref().and_then(|_| self.extend(piece, data, call)) {
             return wait;
         }
-        let reservation =
-            if call.behind { self.reserve(piece.stripe, (roomy + 2 * CELL) as u64).await } else { None };
+        let reservation = if call.behind {
+            self.reserve(piece.stripe, (roomy + 2 * CHECKSUM_BLOCK) as u64).await
+        } else {
+            None
+        };
         let buffer = self.session.write_buffer(&account, roomy).await;
         let filling = Filling {
             parts: Parts::new(buffer, bytes, data),

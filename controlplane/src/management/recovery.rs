@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use sheen_cluster::{Collection, Node};
+use sheen_cluster::{Collection, ServerContext};
 use sheen_hw::disk::Disk;
 use sheen_lnet::Nids;
 use sheen_proto::map::{ClusterMap, DeviceId};
@@ -24,7 +24,7 @@ fn overlooked<'a>(fork: Fork, copies: &'a Collection, present: &ClusterMap) -> R
 
 /// The newest that is left of the MGT: one of its members, or a copy that another device has kept.
 pub struct MgtRecovery {
-    node: Node,
+    node: ServerContext,
     nids: Vec<String>,
     survivor: Option<Survivor>,
     /// The copy, if the member is older or is new.
@@ -42,7 +42,7 @@ impl MgtRecovery {
     /// Adds to `copies` those that running servers offer at `nids`, where the member is to be served. Its device may
     /// be blank, and then there is no `member`. It changes nothing.
     pub async fn plan(
-        node: &Node,
+        node: &ServerContext,
         (device, nids): (DeviceId, &Nids),
         member: Option<(&Superblock, Rc<dyn Disk>)>,
         copies: Collection,

@@ -5,7 +5,7 @@
 
 use std::rc::Rc;
 
-use sheen_cluster::Node;
+use sheen_cluster::ServerContext;
 use sheen_hw::disk::Disk;
 use sheen_proto::snapshot::Snapshot;
 use sheen_proto::{Error, ReplicaIndex, Result, mgs};
@@ -16,13 +16,13 @@ use crate::raft::{Survivor, check_needed, nothing_to_recover};
 
 /// A member of an MDT that can go on alone.
 pub struct MdtRecovery {
-    node: Node,
+    node: ServerContext,
     survivor: Survivor,
 }
 
 impl MdtRecovery {
     /// It changes nothing. The MGS must be running.
-    pub async fn plan(node: &Node, superblock: &Superblock, disk: Rc<dyn Disk>) -> Result<Self> {
+    pub async fn plan(node: &ServerContext, superblock: &Superblock, disk: Rc<dyn Disk>) -> Result<Self> {
         let device = superblock.label.device;
         node.cluster.current_map().await.place_of(&device).ok_or(Error::Retired)?;
         let survivor = Survivor::open(node, superblock, disk, mdt::apply).await?;

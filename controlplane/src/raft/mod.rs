@@ -5,7 +5,6 @@
 
 mod members;
 mod network;
-mod pulse;
 mod reach;
 mod rows;
 mod runtime;
@@ -14,6 +13,7 @@ mod snapshot;
 mod storage;
 mod stored;
 mod survivor;
+mod watchdog;
 
 use std::cell::Cell;
 use std::fmt;

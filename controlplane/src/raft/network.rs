@@ -13,7 +13,7 @@ use openraft::raft::{
 use openraft::type_config::alias::{SnapshotOf, VoteOf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sheen_cluster::{Node, reply};
+use sheen_cluster::{ServerContext, reply};
 use sheen_lnet::{Lane, Request};
 use sheen_proto::{Error, Result, Target, replica};
 use tokio::time::{Instant, timeout};
@@ -98,7 +98,7 @@ enum Appended {
 /// The way to one member.
 #[derive(Clone)]
 pub(super) struct Network {
-    pub(super) node: Node,
+    pub(super) node: ServerContext,
     pub(super) target: Target,
     pub(super) member: u64,
     /// The member that calls.

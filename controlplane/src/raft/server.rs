@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Raft, ServerState};
-use sheen_cluster::{Node, Seat, reply, unpack};
+use sheen_cluster::{Registration, ServerContext, reply, unpack};
 use sheen_hw::Env;
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Request, Server};
@@ -48,7 +48,7 @@ pub(crate) trait Service: 'static {
 }
 
 pub(super) struct Host<S> {
-    pub(super) node: Node,
+    pub(super) node: ServerContext,
     pub(super) group: Group,
     disk: Rc<dyn Disk>,
     /// The term, and the tasks and the service of the tenure.
@@ -68,9 +68,9 @@ pub(super) struct Host<S> {
 
 /// Runs the member on `disk` until `stop` completes, the MGS refuses it or the device fails.
 pub(crate) async fn run<S: Service>(
-    (node, server): (Node, Server),
+    (node, server): (ServerContext, Server),
     (superblock, disk): (&Superblock, Rc<dyn Disk>),
-    start: impl AsyncFn(Node, Group) -> Result<Rc<S>>,
+    start: impl AsyncFn(ServerContext, Group) -> Result<Rc<S>>,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let (env, _tasks) = node.env.scope();
@@ -81,11 +81,17 @@ pub(crate) async fn run<S: Service>(
     drop(batches);
     committer.checkpoint(&*member).await?;
 
-    let (seat, serving) = (std::cell::OnceCell::new(), watch::Sender::new(None));
+    let (registration, serving) = (std::cell::OnceCell::new(), watch::Sender::new(None));
     let mut sit = pin!(
-        Seat::take(&node, device, &nids, (last_batch, 0), Arc::new(Backups::new(disk.device(), superblock)))
-            .map(|taken| taken.map(|taken| drop(seat.set(taken))))
-            .fuse()
+        Registration::take(
+            &node,
+            device,
+            &nids,
+            (last_batch, 0),
+            Arc::new(Backups::new(disk.device(), superblock))
+        )
+        .map(|taken| taken.map(|taken| drop(registration.set(taken))))
+        .fuse()
     );
     let serve = async {
         let mut stop = pin!(stop);
@@ -107,7 +113,7 @@ pub(crate) async fn run<S: Service>(
             tokio::select! {
                 biased;
                 () = &mut stop => return Ok(()),
-                seated = &mut sit => seated?,
+                is_registered = &mut sit => is_registered?,
             }
         }
         let had_rivals = raft
@@ -139,7 +145,7 @@ pub(crate) async fn run<S: Service>(
         let own = host.clone();
         env.spawn_local(server.serve(move |request| own.dispatch(request)));
         let keep = async {
-            if seat.get().is_none() {
+            if registration.get().is_none() {
                 sit.await?;
             }
             // Storing an MGT's mark raises it, so that is told only when the map has changed.
@@ -155,12 +161,12 @@ pub(crate) async fn run<S: Service>(
                 });
                 told.get().1
             };
-            Err(match seat.get().expect("taken above").keep(mark).await {
+            Err(match registration.get().expect("taken above").keep(mark).await {
                 Error::Retired => Error::Retired,
                 cause => Error::Io(cause.to_string()),
             })
         };
-        let (stopped, station) = (host.group.raft.wait(None), node.station(device.target));
+        let (stopped, target_stats) = (host.group.raft.wait(None), node.target_stats(device.target));
         let unreliable = async {
             let fault = member.rows.fault.wait().await;
             let _ = stopped.metrics(|_| !host.group.is_alone(), "not alone").await;
@@ -174,7 +180,7 @@ pub(crate) async fn run<S: Service>(
             () = member.ousted.notified() => Err(Error::Retired),
             never = host.locate_peers(), if device.target == Target::Mgt => match never {},
             outcome = keep => outcome,
-            never = station.attend(async || host.health().await) => match never {},
+            never = target_stats.attend(async || host.health().await) => match never {},
             never = host.watch_device() => match never {},
             never = host.trim_log() => match never {},
             outcome = async { tokio::try_join!(biased; host.join(), host.lead(start)) } => outcome.map(drop),
@@ -198,8 +204,8 @@ pub(crate) async fn run<S: Service>(
         never = until_stopped => never,
     };
     serving.send_replace(None);
-    if let (Ok(()), Ok(()), Some(seat)) = (&committed, &served, seat.get()) {
-        seat.leave(member.mark.get()).await;
+    if let (Ok(()), Ok(()), Some(registration)) = (&committed, &served, registration.get()) {
+        registration.leave(member.mark.get()).await;
     }
     committed.and(served)
 }
@@ -231,7 +237,7 @@ impl<S: Service> Host<S> {
     }
 
     /// Runs a service whenever this member leads.
-    async fn lead(&self, start: impl AsyncFn(Node, Group) -> Result<Rc<S>>) -> Result<()> {
+    async fn lead(&self, start: impl AsyncFn(ServerContext, Group) -> Result<Rc<S>>) -> Result<()> {
         let (Group { raft, member, device, .. }, mut term) = (&self.group, 0);
         loop {
             let elected = raft
@@ -293,7 +299,7 @@ impl<S: Service> Host<S> {
                 reply(request, &term.ok_or(Error::NotReady));
             }
             replica::Request::Activity(window) => {
-                reply(request, &Box::pin(self.node.station(envelope.target).watch(window)).await)
+                reply(request, &Box::pin(self.node.target_stats(envelope.target).watch(window)).await)
             }
             replica::Request::Members => reply(request, &Ok(self.node.cluster.mgs_members())),
             replica::Request::Offer(_) => reply(request, &Ok(None::<usize>)),
@@ -302,7 +308,7 @@ impl<S: Service> Host<S> {
                 reply(request, &self.node.env.blocking(move || index.verify()).await);
             }
             replica::Request::Peer(peer) => {
-                let _timer = self.node.station(envelope.target).meter.begin(Op::Replicate);
+                let _timer = self.node.target_stats(envelope.target).meter.begin(Op::Replicate);
                 self.answer_peer(request, peer).await
             }
         }
@@ -327,7 +333,7 @@ impl<S: Service> Host<S> {
         };
         let receiving = self.receiving.borrow().clone();
         health.condition = match heard.filter(|(when, _)| when.elapsed() < 2 * LEADER_LEASE) {
-            _ if member.pulse.is_hung() => waiting("its device does not answer"),
+            _ if member.watchdog.is_hung() => waiting("its device does not answer"),
             _ if leads && self.group.confirm().await.is_err() => waiting("it cannot reach a majority"),
             _ if leads && service.is_none() => waiting("it is taking over"),
             _ if leads => Condition::InSync,

@@ -23,9 +23,9 @@ use sheen_volume::{Batch, Change, Flushed, Key, Owner};
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::DropGuard;
 
-use super::pulse::Pulse;
 use super::snapshot::Contents;
 use super::stored::{Applied, Entry, EntryId, Record, Vote};
+use super::watchdog::Watchdog;
 use super::{Apply, Proposal, Rows, Types};
 
 /// This member's vote and log. Each checkpoint writes it, so one that comes with a snapshot is replaced.
@@ -48,7 +48,7 @@ type OnFlushed = Box<dyn FnOnce()>;
 pub(super) struct Member {
     pub(super) rows: Rows,
     pub(super) commits: Cell<u64>,
-    pub(super) pulse: Pulse,
+    pub(super) watchdog: Watchdog,
     /// The last batch of the journal.
     pub(super) mark: Cell<u64>,
     pub(super) installed: Cell<u64>,
@@ -109,7 +109,7 @@ impl Member {
         Ok(Self {
             rows,
             commits,
-            pulse: Pulse::default(),
+            watchdog: Watchdog::default(),
             mark: Cell::new(mark),
             installed,
             waiting,
@@ -243,7 +243,7 @@ impl Member {
         }
         self.log.borrow_mut().take(&record);
         self.queue.borrow_mut().push_back((record, on_flushed));
-        self.pulse.awaits_record();
+        self.watchdog.awaits_record();
         self.wake.notify_one();
     }
 
@@ -268,7 +268,7 @@ impl Owner for Member {
     async fn committed(&self, pending: Self::Pending, proof: Flushed) -> Result<()> {
         self.mark.set(proof.batch());
         self.commits.update(|count| count + 1);
-        self.pulse.has_stored(pending.len());
+        self.watchdog.has_stored(pending.len());
         for (record, on_flushed) in pending {
             self.durable.borrow_mut().take(&record);
             on_flushed.into_iter().for_each(|call| call());
@@ -285,7 +285,7 @@ impl Owner for Member {
     }
 
     fn capture(&self) -> Vec<Change> {
-        self.pulse.awaits_checkpoint();
+        self.watchdog.awaits_checkpoint();
         if let Some(snapshot) = self.adopting.take() {
             self.rows.adopt_staged();
             self.applied.replace(snapshot);
@@ -299,7 +299,7 @@ impl Owner for Member {
     }
 
     fn checkpointed(&self) {
-        self.pulse.has_checkpointed();
+        self.watchdog.has_checkpointed();
         self.rows.checkpointed();
         self.waiting.borrow_mut()[1].drain(..).for_each(|done| done.send(()).unwrap_or(()));
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use futures_util::future::join_all;
-use sheen_cluster::Node;
+use sheen_cluster::ServerContext;
 use sheen_hw::disk::Disk;
 use sheen_proto::map::DeviceId;
 use sheen_proto::status::{Health, Role};
@@ -34,7 +34,7 @@ pub(crate) struct Survivor {
 impl Survivor {
     /// Its rows show its whole log, since any entry may have been committed. Nothing is stored yet.
     pub(crate) async fn open(
-        node: &Node,
+        node: &ServerContext,
         superblock: &Superblock,
         disk: Rc<dyn Disk>,
         apply: Apply,
@@ -68,7 +68,7 @@ impl Survivor {
 }
 
 /// The other members of the group of `device` that answer, and hold its rows.
-async fn reach_others(node: &Node, device: DeviceId) -> Vec<(ReplicaIndex, Health)> {
+async fn reach_others(node: &ServerContext, device: DeviceId) -> Vec<(ReplicaIndex, Health)> {
     let cluster = &node.cluster;
     let mut others: Vec<_> = cluster.replicas(device.target).collect();
     if device.target == Target::Mgt {
@@ -82,7 +82,11 @@ async fn reach_others(node: &Node, device: DeviceId) -> Vec<(ReplicaIndex, Healt
 }
 
 /// Fails unless the group needs `survivor` to go on alone, and has no better member for that.
-pub(crate) async fn check_needed(node: &Node, survivor: Option<&Survivor>, device: DeviceId) -> Result<()> {
+pub(crate) async fn check_needed(
+    node: &ServerContext,
+    survivor: Option<&Survivor>,
+    device: DeviceId,
+) -> Result<()> {
     let (target, reached) = (device.target, reach_others(node, device).await);
     let voters = survivor.map_or(0, |survivor| survivor.voters.len());
     let name = |replica: &ReplicaIndex| format!("{target}.{}", replica.0);

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use sheen_hw::IoBuf;
-use sheen_proto::cell::{CELL, CHUNK, Checksums, cells};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, Checksums, checksum_blocks};
 use sheen_proto::oss::Mask;
 use sheen_proto::scrub::Cursor;
 use sheen_proto::{Error, Result};
@@ -15,7 +15,7 @@ use super::Term;
 use super::link::Link;
 use super::peer::{Hop, Message};
 use crate::store::runs::{Run, Tag, select, within};
-use crate::store::{Footprint, Image, Moment, Op, Origin, Source, Step};
+use crate::store::{EpochStamp, Footprint, Image, Op, Origin, Source, Step};
 use crate::transfer::seal;
 
 /// The most holes in one operation.
@@ -69,7 +69,7 @@ impl Term {
         let pieces =
             runs.into_iter().map(|run| (run.clone(), Checksums::of(run.bytes.start, image.data(&run.bytes))));
         let op = Op::Write { object, chunk, pieces: pieces.collect(), holes, source };
-        let len = op.payload().end.next_multiple_of(CELL);
+        let len = op.payload().end.next_multiple_of(CHECKSUM_BLOCK);
         let mut buffer =
             if self.is_alone() { IoBuf::zeroed(len) } else { self.site.buffers.repairs.alloc(len).await };
         for ((run, _), place) in op.pieces().iter().zip(op.places()) {
@@ -89,7 +89,8 @@ impl Term {
     /// Makes a repair on one replica. The caller has claimed what it changes.
     pub(super) async fn repair(&self, to: Place<'_>, op: Op, data: Bytes) -> Result<()> {
         self.within_window().await?;
-        let step = self.open_step(Moment { epoch: self.site.node.cluster.epoch(), ..Moment::default() });
+        let step =
+            self.open_step(EpochStamp { epoch: self.site.node.cluster.epoch(), ..EpochStamp::default() });
         let outcome = self.give(to, (step, &Rc::new(op), &data)).await;
         self.close_step(step).and(outcome)
     }
@@ -107,10 +108,10 @@ impl Term {
         let mut holes = select(&ranges.iter().map(wanted).collect::<Vec<_>>(), &runs, |_, tag| tag.is_none());
         while !runs.is_empty() || !holes.is_empty() {
             let blocks = runs.iter().scan(0, |blocks, run| {
-                *blocks += cells(&run.bytes).len();
+                *blocks += checksum_blocks(&run.bytes).len();
                 Some(*blocks)
             });
-            let count = blocks.take_while(|blocks| *blocks <= CHUNK / CELL).count();
+            let count = blocks.take_while(|blocks| *blocks <= CHUNK / CHECKSUM_BLOCK).count();
             let part = (runs.drain(..count).collect(), holes.drain(..holes.len().min(MAX_HOLES)).collect());
             let (op, data) = self.write_of(source, part, Source::Repair).await;
             self.repair(to, op, data).await?;
@@ -127,15 +128,16 @@ impl Term {
 
     /// Writes a chunk over with its own data, in one extent, if it has too many. The snapshots keep the old ones.
     async fn consolidate(&self, at @ (object, chunk): Cursor) -> Result<()> {
-        let (store, claim) =
-            (&self.site.store, self.claim(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await);
+        let (store, lock_range) =
+            (&self.site.store, self.lock_range(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await);
         let (Some(bytes), row) = (store.shreds(at).await?, store.row(object).await?) else { return Ok(()) };
         let (image, ticket) = (self.best_image(self.members(), at, &bytes).await?, self.own_writes.take());
         let Some(parent) = row.parent.filter(|_| !image.is_damaged()) else { return Ok(()) };
         let origin = Origin { id: ticket.id(), parent, generation: u32::MAX, stamp: row.stat.stamp };
-        let run = Run { bytes, tag: Tag::new(self.site.node.env.random()), epoch: claim.moment.epoch };
+        let run =
+            Run { bytes, tag: Tag::new(self.site.node.env.random()), epoch: lock_range.epoch_stamp.epoch };
         let write = self.write_of((at, &image), (vec![run], Vec::new()), Source::Staged(origin)).await;
-        match self.decide(write, claim.moment, || Ok(())).await {
+        match self.decide(write, lock_range.epoch_stamp, || Ok(())).await {
             // The client's own write may have a grant.
             Err(Error::NoSpace) => Ok(()),
             outcome => outcome.map(drop),
@@ -156,14 +158,14 @@ impl Term {
         };
         let at = (object, chunk);
         self.consolidate_if_shredded(at).await?;
-        let claim = self.claim(Footprint::in_chunk(object, chunk, Some(run.bytes.clone()))).await;
+        let lock_range = self.lock_range(Footprint::in_chunk(object, chunk, Some(run.bytes.clone()))).await;
         let mut image = self.best_image(self.members(), at, &run.bytes).await?;
         if image.is_damaged() {
             return Err(Error::Corrupt("in data that no replica had intact".into()));
         }
         image.overlay(&data[op.payload()], mask);
         let write = self.write_of((at, &image), (vec![run.clone()], Vec::new()), source).await;
-        self.decide(write, claim.moment, allowed).await
+        self.decide(write, lock_range.epoch_stamp, allowed).await
     }
 
     /// Runs background `work`, and rests as long afterwards if clients were busy meanwhile.

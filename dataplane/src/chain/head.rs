@@ -1,6 +1,6 @@
 //! The head's part: deciding on an operation, numbering it, and seeing it made on every replica.
 //!
-//! An operation keeps its claim until all replicas have it. So of two that overlap, the later is sent
+//! An operation keeps its range lock until all replicas have it. So of two that overlap, the later is sent
 //! only once the earlier is everywhere, and the replicas need no order of their own.
 
 use std::rc::Rc;
@@ -10,9 +10,9 @@ use futures_util::future::OptionFuture;
 use sheen_proto::{Fid, Result};
 
 use super::Term;
-use super::claims::Claim;
 use super::peer::Hop;
-use crate::store::{Footprint, Moment, Op, Room, Step, Taker, Version};
+use super::range_locks::RangeLock;
+use crate::store::{EpochStamp, Footprint, Op, Room, Step, Taker, Version};
 
 /// How far the numbers may run ahead of the floor. It bounds each replica's tail.
 const WINDOW: u64 = 4096;
@@ -27,31 +27,31 @@ impl Term {
         self.until(|| self.last_number.get() - self.floor().number < WINDOW).await
     }
 
-    fn moment(&self) -> Moment {
+    fn epoch_stamp(&self) -> EpochStamp {
         let cluster = &self.site.node.cluster;
         let epoch = cluster.epoch();
-        Moment { epoch, newest: cluster.map().snapshots.newest(epoch) }
+        EpochStamp { epoch, newest: cluster.map().snapshots.newest(epoch) }
     }
 
-    pub(super) async fn claim(&self, footprint: Footprint) -> Claim<'_> {
-        self.claims.take(footprint, self.moment()).await
+    pub(super) async fn lock_range(&self, footprint: Footprint) -> RangeLock<'_> {
+        self.range_locks.take(footprint, self.epoch_stamp()).await
     }
 
     /// Returns once nothing more can join the snapshot of this server's epoch.
     pub(crate) async fn seal(&self) -> Result<()> {
-        self.during(self.claims.until_past(self.site.node.cluster.epoch())).await?;
+        self.during(self.range_locks.until_past(self.site.node.cluster.epoch())).await?;
         // With the lease, any later head hears of the epoch first: from the MGS, or as it reconciles with this one.
         self.vouch(Version::default()).await
     }
 
-    pub(super) fn open_step(&self, moment: Moment) -> Step {
+    pub(super) fn open_step(&self, epoch_stamp: EpochStamp) -> Step {
         let floor = self.floor();
         self.last_number.update(|number| number + 1);
         self.open.borrow_mut().insert(self.last_number.get());
         Step {
             version: Version { number: self.last_number.get(), ..floor },
             floor,
-            moment,
+            epoch_stamp,
             map: self.site.node.cluster.map().version,
         }
     }
@@ -77,7 +77,8 @@ impl Term {
         site.needed_map.update(|version| version.max(step.map));
         // A replica that is alone must still note that it has finished what an earlier term began.
         let noted = !self.is_alone() || step.version.term < self.chain.version;
-        let outcome = site.store.perform(op, (step.moment, noted.then_some(step)), data.clone(), room).await;
+        let outcome =
+            site.store.perform(op, (step.epoch_stamp, noted.then_some(step)), data.clone(), room).await;
         site.end_run(step.version);
         outcome.map_err(|cause| site.give_up(cause))
     }
@@ -107,15 +108,20 @@ impl Term {
         if let Op::Write { object, chunk, .. } = op {
             self.consolidate_if_shredded((object, chunk)).await?;
         }
-        let claim = OptionFuture::from(op.footprint().map(|footprint| self.claim(footprint))).await;
-        self.decide((op, data), claim.as_ref().map(|claim| claim.moment).unwrap_or_default(), allowed).await
+        let lock_range = OptionFuture::from(op.footprint().map(|footprint| self.lock_range(footprint))).await;
+        self.decide(
+            (op, data),
+            lock_range.as_ref().map(|lock_range| lock_range.epoch_stamp).unwrap_or_default(),
+            allowed,
+        )
+        .await
     }
 
     /// As [`Term::submit`], for an operation that the caller has claimed.
     pub(super) async fn decide(
         &self,
         (mut op, data): (Op, Bytes),
-        moment: Moment,
+        epoch_stamp: EpochStamp,
         allowed: impl Fn() -> Result<()>,
     ) -> Result<bool> {
         let blame =
@@ -124,11 +130,11 @@ impl Term {
             self.site.store.check_not_lost(object)?;
             self.site.store.row(object).await.map_err(blame)?.check_whole(object)?;
         }
-        op.date(moment.epoch);
+        op.date(epoch_stamp.epoch);
         let (store, op) = (&self.site.store, Rc::new(op));
         self.within_window().await?;
         let busy = self.site.busy.read().await;
-        if !store.is_due(&op, moment).await.map_err(blame)? {
+        if !store.is_due(&op, epoch_stamp).await.map_err(blame)? {
             return self.check_alive().map(|()| false);
         }
         let taker = op.origin().map_or(Taker::Chain, |origin| Taker::Client(origin.id.session));
@@ -136,7 +142,7 @@ impl Term {
         // A fence counts on every write that it did not stop having a number by the time it is applied.
         self.check_alive().and_then(|()| allowed()).and_then(|()| store.is_new(&op))?;
 
-        let (step, joiner) = (self.open_step(moment), self.joiner.borrow().clone());
+        let (step, joiner) = (self.open_step(epoch_stamp), self.joiner.borrow().clone());
         let here = async {
             let outcome = self.perform((step, &op, &data), room).await;
             drop(busy);
@@ -155,7 +161,7 @@ impl Term {
         let (onward, _, here) = tokio::join!(biased; onward, aside, here);
         match here.and(onward.unwrap_or(Ok(()))) {
             Ok(()) => self.close_step(step).map(|()| true),
-            // The claim must outlast the term, or a retry would be told that the operation is done.
+            // The range lock must outlast the term, or a retry would be told that the operation is done.
             Err(cause) => self.until(|| false).await.and(Err(cause)),
         }
     }

@@ -7,11 +7,11 @@
 //!
 //! No operation is ever cancelled. When a term ends, every wait in it fails instead.
 
-mod claims;
 mod copy;
 mod head;
 mod link;
 mod peer;
+mod range_locks;
 mod reconcile;
 mod resync;
 mod scrub;
@@ -24,7 +24,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 pub(crate) use peer::Peer;
-use sheen_cluster::{Node, Validity};
+use sheen_cluster::{ServerContext, Validity};
 use sheen_lnet::Lane;
 use sheen_proto::map::{Chain, ClusterMap, DeviceId};
 use sheen_proto::mgs::{self, CHAIN_LEASE};
@@ -46,7 +46,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 
 /// What outlasts a term.
 pub(crate) struct Site {
-    node: Node,
+    node: ServerContext,
     device: DeviceId,
     /// Whether the current term has no other replica, in sync or not.
     alone: Cell<bool>,
@@ -70,7 +70,7 @@ pub(crate) struct Ost {
 }
 
 /// Whether the OST can do without `device`, or has already. A replica that is still joining is no copy.
-pub(crate) fn has_others(node: &Node, device: DeviceId) -> bool {
+pub(crate) fn has_others(node: &ServerContext, device: DeviceId) -> bool {
     let map = node.cluster.map();
     map.targets
         .get(&device.target)
@@ -127,7 +127,7 @@ impl Site {
 
 impl Ost {
     /// The device must have been registered.
-    pub(crate) fn new(node: &Node, device: DeviceId, store: Store, buffers: Buffers) -> Self {
+    pub(crate) fn new(node: &ServerContext, device: DeviceId, store: Store, buffers: Buffers) -> Self {
         let (shares, (alone, busy, running, ran, needed_map, rejoined)) =
             (Shares::new(&buffers), Default::default());
         let site = Rc::new(Site {
@@ -195,7 +195,7 @@ impl Ost {
             let (asked, lease) = (Instant::now(), Validity::from_now(&node.env, CHAIN_LEASE));
             let request = mgs::Request::Renew { device: *device, version: term.chain.version };
             // Silence has the MGS drop this replica, unless it is the last.
-            let hung = store.pulse().is_hung();
+            let hung = store.watchdog().is_hung();
             if !hung && node.cluster.call(Target::Mgt, Lane::Urgent, &request).await == Ok(true) {
                 term.hold(lease);
             } else if !hung && term.is_member() {
@@ -203,7 +203,7 @@ impl Ost {
                 continue;
             }
             sleep_until(asked + RENEW_INTERVAL).await;
-            store.pulse().tick();
+            store.watchdog().tick();
         }
     }
 

@@ -9,7 +9,7 @@ use futures_util::future::OptionFuture;
 use serde::{Deserialize, Serialize};
 use sheen_cluster::reply;
 use sheen_lnet::Request;
-use sheen_proto::cell::CHUNK;
+use sheen_proto::checksum_block::CHUNK;
 use sheen_proto::scrub::Cursor;
 use sheen_proto::{Error, Result, activity, encode};
 
@@ -42,7 +42,7 @@ pub(super) enum Message {
         hop: Hop,
     },
     /// Answered by an operation of the tail, with its step and without its data.
-    Deed(Version),
+    LoggedOp(Version),
     /// Answered by a page of digests.
     Page(Listed, Cursor),
     /// Answered by a chunk's runs.
@@ -65,7 +65,7 @@ pub(super) enum Hop {
 pub(super) struct Standing {
     pub(super) floor: Version,
     /// The tail, and whether each operation has been applied in full.
-    pub(super) deeds: BTreeMap<Version, bool>,
+    pub(super) logged_ops: BTreeMap<Version, bool>,
     pub(super) newest: Version,
     pub(super) newest_shared: Version,
     pub(super) dropped: Option<Version>,
@@ -80,11 +80,11 @@ impl Ost {
         };
         let blame = |cause| self.site.give_up(cause);
         let in_range =
-            |(_, chunk): &Cursor| sheen_proto::cell::Span { chunk: *chunk, bytes: 0..1 }.is_valid();
+            |(_, chunk): &Cursor| sheen_proto::checksum_block::Span { chunk: *chunk, bytes: 0..1 }.is_valid();
         match message {
             Message::Apply { step, op, inline, hop } if op.is_sound() => {
                 let _timer =
-                    self.site.node.station(self.site.device.target).meter.begin(activity::Op::Replicate);
+                    self.site.node.target_stats(self.site.device.target).meter.begin(activity::Op::Replicate);
                 let share =
                     if hop == Hop::Second { &self.site.shares.second } else { &self.site.shares.last };
                 let take = async {
@@ -120,7 +120,7 @@ impl Ost {
                 term.progress.set(progress);
                 reply(request, &term.check_responsive());
             }
-            Message::Deed(version) => reply(request, &term.deed(version)),
+            Message::LoggedOp(version) => reply(request, &term.logged_op(version)),
             Message::Page(listed, from) => {
                 reply(request, &Box::pin(store.page(listed, from)).await.map_err(blame))
             }
@@ -142,7 +142,7 @@ impl Term {
     /// A hung member is left to the MGS, which sees whether the others are any better.
     fn check_responsive(&self) -> Result<()> {
         self.site.store.check_healthy()?;
-        match !self.is_member() && self.site.store.pulse().is_hung() {
+        match !self.is_member() && self.site.store.watchdog().is_hung() {
             true => Err(Error::Io("its device does not answer".into())),
             false => Ok(()),
         }
@@ -156,7 +156,7 @@ impl Term {
         let tail = store.tail.borrow();
         Ok(Standing {
             floor: tail.floor(),
-            deeds: tail.deeds(),
+            logged_ops: tail.logged_ops(),
             newest: tail.newest,
             newest_shared: tail.newest_shared,
             dropped,
@@ -164,8 +164,8 @@ impl Term {
         })
     }
 
-    pub(super) fn deed(&self, version: Version) -> Result<(Step, Op)> {
-        self.site.store.tail.borrow().deed(version).ok_or(Error::NotReady)
+    pub(super) fn logged_op(&self, version: Version) -> Result<(Step, Op)> {
+        self.site.store.tail.borrow().logged_op(version).ok_or(Error::NotReady)
     }
 
     /// Makes an operation that the head has decided on, once however often it comes.

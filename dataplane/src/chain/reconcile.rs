@@ -1,6 +1,6 @@
 //! The start of a term: whatever operation any replica has, all are given. Nothing is rolled back.
 //!
-//! An operation that some replica lacks never gave up its claim, so nothing has overwritten its data.
+//! An operation that some replica lacks never gave up its range lock, so nothing has overwritten its data.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -50,7 +50,7 @@ impl Term {
             }
             self.site.store.limit_to(standings().map(|standing| standing.capacity));
             let versions: BTreeSet<_> =
-                standings().flat_map(|standing| standing.deeds.keys().copied()).collect();
+                standings().flat_map(|standing| standing.logged_ops.keys().copied()).collect();
             let unsettled: Vec<_> = versions.into_iter().filter(|version| *version > floor).collect();
             for some in unsettled.chunks(AT_ONCE) {
                 join_all(some.iter().map(|version| self.roll_forward((*version, floor), &all)))
@@ -72,19 +72,19 @@ impl Term {
         (version, floor): (Version, Version),
         all: &[(Place<'_>, Standing)],
     ) -> Result<()> {
-        let has = |(_, standing): &&(Place<'_>, Standing)| standing.deeds.get(&version).copied();
+        let has = |(_, standing): &&(Place<'_>, Standing)| standing.logged_ops.get(&version).copied();
         let lacking: Vec<_> = all.iter().filter(|member| has(member) != Some(true)).collect();
         let Some(&(holder, _)) = all.iter().find(|member| has(member).is_some() && !lacking.is_empty())
         else {
             return Ok(());
         };
-        let (step, deed): (Step, Op) = match holder {
-            Some(link) => self.call(link, Message::Deed(version)).await?,
-            None => self.deed(version)?,
+        let (step, logged_op): (Step, Op) = match holder {
+            Some(link) => self.call(link, Message::LoggedOp(version)).await?,
+            None => self.logged_op(version)?,
         };
         let step = Step { version, floor, ..step };
-        let (op, data) = match deed {
-            _ if !deed.is_sound() => {
+        let (op, data) = match logged_op {
+            _ if !logged_op.is_sound() => {
                 return Err(Error::Io("a replica's tail holds an impossible operation".into()));
             }
             Op::Write { object, chunk, pieces, source, .. } => {

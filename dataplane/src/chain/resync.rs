@@ -1,8 +1,8 @@
 //! Bringing a replica back into the chain while writes go on.
 //!
-//! It first takes every live operation. Then the head compares digests with it, without a claim: a
+//! It first takes every live operation. Then the head compares digests with it, without a range lock: a
 //! byte that a live operation touches becomes the same on both, and any other stays as it was seen.
-//! What differs is looked at again under a claim, and copied. The shadows come last: only once the live rows
+//! What differs is looked at again under a range lock, and copied. The snapshot versions come last: only once the live rows
 //! are the same does a live operation add the same to them.
 
 use std::collections::BTreeMap;
@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use sheen_proto::cell::CHUNK;
+use sheen_proto::checksum_block::CHUNK;
 use sheen_proto::map::{Phase, Replica};
 use sheen_proto::mgs::Reshape;
 use sheen_proto::scrub::{Cursor, START};
@@ -109,8 +109,8 @@ impl Term {
         self.compare(link, (Pass::Objects, Listed::Objects), &mut progress).await?;
         self.compare(link, (Pass::Data, Listed::Chunks), &mut progress).await?;
         self.drain().await?;
-        self.compare(link, (Pass::Objects, Listed::ShadowObjects), &mut progress).await?;
-        self.compare(link, (Pass::Data, Listed::ShadowChunks), &mut progress).await?;
+        self.compare(link, (Pass::Objects, Listed::ObjectVersions), &mut progress).await?;
+        self.compare(link, (Pass::Data, Listed::ChunkVersions), &mut progress).await?;
         // What was compared or exported may show operations that are still on their way.
         self.drain().await
     }
@@ -156,7 +156,7 @@ impl Term {
     async fn align(&self, link: &Link, pass: Pass, at @ (object, chunk): Cursor) -> Result<()> {
         let (store, blame) = (&self.site.store, |cause| self.site.unreadable(cause));
         if pass == Pass::Objects {
-            let _claim = self.claim(Footprint::whole(object)).await;
+            let _range_lock = self.lock_range(Footprint::whole(object)).await;
             return self
                 .repair(
                     Some(link),
@@ -165,7 +165,7 @@ impl Term {
                 )
                 .await;
         }
-        let _claim = self.claim(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await;
+        let _range_lock = self.lock_range(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await;
         let theirs: Vec<Run> = self.call(link, Message::Runs(at)).await?;
         let edges = theirs.iter().flat_map(|run| [run.bytes.start, run.bytes.end]);
         if !edges.chain([CHUNK]).is_sorted() {

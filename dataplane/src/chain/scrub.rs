@@ -1,7 +1,7 @@
 //! One step of a scrub: every replica verifies the same chunks, and the head repairs what is damaged.
 
 use futures_util::future::join_all;
-use sheen_proto::cell::CHUNK;
+use sheen_proto::checksum_block::CHUNK;
 use sheen_proto::scrub::{Cursor, Findings, START, Step};
 use sheen_proto::{Epoch, Result};
 
@@ -16,7 +16,7 @@ const STEP_BYTES: u64 = 32 << 20;
 
 impl Term {
     pub(crate) async fn scrub(&self, from: Cursor) -> Result<Step> {
-        let listed = if from.0.ver == 0 { Listed::Chunks } else { Listed::ShadowChunks };
+        let listed = if from.0.ver == 0 { Listed::Chunks } else { Listed::ChunkVersions };
         let Page { rows, next } =
             self.site.store.page(listed, from).await.map_err(|cause| self.site.unreadable(cause))?;
         let next = next.or((listed == Listed::Chunks).then_some((START.0.at(Epoch(1)), 0)));
@@ -47,7 +47,7 @@ impl Term {
     }
 
     async fn mend(&self, at @ (object, chunk): Cursor, findings: &mut Findings) -> Result<()> {
-        let _claim = self.claim(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await;
+        let _range_lock = self.lock_range(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await;
         let images = join_all(self.members().map(|place| self.image(place, at, &(0..CHUNK)))).await;
         let images = images.into_iter().collect::<Result<Vec<_>>>()?;
         let mut best = images[0].clone();

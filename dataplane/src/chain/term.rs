@@ -15,8 +15,8 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::Site;
-use super::claims::Claims;
 use super::link::Link;
+use super::range_locks::RangeLocks;
 use crate::store::Version;
 
 /// Which replicas can answer a request.
@@ -39,7 +39,7 @@ pub(crate) struct Term {
     pub(super) joiner: RefCell<Option<Rc<Link>>>,
     /// How far that resync has got, in percent.
     pub(super) progress: Cell<Option<u8>>,
-    pub(super) claims: Claims,
+    pub(super) range_locks: RangeLocks,
     /// Numbers the writes that no client has asked for.
     pub(super) own_writes: Arc<Numbers>,
     /// The head's last number, and those that are not settled.
@@ -59,7 +59,7 @@ impl Term {
             (chain.in_sync().position(|replica| replica == site.device.replica), CancellationToken::new());
         let after = chain.in_sync().filter(|replica| position.is_some() && *replica > site.device.replica);
         let links = after.map(|replica| (replica, Link::new(replica, &ended))).collect();
-        let (joiner, progress, claims, last_number, open, lease, reconciled_alone, changed) =
+        let (joiner, progress, range_locks, last_number, open, lease, reconciled_alone, changed) =
             Default::default();
         let term = Rc::new(Self {
             own_writes: Numbers::new(SessionId(site.node.env.random())),
@@ -69,7 +69,7 @@ impl Term {
             links,
             joiner,
             progress,
-            claims,
+            range_locks,
             last_number,
             open,
             lease,
@@ -196,7 +196,7 @@ impl Term {
     pub(super) fn condition(&self) -> Condition {
         let waiting = |cause: &str| Condition::Waiting(cause.into());
         match (self.position, self.progress.get()) {
-            _ if self.site.store.pulse().is_hung() => waiting("its device does not answer"),
+            _ if self.site.store.watchdog().is_hung() => waiting("its device does not answer"),
             (None, Some(percent)) => Condition::Resyncing { percent },
             (None, None) => waiting("no replica that is in sync has begun to resync it"),
             _ if self.is_fit() => Condition::InSync,

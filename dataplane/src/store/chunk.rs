@@ -1,15 +1,15 @@
 //! Where one chunk of an object lies on the disk. No I/O.
 //!
-//! A write takes one disk block for each cell that it touches, and its bytes keep their place
-//! within the cell. So a block belongs to one cell of one chunk, and only that chunk's extents can
-//! refer to it: those of the live chunk, and of its shadows.
+//! A write takes one disk block for each checksum block that it touches, and its bytes keep their place
+//! within the checksum block. So a block belongs to one checksum block of one chunk, and only that chunk's extents can
+//! refer to it: those of the live chunk, and of its snapshot versions.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use sheen_proto::Epoch;
-use sheen_proto::cell::{CELL, CHUNK, Checksums, cells, intersect};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, Checksums, checksum_blocks, intersect};
 use sheen_proto::oss::Seek;
 
 use super::runs::{Run, Tag, joined};
@@ -25,7 +25,7 @@ pub(crate) type Blocks = Range<u64>;
 pub(crate) struct Extent {
     /// The bytes that nothing has overwritten.
     pub(crate) live: Range<usize>,
-    /// The bytes that the checksums cover: `live`, and whatever else was written in its first and last cell.
+    /// The bytes that the checksums cover: `live`, and whatever else was written in its first and last checksum block.
     pub(crate) stored: Range<usize>,
     pub(crate) first_block: u64,
     pub(crate) checksums: Checksums,
@@ -40,10 +40,10 @@ pub(crate) struct Extent {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Chunk {
     extents: Vec<Extent>,
-    /// Of a live chunk, the epoch of its last change. No shadow of it is newer.
+    /// Of a live chunk, the epoch of its last change. No snapshot version of it is newer.
     pub(super) changed: Epoch,
-    /// Of a shadow, the newest snapshot that needs it.
-    pub(super) keeper: Epoch,
+    /// Of a snapshot version, the newest snapshot that pins it.
+    pub(super) pinned_by: Epoch,
 }
 
 /// Blocks that a row refers to no more.
@@ -57,27 +57,27 @@ pub(crate) struct Freed {
 #[derive(Default)]
 pub(crate) struct References {
     pub(crate) dropped: Vec<Freed>,
-    /// Blocks that a shadow has come to share with the live chunk.
+    /// Blocks that a snapshot version has come to share with the live chunk.
     pub(crate) shared: Vec<u64>,
-    /// How many blocks have left the chunks that were changed, for a shadow or for good.
+    /// How many blocks have left the chunks that were changed, for a snapshot version or for good.
     pub(crate) departed: u64,
 }
 
-/// A shadow, which takes what is replaced if that is older than this snapshot.
+/// A snapshot version, which takes what is replaced if that is older than this snapshot.
 pub(crate) type Heir<'a> = Option<(&'a mut Chunk, Epoch)>;
 
 impl Extent {
-    /// The extents of a write of `bytes`, which takes a block for each of its cells from the front of `runs`.
+    /// The extents of a write of `bytes`, which takes a block for each of its checksum blocks from the front of `runs`.
     pub(crate) fn of_write(
         &Run { ref bytes, tag, epoch }: &Run,
         checksums: &Checksums,
         runs: &mut VecDeque<Blocks>,
     ) -> Vec<Self> {
-        let (mut extents, mut sums, mut first) = (Vec::new(), &checksums.0[..], bytes.start / CELL);
+        let (mut extents, mut sums, mut first) = (Vec::new(), &checksums.0[..], bytes.start / CHECKSUM_BLOCK);
         while !sums.is_empty() {
             let run = runs.pop_front().expect("a block for each cell");
             let (taken, rest) = sums.split_at(sums.len().min(run.clone().count()));
-            let live = intersect(bytes, &(first * CELL..(first + taken.len()) * CELL));
+            let live = intersect(bytes, &(first * CHECKSUM_BLOCK..(first + taken.len()) * CHECKSUM_BLOCK));
             let checksums = Checksums(taken.to_vec());
             extents.push(Self {
                 stored: live.clone(),
@@ -100,28 +100,28 @@ impl Extent {
         Run { bytes: self.live.clone(), tag: self.tag, epoch: self.epoch }
     }
 
-    pub(crate) fn cells(&self) -> Range<usize> {
-        cells(&self.live)
+    pub(crate) fn checksum_blocks(&self) -> Range<usize> {
+        checksum_blocks(&self.live)
     }
 
-    pub(crate) fn block(&self, cell: usize) -> u64 {
-        self.first_block + (cell - self.cells().start) as u64
+    pub(crate) fn block(&self, checksum_block: usize) -> u64 {
+        self.first_block + (checksum_block - self.checksum_blocks().start) as u64
     }
 
     pub(crate) fn blocks(&self) -> Blocks {
-        self.first_block..self.block(self.cells().end)
+        self.first_block..self.block(self.checksum_blocks().end)
     }
 
-    pub(crate) fn checksum(&self, cell: usize) -> [u8; 4] {
-        self.checksums.0[cell - self.cells().start]
+    pub(crate) fn checksum(&self, checksum_block: usize) -> [u8; 4] {
+        self.checksums.0[checksum_block - self.checksum_blocks().start]
     }
 
     /// The part of this extent within `bytes`.
     pub(crate) fn clip(&self, bytes: &Range<usize>) -> Option<Self> {
         let live = Some(intersect(&self.live, bytes)).filter(|live| !live.is_empty())?;
-        let (kept, first) = (cells(&live), self.cells().start);
+        let (kept, first) = (checksum_blocks(&live), self.checksum_blocks().start);
         Some(Self {
-            stored: intersect(&self.stored, &(kept.start * CELL..kept.end * CELL)),
+            stored: intersect(&self.stored, &(kept.start * CHECKSUM_BLOCK..kept.end * CHECKSUM_BLOCK)),
             first_block: self.block(kept.start),
             checksums: Checksums(self.checksums.0[kept.start - first..kept.end - first].to_vec()),
             live,
@@ -131,12 +131,12 @@ impl Extent {
 
     /// Takes in `next`, if that is the rest of the same write.
     fn absorb(&mut self, next: &Self) -> bool {
-        let first = next.cells().start;
+        let first = next.checksum_blocks().start;
         let continues = self.live.end == next.live.start
             && (self.tag, self.epoch, self.version) == (next.tag, next.epoch, next.version)
             && self.block(first) == next.first_block;
         if continues {
-            self.checksums.0.truncate(first - self.cells().start);
+            self.checksums.0.truncate(first - self.checksum_blocks().start);
             self.checksums.0.extend(&next.checksums.0);
             (self.live.end, self.stored.end) = (next.live.end, next.stored.end);
         }
@@ -148,8 +148,8 @@ impl Extent {
         !self.live.is_empty()
             && self.live.end <= CHUNK
             && intersect(&self.stored, &self.live) == self.live
-            && cells(&self.stored) == self.cells()
-            && self.checksums.0.len() == self.cells().len()
+            && checksum_blocks(&self.stored) == self.checksum_blocks()
+            && self.checksums.0.len() == self.checksum_blocks().len()
             && self.first_block.saturating_add(self.checksums.0.len() as u64) <= block_count
     }
 }
@@ -173,32 +173,35 @@ impl Chunk {
         self.extents[self.overlap(bytes)].iter().filter_map(|extent| extent.clip(bytes)).collect()
     }
 
-    /// The first cell from `cell` on that holds any data, or none, as `what` says.
-    pub(crate) fn find(&self, mut cell: usize, what: Seek) -> Option<usize> {
-        let ahead = self.extents[self.overlap(&(cell * CELL..CHUNK))].iter().map(Extent::cells);
-        for cells in ahead {
+    /// The first checksum block from `checksum_block` on that holds any data, or none, as `what` says.
+    pub(crate) fn find(&self, mut checksum_block: usize, what: Seek) -> Option<usize> {
+        let ahead = self.extents[self.overlap(&(checksum_block * CHECKSUM_BLOCK..CHUNK))]
+            .iter()
+            .map(Extent::checksum_blocks);
+        for checksum_blocks in ahead {
             match what {
-                Seek::Data => return Some(cells.start.max(cell)),
-                Seek::Hole if cells.start > cell => break,
-                Seek::Hole => cell = cells.end,
+                Seek::Data => return Some(checksum_blocks.start.max(checksum_block)),
+                Seek::Hole if checksum_blocks.start > checksum_block => break,
+                Seek::Hole => checksum_block = checksum_blocks.end,
             }
         }
-        (what == Seek::Hole && cell < CHUNK / CELL).then_some(cell)
+        (what == Seek::Hole && checksum_block < CHUNK / CHECKSUM_BLOCK).then_some(checksum_block)
     }
 
-    fn refers_to(&self, cell: usize, block: u64) -> bool {
-        self.extents[self.overlap(&(cell * CELL..(cell + 1) * CELL))]
+    fn refers_to(&self, checksum_block: usize, block: u64) -> bool {
+        self.extents[self.overlap(&(checksum_block * CHECKSUM_BLOCK..(checksum_block + 1) * CHECKSUM_BLOCK))]
             .iter()
-            .any(|extent| extent.block(cell) == block)
+            .any(|extent| extent.block(checksum_block) == block)
     }
 
     /// How many blocks it refers to.
     pub(crate) fn block_count(&self) -> u64 {
         let (mut whole, mut partial) = (0, BTreeSet::new());
         for extent @ Extent { live, .. } in &self.extents {
-            whole += (live.end / CELL).saturating_sub(live.start.div_ceil(CELL));
-            let edges = [live.start, live.end].into_iter().filter(|edge| !edge.is_multiple_of(CELL));
-            partial.extend(edges.map(|edge| extent.block(edge / CELL)));
+            whole += (live.end / CHECKSUM_BLOCK).saturating_sub(live.start.div_ceil(CHECKSUM_BLOCK));
+            let edges =
+                [live.start, live.end].into_iter().filter(|edge| !edge.is_multiple_of(CHECKSUM_BLOCK));
+            partial.extend(edges.map(|edge| extent.block(edge / CHECKSUM_BLOCK)));
         }
         (whole + partial.len()) as u64
     }
@@ -214,21 +217,28 @@ impl Chunk {
         let gone: Vec<_> = self.extents.splice(hit, left).filter_map(|extent| extent.clip(bytes)).collect();
         let snapshot = heir.as_ref().map_or(Epoch(0), |(_, snapshot)| *snapshot);
 
-        // The block of a first or last cell may also hold other pieces of the same write.
+        // The block of a first or last checksum block may also hold other pieces of the same write.
         let mut edges = BTreeSet::new();
         for extent in &gone {
-            let (cells, version, kept) = (extent.cells(), extent.version, extent.epoch < snapshot);
-            edges.extend([cells.start, cells.end - 1].map(|cell| (cell, extent.block(cell), version, kept)));
-            references.departed += cells.len().saturating_sub(2) as u64;
-            if cells.len() > 2 && !kept {
-                let blocks = extent.block(cells.start + 1)..extent.block(cells.end - 1);
+            let (checksum_blocks, version, kept) =
+                (extent.checksum_blocks(), extent.version, extent.epoch < snapshot);
+            edges.extend(
+                [checksum_blocks.start, checksum_blocks.end - 1]
+                    .map(|checksum_block| (checksum_block, extent.block(checksum_block), version, kept)),
+            );
+            references.departed += checksum_blocks.len().saturating_sub(2) as u64;
+            if checksum_blocks.len() > 2 && !kept {
+                let blocks = extent.block(checksum_blocks.start + 1)..extent.block(checksum_blocks.end - 1);
                 references.dropped.push(Freed { blocks, version });
             }
         }
-        for (cell, block, version, kept) in edges {
-            let stays = self.refers_to(cell, block);
+        for (checksum_block, block, version, kept) in edges {
+            let stays = self.refers_to(checksum_block, block);
             references.departed += u64::from(!stays);
-            match (stays, kept && heir.as_ref().is_some_and(|(heir, _)| !heir.refers_to(cell, block))) {
+            match (
+                stays,
+                kept && heir.as_ref().is_some_and(|(heir, _)| !heir.refers_to(checksum_block, block)),
+            ) {
                 (true, true) => references.shared.push(block),
                 (false, false) => references.dropped.push(Freed { blocks: block..block + 1, version }),
                 _ => {}
@@ -268,20 +278,23 @@ impl Chunk {
         newer.rev().collect::<Vec<_>>().iter().for_each(|bytes| self.punch(bytes, None, references));
     }
 
-    /// Each stretch of occupied cells that would gain from being rewritten as one extent, with the
+    /// Each stretch of occupied checksum blocks that would gain from being rewritten as one extent, with the
     /// gain in blocks. `may_join` says whether two neighbours can become one.
     pub(crate) fn untidy(
         &self,
         may_join: impl Fn(&Extent, &Extent) -> bool,
     ) -> impl Iterator<Item = (Range<usize>, usize)> {
-        let stretches = self.extents.chunk_by(move |a, b| a.cells().end >= b.cells().start && may_join(a, b));
+        let stretches = self
+            .extents
+            .chunk_by(move |a, b| a.checksum_blocks().end >= b.checksum_blocks().start && may_join(a, b));
         stretches.filter_map(|stretch| {
             let bytes = stretch.first()?.live.start..stretch.last()?.live.end;
-            let inner: usize = stretch.iter().map(|extent| extent.cells().len().saturating_sub(2)).sum();
+            let inner: usize =
+                stretch.iter().map(|extent| extent.checksum_blocks().len().saturating_sub(2)).sum();
             let edges: BTreeSet<_> =
                 stretch.iter().flat_map(|e| [e.first_block, e.blocks().end - 1]).collect();
-            let gain =
-                (inner + edges.len()).saturating_sub(cells(&bytes).len()) + stretch.len() / EXTENTS_PER_BLOCK;
+            let gain = (inner + edges.len()).saturating_sub(checksum_blocks(&bytes).len())
+                + stretch.len() / EXTENTS_PER_BLOCK;
             (gain > 0).then_some((bytes, gain))
         })
     }
@@ -301,7 +314,7 @@ mod tests {
 
     use super::*;
 
-    const SPAN: usize = 6 * CELL;
+    const SPAN: usize = 6 * CHECKSUM_BLOCK;
 
     fn range() -> impl Strategy<Value = Range<usize>> {
         (0..SPAN, prop_oneof![1..40usize, 1..SPAN]).prop_map(|(start, len)| start..SPAN.min(start + len))
@@ -314,28 +327,28 @@ mod tests {
         #[test]
         fn a_block_is_freed_exactly_when_its_last_byte_goes(steps in prop::collection::vec((range(), 0..7u8), 1..30)) {
             let (mut chunk, mut model) = (Chunk::default(), vec![None; SPAN]);
-            let (mut shadows, mut snapshots) = (vec![Chunk::default()], Vec::new());
+            let (mut snapshot_versions, mut snapshots) = (vec![Chunk::default()], Vec::new());
             let (mut counts, mut next) = (BTreeMap::<u64, u32>::new(), 0);
             for (bytes, kind) in steps {
                 let (mut references, epoch) = (References::default(), Epoch(snapshots.len().try_into().unwrap()));
-                let (before, heir) = (chunk.block_count(), shadows.last_mut().map(|shadow| (shadow, epoch)));
+                let (before, heir) = (chunk.block_count(), snapshot_versions.last_mut().map(|snapshot_version| (snapshot_version, epoch)));
                 let first = next;
                 match kind {
                     0 => {
                         snapshots.push(model.clone());
-                        shadows.push(Chunk::default());
+                        snapshot_versions.push(Chunk::default());
                     }
                     1 => {
                         chunk.punch(&bytes, heir, &mut references);
                         model[bytes].fill(None);
                     }
                     _ => {
-                        next += cells(&bytes).len() as u64;
-                        let (run, checksums) = (first..next, Checksums(vec![[0; 4]; cells(&bytes).len()]));
+                        next += checksum_blocks(&bytes).len() as u64;
+                        let (run, checksums) = (first..next, Checksums(vec![[0; 4]; checksum_blocks(&bytes).len()]));
                         let written = Run { bytes: bytes.clone(), tag: Tag::new(first + 1), epoch };
                         let extent = Extent::of_write(&written, &checksums, &mut [run].into()).remove(0);
                         chunk.overwrite(extent, heir, &mut references);
-                        bytes.clone().for_each(|at| model[at] = Some(first + (at / CELL - bytes.start / CELL) as u64));
+                        bytes.clone().for_each(|at| model[at] = Some(first + (at / CHECKSUM_BLOCK - bytes.start / CHECKSUM_BLOCK) as u64));
                     }
                 }
                 prop_assert_eq!(chunk.block_count(), before + next - first - references.departed);
@@ -346,18 +359,18 @@ mod tests {
                 let mut held = BTreeSet::new();
                 for (number, wanted) in (1..).zip(snapshots.iter().chain([&model])) {
                     let mut actual = vec![None; SPAN];
-                    let rows = shadows.iter().skip(number as usize).chain([&chunk]);
+                    let rows = snapshot_versions.iter().skip(number as usize).chain([&chunk]);
                     for extent in rows.flat_map(Chunk::extents).filter(|extent| extent.epoch < Epoch(number)) {
                         prop_assert!(extent.is_sound(next));
-                        extent.live.clone().for_each(|at| actual[at] = Some(extent.block(at / CELL)));
+                        extent.live.clone().for_each(|at| actual[at] = Some(extent.block(at / CHECKSUM_BLOCK)));
                     }
                     prop_assert!(actual == *wanted);
                     held.extend(actual.into_iter().flatten());
                 }
                 prop_assert!(counts.keys().eq(&held));
-                let rows: u64 = shadows.iter().chain([&chunk]).map(Chunk::block_count).sum();
+                let rows: u64 = snapshot_versions.iter().chain([&chunk]).map(Chunk::block_count).sum();
                 prop_assert_eq!(u64::from(counts.values().sum::<u32>()), rows);
-                let occupied = model.chunks(CELL).filter(|cell| cell.iter().any(Option::is_some)).count();
+                let occupied = model.chunks(CHECKSUM_BLOCK).filter(|checksum_block| checksum_block.iter().any(Option::is_some)).count();
                 prop_assert!((0..=1).contains(&(chunk.gain() as u64 - (chunk.block_count() - occupied as u64))));
             }
         }

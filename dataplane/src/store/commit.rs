@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use sheen_proto::cell::{CELL, CHUNK, Span};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, Span};
 use sheen_proto::oss::Parent;
 use sheen_proto::{Epoch, Error, Fid, Result, SessionId, Timestamp, encode};
 use sheen_volume::{Change, Flushed, Key, Owner, fill_batch};
@@ -15,8 +15,8 @@ use tokio::sync::oneshot;
 
 use super::Store;
 use super::chunk::{Blocks, Chunk, Extent, Freed, References};
-use super::op::{Moment, Origin, Source};
-use super::rows::{OBJECT_COUNT, Object, SHADOW_CHUNKS, TAIL, TALLIES, chunk_key, object_key};
+use super::op::{EpochStamp, Origin, Source};
+use super::rows::{CHUNK_VERSIONS, OBJECT_COUNT, Object, TAIL, TALLIES, chunk_key, object_key};
 use super::sessions::Session;
 use super::table::Held;
 use super::tail::Note;
@@ -62,25 +62,25 @@ pub(super) enum Record {
     },
     ClearSessions,
     MergeSessions(Vec<(SessionId, Session)>),
-    /// Leaves in these shadows only what the snapshot `heir` holds. It concerns only this replica.
+    /// Leaves in these snapshot versions only what the snapshot `heir` holds. It concerns only this replica.
     Prune {
-        shadows: Vec<Key>,
+        snapshot_versions: Vec<Key>,
         heir: Epoch,
     },
 }
 
 /// What the journal holds. Only an OST with several replicas makes notes.
-pub(super) type Entry = (Record, Moment, Option<Note>);
+pub(super) type Entry = (Record, EpochStamp, Option<Note>);
 
 /// An entry with the rows that it changes, loaded beforehand so that a commit need not wait for them.
 pub(crate) struct Loaded {
     entry: Entry,
-    objects: Vec<Shadowed<Object>>,
-    chunks: Vec<Shadowed<Chunk>>,
+    objects: Vec<Versioned<Object>>,
+    chunks: Vec<Versioned<Chunk>>,
 }
 
-/// A row, and the shadow that takes what a snapshot holds of it, if that may be anything.
-pub(super) type Shadowed<R> = (Held<R>, Option<Held<R>>);
+/// A row, and the snapshot version that takes what a snapshot holds of it, if that may be anything.
+pub(super) type Versioned<R> = (Held<R>, Option<Held<R>>);
 
 #[derive(Default)]
 pub(super) struct Queue {
@@ -118,10 +118,10 @@ impl Store {
                 (*object, &chunks[..])
             }
             Record::Destroy { object, .. } | Record::Restore { object, .. } => (*object, &[][..]),
-            Record::Prune { shadows, .. } => {
-                for key in shadows {
+            Record::Prune { snapshot_versions, .. } => {
+                for key in snapshot_versions {
                     match key.table() {
-                        SHADOW_CHUNKS => chunks.push((self.chunks.load(key.clone()).await?, None)),
+                        CHUNK_VERSIONS => chunks.push((self.chunks.load(key.clone()).await?, None)),
                         _ => objects.push((self.objects.load(key.clone()).await?, None)),
                     }
                 }
@@ -134,11 +134,11 @@ impl Store {
         let object = self.objects.load(object_key(fid)).await?;
         for number in numbers {
             let chunk = self.load_chunk(&object, fid, *number).await?;
-            let shadow = self.chunk_heir(&chunk, fid.at(snapshot), *number).await?;
-            chunks.push((chunk, shadow));
+            let snapshot_version = self.chunk_heir(&chunk, fid.at(snapshot), *number).await?;
+            chunks.push((chunk, snapshot_version));
         }
-        let shadow = self.object_heir(&object, fid.at(snapshot)).await?;
-        objects.push((object, shadow));
+        let snapshot_version = self.object_heir(&object, fid.at(snapshot)).await?;
+        objects.push((object, snapshot_version));
         Ok(Loaded { entry, objects, chunks })
     }
 
@@ -149,8 +149,8 @@ impl Store {
         self.queue.borrow_mut().waiting.push_back((loaded, done));
         self.wake_committer.notify_one();
         self.counters.records.update(|count| count + 1);
-        self.pulse()
-            .time(&self.pulse().committing, result)
+        self.watchdog()
+            .time(&self.watchdog().committing, result)
             .await
             .or_else(|_| self.check_healthy().and(Err(Error::NotReady)))
     }
@@ -184,7 +184,7 @@ impl Store {
     }
 
     pub(super) fn apply(&self, loaded: Loaded, version: u64, effects: &mut Effects) {
-        let Loaded { entry: (record, moment, note), objects, chunks } = loaded;
+        let Loaded { entry: (record, epoch_stamp, note), objects, chunks } = loaded;
         note.into_iter().for_each(|note| self.tail.borrow_mut().note(note));
         match record {
             Record::Prune { heir, .. } => {
@@ -192,31 +192,35 @@ impl Store {
             }
             Record::Write { object: Fid { ver: ver @ 1.., .. }, extents, holes, .. } => {
                 effects.written.extend(extents.iter().map(Extent::blocks));
-                self.mend_shadow(&chunks[0].0, Epoch(ver), |shadow| {
-                    holes.iter().for_each(|hole| shadow.punch(hole, None, &mut effects.references));
+                self.mend_version(&chunks[0].0, Epoch(ver), |snapshot_version| {
+                    holes.iter().for_each(|hole| snapshot_version.punch(hole, None, &mut effects.references));
                     for extent in extents {
-                        shadow.overwrite(Extent { version, ..extent }, None, &mut effects.references);
+                        snapshot_version.overwrite(
+                            Extent { version, ..extent },
+                            None,
+                            &mut effects.references,
+                        );
                     }
                 });
             }
             Record::Restore { object: Fid { ver: ver @ 1.., .. }, row } => {
-                self.set_shadow_object(&objects[0].0, row, Epoch(ver));
+                self.set_object_version(&objects[0].0, row, Epoch(ver));
             }
             record => {
                 let (written, departed) = (effects.written.len(), effects.references.departed);
                 let dates =
                     !matches!(record, Record::Write { source: Source::Repair, .. } | Record::Restore { .. });
-                objects.iter().for_each(|object| self.preserve_object(object, moment));
+                objects.iter().for_each(|object| self.preserve_object(object, epoch_stamp));
                 let object = objects.first().map(|(object, _)| object);
-                self.apply_record(record, (object, &chunks), (version, moment), effects);
+                self.apply_record(record, (object, &chunks), (version, epoch_stamp), effects);
                 let gained: u64 =
                     effects.written[written..].iter().map(|blocks| blocks.end - blocks.start).sum();
                 let lost = effects.references.departed - departed;
                 if let Some(object) = object.filter(|object| *object.row() != Object::default()) {
                     self.objects.update(object, |object| {
-                        let allocated = object.stat.allocated + gained * CELL as u64;
-                        object.stat.allocated = allocated.saturating_sub(lost * CELL as u64);
-                        object.changed = if dates { moment.epoch } else { object.changed };
+                        let allocated = object.stat.allocated + gained * CHECKSUM_BLOCK as u64;
+                        object.stat.allocated = allocated.saturating_sub(lost * CHECKSUM_BLOCK as u64);
+                        object.changed = if dates { epoch_stamp.epoch } else { object.changed };
                     });
                 }
             }
@@ -226,8 +230,8 @@ impl Store {
     fn apply_record(
         &self,
         record: Record,
-        (object, chunks): (Option<&Held<Object>>, &[Shadowed<Chunk>]),
-        (version, moment): (u64, Moment),
+        (object, chunks): (Option<&Held<Object>>, &[Versioned<Chunk>]),
+        (version, epoch_stamp): (u64, EpochStamp),
         Effects { written, references }: &mut Effects,
     ) {
         let object = || object.expect("loaded with the record");
@@ -236,7 +240,9 @@ impl Store {
                 let start = bytes.start.max(number * CHUNK as u64);
                 let dropped = Span::starting_at(start, bytes.end.saturating_sub(start)).bytes;
                 if !dropped.is_empty() {
-                    self.change_chunk(chunk, moment, |chunk, heir| chunk.punch(&dropped, heir, references));
+                    self.change_chunk(chunk, epoch_stamp, |chunk, heir| {
+                        chunk.punch(&dropped, heir, references)
+                    });
                 }
             }
         };
@@ -246,10 +252,12 @@ impl Store {
                 let ends =
                     extents.iter().map(|extent| Span { chunk, bytes: extent.live.clone() }.object_end());
                 self.accept(object(), source, 0, ends.max().unwrap_or(0));
-                self.change_chunk(&chunks[0], moment, |chunk, mut heir| {
+                self.change_chunk(&chunks[0], epoch_stamp, |chunk, mut heir| {
                     holes.iter().for_each(|hole| chunk.punch(hole, None, references));
                     for extent in extents {
-                        let heir = heir.as_mut().map(|(shadow, snapshot)| (&mut **shadow, *snapshot));
+                        let heir = heir
+                            .as_mut()
+                            .map(|(snapshot_version, snapshot)| (&mut **snapshot_version, *snapshot));
                         chunk.overwrite(Extent { version, ..extent }, heir, references);
                     }
                 });

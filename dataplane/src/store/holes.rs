@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use sheen_proto::cell::{CELL, CHUNK, Span};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, Span};
 use sheen_proto::oss::{Seek, Sought};
 use sheen_proto::{Fid, Result, SessionId};
 use sheen_volume::{Key, Order};
 
 use super::Store;
-use super::rows::{SHADOW_CHUNKS, chunk_key, cursor_of, shadow_key};
+use super::rows::{CHUNK_VERSIONS, chunk_key, cursor_of, version_key};
 
 /// How many chunks one record drops, and one search looks at.
 pub(super) const CHUNKS_PER_STEP: usize = 256;
@@ -34,12 +34,13 @@ impl Store {
         let mut numbers = self.chunks_in(fid.live(), &(from..u64::MAX), Order::Ascending).await?;
         let mut last = numbers.get(CHUNKS_PER_STEP - 1).copied();
         if fid.ver > 0 {
-            let end = Key::new(SHADOW_CHUNKS).fid(fid.live()).and_extensions().end;
-            let range = shadow_key(SHADOW_CHUNKS, fid, from / CHUNK as u64)..end;
+            let end = Key::new(CHUNK_VERSIONS).fid(fid.live()).and_extensions().end;
+            let range = version_key(CHUNK_VERSIONS, fid, from / CHUNK as u64)..end;
             let keys = self.chunks.keys(range, Order::Ascending, CHUNKS_PER_STEP).await?;
-            let shadows = keys.iter().map(|key| Ok(cursor_of(key)?.1)).collect::<Result<Vec<_>>>()?;
-            last = last.into_iter().chain(shadows.get(CHUNKS_PER_STEP - 1).copied()).min();
-            numbers.extend(shadows);
+            let snapshot_versions =
+                keys.iter().map(|key| Ok(cursor_of(key)?.1)).collect::<Result<Vec<_>>>()?;
+            last = last.into_iter().chain(snapshot_versions.get(CHUNKS_PER_STEP - 1).copied()).min();
+            numbers.extend(snapshot_versions);
             numbers.retain(|number| last.is_none_or(|last| *number <= last));
             numbers.sort_unstable();
             numbers.dedup();
@@ -59,11 +60,14 @@ impl Store {
             let base = number * CHUNK as u64;
             let start = Span::starting_at(from.max(base), 1).bytes.start;
             let found = match fid.ver {
-                0 => self.load_chunk(&object, fid, number).await?.row().find(start / CELL, what),
-                _ => self.view_of_chunk(fid, number, &(0..CHUNK)).await?.find(start / CELL, what),
+                0 => self.load_chunk(&object, fid, number).await?.row().find(start / CHECKSUM_BLOCK, what),
+                _ => self.view_of_chunk(fid, number, &(0..CHUNK)).await?.find(start / CHECKSUM_BLOCK, what),
             };
-            if let Some(cell) = found {
-                return Ok(Sought { offset: base + start.max(cell * CELL) as u64, found: true });
+            if let Some(checksum_block) = found {
+                return Ok(Sought {
+                    offset: base + start.max(checksum_block * CHECKSUM_BLOCK) as u64,
+                    found: true,
+                });
             }
         }
         Ok(Sought { offset: last.map_or(u64::MAX, |last| (last + 1) * CHUNK as u64), found: false })

@@ -5,8 +5,8 @@ use std::ops::Range;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use sheen_proto::cell::{CELL, CHUNK, part};
-use sheen_proto::oss::{self, Census, Mask};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, part};
+use sheen_proto::oss::{self, Mask, ObjectListing};
 use sheen_proto::scrub::Cursor;
 use sheen_proto::{Fid, Result};
 use sheen_volume::Key;
@@ -14,7 +14,7 @@ use sheen_volume::Key;
 use super::Store;
 use super::chunk::{Chunk, Extent};
 use super::rows::{
-    CHUNKS, OBJECTS, Object, SHADOW_CHUNKS, SHADOW_OBJECTS, chunk_key, cursor_of, object_key, shadow_key,
+    CHUNK_VERSIONS, CHUNKS, OBJECT_VERSIONS, OBJECTS, Object, chunk_key, cursor_of, object_key, version_key,
 };
 use super::runs::{self, Run, Tag, joined, within};
 
@@ -36,8 +36,8 @@ pub(crate) struct Image {
 pub(crate) enum Listed {
     Objects,
     Chunks,
-    ShadowObjects,
-    ShadowChunks,
+    ObjectVersions,
+    ChunkVersions,
 }
 
 /// Some rows in the order of object, chunk and snapshot, each with its digest and the bytes of data that it has.
@@ -106,33 +106,41 @@ impl Store {
         self.with_chunk(chunk, Chunk::runs).await
     }
 
-    /// Reads `bytes` of a chunk. A cell that is unreadable or fails its checksum is no error.
+    /// Reads `bytes` of a chunk. A checksum block that is unreadable or fails its checksum is no error.
     pub(crate) async fn image(&self, chunk: Cursor, bytes: Range<usize>) -> Result<Image> {
         let bytes = bytes.start.min(CHUNK)..bytes.end.min(CHUNK);
         let (extents, _reading) =
             self.with_chunk(chunk, |chunk| (chunk.within(&bytes), self.space.begin_reading())).await?;
         let (mut runs, mut data) = (Vec::new(), vec![0; bytes.len()]);
-        let read = async |extent: &Extent, cells: Range<usize>| {
-            self.pulse()
-                .watch(self.disk.read_at(self.disk_offset(extent.block(cells.start)), cells.len() * CELL))
+        let read = async |extent: &Extent, checksum_blocks: Range<usize>| {
+            self.watchdog()
+                .watch(self.disk.read_at(
+                    self.disk_offset(extent.block(checksum_blocks.start)),
+                    checksum_blocks.len() * CHECKSUM_BLOCK,
+                ))
                 .await
                 .ok()
         };
         for group in extents.chunks(AT_ONCE) {
-            for (extent, all) in
-                group.iter().zip(join_all(group.iter().map(|extent| read(extent, extent.cells()))).await)
+            for (extent, all) in group
+                .iter()
+                .zip(join_all(group.iter().map(|extent| read(extent, extent.checksum_blocks()))).await)
             {
-                for (at, cell) in (0..).step_by(CELL).zip(extent.cells()) {
-                    let alone = if all.is_none() { read(extent, cell..cell + 1).await } else { None };
+                for (at, checksum_block) in (0..).step_by(CHECKSUM_BLOCK).zip(extent.checksum_blocks()) {
+                    let alone = if all.is_none() {
+                        read(extent, checksum_block..checksum_block + 1).await
+                    } else {
+                        None
+                    };
                     let block = all.as_ref().map(|all| &all[at..]).or(alone.as_deref());
                     if block.is_none() {
                         self.check_device().await?;
                     }
-                    let live = part(&extent.live, cell);
-                    let intact = block.filter(|block| self.verify(extent, cell, block).is_ok());
+                    let live = part(&extent.live, checksum_block);
+                    let intact = block.filter(|block| self.verify(extent, checksum_block, block).is_ok());
                     if let Some(block) = intact {
                         data[live.start - bytes.start..][..live.len()]
-                            .copy_from_slice(&block[live.start % CELL..][..live.len()]);
+                            .copy_from_slice(&block[live.start % CHECKSUM_BLOCK..][..live.len()]);
                     }
                     runs.push(Run {
                         bytes: live,
@@ -150,11 +158,11 @@ impl Store {
         let (table, start) = match listed {
             Listed::Objects => (OBJECTS, object_key(object.live())),
             Listed::Chunks => (CHUNKS, chunk_key(object.live(), chunk)),
-            Listed::ShadowObjects => (SHADOW_OBJECTS, shadow_key(SHADOW_OBJECTS, object, 0)),
-            Listed::ShadowChunks => (SHADOW_CHUNKS, shadow_key(SHADOW_CHUNKS, object, chunk)),
+            Listed::ObjectVersions => (OBJECT_VERSIONS, version_key(OBJECT_VERSIONS, object, 0)),
+            Listed::ChunkVersions => (CHUNK_VERSIONS, version_key(CHUNK_VERSIONS, object, chunk)),
         };
         let keys = start..Key::new(table).and_extensions().end;
-        let (rows, next) = if let Listed::Objects | Listed::ShadowObjects = listed {
+        let (rows, next) = if let Listed::Objects | Listed::ObjectVersions = listed {
             let see = |row: &Object| (runs::digest([sheen_proto::encode(&row.comparable())]), 0);
             self.objects.page(keys, PAGE, see).await?
         } else {
@@ -165,7 +173,7 @@ impl Store {
         Ok(Page { rows, next: next.as_ref().map(cursor_of).transpose()? })
     }
 
-    /// The file whose data is in this row, in the newest snapshot that holds it if it is a shadow.
+    /// The file whose data is in this row, in the newest snapshot that holds it if it is a snapshot version.
     pub(crate) async fn file_of(&self, object: Fid) -> Result<Option<Fid>> {
         let snapshot = self.snapshots.borrow().newest(sheen_proto::Epoch(object.ver));
         let file =
@@ -174,7 +182,7 @@ impl Store {
     }
 
     /// The objects of `range` that hold a file's data, from about `limit` rows.
-    pub(crate) async fn census(&self, range: Range<Fid>, limit: usize) -> Result<Census> {
+    pub(crate) async fn object_listing(&self, range: Range<Fid>, limit: usize) -> Result<ObjectListing> {
         self.check_healthy()?;
         let (rows, next) = if range.start.ver == 0 {
             let keys = object_key(range.start)..Key::new(OBJECTS).fid(range.end.max(range.start));
@@ -192,12 +200,16 @@ impl Store {
         let next = next.map(|key| key.fields().fid()).transpose()?;
         let first = self.view_of_object(range.start).await?;
         let lost = self.check_not_lost(range.start).and(first.check_whole(range.start)).is_err();
-        Ok(Census { objects, next, lost })
+        Ok(ObjectListing { objects, next, lost })
     }
 
     /// After a read has failed, tells a dead device from a bad sector.
     pub(crate) async fn check_device(&self) -> Result<()> {
-        self.pulse().watch(self.disk.read_at(0, CELL)).await.map(drop).map_err(sheen_volume::device_error)
+        self.watchdog()
+            .watch(self.disk.read_at(0, CHECKSUM_BLOCK))
+            .await
+            .map(drop)
+            .map_err(sheen_volume::device_error)
     }
 
     /// Verifies the superblocks and the index.

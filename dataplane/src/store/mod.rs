@@ -2,7 +2,7 @@
 //!
 //! It lives on one core. A write goes to fresh blocks and is then mapped by a journal record
 //! (`write`, `commit`); a read gathers the newest extents (`read`); `reclaim` wins back the space that
-//! partly overwritten blocks waste. `shadows` keeps what snapshots hold, and `prune` frees it.
+//! partly overwritten blocks waste. `snapshot_versions` keeps what snapshots hold, and `prune` frees it.
 //! `op`, `tail`, `runs` and `image` are what replication builds on.
 
 mod chunk;
@@ -11,17 +11,17 @@ mod holes;
 mod image;
 mod op;
 mod prune;
-mod pulse;
 mod read;
 mod reclaim;
 mod recover;
 mod rows;
 pub(crate) mod runs;
 mod sessions;
-mod shadows;
+mod snapshot_versions;
 mod space;
 mod table;
 mod tail;
+mod watchdog;
 mod write;
 
 use std::cell::{Cell, RefCell};
@@ -30,11 +30,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub(crate) use image::{Image, Listed, Page};
-pub(crate) use op::{Footprint, Moment, Op, Origin, Source, Step, Version};
+pub(crate) use op::{EpochStamp, Footprint, Op, Origin, Source, Step, Version};
 
 pub(crate) use rows::Object;
 use sheen_hw::disk::Disk;
-use sheen_proto::cell::CELL;
+use sheen_proto::checksum_block::CHECKSUM_BLOCK;
 use sheen_proto::snapshot::Snapshots;
 use sheen_proto::status::Health;
 use sheen_proto::{Error, Fid, Result, Timestamp};
@@ -74,7 +74,7 @@ pub(crate) struct Store {
     pruner: Mutex<prune::Walk>,
     /// As the newest map has them.
     pub(crate) snapshots: watch::Sender<Arc<Snapshots>>,
-    tallies: RefCell<shadows::Tallies>,
+    tallies: RefCell<snapshot_versions::Tallies>,
     failure: RefCell<Option<Error>>,
     failed: Notify,
     pub(crate) tail: RefCell<tail::Tail>,
@@ -94,8 +94,8 @@ pub(crate) struct Counters {
     relocated_bytes: Cell<u64>,
     /// Taken from another replica, by a resync or a scrub.
     restored_bytes: Cell<u64>,
-    /// Moved to shadows, and freed from them.
-    shadowed_bytes: Cell<u64>,
+    /// Moved to snapshot versions, and freed from them.
+    preserved_bytes: Cell<u64>,
     pruned_bytes: Cell<u64>,
     checksum_errors: Cell<u64>,
     records: Cell<u64>,
@@ -121,8 +121,8 @@ impl Store {
         self.tail.borrow().floor()
     }
 
-    pub(crate) fn pulse(&self) -> &pulse::Pulse {
-        &self.backing.pulse
+    pub(crate) fn watchdog(&self) -> &watchdog::Watchdog {
+        &self.backing.watchdog
     }
 
     pub(crate) fn capacity(&self) -> Capacity {
@@ -162,7 +162,7 @@ impl Store {
     }
 
     fn disk_offset(&self, block: u64) -> u64 {
-        self.data_offset + block * CELL as u64
+        self.data_offset + block * CHECKSUM_BLOCK as u64
     }
 
     /// Blocks that only reclaim may use, so that it can work on a full target.
@@ -192,7 +192,7 @@ impl Store {
                 copied_bytes,
                 relocated_bytes,
                 restored_bytes,
-                shadowed_bytes,
+                preserved_bytes,
                 pruned_bytes,
                 checksum_errors,
                 records,
@@ -201,8 +201,9 @@ impl Store {
             },
             mut health,
         ) = (&self.counters, Health::default());
-        health.total_bytes = self.backing.block_count.saturating_sub(self.reserved_blocks()) * CELL as u64;
-        health.used_bytes = self.space.used_blocks() * CELL as u64;
+        health.total_bytes =
+            self.backing.block_count.saturating_sub(self.reserved_blocks()) * CHECKSUM_BLOCK as u64;
+        health.used_bytes = self.space.used_blocks() * CHECKSUM_BLOCK as u64;
         health.available_bytes = health.total_bytes.saturating_sub(health.used_bytes);
         health.inodes = self.object_count.get();
         health.free_inodes = self.index_room() / BYTES_PER_OBJECT;
@@ -212,22 +213,25 @@ impl Store {
             |total: &Cell<std::time::Duration>| total.get().as_micros().try_into().unwrap_or(u64::MAX);
         let counters = [
             ("snapshot_bytes", self.retained().values().sum()),
-            ("prunable_bytes", self.prunable().iter().map(|(_, blocks)| blocks * CELL as u64).sum()),
-            ("shadows", self.tallies.borrow().by_keeper.values().map(|(rows, _)| rows).sum()),
-            ("shadowed_bytes", shadowed_bytes.get()),
+            (
+                "prunable_bytes",
+                self.prunable().iter().map(|(_, blocks)| blocks * CHECKSUM_BLOCK as u64).sum(),
+            ),
+            ("shadows", self.tallies.borrow().by_pinning_snapshot.values().map(|(rows, _)| rows).sum()),
+            ("shadowed_bytes", preserved_bytes.get()),
             ("pruned_bytes", pruned_bytes.get()),
             ("unstored_bytes", self.unstored_bytes()),
-            ("transfer_micros", micros(&self.pulse().transferring)),
-            ("commit_micros", micros(&self.pulse().committing)),
-            ("device_waits", self.pulse().timed.get()),
-            ("device_queue", self.pulse().waiting()),
+            ("transfer_micros", micros(&self.watchdog().transferring)),
+            ("commit_micros", micros(&self.watchdog().committing)),
+            ("device_waits", self.watchdog().timed.get()),
+            ("device_queue", self.watchdog().waiting()),
             ("records", records.get()),
             ("data_read_bytes", read_bytes.get()),
             ("data_written_bytes", written_bytes.get()),
             ("data_copied_bytes", copied_bytes.get()),
             ("relocated_bytes", relocated_bytes.get()),
             ("restored_bytes", restored_bytes.get()),
-            ("held_bytes", self.space.held_blocks() * CELL as u64),
+            ("held_bytes", self.space.held_blocks() * CHECKSUM_BLOCK as u64),
             ("checksum_errors", checksum_errors.get()),
             ("commits", commits.get()),
             ("checkpoints", checkpoints.get()),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use sheen_proto::cell::{CHUNK, Checksums, Span, packed};
+use sheen_proto::checksum_block::{CHUNK, Checksums, Span, packed};
 use sheen_proto::inode::MAX_FILE_SIZE;
 use sheen_proto::oss::Parent;
 use sheen_proto::{Epoch, Fid, RequestId, SessionId, Timestamp};
@@ -22,7 +22,7 @@ pub(crate) struct Version {
 
 /// When an operation happens, as far as snapshots are concerned.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Moment {
+pub(crate) struct EpochStamp {
     pub(crate) epoch: Epoch,
     /// The newest snapshot, or else 0. What the operation replaces is kept if it is older than that.
     pub(crate) newest: Epoch,
@@ -34,7 +34,7 @@ pub(crate) struct Step {
     pub(crate) version: Version,
     /// Every operation up to this one is *settled*: durable on all replicas of the chain.
     pub(crate) floor: Version,
-    pub(crate) moment: Moment,
+    pub(crate) epoch_stamp: EpochStamp,
     /// The version of the head's map. A replica with an older one may not know that a snapshot is gone.
     pub(crate) map: u64,
 }
@@ -212,7 +212,7 @@ impl Op {
 
     /// What a replica must remember to pass the operation on after a crash. A repair is for one
     /// replica, and is never passed on.
-    pub(super) fn deed(&self) -> Option<Self> {
+    pub(super) fn logged_op(&self) -> Option<Self> {
         match self {
             &Self::Write { object, chunk, ref pieces, source, .. } if source.origin().is_some() => {
                 let pieces = pieces.iter().map(|(run, _)| (run.clone(), Checksums::default())).collect();

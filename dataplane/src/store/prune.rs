@@ -1,6 +1,6 @@
 //! Freeing what only deleted snapshots held. Each replica does so by itself.
 //!
-//! A shadow's *keeper* is the newest snapshot that needs it. When that is deleted, the snapshot before it takes over
+//! A snapshot version's *pinning snapshot* is the newest snapshot that needs it. When that is deleted, the snapshot before it takes over
 //! what it holds too, and the rest is freed.
 
 use std::convert::Infallible;
@@ -12,11 +12,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Store;
 use super::commit::Record;
-use super::op::Moment;
-use super::rows::{SHADOW_CHUNKS, kept_by};
+use super::op::EpochStamp;
+use super::rows::{CHUNK_VERSIONS, pinned_key};
 
-/// One record takes at most this many shadows, and no more once they have this many extents.
-const SHADOWS: usize = 64;
+/// One record takes at most this many snapshot versions, and no more once they have this many extents.
+const VERSIONS: usize = 64;
 const EXTENTS: usize = 256;
 /// How many keys are taken from the index at a time.
 const PAGE: usize = 1024;
@@ -25,21 +25,21 @@ const MAX_REST: f64 = 8.0;
 /// A write that was under way, or a resync, can add to a deleted snapshot.
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
 
-/// A walk through the shadows of one keeper.
+/// A walk through the snapshot versions of one pinning snapshot.
 #[derive(Default)]
 pub(super) struct Walk {
-    keeper: Epoch,
+    pinned_by: Epoch,
     found: Vec<Key>,
     /// Where it goes on in the index.
     next: Option<Key>,
 }
 
 impl Store {
-    /// The deleted snapshots that still have shadows, and the blocks of those.
+    /// The deleted snapshots that still have snapshot versions, and the blocks of those.
     pub(super) fn prunable(&self) -> Vec<(Epoch, u64)> {
         let (snapshots, tallies) = (self.snapshots.borrow(), self.tallies.borrow());
-        let all = tallies.by_keeper.iter().map(|(keeper, (_, blocks))| (*keeper, *blocks));
-        all.filter(|(keeper, _)| snapshots.is_deleted(*keeper)).collect()
+        let all = tallies.by_pinning_snapshot.iter().map(|(pinned_by, (_, blocks))| (*pinned_by, *blocks));
+        all.filter(|(pinned_by, _)| snapshots.is_deleted(*pinned_by)).collect()
     }
 
     async fn refill(&self, walk: &mut Walk) -> Result<()> {
@@ -48,7 +48,7 @@ impl Store {
         {
             let page = self
                 .backing
-                .scan(from..kept_by(walk.keeper).and_extensions().end, Order::Ascending, PAGE)
+                .scan(from..pinned_key(walk.pinned_by).and_extensions().end, Order::Ascending, PAGE)
                 .await?;
             walk.next = page.get(PAGE - 1).map(|(last, _)| last.clone().bytes(&[0]));
             for (key, _) in page.iter().rev() {
@@ -59,44 +59,46 @@ impl Store {
         Ok(())
     }
 
-    /// Prunes some shadows, and returns whether there were any.
+    /// Prunes some snapshot versions, and returns whether there were any.
     pub(super) async fn prune_some(&self) -> Result<bool> {
         let walk = &mut *self.pruner.lock().await;
         // The rows stay cached until the record has them.
-        let (mut shadows, mut rows, mut extents) = (Vec::new(), Vec::new(), 0);
-        let mut keepers = None;
-        while shadows.len() < SHADOWS && extents < EXTENTS {
+        let (mut snapshot_versions, mut rows, mut extents) = (Vec::new(), Vec::new(), 0);
+        let mut pinning_snapshots = None;
+        while snapshot_versions.len() < VERSIONS && extents < EXTENTS {
             self.refill(walk).await?;
             let Some(key) = walk.found.pop() else {
-                let next = keepers.get_or_insert_with(|| self.prunable().into_iter()).next();
-                let (Some((keeper, _)), true) = (next, shadows.is_empty()) else { break };
+                let next = pinning_snapshots.get_or_insert_with(|| self.prunable().into_iter()).next();
+                let (Some((pinned_by, _)), true) = (next, snapshot_versions.is_empty()) else { break };
                 // What is not in the index yet is pruned without ever getting there.
-                let mut found = self.objects.unstored(|row| row.keeper == keeper);
-                found.extend(self.chunks.unstored(|row| row.keeper == keeper));
-                *walk = Walk { keeper, found, next: Some(kept_by(keeper)) };
+                let mut found = self.objects.unstored(|row| row.pinned_by == pinned_by);
+                found.extend(self.chunks.unstored(|row| row.pinned_by == pinned_by));
+                *walk = Walk { pinned_by, found, next: Some(pinned_key(pinned_by)) };
                 continue;
             };
-            let keeper = if key.table() == SHADOW_CHUNKS {
+            let pinned_by = if key.table() == CHUNK_VERSIONS {
                 let row = self.chunks.load(key.clone()).await?;
-                extents += if row.row().keeper == walk.keeper { row.row().extents().len() } else { 0 };
+                extents += if row.row().pinned_by == walk.pinned_by { row.row().extents().len() } else { 0 };
                 rows.push(row.clone());
-                row.row().keeper
+                row.row().pinned_by
             } else {
-                self.objects.load(key.clone()).await?.row().keeper
+                self.objects.load(key.clone()).await?.row().pinned_by
             };
-            if keeper == walk.keeper {
-                shadows.push(key);
+            if pinned_by == walk.pinned_by {
+                snapshot_versions.push(key);
             } else {
                 rows.pop_if(|row| row.key == key);
             }
         }
-        if shadows.is_empty() {
+        if snapshot_versions.is_empty() {
             return Ok(false);
         }
-        let heir = self.snapshots.borrow().newest(walk.keeper);
-        self.commit(self.load((Record::Prune { shadows, heir }, Moment::default(), None)).await?)
-            .await
-            .map(|()| true)
+        let heir = self.snapshots.borrow().newest(walk.pinned_by);
+        self.commit(
+            self.load((Record::Prune { snapshot_versions, heir }, EpochStamp::default(), None)).await?,
+        )
+        .await
+        .map(|()| true)
     }
 
     /// From 1 while the target is empty, to 0 once it is nearly full.

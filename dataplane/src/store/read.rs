@@ -1,7 +1,7 @@
 //! Reading: extents go from the disk straight to their place in the buffer that is sent.
 //!
-//! A cell that one extent supplies exactly as it was checksummed is passed on untouched, for the
-//! client to verify. Any other cell is verified here, put together, and given a new checksum.
+//! A checksum block that one extent supplies exactly as it was checksummed is passed on untouched, for the
+//! client to verify. Any other checksum block is verified here, put together, and given a new checksum.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::join;
 use sheen_hw::IoBuf;
 use sheen_hw::disk::Segment;
-use sheen_proto::cell::{CELL, Checksums, Span, cells, crc, part};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, Checksums, Span, checksum_blocks, crc, part};
 use sheen_proto::oss::{ObjectStat, ReadReply};
 use sheen_proto::{Error, Fid, Result, SessionId};
 use sheen_volume::device_error;
@@ -21,7 +21,7 @@ use super::rows::{Object, object_key};
 use super::runs::Tag;
 use super::table::Held;
 
-/// How many blocks that hold only part of a cell are read at a time.
+/// How many blocks that hold only part of a checksum block are read at a time.
 const SCRATCH_BLOCKS: usize = 64;
 
 impl Store {
@@ -64,7 +64,7 @@ impl Store {
         if object.ver == 0 { self.tail.borrow().newest_in(seen) } else { Version::default() }
     }
 
-    /// Reads `span` into `buffer`, which has a block for each of its cells. The answer holds once
+    /// Reads `span` into `buffer`, which has a block for each of its checksum blocks. The answer holds once
     /// the version that comes with it is settled.
     pub(crate) async fn read(
         &self,
@@ -94,7 +94,7 @@ impl Store {
         Ok((buffer, ReadReply { len: bytes.len(), checksums, object_size, generation }, seen))
     }
 
-    /// Assembles `bytes` of a chunk, whose first cell starts the buffer. `extents` must be clipped
+    /// Assembles `bytes` of a chunk, whose first checksum block starts the buffer. `extents` must be clipped
     /// to `bytes`, and have been taken from the chunk since the caller last waited.
     pub(super) async fn gather(
         &self,
@@ -106,40 +106,51 @@ impl Store {
             return Err(Error::Corrupt("in data that no replica had intact".into()));
         }
         let _reading = self.space.begin_reading();
-        let first = bytes.start / CELL;
-        let place = |range: Range<usize>| range.start - first * CELL..range.end - first * CELL;
+        let first = bytes.start / CHECKSUM_BLOCK;
+        let place =
+            |range: Range<usize>| range.start - first * CHECKSUM_BLOCK..range.end - first * CHECKSUM_BLOCK;
 
-        // The first extent to touch a cell has its block read in place, and any other aside.
-        let (mut own, mut aside, mut next_cell) = (Vec::with_capacity(extents.len()), Vec::new(), 0);
+        // The first extent to touch a checksum block has its block read in place, and any other aside.
+        let (mut own, mut aside, mut next_checksum_block) =
+            (Vec::with_capacity(extents.len()), Vec::new(), 0);
         for extent in extents {
-            let cells = extent.cells();
-            aside.extend((cells.start < next_cell).then_some((extent, cells.start)));
-            own.extend(
-                Some((extent, cells.start.max(next_cell)..cells.end)).filter(|(_, own)| !own.is_empty()),
+            let checksum_blocks = extent.checksum_blocks();
+            aside.extend(
+                (checksum_blocks.start < next_checksum_block).then_some((extent, checksum_blocks.start)),
             );
-            next_cell = cells.end;
+            own.extend(
+                Some((extent, checksum_blocks.start.max(next_checksum_block)..checksum_blocks.end))
+                    .filter(|(_, own)| !own.is_empty()),
+            );
+            next_checksum_block = checksum_blocks.end;
         }
-        let in_place = own.iter().map(|(extent, cells)| Segment {
-            buffer: place(cells.start * CELL..cells.end * CELL),
-            disk_offset: self.disk_offset(extent.block(cells.start)),
+        let in_place = own.iter().map(|(extent, checksum_blocks)| Segment {
+            buffer: place(checksum_blocks.start * CHECKSUM_BLOCK..checksum_blocks.end * CHECKSUM_BLOCK),
+            disk_offset: self.disk_offset(extent.block(checksum_blocks.start)),
         });
         let in_place = self.disk.read(buffer, in_place.collect());
         let (buffer, mut early) = match aside.chunks(SCRATCH_BLOCKS).next() {
-            None => (self.pulse().watch(in_place).await, None),
+            None => (self.watchdog().watch(in_place).await, None),
             Some(group) => {
-                Box::pin(self.pulse().watch(join(in_place, self.read_blocks(group).map(Some)))).await
+                Box::pin(self.watchdog().watch(join(in_place, self.read_blocks(group).map(Some)))).await
             }
         };
         let mut buffer = buffer.map_err(device_error)?;
 
-        let mut checksums = vec![None; cells(bytes).len()];
-        for (extent, cells) in own {
-            for cell in cells {
-                let wanted = part(bytes, cell);
-                if part(&extent.live, cell) == wanted && part(&extent.stored, cell) == wanted {
-                    checksums[cell - first] = Some(extent.checksum(cell));
+        let mut checksums = vec![None; checksum_blocks(bytes).len()];
+        for (extent, checksum_blocks) in own {
+            for checksum_block in checksum_blocks {
+                let wanted = part(bytes, checksum_block);
+                if part(&extent.live, checksum_block) == wanted
+                    && part(&extent.stored, checksum_block) == wanted
+                {
+                    checksums[checksum_block - first] = Some(extent.checksum(checksum_block));
                 } else {
-                    self.verify(extent, cell, &buffer[(cell - first) * CELL..])?;
+                    self.verify(
+                        extent,
+                        checksum_block,
+                        &buffer[(checksum_block - first) * CHECKSUM_BLOCK..],
+                    )?;
                 }
             }
         }
@@ -151,39 +162,48 @@ impl Store {
         for group in aside.chunks(SCRATCH_BLOCKS) {
             let scratch = match early.take() {
                 Some(scratch) => scratch,
-                None => Box::pin(self.pulse().watch(self.read_blocks(group))).await,
+                None => Box::pin(self.watchdog().watch(self.read_blocks(group))).await,
             };
-            for ((extent, cell), block) in group.iter().zip(scratch.map_err(device_error)?.chunks(CELL)) {
-                self.verify(extent, *cell, block)?;
-                let wanted = part(&extent.live, *cell);
+            for ((extent, checksum_block), block) in
+                group.iter().zip(scratch.map_err(device_error)?.chunks(CHECKSUM_BLOCK))
+            {
+                self.verify(extent, *checksum_block, block)?;
+                let wanted = part(&extent.live, *checksum_block);
                 self.counters.copied_bytes.update(|count| count + wanted.len() as u64);
-                buffer[place(wanted.clone())].copy_from_slice(&block[wanted.start % CELL..][..wanted.len()]);
+                buffer[place(wanted.clone())]
+                    .copy_from_slice(&block[wanted.start % CHECKSUM_BLOCK..][..wanted.len()]);
             }
         }
 
-        let checksums = cells(bytes).zip(checksums).map(|(cell, stored)| {
-            stored.unwrap_or_else(|| crc(&buffer[place(part(bytes, cell))]).to_le_bytes())
+        let checksums = checksum_blocks(bytes).zip(checksums).map(|(checksum_block, stored)| {
+            stored.unwrap_or_else(|| crc(&buffer[place(part(bytes, checksum_block))]).to_le_bytes())
         });
         let checksums = Checksums(checksums.collect());
         Ok((buffer, checksums))
     }
 
-    /// Reads the block in which each extent keeps that cell.
+    /// Reads the block in which each extent keeps that checksum block.
     async fn read_blocks(&self, blocks: &[(&Extent, usize)]) -> std::io::Result<IoBuf> {
-        let segments = blocks.iter().zip((0..).step_by(CELL)).map(|((extent, cell), at)| Segment {
-            buffer: at..at + CELL,
-            disk_offset: self.disk_offset(extent.block(*cell)),
-        });
-        self.disk.read(IoBuf::zeroed(blocks.len() * CELL), segments.collect()).await
+        let segments =
+            blocks.iter().zip((0..).step_by(CHECKSUM_BLOCK)).map(|((extent, checksum_block), at)| Segment {
+                buffer: at..at + CHECKSUM_BLOCK,
+                disk_offset: self.disk_offset(extent.block(*checksum_block)),
+            });
+        self.disk.read(IoBuf::zeroed(blocks.len() * CHECKSUM_BLOCK), segments.collect()).await
     }
 
-    /// Checks `block`, which is where `extent` keeps `cell`.
-    pub(super) fn verify(&self, extent: &Extent, cell: usize, block: &[u8]) -> Result<()> {
-        let stored = part(&extent.stored, cell);
-        if crc(&block[stored.start % CELL..][..stored.len()]).to_le_bytes() == extent.checksum(cell) {
+    /// Checks `block`, which is where `extent` keeps `checksum_block`.
+    pub(super) fn verify(&self, extent: &Extent, checksum_block: usize, block: &[u8]) -> Result<()> {
+        let stored = part(&extent.stored, checksum_block);
+        if crc(&block[stored.start % CHECKSUM_BLOCK..][..stored.len()]).to_le_bytes()
+            == extent.checksum(checksum_block)
+        {
             return Ok(());
         }
         self.counters.checksum_errors.update(|count| count + 1);
-        Err(Error::Corrupt(format!("at byte {} of the device", self.disk_offset(extent.block(cell)))))
+        Err(Error::Corrupt(format!(
+            "at byte {} of the device",
+            self.disk_offset(extent.block(checksum_block))
+        )))
     }
 }

@@ -1,7 +1,7 @@
 //! Winning space back.
 //!
 //! A block that is wholly overwritten frees itself. One that is partly overwritten stays, beside
-//! the block that holds the rest of its cell, until the stretch around it is rewritten in one piece.
+//! the block that holds the rest of its checksum block, until the stretch around it is rewritten in one piece.
 //! That happens in the background once space is short, and on demand before a write is refused.
 
 use std::collections::BTreeMap;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sheen_hw::IoBuf;
-use sheen_proto::cell::{CELL, cells};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, checksum_blocks};
 use sheen_proto::snapshot::Snapshots;
 use sheen_proto::{Epoch, Error, Fid, Result, Timestamp, capability};
 use sheen_volume::{Key, Order};
@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep};
 use super::Store;
 use super::chunk::Extent;
 use super::commit::Record;
-use super::op::{Moment, Source};
+use super::op::{EpochStamp, Source};
 use super::rows::{Object, TOMBSTONES, UNTIDY, object_key, tombstones_before};
 use super::runs::{Run, Tag, digest_of, joined};
 use super::space::Room;
@@ -141,15 +141,15 @@ impl Store {
         };
         let (before, stretches) = (chunk.row().gain(), chunk.row().untidy(may_join).collect::<Vec<_>>());
         for (bytes, _) in stretches {
-            let (old, count) = (chunk.row().within(&bytes), cells(&bytes).len());
+            let (old, count) = (chunk.row().within(&bytes), checksum_blocks(&bytes).len());
             let (mut buffer, checksums) = self
-                .gather(&bytes, &old, IoBuf::zeroed(count * CELL))
+                .gather(&bytes, &old, IoBuf::zeroed(count * CHECKSUM_BLOCK))
                 .await
                 .map_err(|error| match error {
                     Error::Io(cause) => Error::Corrupt(format!("in chunk {number}: {cause}")),
                     other => other,
                 })?;
-            if !checksums.verify(bytes.start, &buffer[bytes.start % CELL..][..bytes.len()]) {
+            if !checksums.verify(bytes.start, &buffer[bytes.start % CHECKSUM_BLOCK..][..bytes.len()]) {
                 self.counters.checksum_errors.update(|count| count + 1);
                 return Err(Error::Corrupt(format!("in chunk {number}")));
             }
@@ -174,9 +174,10 @@ impl Store {
                 holes: Vec::new(),
                 source: Source::Repair,
             };
-            buffer[..bytes.start % CELL].fill(0);
-            buffer[bytes.start % CELL + bytes.len()..].fill(0);
-            self.commit(self.place((record, Moment::default(), None), buffer.freeze(), room).await?).await?;
+            buffer[..bytes.start % CHECKSUM_BLOCK].fill(0);
+            buffer[bytes.start % CHECKSUM_BLOCK + bytes.len()..].fill(0);
+            self.commit(self.place((record, EpochStamp::default(), None), buffer.freeze(), room).await?)
+                .await?;
             self.counters.relocated_bytes.update(|count| count + bytes.len() as u64);
         }
         Ok(chunk.row().gain() < before)

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use sheen_hw::Env;
 use sheen_hw::disk::Disk;
-use sheen_proto::cell::CELL;
+use sheen_proto::checksum_block::CHECKSUM_BLOCK;
 use sheen_proto::{Error, Result, decode};
 use sheen_volume::{Batch, Committer, Key, Order, Superblock, Volume, device_error};
 
@@ -32,8 +32,8 @@ impl Store {
         let backing = Backing {
             env: env.clone(),
             index,
-            block_count: (data.end - data.start) / CELL as u64,
-            pulse: Rc::default(),
+            block_count: (data.end - data.start) / CHECKSUM_BLOCK as u64,
+            watchdog: Rc::default(),
         };
         let all =
             async |table| backing.scan(Key::new(table).and_extensions(), Order::Ascending, usize::MAX).await;
@@ -92,12 +92,17 @@ impl Store {
         }
         // One flush covers a batch and its data, so the batch may have reached the disk without it.
         for extent in extents().filter(|_| !batch.known_flushed) {
-            let read =
-                self.disk.read_at(self.disk_offset(extent.first_block), extent.cells().len() * CELL).await;
+            let read = self
+                .disk
+                .read_at(
+                    self.disk_offset(extent.first_block),
+                    extent.checksum_blocks().len() * CHECKSUM_BLOCK,
+                )
+                .await;
             let start = extent.stored.start;
             if !extent
                 .checksums
-                .verify(start, &read.map_err(device_error)?[start % CELL..][..extent.stored.len()])
+                .verify(start, &read.map_err(device_error)?[start % CHECKSUM_BLOCK..][..extent.stored.len()])
             {
                 tracing::info!(
                     "dropping the last batch of the journal, whose data was not written before the crash"

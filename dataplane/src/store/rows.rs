@@ -16,12 +16,12 @@ pub(super) const TOMBSTONES: u8 = b't';
 /// FID, chunk number → [`Chunk`].
 pub(super) const CHUNKS: u8 = b'c';
 /// FID, chunk number, snapshot → the [`Chunk`] of the extents that were replaced while that was the newest.
-pub(super) const SHADOW_CHUNKS: u8 = b'd';
+pub(super) const CHUNK_VERSIONS: u8 = b'd';
 /// FID, 0, snapshot → the [`Object`] before its first change while that was the newest.
-pub(super) const SHADOW_OBJECTS: u8 = b'p';
-/// Keeper, and the key of a shadow.
-pub(super) const KEEPERS: u8 = b'k';
-/// One row: what the shadows of each keeper add up to.
+pub(super) const OBJECT_VERSIONS: u8 = b'p';
+/// Pinning snapshot, and the key of a snapshot version.
+pub(super) const PINNED: u8 = b'k';
+/// One row: what the snapshot versions of each pinning snapshot add up to.
 pub(super) const TALLIES: u8 = b'r';
 /// Gain, FID, chunk number: the chunks worth rewriting.
 pub(super) const UNTIDY: u8 = b'u';
@@ -51,8 +51,8 @@ pub(crate) struct Object {
     pub(super) destroyed_until: Option<Timestamp>,
     /// The epoch of its last change.
     pub(super) changed: Epoch,
-    /// Of a shadow, the newest snapshot that needs it.
-    pub(super) keeper: Epoch,
+    /// Of a snapshot version, the newest snapshot that pins it.
+    pub(super) pinned_by: Epoch,
     /// It may lack writes, as may its snapshots after this one. Truncating it to nothing ends that.
     pub(crate) lost_after: Option<Epoch>,
 }
@@ -72,14 +72,14 @@ struct StoredFields {
     generation: u32,
     destroyed_until: Option<Timestamp>,
     changed: Epoch,
-    keeper: Epoch,
+    pinned_by: Epoch,
 }
 
 impl From<Object> for StoredObject {
     fn from(object: Object) -> Self {
-        let Object { parent, stat, staged, generation, destroyed_until, changed, keeper, lost_after } =
+        let Object { parent, stat, staged, generation, destroyed_until, changed, pinned_by, lost_after } =
             object;
-        let fields = StoredFields { stat, generation, destroyed_until, changed, keeper };
+        let fields = StoredFields { stat, generation, destroyed_until, changed, pinned_by };
         match (lost_after, parent, staged) {
             (Some(epoch), ..) => Self::Lost(epoch, parent, staged, fields),
             (_, None, 0) => Self::Parentless(fields),
@@ -97,8 +97,8 @@ impl From<StoredObject> for Object {
             StoredObject::Staged(parent, staged, fields) => (None, parent, staged, fields),
             StoredObject::Lost(epoch, parent, staged, fields) => (Some(epoch), parent, staged, fields),
         };
-        let StoredFields { stat, generation, destroyed_until, changed, keeper } = fields;
-        Self { parent, stat, staged, generation, destroyed_until, changed, keeper, lost_after }
+        let StoredFields { stat, generation, destroyed_until, changed, pinned_by } = fields;
+        Self { parent, stat, staged, generation, destroyed_until, changed, pinned_by, lost_after }
     }
 }
 
@@ -134,24 +134,24 @@ impl Object {
 
     /// Without the fields in which replicas may differ.
     pub(super) fn comparable(&self) -> Self {
-        Self { stat: ObjectStat { allocated: 0, ..self.stat }, keeper: Epoch(0), ..self.clone() }
+        Self { stat: ObjectStat { allocated: 0, ..self.stat }, pinned_by: Epoch(0), ..self.clone() }
     }
 }
 
-pub(super) fn shadow_key(table: u8, object: Fid, chunk: u64) -> Key {
+pub(super) fn version_key(table: u8, object: Fid, chunk: u64) -> Key {
     Key::new(table).fid(object.live()).u64(chunk).u64(object.ver.into())
 }
 
-/// With a FID of a snapshot, this and [`chunk_key`] name that shadow.
+/// With a FID of a snapshot, this and [`chunk_key`] name that snapshot version.
 pub(super) fn object_key(object: Fid) -> Key {
-    if object.ver == 0 { Key::new(OBJECTS).fid(object) } else { shadow_key(SHADOW_OBJECTS, object, 0) }
+    if object.ver == 0 { Key::new(OBJECTS).fid(object) } else { version_key(OBJECT_VERSIONS, object, 0) }
 }
 
 pub(super) fn chunk_key(object: Fid, chunk: u64) -> Key {
     if object.ver == 0 {
         Key::new(CHUNKS).fid(object).u64(chunk)
     } else {
-        shadow_key(SHADOW_CHUNKS, object, chunk)
+        version_key(CHUNK_VERSIONS, object, chunk)
     }
 }
 
@@ -162,8 +162,8 @@ pub(super) fn cursor_of(key: &Key) -> Result<Cursor> {
     Ok((object.at(Epoch(snapshot.try_into().unwrap_or(u32::MAX))), chunk))
 }
 
-pub(super) fn kept_by(keeper: Epoch) -> Key {
-    Key::new(KEEPERS).u64(keeper.0.into())
+pub(super) fn pinned_key(pinned_by: Epoch) -> Key {
+    Key::new(PINNED).u64(pinned_by.0.into())
 }
 
 pub(super) fn tombstones_before(time: Timestamp) -> Key {
@@ -176,8 +176,8 @@ impl Row for Object {
     }
 
     fn finder(&self, key: &Key) -> Option<Key> {
-        if self.keeper > Epoch(0) {
-            return Some(kept_by(self.keeper).key(key));
+        if self.pinned_by > Epoch(0) {
+            return Some(pinned_key(self.pinned_by).key(key));
         }
         self.destroyed_until.map(|until| tombstones_before(until).bytes(key.suffix()))
     }
@@ -190,8 +190,8 @@ impl Row for Chunk {
     }
 
     fn finder(&self, key: &Key) -> Option<Key> {
-        if self.keeper > Epoch(0) {
-            return Some(kept_by(self.keeper).key(key));
+        if self.pinned_by > Epoch(0) {
+            return Some(pinned_key(self.pinned_by).key(key));
         }
         Some(self.gain())
             .filter(|gain| *gain > 0)

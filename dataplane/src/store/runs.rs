@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use sheen_proto::Epoch;
-use sheen_proto::cell::intersect;
+use sheen_proto::checksum_block::intersect;
 
 /// Names a write. Wherever two replicas have the same tag at the same byte, they have the same data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -57,7 +57,7 @@ pub(crate) struct Backing {
     pub(crate) env: Env,
     pub(crate) index: Arc<Index>,
     pub(crate) block_count: u64,
-    pub(crate) pulse: Rc<super::pulse::Pulse>,
+    pub(crate) watchdog: Rc<super::watchdog::Watchdog>,
 }
 
 impl Backing {
@@ -68,7 +68,7 @@ impl Backing {
         limit: usize,
     ) -> Result<Vec<(Key, Vec<u8>)>> {
         let index = self.index.clone();
-        self.pulse.watch_index(self.env.blocking(move || index.scan(&range, order, limit))).await
+        self.watchdog.watch_index(self.env.blocking(move || index.scan(&range, order, limit))).await
     }
 }
 
@@ -101,7 +101,7 @@ impl<R: Row> Table<R> {
         let read = async || {
             let (index, key) = (self.backing.index.clone(), entry.key.clone());
             if let Some(bytes) =
-                self.backing.pulse.watch_index(self.backing.env.blocking(move || index.get(&key))).await?
+                self.backing.watchdog.watch_index(self.backing.env.blocking(move || index.get(&key))).await?
             {
                 let row = self.decode(&bytes)?;
                 self.added_bytes.update(|bytes| bytes + row.weight());

@@ -11,7 +11,7 @@ use super::op::{Footprint, Op, Step, Version};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Note {
     pub(super) step: Step,
-    pub(super) deed: Option<Op>,
+    pub(super) logged_op: Option<Op>,
     /// Whether the record is the operation's last.
     pub(super) whole: bool,
 }
@@ -37,7 +37,7 @@ impl Tail {
         self.floor = self.floor.max(floor);
         self.dropped.take_if(|dropped| dropped.term < self.floor.term);
         while let Some(oldest) = self.notes.first_entry().filter(|oldest| *oldest.key() <= self.floor) {
-            if let (version, Note { deed: Some(_), .. }) = oldest.remove_entry() {
+            if let (version, Note { logged_op: Some(_), .. }) = oldest.remove_entry() {
                 self.newest_shared = self.newest_shared.max(version);
             }
         }
@@ -58,7 +58,7 @@ impl Tail {
     }
 
     pub(super) fn lose(&mut self, note: &Note) {
-        let lost = note.deed.as_ref().map(|_| note.step.version);
+        let lost = note.logged_op.as_ref().map(|_| note.step.version);
         self.dropped = self.dropped.into_iter().chain(lost).min();
     }
 
@@ -68,20 +68,21 @@ impl Tail {
     }
 
     /// Those that other replicas may lack, and whether each has been applied in full.
-    pub(crate) fn deeds(&self) -> BTreeMap<Version, bool> {
-        let shared = self.notes.iter().filter(|(_, note)| note.deed.is_some());
+    pub(crate) fn logged_ops(&self) -> BTreeMap<Version, bool> {
+        let shared = self.notes.iter().filter(|(_, note)| note.logged_op.is_some());
         shared.map(|(version, note)| (*version, note.whole)).collect()
     }
 
-    pub(crate) fn deed(&self, version: Version) -> Option<(Step, Op)> {
-        self.notes.get(&version).and_then(|note| Some((note.step, note.deed.clone()?)))
+    pub(crate) fn logged_op(&self, version: Version) -> Option<(Step, Op)> {
+        self.notes.get(&version).and_then(|note| Some((note.step, note.logged_op.clone()?)))
     }
 
     /// The newest operation that shows in `seen`. A reader must not reveal it before it is settled.
     pub(crate) fn newest_in(&self, seen: impl FnOnce() -> Footprint) -> Version {
         let Some(seen) = (!self.notes.is_empty()).then(seen) else { return self.floor };
-        let shows =
-            |note: &Note| note.deed.as_ref().and_then(Op::footprint).is_some_and(|own| own.overlaps(&seen));
+        let shows = |note: &Note| {
+            note.logged_op.as_ref().and_then(Op::footprint).is_some_and(|own| own.overlaps(&seen))
+        };
         self.notes.iter().rfind(|(_, note)| shows(note)).map_or(self.floor, |(version, _)| *version)
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sheen_hw::disk::{FakeDisk, ThreadedDisk};
 use sheen_hw::{Env, IoBuf};
-use sheen_proto::cell::{CELL, CHUNK, Checksums, Span, cells};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, Checksums, Span, checksum_blocks};
 use sheen_proto::map::DeviceId;
 use sheen_proto::oss::Parent;
 use sheen_proto::{
@@ -84,8 +84,8 @@ impl Rig {
 
     async fn write_as(&self, origin: Origin, fid: Fid, offset: usize, data: &[u8]) -> Result<()> {
         let span = Span::starting_at(offset as u64, data.len() as u64);
-        let mut buffer = IoBuf::zeroed(cells(&span.bytes).len() * CELL);
-        buffer[offset % CELL..][..data.len()].copy_from_slice(data);
+        let mut buffer = IoBuf::zeroed(checksum_blocks(&span.bytes).len() * CHECKSUM_BLOCK);
+        buffer[offset % CHECKSUM_BLOCK..][..data.len()].copy_from_slice(data);
         let run = runs::Run { bytes: span.bytes, tag: runs::Tag::new(self.env.random()), epoch: Epoch(0) };
         let pieces = vec![(run, Checksums::of(offset, data))];
         let op = Op::Write {
@@ -100,11 +100,11 @@ impl Rig {
 
     /// Does as the head of a chain of one.
     async fn submit(&self, op: Op, buffer: IoBuf) -> Result<()> {
-        if !self.store.is_due(&op, Moment::default()).await? {
+        if !self.store.is_due(&op, EpochStamp::default()).await? {
             return Ok(());
         }
         let room = self.store.make_room(&op, Taker::Client(SESSION)).await?;
-        self.store.perform(&op, (Moment::default(), None), buffer.freeze(), room).await
+        self.store.perform(&op, (EpochStamp::default(), None), buffer.freeze(), room).await
     }
 
     async fn truncate(
@@ -129,10 +129,10 @@ impl Rig {
     /// Reads and verifies as a client does.
     async fn read(&self, fid: Fid, offset: usize, len: usize) -> Result<Vec<u8>> {
         let span = Span::starting_at(offset as u64, len as u64);
-        let mut dirty = IoBuf::zeroed(cells(&span.bytes).len() * CELL);
+        let mut dirty = IoBuf::zeroed(checksum_blocks(&span.bytes).len() * CHECKSUM_BLOCK);
         dirty.fill(0xee);
         let (buffer, answer, _) = self.store.read(SessionId(2), fid, &span, dirty).await?;
-        let mut data = buffer[offset % CELL..][..answer.len].to_vec();
+        let mut data = buffer[offset % CHECKSUM_BLOCK..][..answer.len].to_vec();
         if !answer.checksums.verify(offset, &data) {
             return Err(Error::Corrupt("seen by the client".into()));
         }
@@ -186,13 +186,16 @@ fn blocks_freed_by_the_batch_that_wrote_them_outlast_it() {
     // Otherwise recovery finds them reused, and drops a batch that was acknowledged.
     for seed in 0..150 {
         simulate(seed, 32, async |mut rig| {
-            let versions = [1, 2, 3, 4].map(|byte| [byte; CELL]);
+            let versions = [1, 2, 3, 4].map(|byte| [byte; CHECKSUM_BLOCK]);
             join_all(versions.iter().map(|data| rig.write(object(1), 0, data))).await;
-            let before = rig.read(object(1), 0, CELL).await.unwrap();
+            let before = rig.read(object(1), 0, CHECKSUM_BLOCK).await.unwrap();
             rig.disk.cut_power_after(rig.env.below(4));
-            join_all((1..5).map(|cell| rig.write(object(1), cell * CELL, &[9; CELL]))).await;
+            join_all((1..5).map(|checksum_block| {
+                rig.write(object(1), checksum_block * CHECKSUM_BLOCK, &[9; CHECKSUM_BLOCK])
+            }))
+            .await;
             rig.crash().await;
-            assert!(rig.read(object(1), 0, CELL).await.unwrap() == before, "seed {seed}");
+            assert!(rig.read(object(1), 0, CHECKSUM_BLOCK).await.unwrap() == before, "seed {seed}");
         });
     }
 }
@@ -200,17 +203,17 @@ fn blocks_freed_by_the_batch_that_wrote_them_outlast_it() {
 #[test]
 fn a_read_never_sees_reused_blocks() {
     simulate(1, 32, async |rig| {
-        rig.write(object(1), 0, &[0; 2 * CELL]).await.unwrap();
+        rig.write(object(1), 0, &[0; 2 * CHECKSUM_BLOCK]).await.unwrap();
         let done = Cell::new(false);
         let write = async {
             for byte in (0..=255).cycle().take(3000) {
-                rig.write(object(1), 0, &[byte; 2 * CELL]).await.unwrap();
+                rig.write(object(1), 0, &[byte; 2 * CHECKSUM_BLOCK]).await.unwrap();
             }
             done.set(true);
         };
         let read = async |_| {
             while !done.get() {
-                rig.read(object(1), 0, 2 * CELL).await.unwrap();
+                rig.read(object(1), 0, 2 * CHECKSUM_BLOCK).await.unwrap();
             }
         };
         tokio::join!(biased; write, join_all((0..4).map(read)));
@@ -324,12 +327,14 @@ fn a_full_store_refuses_writes_but_reads_and_deletes() {
 #[test]
 fn a_flipped_bit_is_an_error_in_every_shape_of_read() {
     simulate(1, 32, async |rig| {
-        rig.write(object(1), 0, &[1; 2 * CELL]).await.unwrap();
-        rig.write(object(1), CELL + 100, &[2; 10]).await.unwrap();
+        rig.write(object(1), 0, &[1; 2 * CHECKSUM_BLOCK]).await.unwrap();
+        rig.write(object(1), CHECKSUM_BLOCK + 100, &[2; 10]).await.unwrap();
         rig.disk.flip_bit(rig.store.disk_offset(0) + 7, 0);
-        assert_eq!(rig.read(object(1), CELL, 1).await.unwrap(), [1]);
+        assert_eq!(rig.read(object(1), CHECKSUM_BLOCK, 1).await.unwrap(), [1]);
         rig.disk.flip_bit(rig.store.disk_offset(1) + 7, 0);
-        for (offset, len) in [(0, CELL), (5, 10), (CELL, CELL), (CELL + 5, 100)] {
+        for (offset, len) in
+            [(0, CHECKSUM_BLOCK), (5, 10), (CHECKSUM_BLOCK, CHECKSUM_BLOCK), (CHECKSUM_BLOCK + 5, 100)]
+        {
             assert!(
                 matches!(rig.read(object(1), offset, len).await, Err(Error::Corrupt(_))),
                 "{offset}+{len}"

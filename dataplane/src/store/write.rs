@@ -5,7 +5,7 @@
 
 use bytes::Bytes;
 use sheen_hw::disk::Segment;
-use sheen_proto::cell::CELL;
+use sheen_proto::checksum_block::CHECKSUM_BLOCK;
 use sheen_proto::oss::Parent;
 use sheen_proto::{Epoch, Error, Fid, RequestId, Result, SessionId};
 use sheen_volume::device_error;
@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::Store;
 use super::chunk::Extent;
 use super::commit::{Entry, Loaded, Record};
-use super::op::{Moment, Op, Step};
+use super::op::{EpochStamp, Op, Step};
 use super::rows::{Object, object_key};
 use super::space::Room;
 use super::table::Held;
@@ -25,7 +25,7 @@ const MAX_EXTENTS: usize = 1024;
 /// Snapshots can keep a rewrite from joining extents. With this many, the head writes the chunk anew.
 const SHREDDED: usize = 2 * MAX_EXTENTS;
 /// The most that one client may hold in write-behind for one OST.
-const MAX_GRANT_BLOCKS: u64 = (64 << 20) / CELL as u64;
+const MAX_GRANT_BLOCKS: u64 = (64 << 20) / CHECKSUM_BLOCK as u64;
 
 /// Who needs room.
 #[derive(Clone, Copy)]
@@ -48,7 +48,7 @@ impl Store {
 
     /// The head's decision: whether `op` is to be made, rather than refused or taken for a duplicate.
     /// Nothing that overlaps it may be under way.
-    pub(crate) async fn is_due(&self, op: &Op, moment: Moment) -> Result<bool> {
+    pub(crate) async fn is_due(&self, op: &Op, epoch_stamp: EpochStamp) -> Result<bool> {
         self.check_healthy()?;
         let (Op::Write { object, .. }
         | Op::Punch { object, .. }
@@ -63,7 +63,7 @@ impl Store {
         match op {
             _ if !self.is_new(op)? => Ok(false),
             // Under a snapshot even deleting takes rows, and the index must keep the room to prune.
-            _ if moment.newest > Epoch(0) && !absent && self.is_overfull().await? => Err(Error::NoSpace),
+            _ if epoch_stamp.newest > Epoch(0) && !absent && self.is_overfull().await? => Err(Error::NoSpace),
             // The tombstone of an object that is not here frees nothing, so it must not crowd out writers.
             Op::Destroy { until, .. } if absent && self.index_room() < self.usable.get().1 / 2 => {
                 if *until < self.tombstone_cutoff() { Ok(false) } else { Err(Error::NoSpace) }
@@ -116,15 +116,17 @@ impl Store {
         };
         let object = self.objects.load(object_key(fid)).await?;
         if fid.ver == 0 && self.load_chunk(&object, fid, number).await?.row().extents().len() > MAX_EXTENTS {
-            // Whole cells add few extents, and may be what replaces the damage. So may another replica.
+            // Whole checksum blocks add few extents, and may be what replaces the damage. So may another replica.
             let harmless = self.floor().term > 0
-                || pieces.iter().all(|(run, _)| (run.bytes.start | run.bytes.end).is_multiple_of(CELL));
+                || pieces
+                    .iter()
+                    .all(|(run, _)| (run.bytes.start | run.bytes.end).is_multiple_of(CHECKSUM_BLOCK));
             match self.rewrite(fid, number).await {
                 Err(Error::Corrupt(_)) if harmless => {}
                 outcome => drop(outcome?),
             }
         }
-        self.admit(taker, op.payload().end.div_ceil(CELL) as u64).await
+        self.admit(taker, op.payload().end.div_ceil(CHECKSUM_BLOCK) as u64).await
     }
 
     /// Makes `op` durably, whatever the state. `data` is its whole buffer, verified, with zeros
@@ -132,14 +134,16 @@ impl Store {
     pub(crate) async fn perform(
         &self,
         op: &Op,
-        (moment, step): (Moment, Option<Step>),
+        (epoch_stamp, step): (EpochStamp, Option<Step>),
         data: Bytes,
         room: Room<'_>,
     ) -> Result<()> {
-        let note = |whole| step.map(|step| Note { step, deed: op.deed(), whole });
-        // A repair preserves nothing, since the shadows are repaired too.
-        let moment = if op.is_repair() { Moment { newest: Epoch(0), ..moment } } else { moment };
-        let commit = async |record, whole| self.commit(self.load((record, moment, note(whole))).await?).await;
+        let note = |whole| step.map(|step| Note { step, logged_op: op.logged_op(), whole });
+        // A repair preserves nothing, since the snapshot versions are repaired too.
+        let epoch_stamp =
+            if op.is_repair() { EpochStamp { newest: Epoch(0), ..epoch_stamp } } else { epoch_stamp };
+        let commit =
+            async |record, whole| self.commit(self.load((record, epoch_stamp, note(whole))).await?).await;
         let load = |object| self.objects.load(object_key(object));
         match *op {
             Op::Write { object, chunk, ref pieces, ref holes, source } => {
@@ -149,7 +153,7 @@ impl Store {
                 let record =
                     Record::Write { object, chunk, extents: extents.collect(), holes: holes.clone(), source };
                 let held = load(object).await?;
-                let loaded = self.place((record, moment, note(true)), data, room).await?;
+                let loaded = self.place((record, epoch_stamp, note(true)), data, room).await?;
                 let _shared = held.lock.read().await;
                 self.commit(loaded).await?;
                 let counter = if source.origin().is_some() {
@@ -209,10 +213,10 @@ impl Store {
         let mut at = 0;
         let segments = room.runs().into_iter().map(|run| {
             let start = at;
-            at += run.clone().count() * CELL;
+            at += run.clone().count() * CHECKSUM_BLOCK;
             Segment { buffer: start..at, disk_offset: self.disk_offset(run.start) }
         });
-        self.pulse().watch(self.disk.write(data, segments.collect())).await.map_err(device_error)?;
+        self.watchdog().watch(self.disk.write(data, segments.collect())).await.map_err(device_error)?;
         self.load(entry).await.inspect(|_| room.keep())
     }
 
@@ -250,9 +254,9 @@ impl Store {
         let tight = self.index_room() < self.usable.get().1 / 16;
         let blocks = if tight { 0 } else { MAX_GRANT_BLOCKS.min(self.available_to(session) / 16) };
         let mut grants = self.grants.borrow_mut();
-        let covered = grants.of(session).min(buffered_bytes.div_ceil(CELL as u64));
+        let covered = grants.of(session).min(buffered_bytes.div_ceil(CHECKSUM_BLOCK as u64));
         grants.set(session, blocks.max(covered), Instant::now());
-        Ok(blocks * CELL as u64)
+        Ok(blocks * CHECKSUM_BLOCK as u64)
     }
 
     /// The operations that give another replica all that this one knows of sessions. There is at least one.

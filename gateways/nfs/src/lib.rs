@@ -6,7 +6,6 @@
 
 mod attributes;
 mod back_channel;
-mod bequest;
 mod compound;
 mod connection;
 mod devices;
@@ -14,6 +13,7 @@ mod exports;
 mod io;
 mod layouts;
 mod listing;
+mod lock_recovery;
 mod locks;
 mod metering;
 mod names;

@@ -206,7 +206,7 @@ impl Compound<'_> {
         let lock = record(locker.id, mode, bytes);
         // Before any new lock, which would be taken for an inherited one.
         self.server.inherit(fid.mdt()).await;
-        Status::ReclaimBad.unless(!reclaims || self.server.is_bequeathed(*fid, lock))?;
+        Status::ReclaimBad.unless(!reclaims || self.server.is_recoverable(*fid, lock))?;
         let Some(conflict) = locker.set(lock).await? else { return Ok(()) };
         if waits {
             self.watch(peer, owner, &locker.file, lock);

@@ -14,9 +14,9 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::Export;
-use crate::bequest::Bequest;
 use crate::connection::{self, Budgets};
 use crate::devices::Devices;
+use crate::lock_recovery::LockRecovery;
 use crate::peers::{MAX_STATEIDS, Peers};
 use crate::seals::Seals;
 use crate::shares::Shares;
@@ -65,7 +65,7 @@ pub struct Server {
     pub(crate) shares: Arc<Shares>,
     pub(crate) transient: Transient,
     pub(crate) devices: Devices,
-    pub(crate) bequest: Bequest,
+    pub(crate) lock_recovery: LockRecovery,
     pub(crate) stopped: CancellationToken,
 }
 
@@ -75,7 +75,7 @@ impl Server {
         let fsid = u64::from_be_bytes(
             *blake3::keyed_hash(&key, b"fsid").as_bytes().first_chunk().expect("32 bytes"),
         );
-        let (budgets, peers, shares, transient, devices, bequest, stopped) = Default::default();
+        let (budgets, peers, shares, transient, devices, lock_recovery, stopped) = Default::default();
         let (verifier, started, seals) = (env.random(), Instant::now(), Seals(key));
         let server = Arc::new(Self {
             env,
@@ -93,12 +93,12 @@ impl Server {
             shares,
             transient,
             devices,
-            bequest,
+            lock_recovery,
             stopped,
         });
         server.env.spawn(Self::sweep(Arc::downgrade(&server)));
         if role == Role::Metadata {
-            server.take_bequest();
+            server.recover_locks();
         }
         server
     }
@@ -125,7 +125,7 @@ impl Server {
             living.iter().for_each(|peer| server.recall_old_layouts(peer));
             server.transient.sweep();
             if !server.in_grace() {
-                server.bequest.give_up();
+                server.lock_recovery.give_up();
             }
         }
     }
@@ -163,6 +163,6 @@ impl Server {
     /// successor: then it must be neither dropped nor have its client shut down.
     pub fn stop(&self) -> bool {
         self.stopped.cancel();
-        self.bequest.holds_locks() || self.peers.lock().all().any(|peer| peer.holds_locks())
+        self.lock_recovery.holds_locks() || self.peers.lock().all().any(|peer| peer.holds_locks())
     }
 }

@@ -64,7 +64,7 @@ pub struct Writer {
 
 /// A place in a [`Writer`].
 #[derive(Clone, Copy)]
-pub(crate) struct Mark(usize, usize);
+pub(crate) struct Placeholder(usize, usize);
 
 impl Writer {
     pub fn u32(&mut self, value: u32) -> &mut Self {
@@ -118,22 +118,22 @@ impl Writer {
         bits.to_be_bytes().rchunks(4).take(words as usize).fold(self, |out, word| out.fixed(word))
     }
 
-    pub(crate) fn mark(&self) -> Mark {
-        Mark(self.bytes.len(), self.splices.len())
+    pub(crate) fn mark(&self) -> Placeholder {
+        Placeholder(self.bytes.len(), self.splices.len())
     }
 
     /// Leaves room for a number.
-    pub(crate) fn reserve(&mut self) -> Mark {
+    pub(crate) fn reserve(&mut self) -> Placeholder {
         let mark = self.mark();
         self.u32(0);
         mark
     }
 
-    pub(crate) fn patch(&mut self, Mark(at, _): Mark, value: u32) {
+    pub(crate) fn patch(&mut self, Placeholder(at, _): Placeholder, value: u32) {
         self.bytes[at..at + 4].copy_from_slice(&value.to_be_bytes());
     }
 
-    pub(crate) fn rewind(&mut self, Mark(bytes, splices): Mark) {
+    pub(crate) fn rewind(&mut self, Placeholder(bytes, splices): Placeholder) {
         self.bytes.truncate(bytes);
         self.splices.truncate(splices);
     }

@@ -36,14 +36,14 @@ pub(crate) struct Call<'a> {
     py: Python<'a>,
     caller: &'a Own<Caller>,
     loans: TaskTracker,
-    progressed: Pulse,
+    progressed: Watchdog,
 }
 
 /// When a call last got further.
 #[derive(Clone)]
-pub(crate) struct Pulse(Arc<Mutex<Instant>>);
+pub(crate) struct Watchdog(Arc<Mutex<Instant>>);
 
-impl Pulse {
+impl Watchdog {
     pub(crate) fn beat(&self) {
         *self.0.lock() = Instant::now();
     }
@@ -56,11 +56,11 @@ impl<'a> Call<'a> {
             py,
             caller,
             loans: TaskTracker::new(),
-            progressed: Pulse(Arc::new(Mutex::new(Instant::now()))),
+            progressed: Watchdog(Arc::new(Mutex::new(Instant::now()))),
         })
     }
 
-    pub(crate) fn pulse(&self) -> Pulse {
+    pub(crate) fn watchdog(&self) -> Watchdog {
         self.progressed.clone()
     }
 

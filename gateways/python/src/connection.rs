@@ -14,7 +14,7 @@ use sheen_client::{
     Client, Config, Error, Fid, Got, MountPoint, Node, OpenOptions, Portion, RenameMode, Result,
 };
 
-use crate::call::{Call, Caller, Pulse};
+use crate::call::{Call, Caller, Watchdog};
 use crate::convert::{self, At, Layout, Stat, os_error};
 use crate::file::Handle;
 use crate::memory::{Registration, View};
@@ -41,14 +41,14 @@ impl Connection {
         &self,
         py: Python<'_>,
         path: &Path,
-        work: impl FnOnce(Client, PathBuf, Pulse) -> F,
+        work: impl FnOnce(Client, PathBuf, Watchdog) -> F,
     ) -> PyResult<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
         let call = Call::new(py, &self.0)?;
-        let work = work(self.client(), path.into(), call.pulse());
+        let work = work(self.client(), path.into(), call.watchdog());
         call.run(work).at(path)
     }
 }
@@ -94,7 +94,7 @@ impl Connection {
     }
 
     fn list(&self, py: Python<'_>, path: PathBuf, stats: bool) -> PyResult<Vec<(OsString, Option<Stat>)>> {
-        self.call(py, &path, |client, path, pulse| async move {
+        self.call(py, &path, |client, path, watchdog| async move {
             let (directory, namespace) = (client.metadata(path).await?.fid, client.namespace());
             let (mut listing, mut cursor, mut all) = (namespace.read_dir(directory).await?, 0, Vec::new());
             while let entries = listing.after(cursor).await?
@@ -117,7 +117,7 @@ impl Connection {
                         Err(error) => return Err(error),
                     }
                 }
-                pulse.beat();
+                watchdog.beat();
             }
             Ok(all)
         })
@@ -223,8 +223,9 @@ impl Connection {
             let into = views.as_ref().map(|views| views[index].buffer(&call)).transpose()?;
             wanted.push((path, Portion { offset, len, into }));
         }
-        let (client, pulse) = (self.client(), call.pulse());
-        let outcomes = call.spawn(async move { client.read_many(wanted, &|| pulse.beat()).await }.boxed())?;
+        let (client, watchdog) = (self.client(), call.watchdog());
+        let outcomes =
+            call.spawn(async move { client.read_many(wanted, &|| watchdog.beat()).await }.boxed())?;
         let convert = |(outcome, (path, ..)): (Result<Got>, &(PathBuf, _, _))| {
             let error = match outcome {
                 Ok(got) if views.is_some() => return Ok(got.len.into_pyobject(py)?.into_any()),

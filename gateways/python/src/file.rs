@@ -11,7 +11,7 @@ use pyo3::types::PyBytes;
 use rustix_futex_sync::Mutex;
 use sheen_client::{AppendTurn, Attr, Buffer, File, Result};
 
-use crate::call::{Call, Caller, Pulse};
+use crate::call::{Call, Caller, Watchdog};
 use crate::convert::{self, At, Stat};
 use crate::memory::View;
 use crate::process::Own;
@@ -38,9 +38,9 @@ fn closed() -> PyErr {
     PyValueError::new_err("I/O operation on closed file")
 }
 
-async fn fill(file: Arc<File>, (offset, mut buffer): (u64, Buffer), pulse: Pulse) -> Result<usize> {
+async fn fill(file: Arc<File>, (offset, mut buffer): (u64, Buffer), watchdog: Watchdog) -> Result<usize> {
     let whole = 0..buffer.len();
-    file.read_into_with(&mut buffer, whole, offset, &|| pulse.beat()).await
+    file.read_into_with(&mut buffer, whole, offset, &|| watchdog.beat()).await
 }
 
 impl Handle {
@@ -69,7 +69,7 @@ impl Handle {
 
     fn read_direct(&self, py: Python<'_>, view: &View, offset: u64) -> PyResult<usize> {
         let (call, file) = self.begin(py)?;
-        let read = fill(file, (offset, view.buffer(&call)?), call.pulse());
+        let read = fill(file, (offset, view.buffer(&call)?), call.watchdog());
         call.run(read).at(&self.path)
     }
 }
@@ -114,22 +114,22 @@ impl Handle {
         let views = View::apart(&buffers)?;
         let (call, file) = self.begin(py)?;
         let buffers = views.iter().map(|view| view.buffer(&call)).collect::<PyResult<Vec<_>>>()?;
-        let pulse = call.pulse();
+        let watchdog = call.watchdog();
         let reads = stream::iter(offsets.into_iter().zip(buffers))
-            .map(move |range| fill(file.clone(), range, pulse.clone()));
+            .map(move |range| fill(file.clone(), range, watchdog.clone()));
         call.spawn(reads.buffered(IN_FLIGHT).try_collect().boxed()).at(&self.path)
     }
 
     fn write(&self, py: Python<'_>, data: &Bound<'_, PyAny>, offset: u64) -> PyResult<()> {
         let view = View::of(data)?;
         let (call, file) = self.begin_change(py)?;
-        let (source, pulse) = (view.source(&call), call.pulse());
+        let (source, watchdog) = (view.source(&call), call.watchdog());
         let write = async move {
             let mut at = offset;
             for step in source.as_ref().chunks(WRITE_STEP) {
                 file.write_at(step, at).await?;
                 at += step.len() as u64;
-                pulse.beat();
+                watchdog.beat();
             }
             Ok(())
         };
@@ -139,13 +139,13 @@ impl Handle {
     fn append(&self, py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<u64> {
         let view = View::of(data)?;
         let (call, file) = self.begin_change(py)?;
-        let (source, pulse) = (view.source(&call), call.pulse());
+        let (source, watchdog) = (view.source(&call), call.watchdog());
         let append = async move {
             let mut end = 0;
             let mut turn = AppendTurn::default();
             for step in source.as_ref().chunks(WRITE_STEP) {
                 end = file.append_part(&mut turn, step).await? + step.len() as u64;
-                pulse.beat();
+                watchdog.beat();
             }
             Ok(end)
         };

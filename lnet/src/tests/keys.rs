@@ -110,7 +110,7 @@ fn no_key_a_replayed_handshake_and_a_changed_claim_are_refused() {
 #[test]
 fn a_crowd_is_refused_while_others_get_in() {
     simulate(async |env, network| {
-        let _server = serve(&env, &network, ConnectionLimits { strangers: 8, per_host: 2, in_all: 3 });
+        let _server = serve(&env, &network, ConnectionLimits { pending: 8, per_host: 2, in_all: 3 });
         let (mut idlers, began) = (Vec::new(), Instant::now());
         for _ in 0..24 {
             idlers.push(dial(&env, &network).await);

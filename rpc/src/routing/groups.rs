@@ -12,44 +12,48 @@ use tokio::time::sleep;
 
 use crate::routing::route::{LONGEST_PAUSE, Router};
 
-/// How long a door gets to name the MGT's members.
+/// How long an endpoint gets to name the MGT's members.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 impl Router {
     pub(crate) async fn watch_group(self: Arc<Self>, target: Target) {
         tokio::select! {
             biased;
-            never = self.watch_doors(target) => match never {},
+            never = self.watch_endpoints(target) => match never {},
             never = self.search_mgs(), if target == Target::Mgt => match never {},
         }
     }
 
-    async fn watch_doors(&self, target: Target) -> Infallible {
+    async fn watch_endpoints(&self, target: Target) -> Infallible {
         let mut views = self.view.subscribe();
         loop {
-            let doors = self.view.borrow().doors(target);
-            if doors.len() < 2 {
+            let endpoints = self.view.borrow().endpoints(target);
+            if endpoints.len() < 2 {
                 self.view.send_if_modified(|view| view.leaders.remove(&target).is_some());
             }
-            let watches: Vec<_> = doors.iter().map(|door| self.watch_door(target, *door)).collect();
+            let watches: Vec<_> =
+                endpoints.iter().map(|endpoint| self.watch_endpoint(target, *endpoint)).collect();
             tokio::select! {
                 biased;
-                () = async { drop(views.wait_for(|view| view.doors(target) != doors).await) } => {}
-                _ = join_all(watches), if doors.len() > 1 => {}
+                () = async { drop(views.wait_for(|view| view.endpoints(target) != endpoints).await) } => {}
+                _ = join_all(watches), if endpoints.len() > 1 => {}
             }
         }
     }
 
-    /// Keeps a request at `door` that its member answers when it becomes the leader.
-    async fn watch_door(&self, target: Target, door: ReplicaIndex) -> Infallible {
+    /// Keeps a request at `endpoint` that its member answers when it becomes the leader.
+    async fn watch_endpoint(&self, target: Target, endpoint: ReplicaIndex) -> Infallible {
         loop {
             let known = self.view.borrow().leaders.get(&target).map_or(0, |(term, _)| *term);
             let (to, request) =
-                ((target, door, Addressee::Replica), replica::Request::<()>::AwaitLead(known));
-            match self.attempt(to, (Lane::Urgent, &request), &mut None, self.relocation(target, door)).await {
+                ((target, endpoint, Addressee::Replica), replica::Request::<()>::AwaitLead(known));
+            match self
+                .attempt(to, (Lane::Urgent, &request), &mut None, self.relocation(target, endpoint))
+                .await
+            {
                 Ok(Ok(term)) => self.view.send_modify(|view| {
                     let leader = view.leaders.entry(target).or_default();
-                    *leader = (*leader).max((term, door));
+                    *leader = (*leader).max((term, endpoint));
                 }),
                 _ => sleep(LONGEST_PAUSE / 2).await,
             }
@@ -66,17 +70,17 @@ impl Router {
     async fn search_mgs(&self) -> Infallible {
         loop {
             self.missed_mgs.notified().await;
-            let doors = self.view.borrow().doors(Target::Mgt);
-            let ask = |door| async move {
+            let endpoints = self.view.borrow().endpoints(Target::Mgt);
+            let ask = |endpoint| async move {
                 let (to, request) =
-                    ((Target::Mgt, door, Addressee::Replica), replica::Request::<()>::Members);
+                    ((Target::Mgt, endpoint, Addressee::Replica), replica::Request::<()>::Members);
                 if let Ok(Ok(members)) =
                     self.attempt(to, (Lane::Urgent, &request), &mut None, sleep(PATIENCE)).await
                 {
                     self.suggest_mgs(members);
                 }
             };
-            join_all(doors.into_iter().map(ask).collect::<Vec<_>>()).await;
+            join_all(endpoints.into_iter().map(ask).collect::<Vec<_>>()).await;
             sleep(LONGEST_PAUSE).await;
         }
     }

@@ -116,7 +116,7 @@ impl Retry {
         sleep(self.pause.mul_f32(0.5 + router.env.random::<f32>())).await;
         (self.count, self.pause) = (self.count + 1, LONGEST_PAUSE.min(self.pause * 2));
         // The map is watched as soon as any target has replicas.
-        if target != Target::Mgt && !router.view.borrow().has_several_doors(target) {
+        if target != Target::Mgt && !router.view.borrow().has_several_endpoints(target) {
             Box::pin(router.refresh()).await;
         }
     }
@@ -167,7 +167,7 @@ impl Router {
 
     /// Completes once `replica` is known to have left its chain, or another member to lead its group.
     pub(crate) async fn departure(&self, target: Target, replica: ReplicaIndex) {
-        if !self.view.borrow().has_several_doors(target) {
+        if !self.view.borrow().has_several_endpoints(target) {
             return std::future::pending().await;
         }
         let _ = self.view.subscribe().wait_for(|view| view.has_left(target, replica)).await;
@@ -177,8 +177,8 @@ impl Router {
     pub(crate) fn front(&self, target: Target, turn: usize) -> ReplicaIndex {
         let view = self.view.borrow();
         let any = || {
-            let doors = view.doors(target);
-            turn.checked_rem(doors.len()).map(|at| doors[at])
+            let endpoints = view.endpoints(target);
+            turn.checked_rem(endpoints.len()).map(|at| endpoints[at])
         };
         view.front(target).or_else(any).unwrap_or_default()
     }
@@ -300,7 +300,7 @@ impl Cluster {
     /// Makes sure that a failover of `target` will be noticed.
     pub(crate) fn watch(&self, target: Target) {
         if target != Target::Mgt {
-            if !self.router.view.borrow().has_several_doors(target) {
+            if !self.router.view.borrow().has_several_endpoints(target) {
                 return;
             }
             self.watch_map();
@@ -324,7 +324,7 @@ impl Cluster {
     /// Further places to [`ask`](Cluster::ask) for a member of the MGT: those in the setting `mgs` that are news.
     /// When all members get new addresses at once, only that setting knows, and not which member is at which.
     pub fn configured_mgs(&self, member: ReplicaIndex) -> Vec<ReplicaIndex> {
-        self.router.view.borrow().seed_doors(member)
+        self.router.view.borrow().seed_endpoints(member)
     }
 
     /// Asks the MGS for its map, once.

@@ -47,7 +47,7 @@ impl<'de> Deserialize<'de> for MgsList {
     }
 }
 
-/// A *door* is where a target's head or leader may be found: a replica or, for the MGT, a server of the setting `mgs`
+/// An *endpoint* is where a target's head or leader may be found: a replica or, for the MGT, a server of the setting `mgs`
 /// that is not known to be one. Those have the indexes from this on.
 const FIRST_SEED: u8 = 128;
 
@@ -58,8 +58,8 @@ pub(crate) struct View {
     seeds: Vec<Vec<Nid>>,
     /// The MGT's newest chain. It may be hearsay, so it serves only to find the members.
     pub(crate) mgt: Chain,
-    mgs_doors: BTreeMap<ReplicaIndex, Vec<Nid>>,
-    /// The highest term heard of for each group, and its leader's door.
+    mgs_endpoints: BTreeMap<ReplicaIndex, Vec<Nid>>,
+    /// The highest term heard of for each group, and its leader's endpoint.
     pub(crate) leaders: BTreeMap<Target, (u64, ReplicaIndex)>,
 }
 
@@ -79,9 +79,9 @@ fn unite(seed: &[Nid], member: &[Nid]) -> Option<Vec<Nid>> {
 
 impl View {
     pub(crate) fn new(mgs: &MgsList) -> Self {
-        let (seeds, (map, mgt, mgs_doors, leaders)) =
+        let (seeds, (map, mgt, mgs_endpoints, leaders)) =
             (mgs.0.iter().map(|nids| nids.to_vec()).collect(), Default::default());
-        let mut view = Self { map, seeds, mgt, mgs_doors, leaders };
+        let mut view = Self { map, seeds, mgt, mgs_endpoints, leaders };
         view.set_mgt(Chain::default());
         view
     }
@@ -100,11 +100,12 @@ impl View {
 
     pub(crate) fn set_mgt(&mut self, mgt: Chain) {
         let members = mgt.iter().map(|(index, place)| (index, parse(&place.nids)));
-        self.mgs_doors = members.filter(|(index, nids)| index.0 < FIRST_SEED && !nids.is_empty()).collect();
-        for (door, seed) in (FIRST_SEED..).zip(&self.seeds) {
-            match self.mgs_doors.values_mut().find_map(|nids| Some((unite(seed, nids)?, nids))) {
+        self.mgs_endpoints =
+            members.filter(|(index, nids)| index.0 < FIRST_SEED && !nids.is_empty()).collect();
+        for (endpoint, seed) in (FIRST_SEED..).zip(&self.seeds) {
+            match self.mgs_endpoints.values_mut().find_map(|nids| Some((unite(seed, nids)?, nids))) {
                 Some((all, nids)) => *nids = all,
-                None => drop(self.mgs_doors.insert(ReplicaIndex(door), seed.clone())),
+                None => drop(self.mgs_endpoints.insert(ReplicaIndex(endpoint), seed.clone())),
             }
         }
         self.mgt = mgt;
@@ -118,25 +119,29 @@ impl View {
         }
     }
 
-    pub(crate) fn doors(&self, target: Target) -> Vec<ReplicaIndex> {
-        if target == Target::Mgt { self.mgs_doors.keys().copied().collect() } else { self.replicas(target) }
+    pub(crate) fn endpoints(&self, target: Target) -> Vec<ReplicaIndex> {
+        if target == Target::Mgt {
+            self.mgs_endpoints.keys().copied().collect()
+        } else {
+            self.replicas(target)
+        }
     }
 
-    pub(crate) fn has_several_doors(&self, target: Target) -> bool {
+    pub(crate) fn has_several_endpoints(&self, target: Target) -> bool {
         match target {
-            Target::Mgt => self.mgs_doors.len() > 1,
+            Target::Mgt => self.mgs_endpoints.len() > 1,
             _ => self.map.targets.get(&target).is_some_and(|chain| chain.replicas.len() > 1),
         }
     }
 
-    /// The doors that the setting `mgs` has, and no member is known to.
-    pub(crate) fn seed_doors(&self, member: ReplicaIndex) -> Vec<ReplicaIndex> {
+    /// The endpoints that the setting `mgs` has, and no member is known to.
+    pub(crate) fn seed_endpoints(&self, member: ReplicaIndex) -> Vec<ReplicaIndex> {
         let (seeds, known) =
-            (self.mgs_doors.range(ReplicaIndex(FIRST_SEED)..), self.nids(Target::Mgt, member));
-        seeds.filter(|(_, nids)| **nids != known).map(|(door, _)| *door).collect()
+            (self.mgs_endpoints.range(ReplicaIndex(FIRST_SEED)..), self.nids(Target::Mgt, member));
+        seeds.filter(|(_, nids)| **nids != known).map(|(endpoint, _)| *endpoint).collect()
     }
 
-    /// Those of a replica, or of any other door.
+    /// Those of a replica, or of any other endpoint.
     pub(crate) fn nids(&self, target: Target, replica: ReplicaIndex) -> Vec<Nid> {
         if target != Target::Mgt {
             let place = self.map.targets.get(&target).and_then(|chain| chain.get(replica));
@@ -147,9 +152,9 @@ impl View {
         let seed = || {
             let seed = replica.0.checked_sub(FIRST_SEED).or(is_unregistered.then_some(replica.0))?;
             let seed = self.seeds.get(usize::from(seed))?;
-            self.mgs_doors.values().find_map(|nids| unite(seed, nids))
+            self.mgs_endpoints.values().find_map(|nids| unite(seed, nids))
         };
-        self.mgs_doors.get(&replica).cloned().or_else(seed).unwrap_or_default()
+        self.mgs_endpoints.get(&replica).cloned().or_else(seed).unwrap_or_default()
     }
 
     /// The head of a chain, or the leader of a group.

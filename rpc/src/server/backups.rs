@@ -14,7 +14,7 @@ use sheen_proto::recovery::{Backup, BackupArea, MAX_BACKUP, Offer};
 use sheen_proto::{Addressee, Error, ReplicaIndex, Result, Target, mgs, replica};
 use tokio::time::sleep;
 
-use crate::{Node, reply, unpack};
+use crate::{ServerContext, reply, unpack};
 
 /// Changes of the map within this time cost one write.
 const REST: Duration = Duration::from_millis(100);
@@ -29,7 +29,7 @@ pub(crate) struct KeptBackup {
 }
 
 impl KeptBackup {
-    pub(crate) async fn read(node: &Node, area: Arc<dyn BackupArea>) -> Self {
+    pub(crate) async fn read(node: &ServerContext, area: Arc<dyn BackupArea>) -> Self {
         let own = area.clone();
         let newest = RefCell::new(node.env.blocking(move || own.read()).await);
         Self { area, newest }
@@ -40,7 +40,7 @@ impl KeptBackup {
     }
 
     /// Stores the MGS's copy if that is newer. It fails only with the device.
-    pub(crate) async fn update(&self, node: &Node) -> Result<()> {
+    pub(crate) async fn update(&self, node: &ServerContext) -> Result<()> {
         if let Ok(backup) =
             node.cluster.call::<Backup>(Target::Mgt, Lane::Normal, &mgs::Request::Backup).await
             && backup.version > self.version()
@@ -53,7 +53,7 @@ impl KeptBackup {
     }
 
     /// Stores a new copy whenever the map changes, until the device fails.
-    pub(crate) async fn follow(&self, node: &Node) -> Error {
+    pub(crate) async fn follow(&self, node: &ServerContext) -> Error {
         let mut seen = 0;
         loop {
             let known = self.version().max(seen);
@@ -66,27 +66,28 @@ impl KeptBackup {
     }
 
     /// While the MGS is away, offers the copy at each of its addresses.
-    pub(crate) async fn offer(&self, node: &Node, device: DeviceId) -> Infallible {
+    pub(crate) async fn offer(&self, node: &ServerContext, device: DeviceId) -> Infallible {
         let router = &node.cluster.router;
         loop {
             sleep(OFFER_INTERVAL).await;
             let backup = self.newest.borrow().clone();
             if let Some(backup) = backup.filter(|_| router.lacks_mgs.load(Ordering::Relaxed)) {
-                let doors = router.view.borrow().doors(Target::Mgt);
-                join_all(doors.into_iter().map(|door| offer_at(node, door, device, &backup))).await;
+                let endpoints = router.view.borrow().endpoints(Target::Mgt);
+                join_all(endpoints.into_iter().map(|endpoint| offer_at(node, endpoint, device, &backup)))
+                    .await;
             }
         }
     }
 }
 
-async fn offer_at(node: &Node, door: ReplicaIndex, device: DeviceId, backup: &Backup) {
+async fn offer_at(node: &ServerContext, endpoint: ReplicaIndex, device: DeviceId, backup: &Backup) {
     let len = backup.rows.len();
     // The first part is empty, since an MGS that is only failing over wants none.
     let mut bytes = 0..0;
     loop {
         let part = Backup { rows: backup.rows.slice(bytes.clone()), ..*backup };
         let request = replica::Request::<()>::Offer(Offer { device, part, offset: bytes.start, len });
-        let to = (Target::Mgt, door);
+        let to = (Target::Mgt, endpoint);
         match node.cluster.ask(to, (Lane::Urgent, &request), &mut None, sleep(OFFER_INTERVAL)).await {
             Ok(Ok(Some(next))) if (bytes.end..len).contains(&next) => {
                 bytes = next..len.min(next + PART_BYTES)
@@ -131,7 +132,7 @@ impl Collection {
     }
 
     /// Listens in the place of the MGS for a few seconds, and adds what the running servers offer.
-    pub async fn listen(self, node: &Node, server: Server) -> Self {
+    pub async fn listen(self, node: &ServerContext, server: Server) -> Self {
         let collection = std::rc::Rc::new(RefCell::new(self));
         let (own, node) = (collection.clone(), node.clone());
         let answer = move |request: Request| {

@@ -1,6 +1,6 @@
 //! What every kind of server needs around its target.
 
 pub(crate) mod backups;
-pub(crate) mod seat;
+pub(crate) mod registration;
 pub(crate) mod service;
-pub(crate) mod station;
+pub(crate) mod target_stats;

@@ -15,7 +15,7 @@ use sheen_proto::key::Rank;
 use sheen_proto::{Addressee, Envelope, Error, Result, Target, Timestamp, decode, encode, replica};
 
 use crate::routing::epochs::TRAILER;
-use crate::{Cluster, MgsList, Station};
+use crate::{Cluster, MgsList, TargetStats};
 
 /// A file system's name and its random identity, which all of its devices carry.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,7 +55,7 @@ impl Default for Limits {
 
 /// A server's surroundings on one core.
 #[derive(Clone)]
-pub struct Node {
+pub struct ServerContext {
     /// Time, randomness and tasks.
     pub env: Env,
     /// The network.
@@ -72,10 +72,10 @@ pub struct Node {
     pub limits: Limits,
     /// The server key.
     pub key: Keyring,
-    pub(crate) stations: Arc<Mutex<BTreeMap<Target, Arc<Station>>>>,
+    pub(crate) all_target_stats: Arc<Mutex<BTreeMap<Target, Arc<TargetStats>>>>,
 }
 
-impl Node {
+impl ServerContext {
     /// `key` is the server key.
     pub fn new(
         env: Env,
@@ -88,9 +88,9 @@ impl Node {
         let cluster = Arc::new(Cluster::new(env.clone(), net, &mgs));
         let epoch_keys = key.derive(&format!("sheen 1 epochs of {:x}", identity.id));
         cluster.router.epochs.keys.get_or_init(|| epoch_keys.into_iter().map(|(_, key)| key).collect());
-        let (signer, (data_servers, limits, stations)) =
+        let (signer, (data_servers, limits, all_target_stats)) =
             (Signer::new(key.derive("sheen 1 capabilities")), Default::default());
-        Self { env, driver, identity, cluster, signer, data_servers, limits, stations, key }
+        Self { env, driver, identity, cluster, signer, data_servers, limits, all_target_stats, key }
     }
 
     /// The same surroundings, with tasks started through `env`.

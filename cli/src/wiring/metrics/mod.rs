@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use sheen_client::Client;
-use sheen_cluster::Node;
+use sheen_cluster::ServerContext;
 use sheen_hw::Task;
 use sheen_proto::map::{ClusterMap, DeviceId};
 
@@ -28,7 +28,7 @@ pub(crate) struct Endpoint(Option<Arc<(Arc<Mutex<Parts>>, Task)>>);
 #[derive(Clone, Default)]
 struct Parts {
     /// Each core, with the replicas that it serves.
-    cores: Vec<(Node, Vec<DeviceId>)>,
+    cores: Vec<(ServerContext, Vec<DeviceId>)>,
     gateway: Option<(&'static str, Client)>,
 }
 
@@ -53,7 +53,7 @@ impl Endpoint {
     }
 
     /// Reports on the replicas of a server's core, and on the rails by which it calls others.
-    pub(crate) fn show_core(&self, node: &Node, devices: impl Iterator<Item = DeviceId>) {
+    pub(crate) fn show_core(&self, node: &ServerContext, devices: impl Iterator<Item = DeviceId>) {
         self.add(|parts| {
             node.cluster.watch_map();
             parts.cores.push((node.clone(), devices.collect()));
@@ -80,13 +80,14 @@ impl Parts {
 
         let replicas = self.cores.iter().flat_map(|(node, devices)| {
             let placed = devices.iter().filter(|device| !is_unplaced(&node.cluster.map(), device));
-            placed.map(|device| (*device, node.station(device.target)))
+            placed.map(|device| (*device, node.target_stats(device.target)))
         });
         let replicas: Vec<_> = replicas.collect();
         let healths =
-            join_all(replicas.iter().map(|(_, station)| station.health()).collect::<Vec<_>>()).await;
-        for ((device, station), health) in replicas.iter().zip(healths) {
-            targets::add_replica(&mut page, device, &station.meter, health.ok());
+            join_all(replicas.iter().map(|(_, target_stats)| target_stats.health()).collect::<Vec<_>>())
+                .await;
+        for ((device, target_stats), health) in replicas.iter().zip(healths) {
+            targets::add_replica(&mut page, device, &target_stats.meter, health.ok());
         }
         for (node, devices) in &self.cores {
             if devices.iter().any(|device| device.target == sheen_proto::Target::Mgt) {

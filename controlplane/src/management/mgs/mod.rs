@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::{LocalBoxFuture, join_all};
-use sheen_cluster::{Node, Seat, reply, unpack};
+use sheen_cluster::{Registration, ServerContext, reply, unpack};
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Nids, Server};
 use sheen_proto::key::Claim;
@@ -37,12 +37,12 @@ const MARKS_PER_COMMAND: usize = 1024;
 
 /// A management server that is listening.
 pub struct Mgs {
-    node: Node,
+    node: ServerContext,
     server: Server,
 }
 
 struct Service {
-    node: Node,
+    node: ServerContext,
     group: Group,
     map: watch::Sender<Rc<ClusterMap>>,
     leases: RefCell<leases::Leases>,
@@ -58,7 +58,7 @@ struct Service {
 
 impl Mgs {
     /// Listens at `nids`.
-    pub fn bind(node: Node, nids: &Nids) -> Result<Self> {
+    pub fn bind(node: ServerContext, nids: &Nids) -> Result<Self> {
         Ok(Self { server: node.bind(nids)?, node })
     }
 
@@ -94,7 +94,7 @@ impl Mgs {
         disk: Rc<dyn Disk>,
         stop: LocalBoxFuture<'_, ()>,
     ) -> Result<()> {
-        let start = async |node: Node, group| {
+        let start = async |node: ServerContext, group| {
             let (env, (map, marks, marked, rescheduled, snapshotting, retention_changed)) =
                 (node.env.clone(), Default::default());
             let leases = RefCell::new(leases::Leases::new(env.lease_clock()));
@@ -126,9 +126,9 @@ impl raft::Service for Service {
 
     async fn answer(self: Rc<Self>, request: sheen_lnet::Request) {
         let Some((request, envelope)) = unpack(request, Request::needs) else { return };
-        let visit = self.node.visit(&envelope, Request::op(&envelope.request));
+        let request_span = self.node.request_span(&envelope, Request::op(&envelope.request));
         let answer = self.carry_out(&request.caller().claim, envelope.request).await;
-        visit.end(&request, &answer);
+        request_span.end(&request, &answer);
         self.node.answer(request, self.group.reply(answer));
     }
 
@@ -271,7 +271,7 @@ impl Service {
             Request::Close { nonce, osts, closed } => self.order(nonce, Order::Close(osts, closed)).await,
             Request::Register { cluster, device, nids, mark, version, backup } => {
                 self.vet(cluster, &device, mark)?;
-                let (map, is_used) = (self.map(), backup > 0 || (1..Seat::UNCHECKED).contains(&mark));
+                let (map, is_used) = (self.map(), backup > 0 || (1..Registration::UNCHECKED).contains(&mark));
                 let is_unknown = device.target != Target::Mgt && !map.targets.contains_key(&device.target);
                 let fork = mgt::backup::fork(self.group.rows())?.filter(|fork| !fork.has_diverged);
                 let knows_more =

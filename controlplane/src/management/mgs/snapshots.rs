@@ -28,7 +28,7 @@ impl Service {
         answer.map_err(|_| cause("is not ready".into()))?.map_err(|error| cause(format!("failed: {error}")))
     }
 
-    /// Finishes the snapshot that is being taken, or else abandons it. The caller has the turn.
+    /// Finishes the snapshot that is being taken, or else abandons it. The caller has the lock.
     async fn finish_pending(&self) -> Result<()> {
         let Some((Snapshot { epoch, name, .. }, _)) = snapshots::pending(self.group.rows())? else {
             return Ok(());
@@ -50,16 +50,16 @@ impl Service {
         self.change(mgt::Command::Touch).await
     }
 
-    /// The turn to take a snapshot, once any that an earlier leader began has ended.
-    async fn snapshot_turn(&self) -> tokio::sync::MutexGuard<'_, ()> {
-        let turn = self.snapshotting.lock().await;
+    /// The lock for taking a snapshot, once any that an earlier leader began has ended.
+    async fn lock_snapshots(&self) -> tokio::sync::MutexGuard<'_, ()> {
+        let guard = self.snapshotting.lock().await;
         self.finish_pending().await.unwrap_or_else(|error| tracing::warn!("{error}"));
-        turn
+        guard
     }
 
     pub(super) async fn take_snapshot(&self, nonce: u128, name: Vec<u8>) -> Result<()> {
         check_name(&name)?;
-        let _turn = self.snapshot_turn().await;
+        let _guard = self.lock_snapshots().await;
         let begin = Command::Begin { nonce, name: name.clone(), time: self.node.now(), scheduled: false };
         self.order(nonce, Order::Snapshot(begin)).await?;
         self.finish_pending().await?;
@@ -94,7 +94,7 @@ impl Service {
 
     /// Takes a snapshot if this period has had none, prunes, and returns how long to wait.
     async fn follow_retention(&self) -> Result<Duration> {
-        let turn = self.snapshot_turn().await;
+        let guard = self.lock_snapshots().await;
         let Some((retention, last)) = snapshots::retention(self.group.rows())? else {
             return Ok(LONGEST_WAIT);
         };
@@ -108,7 +108,7 @@ impl Service {
             let begin = Command::Begin { nonce: 0, name, time, scheduled: true };
             outcome = self.change::<()>(mgt::Command::Snapshot(begin)).await.and(self.finish_pending().await);
         }
-        drop(turn);
+        drop(guard);
         let all = snapshots::list(self.group.rows(), Epoch(0), usize::MAX)?;
         for Snapshot { epoch, name, .. } in
             self.retention()?.iter().flat_map(|retention| retention.surplus(&all))

@@ -15,7 +15,7 @@ use sheen_proto::capability::Access;
 use sheen_proto::inode::{Credentials, SETGID};
 use sheen_proto::key::{NOBODY, Power};
 use sheen_proto::lock::Lock;
-use sheen_proto::mds::{Claim, LEASE_TIME, MAY_EXECUTE, MAY_READ, MAY_WRITE, Request};
+use sheen_proto::mds::{LEASE_TIME, MAY_EXECUTE, MAY_READ, MAY_WRITE, Reclaim, Request};
 use sheen_proto::{Error, Fid, Result, SessionId, Target};
 use tokio::time::Instant;
 
@@ -177,7 +177,7 @@ impl Service {
     pub(super) async fn check_claims(
         self: &Rc<Self>,
         session: SessionId,
-        claims: &mut Vec<Claim>,
+        claims: &mut Vec<Reclaim>,
         locks: &[(Fid, Lock)],
     ) -> Result<()> {
         let Some(caller) = self.confined(session)? else { return Ok(()) };
@@ -187,7 +187,7 @@ impl Service {
             && self.with_session(session, |session| session.locks)? + locks.len() <= 2 * limits.locks;
         // A file or a snapshot that does not exist yet would be open as soon as it does.
         claims.retain(|claim| !matches!(self.tables().find(claim.fid), Ok(None)));
-        for Claim { fid, access, lease, .. } in &*claims {
+        for Reclaim { fid, access, lease, .. } in &*claims {
             let Some(inode) = self.tables().find(*fid)? else { continue };
             fits = fits
                 && may_hold(power, &inode, *access)

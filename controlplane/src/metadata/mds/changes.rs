@@ -10,9 +10,9 @@ use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
 use tokio::time::timeout;
 
 use super::Service;
+use super::keyed_locks::{KeyGuard, Locked};
 use super::transactions::{Held, PATIENCE, Terms};
-use super::turns::{Locked, Turn};
-use super::watchers::Teller;
+use super::watchers::Grantor;
 use crate::metadata::mdt::Command;
 use crate::metadata::mdt::tables::{Exposure, Forfeit};
 use crate::metadata::plan::{Call, Item, Planner, Prepared};
@@ -55,12 +55,12 @@ fn touches_snapshots(change: &Change) -> bool {
 
 impl Service {
     /// Keeps copies of a request from running at once.
-    pub(super) async fn request_turn(&self, id: RequestId) -> Turn<'_, (SessionId, u64)> {
+    pub(super) async fn lock_request(&self, id: RequestId) -> KeyGuard<'_, (SessionId, u64)> {
         self.busy_requests.take((id.session, id.number)).await
     }
 
     /// The answer that request `id` has had, or else the one that `attempt` comes to. That is committed even if it is a
-    /// refusal, or a late copy of the request might succeed. The caller has the request's turn.
+    /// refusal, or a late copy of the request might succeed. The caller has the request's lock.
     pub(super) async fn once<'a>(
         &'a self,
         id: RequestId,
@@ -108,7 +108,7 @@ impl Service {
         // Another MDT may already show the name of a directory that an intent makes here.
         let is_first = |fid| changes.iter().any(|change| first(change) == Some(fid));
         self.until_sure(|item| matches!(item, Item::Inode(fid) if is_first(*fid))).await;
-        let _turn = self.request_turn(asked.id).await;
+        let _guard = self.lock_request(asked.id).await;
         let [change] = changes else {
             let outcomes = self.once(asked.id, Box::pin(self.hold_batch(asked, changes))).await?;
             // What refuses the whole batch refuses each change.
@@ -290,7 +290,7 @@ impl Service {
     }
 
     /// Tells a session how its own changes have left the inodes and names of this MDT.
-    pub(super) fn tell_changed(&self, teller: &mut Teller<'_>, changes: &[Change], outcomes: &Outcomes) {
+    pub(super) fn tell_changed(&self, grantor: &mut Grantor<'_>, changes: &[Change], outcomes: &Outcomes) {
         let names: Vec<&Name> = changes.iter().flat_map(Change::names).collect();
         let mut inodes: BTreeSet<_> = changes.iter().flat_map(Change::inodes).collect();
         if let [Some(Ok(attr))] = &outcomes[..] {
@@ -301,10 +301,10 @@ impl Service {
             .filter(|fid| fid.mdt() == self.fids.mdt)
             .flat_map(|fid| self.tables().inode(fid))
         {
-            let watched = teller.inode(&inode);
+            let watched = grantor.inode(&inode);
             for at in names.iter().filter(|at| watched && changes.len() == 1 && at.parent == inode.attr.fid) {
                 if let (Ok(entry), true) = (self.tables().entry(at), inode.shard_for(&at.name) == at.parent) {
-                    teller.name((*at).clone(), entry.map(|entry| entry.child));
+                    grantor.name((*at).clone(), entry.map(|entry| entry.child));
                 }
             }
         }

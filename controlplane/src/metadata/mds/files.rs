@@ -1,8 +1,8 @@
 //! Regular files: opening under a lease, closing, their size, and truncating them.
 //!
-//! A file's mark is set durably before anyone may write, and cleared with the true size once
+//! A file's write state is set durably before anyone may write, and cleared with the true size once
 //! nobody can. While it is set, the size comes from the exclusive holder or from the objects. A small
-//! file needs no mark, since only the exclusive holder writes to it.
+//! file needs no write state, since only the exclusive holder writes to it.
 
 use futures_util::future::{join_all, try_join_all};
 use serde::de::DeserializeOwned;
@@ -11,19 +11,19 @@ use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials, FileKind};
 use sheen_proto::layout::Layout;
 use sheen_proto::mds::{
-    Demand, Depth, Intent, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, Name, Opened, Reached, Storage,
+    Demand, Depth, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, Name, OpenIntent, Opened, Reached, Storage,
 };
 use sheen_proto::oss::{self, ObjectStat};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Target, Timestamp};
 
 use super::Service;
+use super::keyed_locks::Locked;
 use super::leases::Opener;
 use super::missed::Touched;
-use super::turns::Locked;
-use super::watchers::Teller;
+use super::watchers::Grantor;
 use crate::metadata::mdt::Command;
 use crate::metadata::mdt::effects::Effect;
-use crate::metadata::mdt::inode::{Inode, Mark};
+use crate::metadata::mdt::inode::{Inode, WriteState};
 use crate::metadata::mdt::tables::{Exposure, Forfeit};
 use crate::metadata::plan::Item;
 
@@ -65,30 +65,30 @@ pub(super) struct Report {
 impl Service {
     pub(super) async fn open_at(
         &self,
-        teller: &mut Teller<'_>,
+        grantor: &mut Grantor<'_>,
         (id, who): (RequestId, &Credentials),
         at: &Name,
-        (intent, check): (Intent, u16),
+        (intent, check): (OpenIntent, u16),
     ) -> Result<Reached> {
-        let _turn = self.request_turn(id).await;
+        let _guard = self.lock_request(id).await;
         self.check_order(id)?;
         // A copy of the request must not open what the name has come to stand for since, or nobody would close that.
         let earlier = self.note_opened(id, None)?;
         if let Some(Some(fid)) = earlier {
             return Ok(Reached::Repeated(fid));
         }
-        let depth = if intent == Intent::Read { Depth::Contents } else { Depth::Entry };
-        let child = self.resolve_name(teller, who, at, depth).await?;
+        let depth = if intent == OpenIntent::Read { Depth::Contents } else { Depth::Entry };
+        let child = self.resolve_name(grantor, who, at, depth).await?;
         let file = child.filter(|child| child.kind == FileKind::File && earlier.is_none());
         let Some(inode) = file.map_or(Ok(None), |file| self.at_hand(file.fid))? else {
             return Ok(Reached::Named(child));
         };
-        if depth == Depth::Contents && inode.small().is_some() && teller.inode_to(&inode, who, depth) {
+        if depth == Depth::Contents && inode.small().is_some() && grantor.inode_to(&inode, who, depth) {
             return Ok(Reached::Named(child));
         }
         self.note_opened(id, Some(inode.attr.fid))?;
         let opened = self.open(id, inode.attr.fid, intent, Right::Name(who, check)).await?;
-        self.tables().inode(inode.attr.fid).iter().for_each(|inode| _ = teller.inode(inode));
+        self.tables().inode(inode.attr.fid).iter().for_each(|inode| _ = grantor.inode(inode));
         Ok(Reached::Opened(Box::new(opened)))
     }
 
@@ -96,7 +96,7 @@ impl Service {
         &self,
         id: RequestId,
         fid: Fid,
-        intent: Intent,
+        intent: OpenIntent,
         right: Right<'_>,
     ) -> Result<Opened> {
         self.until_sure(|item| *item == Item::Inode(fid)).await;
@@ -109,7 +109,7 @@ impl Service {
         self.check_order(id)?;
         let (inode, before) = (self.tables().inode(fid)?, self.leases.borrow().opener(fid, session));
         inode.check_regular()?;
-        if intent != Intent::Read && fid.is_read_only() {
+        if intent != OpenIntent::Read && fid.is_read_only() {
             return Err(Error::ReadOnly);
         }
         if inode.attr.nlink == 0 && !self.is_in_use(fid) {
@@ -117,7 +117,8 @@ impl Service {
         }
         if let Right::Permission(who, bits) | Right::Name(who, bits) = right {
             inode.check(who, bits)?;
-            let needed = if intent == Intent::Read { MAY_READ | MAY_WRITE | MAY_EXECUTE } else { MAY_WRITE };
+            let needed =
+                if intent == OpenIntent::Read { MAY_READ | MAY_WRITE | MAY_EXECUTE } else { MAY_WRITE };
             if bits & needed == 0 && before.is_none_or(|before| before.access < intent.access()) {
                 return Err(Error::Access);
             }
@@ -130,10 +131,12 @@ impl Service {
             return Ok(Opened { attr: inode.attr, storage, stamp, access, lease, shared: false, serial: 0 });
         }
         let arrival = match right {
-            Right::Creator if before.is_none() && inode.mark() == Mark::Creator(session) => Arrival::Created,
+            Right::Creator if before.is_none() && inode.write_state() == WriteState::Creator(session) => {
+                Arrival::Created
+            }
             _ => Arrival::Opened {
-                aware: intent != Intent::Read && matches!(right, Right::Permission(..)),
-                first_writer: intent != Intent::Read && !self.leases.borrow().has_writer(fid),
+                aware: intent != OpenIntent::Read && matches!(right, Right::Permission(..)),
+                first_writer: intent != OpenIntent::Read && !self.leases.borrow().has_writer(fid),
             },
         };
         // Counted as open before the first wait, so that the reaper leaves the file alone.
@@ -171,24 +174,24 @@ impl Service {
         &self,
         locked: &Locked<'_>,
         session: SessionId,
-        intent: Intent,
+        intent: OpenIntent,
         arrival: Arrival,
     ) -> Result<Opened> {
         let fid = locked.key;
         let aware = matches!(arrival, Arrival::Opened { aware: true, .. });
         let inode = self.tables().inode(fid)?;
-        if intent != Intent::Read && inode.small().is_some() {
+        if intent != OpenIntent::Read && inode.small().is_some() {
             // Watchers may have its data, and may have opened it from their caches. Forgetting makes those holders.
             self.before_change(vec![(fid, aware.then_some(session))]).await;
         }
         let (lease, recalled) = self.leases.borrow().plan(fid, session, intent, inode.attr.relaxed);
         self.recall(locked, recalled).await;
         let mut least_stamp = Timestamp::default();
-        if intent != Intent::Read {
+        if intent != OpenIntent::Read {
             least_stamp = self.admit_writer(locked, session, arrival).await?;
         }
         let mut inode = self.tables().inode(fid)?;
-        let (mark, in_objects) = (inode.mark(), inode.layout().is_some());
+        let (write_state, in_objects) = (inode.write_state(), inode.layout().is_some());
         if self.is_unsettled(&inode) && arrival != Arrival::Created {
             self.fenced(inode.layout().map_or(&[], Layout::osts)).await?;
             if lease.caches() {
@@ -198,18 +201,18 @@ impl Service {
         self.check_session(session)?;
         let Opener { access, shared, .. } =
             self.leases.borrow().opener(fid, session).ok_or(Error::Suspended)?;
-        let is_marked = || {
+        let is_open_for_writing = || {
             Result::<_>::Ok(
-                mark == Mark::Creator(session)
-                    || (mark == Mark::Open && self.tables().is_listed_as_unsettled(fid)?),
+                write_state == WriteState::Creator(session)
+                    || (write_state == WriteState::Open && self.tables().is_listed_as_unsettled(fid)?),
             )
         };
-        if in_objects && access == Access::Write && !is_marked()? {
+        if in_objects && access == Access::Write && !is_open_for_writing()? {
             self.check_room_for_history().await?;
-            // A watcher trusts the size only while the mark is clear.
-            let trusted = (mark == Mark::Clear).then_some((fid, aware.then_some(session)));
+            // A watcher trusts the size only while the write state is clear.
+            let trusted = (write_state == WriteState::Clear).then_some((fid, aware.then_some(session)));
             let _changing = self.before_change(trusted.into_iter().collect()).await;
-            self.propose(&Command::MarkOpen(fid)).await?;
+            self.propose(&Command::OpenForWriting(fid)).await?;
         }
         let (storage, stamp) = (self.storage(session, fid)?, inode.stat().stamp.max(least_stamp));
         self.leases.borrow_mut().set_lease(fid, session, lease);
@@ -244,7 +247,9 @@ impl Service {
     /// Nobody is writing.
     pub(super) async fn cut_staged(&self, locked: &Locked<'_>) -> Result<()> {
         let inode = self.tables().inode(locked.key)?;
-        let Some(layout) = inode.layout().filter(|_| inode.mark() != Mark::Clear) else { return Ok(()) };
+        let Some(layout) = inode.layout().filter(|_| inode.write_state() != WriteState::Clear) else {
+            return Ok(());
+        };
         let (written, staged) = self.inspect(layout).await?;
         if !staged {
             return Ok(());
@@ -252,7 +257,7 @@ impl Service {
         let mut inode = self.tables().inode(locked.key)?;
         inode.absorb(written);
         let file = inode.file()?;
-        file.mark = Mark::Truncating;
+        file.write_state = WriteState::Truncating;
         file.layout.advance_generation()?;
         let effects = vec![Effect::Rewrite { inode: Box::new(inode), sets_mtime: false }];
         self.propose(&Command::Change { effects, answer: None, decision: None, now: self.node.now() })
@@ -279,11 +284,11 @@ impl Service {
             let limit = inode.small().map_or(0, |small| small.spec.small_up_to());
             return Ok(Storage::Inode { contents: self.tables().contents(&inode)?, limit });
         };
-        let access = match inode.mark() {
-            Mark::Truncating => return Err(Error::NotReady),
-            // An open for writing may be under way, and has not set the mark yet.
-            Mark::Clear => Access::Read,
-            Mark::Creator(_) | Mark::Open => opener.access,
+        let access = match inode.write_state() {
+            WriteState::Truncating => return Err(Error::NotReady),
+            // An open for writing may be under way, and has not set the write state yet.
+            WriteState::Clear => Access::Read,
+            WriteState::Creator(_) | WriteState::Open => opener.access,
         };
         Ok(Storage::Objects(
             layout.clone(),
@@ -317,11 +322,11 @@ impl Service {
         self.settle(&locked, Report { written, ..report }).await
     }
 
-    /// Clears the mark if nobody can write.
+    /// Clears the write state if nobody can write.
     async fn settle(&self, locked: &Locked<'_>, report: Report) -> Result<()> {
         let Report { written: known, made, map } = report;
         let inode = self.tables().inode(locked.key)?;
-        if matches!(inode.mark(), Mark::Clear | Mark::Truncating)
+        if matches!(inode.write_state(), WriteState::Clear | WriteState::Truncating)
             || locked.key.is_read_only()
             || self.leases.borrow().has_writer(locked.key)
         {
@@ -338,7 +343,8 @@ impl Service {
         }
         let touched = |layout| Touched { file: locked.key, layout, written: true, destroyed: false };
         self.note_touched(inode.layout().map(touched).as_slice(), map).await?;
-        self.propose(&Command::Settle { fid: locked.key, written, mark: Mark::Clear, made }).await
+        self.propose(&Command::Settle { fid: locked.key, written, write_state: WriteState::Clear, made })
+            .await
     }
 
     /// Whether someone else may know its size better.
@@ -347,7 +353,7 @@ impl Service {
             Some(_) => {
                 !self.leases.borrow().holders(inode.attr.fid, |lease| lease == Lease::Exclusive).is_empty()
             }
-            None => matches!(inode.mark(), Mark::Creator(_) | Mark::Open),
+            None => matches!(inode.write_state(), WriteState::Creator(_) | WriteState::Open),
         }
     }
 
@@ -430,7 +436,7 @@ impl Service {
     /// object refuses older ones from when it is cut, so afterwards the size is exact.
     pub(super) async fn finish_truncate(&self, locked: &Locked<'_>) -> Result<()> {
         let (file, mut inode) = (locked.key, self.tables().inode(locked.key)?);
-        if inode.mark() != Mark::Truncating {
+        if inode.write_state() != WriteState::Truncating {
             return Ok(());
         }
         let (size, layout) = (inode.attr.size, &inode.file()?.layout);
@@ -442,8 +448,9 @@ impl Service {
         };
         let objects = self.ask_objects(layout, cut).await.inspect_err(|_| self.wake_reaper.notify_one())?;
         self.note_touched(&[Touched { file, layout, written: true, destroyed: false }], 0).await?;
-        let mark = if self.leases.borrow().has_writer(file) { Mark::Open } else { Mark::Clear };
+        let write_state =
+            if self.leases.borrow().has_writer(file) { WriteState::Open } else { WriteState::Clear };
         let written = ObjectStat { size, ..ObjectStat::of_file(layout, &objects) };
-        self.propose(&Command::Settle { fid: file, written, mark, made: layout.stripe_count() }).await
+        self.propose(&Command::Settle { fid: file, written, write_state, made: layout.stripe_count() }).await
     }
 }

@@ -17,14 +17,14 @@ use super::Service;
 use super::peers::{Peer, Seen};
 use super::transactions::{LOCK_PATIENCE, Terms, removals};
 use crate::metadata::mdt::tables::INTENTS;
-use crate::metadata::mdt::{Command, Intent, Transaction};
+use crate::metadata::mdt::{Command, Transaction, TransactionIntent};
 use crate::metadata::plan::{Item, Mode};
 
 /// How often a participant asks the coordinator about an intent.
 const ASK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// An intent that is stored.
-pub(super) struct Promise {
+pub(super) struct PreparedTransaction {
     transaction: Transaction,
     changes: Vec<Item>,
     removals: Vec<(Fid, bool)>,
@@ -32,19 +32,22 @@ pub(super) struct Promise {
 }
 
 /// By serial.
-pub(super) type Promises = BTreeMap<u64, Promise>;
+pub(super) type PreparedTransactions = BTreeMap<u64, PreparedTransaction>;
 
 impl Service {
     /// At `deadline` the coordinator gives up.
     pub(super) async fn prepare(
         self: &Rc<Self>,
-        intent: Intent,
+        intent: TransactionIntent,
         (seen, deadline): (Seen, Instant),
         adds: bool,
     ) -> Result<Option<u64>> {
-        let _turn = self.busy_transactions.take(intent.transaction).await;
-        if let Some((serial, _)) =
-            self.promises.borrow().iter().find(|(_, promise)| promise.transaction == intent.transaction)
+        let _guard = self.busy_transactions.take(intent.transaction).await;
+        if let Some((serial, _)) = self
+            .prepared_transactions
+            .borrow()
+            .iter()
+            .find(|(_, prepared)| prepared.transaction == intent.transaction)
         {
             return Ok(Some(*serial));
         }
@@ -53,27 +56,27 @@ impl Service {
         if adds && !self.group.has_room().await {
             return Err(Error::NoSpace);
         }
-        self.start_promise(self.next_serial(), intent, Some((seen, deadline))).await
+        self.start_prepared(self.next_serial(), intent, Some((seen, deadline))).await
     }
 
     pub(super) async fn load_intents(self: &Rc<Self>) -> Result<()> {
         for (key, intent) in self.tables().0.scan(Key::new(INTENTS).and_extensions(), usize::MAX)? {
-            self.start_promise(key.fields().u64()?, intent, None).await?;
+            self.start_prepared(key.fields().u64()?, intent, None).await?;
         }
         Ok(())
     }
 
     /// Starts the task that holds the intent's locks. A `new` one is checked and stored first.
-    async fn start_promise(
+    async fn start_prepared(
         self: &Rc<Self>,
         serial: u64,
-        intent: Intent,
+        intent: TransactionIntent,
         new: Option<(Seen, Instant)>,
     ) -> Result<Option<u64>> {
         let (service, (answer, answered)) = (self.clone(), oneshot::channel());
         self.node.env.spawn_local(async move {
             let patience = if new.is_some() { LOCK_PATIENCE } else { Duration::MAX };
-            let Ok(_turns) = timeout(patience, service.busy_items.take_all(&intent.locks)).await else {
+            let Ok(_guards) = timeout(patience, service.busy_items.take_all(&intent.locks)).await else {
                 return drop(answer.send(Ok(None)));
             };
             match new.as_ref().map_or(Ok(true), |(seen, _)| service.is_unchanged(seen)) {
@@ -83,7 +86,7 @@ impl Service {
             let _changing = service.before_effects(&intent.effects, Terms::default()).await;
             let sole = intent.locks.iter().filter(|(_, mode)| **mode == Mode::Sole);
             let (transaction, ended) = (intent.transaction, CancellationToken::new());
-            let promise = Promise {
+            let prepared = PreparedTransaction {
                 transaction,
                 changes: sole.map(|(item, _)| item.clone()).collect(),
                 removals: removals(&intent.effects),
@@ -98,7 +101,7 @@ impl Service {
                 }
                 None => {}
             }
-            service.promises.borrow_mut().insert(serial, promise);
+            service.prepared_transactions.borrow_mut().insert(serial, prepared);
             let _ = answer.send(Ok(Some(serial)));
             ended.run_until_cancelled(service.inquire(serial, transaction)).await;
         });
@@ -116,7 +119,8 @@ impl Service {
     }
 
     pub(super) async fn resolve(&self, serial: u64, commit: Option<Epoch>) -> Result<()> {
-        let Some(removals) = self.promises.borrow().get(&serial).map(|promise| promise.removals.clone())
+        let Some(removals) =
+            self.prepared_transactions.borrow().get(&serial).map(|prepared| prepared.removals.clone())
         else {
             return Ok(());
         };
@@ -125,20 +129,21 @@ impl Service {
             &Command::Resolve(serial, commit.map(|epoch| (self.node.now(), epoch))),
         )
         .await?;
-        self.promises.borrow_mut().remove(&serial).inspect(|promise| promise.ended.cancel());
+        self.prepared_transactions.borrow_mut().remove(&serial).inspect(|prepared| prepared.ended.cancel());
         Ok(())
     }
 
     /// Whether an intent changes an item that is `wanted`.
     pub(super) fn is_in_doubt(&self, wanted: impl Fn(&Item) -> bool) -> bool {
-        self.promises.borrow().values().any(|promise| promise.changes.iter().any(&wanted))
+        self.prepared_transactions.borrow().values().any(|prepared| prepared.changes.iter().any(&wanted))
     }
 
     /// Waits for the intents that do now. A later one cannot have shown anywhere when the caller began.
     pub(super) async fn until_sure(&self, wanted: impl Fn(&Item) -> bool) {
-        let concerned =
-            |promise: &Promise| promise.changes.iter().any(&wanted).then(|| promise.ended.clone());
-        let all: Vec<_> = self.promises.borrow().values().filter_map(concerned).collect();
+        let concerned = |prepared: &PreparedTransaction| {
+            prepared.changes.iter().any(&wanted).then(|| prepared.ended.clone())
+        };
+        let all: Vec<_> = self.prepared_transactions.borrow().values().filter_map(concerned).collect();
         for ended in all {
             Box::pin(ended.cancelled()).await;
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sheen_proto::capability::Access;
-use sheen_proto::mds::{Intent, Lease};
+use sheen_proto::mds::{Lease, OpenIntent};
 use sheen_proto::{Fid, SessionId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -175,7 +175,7 @@ impl Leases {
         &self,
         fid: Fid,
         session: SessionId,
-        intent: Intent,
+        intent: OpenIntent,
         relaxed: bool,
     ) -> (Lease, Vec<SessionId>) {
         if !self.has_writer(fid) {
@@ -185,7 +185,7 @@ impl Leases {
             return (Lease::Exclusive, Vec::new());
         }
         let appending = self.opener(fid, session).is_some_and(|opener| opener.lease == Lease::Append);
-        let takes_turn = intent == Intent::Append && !appending;
+        let takes_turn = intent == OpenIntent::Append && !appending;
         let writes = self.opener(fid, session).is_some_and(|opener| opener.access == Access::Write);
         let in_the_way = |&(other, opener): &(SessionId, Opener)| {
             // An appender that was the only writer has to learn that it no longer is.
@@ -217,7 +217,8 @@ mod tests {
                 0 => leases.close(fid, session, Some(Access::Read)),
                 1..5 => leases.close(fid, session, None),
                 choice => {
-                    let intent = [Intent::Read, Intent::Write, Intent::Append][usize::from(choice - 5)];
+                    let intent =
+                        [OpenIntent::Read, OpenIntent::Write, OpenIntent::Append][usize::from(choice - 5)];
                     let before = leases.opener(fid, session).unwrap_or(Opener::NEW);
                     leases.set(
                         fid,

@@ -8,7 +8,7 @@ use sheen_proto::small::Contents;
 use sheen_proto::{Fid, Result, SessionId, xattr};
 
 use super::Service;
-use super::watchers::Teller;
+use super::watchers::Grantor;
 use crate::metadata::mdt::inode::{Body, Inode};
 use crate::metadata::plan::Item;
 
@@ -35,23 +35,23 @@ impl Service {
     /// Tells an entry of a shard that the session watches, and returns its inode if that is at hand.
     fn tell_entry(
         &self,
-        teller: &mut Teller<'_>,
+        grantor: &mut Grantor<'_>,
         who: &Credentials,
         (parent, entry): (Fid, &DirEntry),
         depth: Depth,
     ) -> Result<Option<Inode>> {
-        teller.name(Name { parent, name: entry.name.clone() }, Some(entry.child()));
+        grantor.name(Name { parent, name: entry.name.clone() }, Some(entry.child()));
         let inode = if depth == Depth::Entry { None } else { self.at_hand(entry.fid)? };
         inode
             .iter()
             .filter(|inode| inode.acls.entries() <= LISTED_ACL_ENTRIES)
-            .for_each(|inode| _ = teller.inode_to(inode, who, depth));
+            .for_each(|inode| _ = grantor.inode_to(inode, who, depth));
         Ok(inode)
     }
 
     pub(super) async fn read_dir(
         &self,
-        teller: &mut Teller<'_>,
+        grantor: &mut Grantor<'_>,
         who: &Credentials,
         fid: Fid,
         cursor: u64,
@@ -61,10 +61,10 @@ impl Service {
         shard.check(who, MAY_READ)?;
         let mut entries = self.tables().listing(fid, cursor, PAGE)?;
         if shard.check(who, MAY_EXECUTE).is_ok() {
-            let watched = teller.inode(&shard);
+            let watched = grantor.inode(&shard);
             for entry in &mut entries {
                 let inode = if watched {
-                    self.tell_entry(teller, who, (fid, entry), Depth::Inode)?
+                    self.tell_entry(grantor, who, (fid, entry), Depth::Inode)?
                 } else {
                     self.at_hand(entry.fid)?
                 };
@@ -75,19 +75,19 @@ impl Service {
     }
 
     /// Spares a session that is about to fill a watched shard the lookup of each new name.
-    pub(super) fn tell_all(&self, teller: &mut Teller<'_>, who: &Credentials, shard: &Inode) -> Result<()> {
+    pub(super) fn tell_all(&self, grantor: &mut Grantor<'_>, who: &Credentials, shard: &Inode) -> Result<()> {
         let fid = shard.attr.fid;
         if shard.directory()?.last_cursor <= FEW_NAMES && shard.check(who, MAY_READ).is_ok() {
             for entry in self.tables().listing(fid, 0, usize::MAX)? {
-                self.tell_entry(teller, who, (fid, &entry), Depth::Entry)?;
+                self.tell_entry(grantor, who, (fid, &entry), Depth::Entry)?;
             }
             if fid == Fid::ROOT {
-                teller.name(
+                grantor.name(
                     Name::snapshots(),
                     self.tables().entry(&Name::snapshots())?.map(|entry| entry.child),
                 );
             }
-            teller.facts.complete.push(fid);
+            grantor.cache_grants.complete.push(fid);
         }
         Ok(())
     }
@@ -95,12 +95,12 @@ impl Service {
     /// The session has asked for the entry at `cursor` of a watched shard.
     pub(super) fn tell_ahead(
         &self,
-        teller: &mut Teller<'_>,
+        grantor: &mut Grantor<'_>,
         who: &Credentials,
         (shard, cursor): (&Inode, u64),
         depth: Depth,
     ) -> Result<()> {
-        let (fid, session) = (shard.attr.fid, teller.session);
+        let (fid, session) = (shard.attr.fid, grantor.session);
         if shard.check(who, MAY_READ | MAY_EXECUTE).is_ok()
             && let Some((after, count)) =
                 self.with_walks(session, |walks| walks.observe((fid, depth), cursor))?
@@ -108,10 +108,10 @@ impl Service {
             for entry in
                 self.tables().listing(fid, after, count)?.iter().filter(|entry| entry.cursor != cursor)
             {
-                if teller.is_full() {
+                if grantor.is_full() {
                     break;
                 }
-                self.tell_entry(teller, who, (fid, entry), depth)?;
+                self.tell_entry(grantor, who, (fid, entry), depth)?;
                 self.with_walks(session, |walks| walks.told(entry.cursor))?;
             }
         }
@@ -119,13 +119,13 @@ impl Service {
     }
 
     /// As [`Service::tell_ahead`], for a session that knows the name and has asked for the data.
-    pub(super) fn follow_link(&self, teller: &mut Teller<'_>, who: &Credentials, fid: Fid) -> Result<()> {
+    pub(super) fn follow_link(&self, grantor: &mut Grantor<'_>, who: &Credentials, fid: Fid) -> Result<()> {
         if let Some(at) = self.tables().links(fid, None, 1)?.pop()
-            && self.may_look_into(teller.session, at.parent)?
+            && self.may_look_into(grantor.session, at.parent)?
             && let (Some(shard), Some(entry)) = (self.at_hand(at.parent)?, self.tables().entry(&at)?)
-            && teller.inode(&shard)
+            && grantor.inode(&shard)
         {
-            self.tell_ahead(teller, who, (&shard, entry.cursor), Depth::Contents)?;
+            self.tell_ahead(grantor, who, (&shard, entry.cursor), Depth::Contents)?;
         }
         Ok(())
     }

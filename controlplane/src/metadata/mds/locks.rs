@@ -147,7 +147,7 @@ impl Service {
     }
 
     /// Gives `heir` the locks of `session`, with no moment at which they are free.
-    pub(super) fn bequeath_locks(&self, session: SessionId, heir: SessionId) {
+    pub(super) fn transfer_locks(&self, session: SessionId, heir: SessionId) {
         for (fid, FileLocks { table, .. }) in self.locks.borrow_mut().iter_mut() {
             let (locks, mut leases): (Vec<_>, _) =
                 (table.locks_of(session).collect(), self.leases.borrow_mut());
@@ -156,7 +156,7 @@ impl Service {
             }
             table.drop_client(session);
             let _ = self.with_session(heir, |heir| heir.locks += locks.len());
-            // An estate has the file open only for its locks.
+            // A holder of orphaned locks has the file open only for its locks.
             if !self.sessions.borrow().contains_key(&session) {
                 leases.set(*fid, session, None);
             }

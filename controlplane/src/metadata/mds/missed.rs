@@ -1,7 +1,7 @@
 //! Which objects change while a replica of their OST is out of its chain. If the others are then lost, `sheen recover`
 //! learns from this what that replica lacks. While all replicas are in sync, nothing is stored.
 //!
-//! An object is listed before its file's mark is cleared or its inode goes. Every answer of a server carries the version
+//! An object is listed before its file's write state is cleared or its inode goes. Every answer of a server carries the version
 //! of its map, so whoever reports a write has heard of the map that it was made under.
 
 use std::rc::Rc;
@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Service;
 use crate::metadata::mdt::Command;
-use crate::metadata::mdt::inode::{Body, File, Inode, Mark};
+use crate::metadata::mdt::inode::{Body, File, Inode, WriteState};
 use crate::metadata::mdt::tables::{INODES, MISSED, missed_of};
 
 /// A client's word counts for no more versions beyond this server's map.
@@ -72,15 +72,16 @@ impl Service {
         let mut owned = Vec::new();
         let files = self.tables().fids(INODES, after, BATCH)?;
         for &file in &files {
-            if let Some(Inode { body: Body::File(File { layout, mark, has_objects: true, .. }), .. }) =
-                self.tables().find(file)?
+            if let Some(Inode {
+                body: Body::File(File { layout, write_state, has_objects: true, .. }), ..
+            }) = self.tables().find(file)?
             {
                 let stripes = (0..layout.stripe_count()).map(|stripe| layout.object(stripe));
                 let here = stripes.filter(|(own, _)| *own == ost);
                 owned.extend(here.map(|(_, object)| OwnedObject {
                     object,
                     file,
-                    unsettled: mark != Mark::Clear,
+                    unsettled: write_state != WriteState::Clear,
                 }));
             }
             if owned.len() >= BATCH {

@@ -8,6 +8,7 @@ mod defaults;
 mod fences;
 mod files;
 mod intents;
+mod keyed_locks;
 mod leases;
 mod lfsck;
 mod listings;
@@ -24,7 +25,6 @@ mod sessions;
 mod small;
 mod snapshots;
 mod transactions;
-mod turns;
 mod waits;
 mod walks;
 mod watchers;
@@ -35,12 +35,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_util::future::LocalBoxFuture;
-use sheen_cluster::{Node, Numbers, unpack};
+use sheen_cluster::{Numbers, ServerContext, unpack};
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Caller, Nids, Server};
 use sheen_proto::activity::Label;
 use sheen_proto::key::Power;
-use sheen_proto::mds::{BATCH, Change, Intent, Name, Node as Make, Request, first_serial};
+use sheen_proto::mds::{BATCH, Change, Name, Node, OpenIntent, Request, first_serial};
 use sheen_proto::small::Contents;
 use sheen_proto::status::Health;
 use sheen_proto::{Error, Fid, MdtIndex, Result, SessionId, Target, decode};
@@ -63,13 +63,13 @@ const BYTES_PER_INODE: u64 = 320;
 
 /// A metadata server that is listening.
 pub struct Mds {
-    node: Node,
+    node: ServerContext,
     server: Server,
     root_owner: (u32, u32),
 }
 
 struct Service {
-    node: Node,
+    node: ServerContext,
     group: Group,
     incarnation: u64,
     last_serial: Cell<u64>,
@@ -86,17 +86,17 @@ struct Service {
     locks: RefCell<locks::Locks>,
     waits: RefCell<waits::Waits>,
     /// What stands in for an owner's evicted sessions as the holder of their locks, and until when.
-    estates: RefCell<BTreeMap<SessionId, tokio::time::Instant>>,
+    orphaned_locks: RefCell<BTreeMap<SessionId, tokio::time::Instant>>,
     /// The locks, outermost first.
-    busy_requests: turns::Turns<(SessionId, u64)>,
-    busy_transactions: turns::Turns<Transaction>,
-    busy_pages: turns::Turns<Fid>,
-    busy_sizes: turns::Turns<Fid>,
-    busy_files: turns::Turns<Fid>,
-    busy_items: turns::Turns<Item>,
+    busy_requests: keyed_locks::KeyedLocks<(SessionId, u64)>,
+    busy_transactions: keyed_locks::KeyedLocks<Transaction>,
+    busy_pages: keyed_locks::KeyedLocks<Fid>,
+    busy_sizes: keyed_locks::KeyedLocks<Fid>,
+    busy_files: keyed_locks::KeyedLocks<Fid>,
+    busy_items: keyed_locks::KeyedLocks<Item>,
     /// The transactions that this MDT coordinates, and has yet to decide on.
     undecided: RefCell<BTreeSet<u64>>,
-    promises: RefCell<intents::Promises>,
+    prepared_transactions: RefCell<intents::PreparedTransactions>,
     fids: Fids,
     /// Numbers this incarnation's writes to the OSTs.
     copies: Arc<Numbers>,
@@ -125,7 +125,7 @@ struct Counters {
 
 impl Mds {
     /// Listens at `nids`. A new file system's root belongs to the user and group `root_owner`.
-    pub fn bind(node: Node, nids: &Nids, root_owner: (u32, u32)) -> Result<Self> {
+    pub fn bind(node: ServerContext, nids: &Nids, root_owner: (u32, u32)) -> Result<Self> {
         Ok(Self { server: node.bind(nids)?, node, root_owner })
     }
 
@@ -164,7 +164,7 @@ impl raft::Service for Service {
         } else {
             &self.counters.requests
         };
-        let visit = self.node.visit(&envelope, Request::op(&envelope.request));
+        let request_span = self.node.request_span(&envelope, Request::op(&envelope.request));
         let session = envelope.request.session();
         let answer = self.carry_out(envelope.request, request.caller(), envelope.sender.client).await;
         // A suspension in the middle of a request may have caused its failure.
@@ -172,7 +172,7 @@ impl raft::Service for Service {
             Some(Err(Error::Suspended)) if error != Error::NotReady => Error::Suspended,
             _ => error,
         });
-        visit.end(&request, &answer);
+        request_span.end(&request, &answer);
         let reply = self.group.reply(answer);
         counter.update(|count| count + 1);
         self.counters.received_bytes.update(|count| count + request.body().len() as u64);
@@ -196,7 +196,12 @@ impl raft::Service for Service {
 }
 
 impl Service {
-    async fn start(node: Node, group: Group, index: MdtIndex, root_owner: (u32, u32)) -> Result<Rc<Self>> {
+    async fn start(
+        node: ServerContext,
+        group: Group,
+        index: MdtIndex,
+        root_owner: (u32, u32),
+    ) -> Result<Rc<Self>> {
         node.cluster.adopt(Tables(group.rows()).clock()?.epoch);
         let start = (node.cluster.epoch(), Command::Start { index, root_owner, now: node.now() });
         let incarnation = group.propose(&start).await?;
@@ -218,7 +223,7 @@ impl Service {
             waits: Default::default(),
             watchers: Default::default(),
             locks: Default::default(),
-            estates: Default::default(),
+            orphaned_locks: Default::default(),
             busy_requests: Default::default(),
             busy_transactions: Default::default(),
             busy_pages: Default::default(),
@@ -226,7 +231,7 @@ impl Service {
             busy_files: Default::default(),
             busy_items: Default::default(),
             undecided: Default::default(),
-            promises: Default::default(),
+            prepared_transactions: Default::default(),
             fids,
             copies: Numbers::new(SessionId(env.random())),
             checking: Default::default(),
@@ -339,36 +344,36 @@ impl Service {
             }
             Request::Change { id, credentials, changes, aware } => {
                 let asked = Asked { id, who: &credentials, aware: &aware, will_write: false };
-                let (outcomes, mut teller) =
-                    (Box::pin(self.change(asked, &changes)).await?, self.teller(id.session));
+                let (outcomes, mut grantor) =
+                    (Box::pin(self.change(asked, &changes)).await?, self.grantor(id.session));
                 if paths == Paths::Allowed {
-                    self.tell_changed(&mut teller, &changes, &outcomes);
+                    self.tell_changed(&mut grantor, &changes, &outcomes);
                 }
-                Ok(ok((outcomes, teller.facts)))
+                Ok(ok((outcomes, grantor.cache_grants)))
             }
             Request::OpenAt { id, credentials, at, intent, check } => {
-                let mut teller = self.teller(id.session);
+                let mut grantor = self.grantor(id.session);
                 Ok(ok((
-                    Box::pin(self.open_at(&mut teller, (id, &credentials), &at, (intent, check))).await?,
-                    teller.facts,
+                    Box::pin(self.open_at(&mut grantor, (id, &credentials), &at, (intent, check))).await?,
+                    grantor.cache_grants,
                 )))
             }
             Request::Open { id, credentials, fid, intent, check } => {
                 let opened =
                     Box::pin(self.open(id, fid, intent, Right::Permission(&credentials, check))).await?;
-                let mut teller = self.teller(id.session);
-                self.tables().inode(fid).iter().for_each(|inode| _ = teller.inode(inode));
-                Ok(ok((opened, teller.facts)))
+                let mut grantor = self.grantor(id.session);
+                self.tables().inode(fid).iter().for_each(|inode| _ = grantor.inode(inode));
+                Ok(ok((opened, grantor.cache_grants)))
             }
             Request::Create { id, credentials, parent, name, mode, umask, stripe, intent, atime_nanos } => {
                 let asked =
-                    Asked { id, who: &credentials, aware: &[parent], will_write: intent != Intent::Read };
+                    Asked { id, who: &credentials, aware: &[parent], will_write: intent != OpenIntent::Read };
                 let make = [match name {
                     Some(name) => Change::Make {
                         at: Name { parent, name },
                         mode,
                         umask,
-                        node: Make::File(stripe),
+                        node: Node::File(stripe),
                         contents: Contents::default(),
                         atime_nanos,
                         like: None,
@@ -378,11 +383,11 @@ impl Service {
                 let outcomes = Box::pin(self.change(asked, &make)).await?;
                 let opened =
                     Box::pin(self.open(id, only(outcomes.clone())?.fid, intent, Right::Creator)).await?;
-                let mut teller = self.teller(id.session);
+                let mut grantor = self.grantor(id.session);
                 if paths == Paths::Allowed {
-                    self.tell_changed(&mut teller, &make, &outcomes);
+                    self.tell_changed(&mut grantor, &make, &outcomes);
                 }
-                Ok(ok((opened, teller.facts)))
+                Ok(ok((opened, grantor.cache_grants)))
             }
             Request::Lock { id, fid, lock, waits } => {
                 Box::pin(self.set_lock(id, fid, lock, waits)).await.map(ok)
@@ -438,7 +443,7 @@ impl Service {
             ("evictions", evictions.get()),
             ("polls", polls.get()),
             ("transactions", transactions.get()),
-            ("intents", self.promises.borrow().len() as u64),
+            ("intents", self.prepared_transactions.borrow().len() as u64),
             ("sessions", self.sessions.borrow().len() as u64),
             ("open_files", self.leases.borrow().open_files() as u64),
         ];

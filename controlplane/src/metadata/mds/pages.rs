@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 impl Service {
     pub(super) async fn page(&self, session: SessionId, fid: Fid, token: bool) -> Result<u64> {
-        let _turn = if token { Some(self.take_page_token(session, fid).await?) } else { None };
+        let _guard = if token { Some(self.take_page_token(session, fid).await?) } else { None };
         self.check_session(session)?;
         let note = |opener: &mut Opener| {
             opener.paged = true;
@@ -31,15 +31,15 @@ impl Service {
         Ok(self.next_serial())
     }
 
-    async fn take_page_token(&self, session: SessionId, fid: Fid) -> Result<super::turns::Locked<'_>> {
-        let turn = self.busy_pages.take(fid).await;
+    async fn take_page_token(&self, session: SessionId, fid: Fid) -> Result<super::keyed_locks::Locked<'_>> {
+        let guard = self.busy_pages.take(fid).await;
         let writes = self.leases.borrow().opener(fid, session).map(|opener| opener.access);
         (writes == Some(Access::Write)).then_some(()).ok_or(Error::BadHandle)?;
         for holder in self.other_openers(session, fid, |opener| opener.page_token) {
             self.demand(holder, fid, Demand::YieldPages).await;
             self.leases.borrow_mut().update(fid, holder, |opener| opener.page_token = false);
         }
-        Ok(turn)
+        Ok(guard)
     }
 
     pub(super) async fn publish(&self, writer: SessionId, fid: Fid, audience: Audience) -> Result<()> {
@@ -69,7 +69,7 @@ impl Service {
         {
             size = inode.attr.size;
             let announcement = (inode.data_version().generation, size);
-            let _turn = self.busy_sizes.take(fid).await;
+            let _guard = self.busy_sizes.take(fid).await;
             if self.leases.borrow().announced(fid) < announcement {
                 // The writer's own kernel may lack what other writers have added.
                 let mut mounts = self.other_mounts(writer, fid, |opener| !opener.paged);

@@ -16,7 +16,7 @@ use tokio::time::{Instant, timeout};
 use super::Service;
 use super::access::Step;
 use super::transactions::LOCK_PATIENCE;
-use crate::metadata::mdt::{Command, Intent};
+use crate::metadata::mdt::{Command, TransactionIntent};
 use crate::metadata::plan::Item;
 use crate::ok;
 
@@ -28,7 +28,7 @@ pub(super) enum Peer {
     /// Answered by the value. It waits for no lock.
     Read(Item),
     /// Answered by the serial of the intent, or `None` if the decision has to be made again. With `adds`, it needs room.
-    Prepare { intent: Intent, seen: Seen, adds: bool, patience: Duration },
+    Prepare { intent: TransactionIntent, seen: Seen, adds: bool, patience: Duration },
     /// Answered, after a short wait, by whether the intents that changed these items have ended.
     Sure(BTreeSet<Item>),
     /// With the epoch of the decision, it commits. Answered by `()`.

@@ -11,8 +11,8 @@ use sheen_proto::shards::Sharding;
 use sheen_proto::{Error, Fid, Result, SessionId, encode, xattr};
 
 use super::Service;
-use super::watchers::{MAX_TOLD_BYTES, Teller};
-use crate::metadata::mdt::inode::{Body, File, Inode, Mark};
+use super::watchers::{Grantor, MAX_TOLD_BYTES};
+use crate::metadata::mdt::inode::{Body, File, Inode, WriteState};
 use crate::metadata::mdt::tables::Entry;
 use crate::metadata::plan::Item;
 use crate::ok;
@@ -24,23 +24,23 @@ impl Service {
         who: &Credentials,
         query: Query,
     ) -> Result<Vec<u8>> {
-        let teller = &mut self.teller(session);
+        let grantor = &mut self.grantor(session);
         let answer = match query {
-            Query::Lookup { at, depth } => self.lookup(teller, who, &at, depth).await.map(ok),
+            Query::Lookup { at, depth } => self.lookup(grantor, who, &at, depth).await.map(ok),
             Query::Inode { fid, depth } => {
                 let inode = self.sure_inode(fid).await?;
                 if depth == Depth::Contents {
-                    self.follow_link(teller, who, fid)?;
+                    self.follow_link(grantor, who, fid)?;
                 }
-                self.describe(teller, who, inode, depth).await.map(ok)
+                self.describe(grantor, who, inode, depth).await.map(ok)
             }
             Query::Many { names, depth } => Ok(ok(self.many((session, who), &names, depth).await)),
             Query::GetAttr { fid, check } => {
-                let inode = self.tell(teller, fid).await?;
+                let inode = self.tell(grantor, fid).await?;
                 inode.check(who, check)?;
                 self.attr_for(session, inode).await.map(ok)
             }
-            Query::ReadDir { fid, cursor } => self.read_dir(teller, who, fid, cursor).await.map(ok),
+            Query::ReadDir { fid, cursor } => self.read_dir(grantor, who, fid, cursor).await.map(ok),
             Query::Find { fid, cursor, filter, depth } => {
                 self.find((session, who), fid, cursor, &filter, depth).await.map(ok)
             }
@@ -60,7 +60,7 @@ impl Service {
             Query::Striping(fid) => self.striping(fid).await.map(ok),
             Query::OwnDefault(fid) => Ok(ok(self.sure_inode(fid).await?.directory()?.default.clone())),
             Query::GetXattr { fid, name } => {
-                let inode = self.tell(teller, fid).await?;
+                let inode = self.tell(grantor, fid).await?;
                 match inode.view(false).xattr(who, &name) {
                     Ok(None) => self.tables().xattr(&inode, &name),
                     Err(Error::NoXattr) => Ok(None),
@@ -69,18 +69,18 @@ impl Service {
                 .map(ok)
             }
             Query::ListXattrs(fid) => {
-                let inode = self.tell(teller, fid).await?;
+                let inode = self.tell(grantor, fid).await?;
                 let plain =
                     self.tables().xattr_names(&inode)?.into_iter().filter(|name| xattr::is_listed(name, who));
                 Ok(ok(plain.chain(inode.view(false).acl_names()).collect::<Vec<_>>()))
             }
         };
         // A pair is encoded as its halves in turn.
-        Ok([answer?, encode(&teller.facts)].concat())
+        Ok([answer?, encode(&grantor.cache_grants)].concat())
     }
 
-    async fn tell(&self, teller: &mut Teller<'_>, fid: Fid) -> Result<Inode> {
-        self.sure_inode(fid).await.inspect(|inode| _ = teller.inode(inode))
+    async fn tell(&self, grantor: &mut Grantor<'_>, fid: Fid) -> Result<Inode> {
+        self.sure_inode(fid).await.inspect(|inode| _ = grantor.inode(inode))
     }
 
     fn entry_in(&self, shard: &Inode, at: &Name) -> Result<Option<Entry>> {
@@ -94,7 +94,7 @@ impl Service {
     /// What a name stands for. If the session is walking the directory, it is also told the next names to `depth`.
     pub(super) async fn resolve_name(
         &self,
-        teller: &mut Teller<'_>,
+        grantor: &mut Grantor<'_>,
         who: &Credentials,
         at: &Name,
         depth: Depth,
@@ -106,17 +106,17 @@ impl Service {
         let shard = self.tables().inode(at.parent)?;
         let above = shard.directory()?.parent;
         shard.check(who, MAY_EXECUTE)?;
-        let (watched, kind) = (teller.inode(&shard), FileKind::Directory);
+        let (watched, kind) = (grantor.inode(&shard), FileKind::Directory);
         let entry = match &at.name[..] {
             b"." => return Ok(Some(Child { fid: at.parent, kind })),
             b".." => return Ok(Some(Child { fid: above, kind })),
             _ => self.entry_in(&shard, at)?,
         };
         if watched {
-            teller.name(at.clone(), entry.map(|entry| entry.child));
+            grantor.name(at.clone(), entry.map(|entry| entry.child));
             match entry {
-                Some(entry) => self.tell_ahead(teller, who, (&shard, entry.cursor), depth)?,
-                None => self.tell_all(teller, who, &shard)?,
+                Some(entry) => self.tell_ahead(grantor, who, (&shard, entry.cursor), depth)?,
+                None => self.tell_all(grantor, who, &shard)?,
             }
         }
         Ok(entry.map(|entry| entry.child))
@@ -130,15 +130,15 @@ impl Service {
 
     async fn lookup(
         &self,
-        teller: &mut Teller<'_>,
+        grantor: &mut Grantor<'_>,
         who: &Credentials,
         at: &Name,
         depth: Depth,
     ) -> Result<Option<Found>> {
-        let Some(child) = self.resolve_name(teller, who, at, depth).await? else { return Ok(None) };
+        let Some(child) = self.resolve_name(grantor, who, at, depth).await? else { return Ok(None) };
         let inode = if depth == Depth::Entry { None } else { self.at_hand(child.fid)? };
         let Some(inode) = inode else { return Ok(Some(Found { child, attr: None })) };
-        match self.describe(teller, who, inode, depth).await {
+        match self.describe(grantor, who, inode, depth).await {
             // It was replaced or removed while its objects were being asked.
             Err(Error::Stale) => Err(Error::NotReady),
             attr => Ok(Some(Found { child, attr: Some(attr?) })),
@@ -147,14 +147,14 @@ impl Service {
 
     async fn describe(
         &self,
-        teller: &mut Teller<'_>,
+        grantor: &mut Grantor<'_>,
         who: &Credentials,
         inode: Inode,
         depth: Depth,
     ) -> Result<Attr> {
-        teller.inode_to(&inode, who, depth);
+        grantor.inode_to(&inode, who, depth);
         let stored = inode.attr.clone();
-        match self.attr_for(teller.session, inode).await {
+        match self.attr_for(grantor.session, inode).await {
             // A file on a failed OST must keep its name, or it could not even be deleted.
             Err(Error::Io(_)) => Ok(stored),
             answer => answer,
@@ -214,7 +214,9 @@ impl Service {
             Body::Small(small) => {
                 Storage::Inode { contents: self.tables().contents(&inode)?, limit: small.spec.small_up_to() }
             }
-            Body::File(File { layout, mark: Mark::Clear, .. }) if !self.needs_recheck(child.fid) => {
+            Body::File(File { layout, write_state: WriteState::Clear, .. })
+                if !self.needs_recheck(child.fid) =>
+            {
                 Storage::Objects(
                     layout.clone(),
                     self.node.signer.issue(

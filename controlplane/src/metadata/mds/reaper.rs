@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Service;
 use super::missed::Touched;
 use crate::metadata::mdt::Command;
-use crate::metadata::mdt::inode::{Body, File, Inode, Mark};
+use crate::metadata::mdt::inode::{Body, File, Inode, WriteState};
 use crate::metadata::mdt::tables::{ORPHANS, SPARES, TRUNCATES};
 use crate::metadata::plan::Item;
 
@@ -152,12 +152,12 @@ impl Service {
         let inodes = files.iter().map(|fid| self.tables().find(*fid)).collect::<Result<Vec<_>>>()?;
         let mut touched = Vec::new();
         for Inode { attr, body, .. } in inodes.iter().flatten() {
-            if let Body::File(File { layout, mark, has_objects: true, .. }) = body {
+            if let Body::File(File { layout, write_state, has_objects: true, .. }) = body {
                 // Snapshots may hold what a writer has added since the file was last settled.
                 touched.push(Touched {
                     file: attr.fid,
                     layout,
-                    written: *mark != Mark::Clear,
+                    written: *write_state != WriteState::Clear,
                     destroyed: true,
                 });
             }

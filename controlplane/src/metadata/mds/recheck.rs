@@ -12,10 +12,10 @@ use sheen_proto::{Error, Fid, Result};
 use tokio::time::sleep;
 
 use super::Service;
-use super::turns::Locked;
+use super::keyed_locks::Locked;
 use crate::metadata::mdt::Command;
 use crate::metadata::mdt::effects::Effect;
-use crate::metadata::mdt::inode::{Body, Mark};
+use crate::metadata::mdt::inode::{Body, WriteState};
 use crate::metadata::mdt::survivor;
 use crate::metadata::mdt::tables::INODES;
 
@@ -56,42 +56,43 @@ impl Service {
             return Err(Error::Io("this snapshot's part of the MDT was lost with its other members".into()));
         }
         let answers = self.list_objects(&layout).await?;
-        let objects: Vec<_> = answers.iter().map(|census| census.objects.first()).collect();
+        let objects: Vec<_> = answers.iter().map(|object_listing| object_listing.objects.first()).collect();
         let mut inode = self.tables().inode(fid)?;
         let Body::File(file) = &inode.body else { return Ok(()) };
-        if inode.attr.nlink == 0 || answers.iter().any(|census| census.lost) {
+        if inode.attr.nlink == 0 || answers.iter().any(|object_listing| object_listing.lost) {
             return Ok(());
         }
-        let (mark, size) = (file.mark, inode.attr.size);
+        let (write_state, size) = (file.write_state, inode.attr.size);
         let has_last_byte = |stripe| layout.file_size(stripe, layout.object_size(stripe, size)) == size;
-        let must_exist =
-            |stripe| stripe < file.made || (mark != Mark::Truncating && size > 0 && has_last_byte(stripe));
-        let is_emptied = mark == Mark::Truncating && size == 0;
+        let must_exist = |stripe| {
+            stripe < file.made || (write_state != WriteState::Truncating && size > 0 && has_last_byte(stripe))
+        };
+        let is_emptied = write_state == WriteState::Truncating && size == 0;
         if !is_emptied && (0..).zip(&objects).any(|(stripe, object)| object.is_none() && must_exist(stripe)) {
             // It has been deleted. An object that is known to have been made gives EIO, and not zeros.
             let made = layout.stripe_count();
-            let is_known = file.made == made && mark == Mark::Clear;
-            let settle = Command::Settle { fid, written: inode.stat(), mark: Mark::Clear, made };
+            let is_known = file.made == made && write_state == WriteState::Clear;
+            let settle = Command::Settle { fid, written: inode.stat(), write_state: WriteState::Clear, made };
             return if is_known || self.leases.borrow().has_writer(fid) {
                 Ok(())
             } else {
                 self.propose(&settle).await
             };
         }
-        if mark == Mark::Truncating {
+        if write_state == WriteState::Truncating {
             self.finish_truncate(locked).await?;
             return Box::pin(self.recheck(locked)).await;
         }
         let (found, generation) = according_to(&layout, &objects);
         let was_truncated = generation > layout.generation();
-        if !was_truncated && (mark != Mark::Clear || found.size == size) {
+        if !was_truncated && (write_state != WriteState::Clear || found.size == size) {
             return Ok(());
         }
         let _changing = self.before_change(vec![(fid, None)]).await;
         inode = self.tables().inode(fid)?;
         inode.absorb(found);
         let file = inode.file()?;
-        (file.mark, file.has_objects) = (Mark::Truncating, true);
+        (file.write_state, file.has_objects) = (WriteState::Truncating, true);
         file.layout = layout.in_generation(generation.saturating_add(1));
         let effects = vec![Effect::Rewrite { inode: Box::new(inode), sets_mtime: false }];
         self.propose(&Command::Change { effects, answer: None, decision: None, now: self.node.now() })

@@ -9,13 +9,13 @@ use std::rc::Rc;
 use sheen_proto::capability::Access;
 use sheen_proto::inode::FileKind;
 use sheen_proto::lock::{Lock, LockMode};
-use sheen_proto::mds::{BATCH, Claim, Intent, Lease, Reopened};
+use sheen_proto::mds::{BATCH, Lease, OpenIntent, Reclaim, Reopened};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
 
 use super::Service;
 use super::files::Arrival;
+use super::keyed_locks::Locked;
 use super::leases::Opener;
-use super::turns::Locked;
 use crate::metadata::mdt::Command;
 use crate::metadata::mdt::inode::Inode;
 use crate::metadata::mdt::tables::{Exposure, Forfeit, Presence, Suspensions};
@@ -27,7 +27,7 @@ pub(super) const MAX_GUESSES: usize = 1 << 16;
 pub(super) struct Reopening<'a> {
     pub(super) id: RequestId,
     pub(super) suspensions: u32,
-    pub(super) claim: Claim,
+    pub(super) claim: Reclaim,
     pub(super) locks: &'a [Lock],
     pub(super) unfinished: bool,
 }
@@ -57,9 +57,9 @@ impl Service {
     }
 
     pub(super) async fn reopen(self: &Rc<Self>, asked: Reopening<'_>) -> Result<Reopened> {
-        let Reopening { id, claim: Claim { fid, .. }, .. } = asked;
-        let _turn = self.request_turn(id).await;
-        // Once the file is open again, whoever has its turn may be waiting for writes that wait for this answer.
+        let Reopening { id, claim: Reclaim { fid, .. }, .. } = asked;
+        let _guard = self.lock_request(id).await;
+        // Once the file is open again, whoever has its lock may be waiting for writes that wait for this answer.
         let locked = if self.is_reopened(id.session, fid) { None } else { Some(self.lock(fid).await?) };
         self.check_suspensions(id.session, asked.suspensions)?;
         if self.tables().suspensions(id.session)?.presence == Presence::Present {
@@ -137,7 +137,7 @@ impl Service {
             ..opener
         };
         self.leases.borrow_mut().set(fid, session, Some(opener));
-        let intent = if writes { Intent::Write } else { Intent::Read };
+        let intent = if writes { OpenIntent::Write } else { OpenIntent::Read };
         self.grant(locked, session, intent, Arrival::Reopened).await?;
         self.leases.borrow_mut().update(fid, session, |opener| {
             // The next opener's recall then waits for those writes.

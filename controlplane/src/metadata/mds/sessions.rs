@@ -13,7 +13,9 @@ use sheen_lnet::{Caller, ConnectionState};
 use sheen_proto::activity::Label;
 use sheen_proto::capability::Access;
 use sheen_proto::lock::Lock;
-use sheen_proto::mds::{BATCH, Claim, Demand, ESTATE_TIME, LEASE_TIME, Notice, Owner, Polled, SessionReport};
+use sheen_proto::mds::{
+    BATCH, Demand, LEASE_TIME, Notice, ORPHANED_LOCK_TIME, Owner, Polled, Reclaim, SessionReport,
+};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId, encode};
 use sheen_volume::Key;
@@ -90,7 +92,7 @@ pub(super) struct Poll {
 }
 
 /// Stands in for an evicted session as the holder of its locks. No other key can name it.
-fn estate(key: &str, owner: Owner) -> SessionId {
+fn orphan_holder(key: &str, owner: Owner) -> SessionId {
     let hash = blake3::derive_key("sheen 1 estate", &encode(&(key, owner.id)));
     SessionId(u128::from_le_bytes(*hash.first_chunk().expect("32 bytes")))
 }
@@ -275,12 +277,12 @@ impl Service {
             };
             (phase, sessions.iter().filter_map(replaced).collect::<Vec<_>>())
         };
-        let estate = owner.map(|owner| estate(&caller.claim.name, owner));
+        let orphan_holder = owner.map(|owner| orphan_holder(&caller.claim.name, owner));
         replaced
             .iter()
-            .chain(&estate)
+            .chain(&orphan_holder)
             .filter(|_| inherits)
-            .for_each(|session| self.bequeath_locks(*session, id));
+            .for_each(|session| self.transfer_locks(*session, id));
         for session in replaced {
             self.evict(session).await?;
         }
@@ -369,18 +371,18 @@ impl Service {
         &self,
         id: SessionId,
         (incarnation, floor): (u64, u64),
-        (claims, locks): (&[Claim], &[(Fid, Lock)]),
+        (claims, locks): (&[Reclaim], &[(Fid, Lock)]),
         last: bool,
     ) -> Result<()> {
         self.with_session(id, |session| {
             if incarnation == self.incarnation && session.phase == Phase::Reclaiming {
                 session.lease_ends = self.node.env.lease_clock() + LEASE_TIME;
                 session.floor = session.floor.max(floor);
-                let possible = |claim: &&Claim| {
+                let possible = |claim: &&Reclaim| {
                     !claim.fid.is_read_only()
                         || (claim.access == Access::Read && !claim.lease.writes_behind())
                 };
-                for &Claim { fid, access, lease, paged, page_token } in claims.iter().filter(possible) {
+                for &Reclaim { fid, access, lease, paged, page_token } in claims.iter().filter(possible) {
                     let opener =
                         Opener { access, lease, paged, page_token, was_exclusive: true, ..Opener::NEW };
                     let mut leases = self.leases.borrow_mut();
@@ -423,10 +425,10 @@ impl Service {
     pub(super) fn set_aside(self: &Rc<Self>, id: SessionId) -> impl Future<Output = Result<()>> + use<> {
         let phases = self.with_session(id, |session| {
             // Its locks stand for those of its own clients, who may go on without it.
-            let bequeaths = session.owner.is_some_and(|owner| owner.bequeaths);
-            self.log_eviction(if bequeaths { "evicting" } else { "suspending" }, session, LAPSED);
+            let recovers_locks = session.owner.is_some_and(|owner| owner.recovers_locks);
+            self.log_eviction(if recovers_locks { "evicting" } else { "suspending" }, session, LAPSED);
             let before = session.phase;
-            session.phase = if bequeaths { Phase::Leaving } else { Phase::Suspending };
+            session.phase = if recovers_locks { Phase::Leaving } else { Phase::Suspending };
             (before, session.phase)
         });
         let service = self.clone();
@@ -501,10 +503,12 @@ impl Service {
         self.absences.borrow_mut().remove(id);
         let gone = self.sessions.borrow_mut().remove(&id);
         gone.iter().for_each(|session| session.noticed.notify_waiters());
-        if let Some(Session { owner: Some(owner @ Owner { bequeaths: true, .. }), holder, .. }) = gone {
-            let estate = estate(&holder.key, owner);
-            self.bequeath_locks(id, estate);
-            self.estates.borrow_mut().insert(estate, self.node.env.lease_clock() + ESTATE_TIME);
+        if let Some(Session { owner: Some(owner @ Owner { recovers_locks: true, .. }), holder, .. }) = gone {
+            let orphan_holder = orphan_holder(&holder.key, owner);
+            self.transfer_locks(id, orphan_holder);
+            self.orphaned_locks
+                .borrow_mut()
+                .insert(orphan_holder, self.node.env.lease_clock() + ORPHANED_LOCK_TIME);
         }
         self.close_all(id);
         self.watchers.borrow_mut().drop_session(id);
@@ -525,10 +529,10 @@ impl Service {
             let now = self.node.env.lease_clock();
             // Time in which this server did not run is not held against its clients.
             let stalled = (now - asleep).saturating_sub(2 * WATCH_INTERVAL);
-            self.estates
+            self.orphaned_locks
                 .borrow_mut()
                 .extract_if(.., |_, ends| now > *ends)
-                .for_each(|(estate, _)| self.close_all(estate));
+                .for_each(|(orphan_holder, _)| self.close_all(orphan_holder));
             self.waits.borrow_mut().expire(now);
             let (mut lapsed, mut abandoned) = (Vec::new(), Vec::new());
             for (&id, session) in self.sessions.borrow_mut().iter_mut() {

@@ -1,6 +1,6 @@
 //! Files that live in their inodes: storing their data, and moving it to objects.
 //!
-//! A client may need any of this to answer a recall, so none of it takes the file's turn.
+//! A client may need any of this to answer a recall, so none of it takes the file's lock.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use sheen_lnet::{Bulk, Lane};
 use sheen_proto::capability::Access;
-use sheen_proto::cell::Checksums;
+use sheen_proto::checksum_block::Checksums;
 use sheen_proto::layout::Layout;
 use sheen_proto::mds::{Lease, Outcomes, Storage};
 use sheen_proto::oss::{self, INLINE_BELOW, ObjectStat, Part, Write, WriteMode, WriteReply};
@@ -22,7 +22,7 @@ use super::leases::Opener;
 use super::transactions::{Held, Terms};
 use crate::metadata::mdt::Command;
 use crate::metadata::mdt::effects::Effect;
-use crate::metadata::mdt::inode::{Body, File, Inode, Mark};
+use crate::metadata::mdt::inode::{Body, File, Inode, WriteState};
 
 /// A copy to an OST that takes longer is begun again, on other objects and with twice the time.
 const COPY_PATIENCE: Duration = Duration::from_secs(4);
@@ -63,7 +63,7 @@ impl Service {
         contents: Contents,
         stamp: Timestamp,
     ) -> Result<()> {
-        let _turn = self.request_turn(id).await;
+        let _guard = self.lock_request(id).await;
         // While a file has a writer, no watcher trusts its size or its times, and none has its data.
         let holding = self.hold(Terms { silent: true, ..Terms::default() }, |plan| {
             self.check_session(id.session)?;
@@ -86,7 +86,7 @@ impl Service {
     }
 
     pub(super) async fn spill(self: &Rc<Self>, id: RequestId, fid: Fid) -> Result<Storage> {
-        let _turn = self.request_turn(id).await;
+        let _guard = self.lock_request(id).await;
         let holding = async {
             let opener = self.leases.borrow().opener(fid, id.session);
             opener.filter(|opener| opener.access == Access::Write).ok_or(Error::BadHandle)?;
@@ -114,11 +114,19 @@ impl Service {
                 .hold(terms, |plan| {
                     let mut inode = plan.inode(fid)?;
                     if inode.small().is_some() {
-                        let mark =
-                            if self.leases.borrow().has_writer(fid) { Mark::Open } else { Mark::Clear };
+                        let write_state = if self.leases.borrow().has_writer(fid) {
+                            WriteState::Open
+                        } else {
+                            WriteState::Clear
+                        };
                         let (stamp, made) = (inode.stat().stamp, u16::from(inode.attr.size > 0));
-                        inode.body =
-                            Body::File(File { layout: layout.clone(), mark, stamp, has_objects: true, made });
+                        inode.body = Body::File(File {
+                            layout: layout.clone(),
+                            write_state,
+                            stamp,
+                            has_objects: true,
+                            made,
+                        });
                         plan.add(Effect::Contents(fid, Contents::default()));
                         plan.rewrite(inode.clone());
                     }

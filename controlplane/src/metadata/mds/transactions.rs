@@ -16,12 +16,12 @@ use tokio::task::unconstrained;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Service;
+use super::keyed_locks::KeyGuard;
 use super::peers::{Peer, Seen};
-use super::turns::Turn;
 use super::watchers::Changing;
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::tables::DECISIONS;
-use crate::metadata::mdt::{Command, Decision, Intent};
+use crate::metadata::mdt::{Command, Decision, TransactionIntent};
 use crate::metadata::plan::{Item, Locks, Plan, Planner, Reads, Value};
 
 /// A participant that takes longer to prepare is given up, so that it holds up nothing on the other MDTs. One that turns
@@ -54,7 +54,7 @@ pub(super) struct Held<'a, T> {
     pub(super) outcome: Result<T>,
     /// This MDT's.
     effects: Vec<Effect>,
-    locks: (Vec<Turn<'a, Item>>, Changing<'a>),
+    locks: (Vec<KeyGuard<'a, Item>>, Changing<'a>),
     open: Open<'a>,
 }
 
@@ -132,7 +132,7 @@ impl Service {
                 pause_millis = (pause_millis * 2).min(64);
                 continue;
             };
-            let turns = unconstrained(self.busy_items.take_all(&own)).await;
+            let guards = unconstrained(self.busy_items.take_all(&own)).await;
             let covered = |plan: &Plan<T>| {
                 plan.local_locks()
                     .is_some_and(|locks| locks.iter().all(|(item, mode)| own.get(item) >= Some(mode)))
@@ -143,7 +143,7 @@ impl Service {
                 self.plan(&fetched, &decide).ok().filter(covered)
             };
             if let Some(Plan { outcome, effects, .. }) = plan {
-                let locks = (turns, self.before_effects(&effects, terms).await);
+                let locks = (guards, self.before_effects(&effects, terms).await);
                 return Ok(Held {
                     outcome,
                     effects,
@@ -173,15 +173,15 @@ impl Service {
                 .collect();
             let effects: Vec<_> = effects.extract_if(.., |effect| effect.fid().mdt() == mdt).collect();
             if mdt == here {
-                let turns = match timeout(LOCK_PATIENCE, self.busy_items.take_all(&locks)).await {
-                    Ok(turns) if self.is_unchanged(&seen)? => turns,
+                let guards = match timeout(LOCK_PATIENCE, self.busy_items.take_all(&locks)).await {
+                    Ok(guards) if self.is_unchanged(&seen)? => guards,
                     _ => return Ok(Err(Setback::Refused(mdt))),
                 };
-                own = Some(((turns, self.before_effects(&effects, terms).await), effects));
+                own = Some(((guards, self.before_effects(&effects, terms).await), effects));
             } else if self.node.cluster.has(Target::Mdt(mdt)).await {
                 let adds = terms.adds && !effects.is_empty();
                 let prepare = Peer::Prepare {
-                    intent: Intent { transaction: (here, open.serial), locks, effects },
+                    intent: TransactionIntent { transaction: (here, open.serial), locks, effects },
                     seen,
                     adds,
                     patience,
@@ -258,7 +258,7 @@ impl Service {
             let (service, serial, (taken, holds)) =
                 (self.clone(), key.fields().u64()?, tokio::sync::oneshot::channel());
             self.node.env.spawn_local(async move {
-                let _turn =
+                let _guard =
                     service.busy_requests.take(decision.request.unwrap_or((SessionId(0), serial))).await;
                 let _ = taken.send(());
                 service.announce(serial, &decision).await;

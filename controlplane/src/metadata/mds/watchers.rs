@@ -10,12 +10,12 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sheen_proto::inode::{Child, Credentials};
 use sheen_proto::mds::{Demand, Depth, MAY_READ, Name};
-use sheen_proto::view::Facts;
+use sheen_proto::view::CacheGrants;
 use sheen_proto::{Fid, SessionId};
 use tokio::time::Instant;
 
 use super::Service;
-use crate::metadata::mdt::inode::{Body, Inode, Mark};
+use crate::metadata::mdt::inode::{Body, Inode, WriteState};
 
 /// A session that watches more inodes, or more than its share of them all, must forget everything.
 const MAX_PER_SESSION: usize = 1 << 17;
@@ -113,15 +113,15 @@ impl Drop for Changing<'_> {
 }
 
 /// Collects what one session may cache. Each inode must have been read since the caller last waited.
-pub(super) struct Teller<'a> {
+pub(super) struct Grantor<'a> {
     service: &'a Rc<Service>,
     pub(super) session: SessionId,
-    pub(super) facts: Facts,
+    pub(super) cache_grants: CacheGrants,
     data_bytes: usize,
     acl_entries: usize,
 }
 
-impl Teller<'_> {
+impl Grantor<'_> {
     /// Returns whether the session now watches the inode.
     pub(super) fn inode(&mut self, inode: &Inode) -> bool {
         let (service, session) = (self.service, self.session);
@@ -129,16 +129,16 @@ impl Teller<'_> {
         let acl_entries = self.acl_entries + inode.acls.entries();
         let told = inode.attr.nlink > 0
             && acl_entries <= MAX_TOLD_ACL_ENTRIES
-            && inode.mark() != Mark::Truncating
+            && inode.write_state() != WriteState::Truncating
             && service.check_session(session).is_ok()
             && !service.awaits_reopening(session, inode)
             && watchers.add(inode.attr.fid, session);
         let written = || {
-            inode.mark() != Mark::Clear
+            inode.write_state() != WriteState::Clear
                 || (inode.small().is_some() && service.leases.borrow().has_writer(inode.attr.fid))
         };
         if told {
-            self.facts.views.push(inode.view(written()));
+            self.cache_grants.views.push(inode.view(written()));
             self.acl_entries = acl_entries;
         }
         if watchers.overflows(session) {
@@ -161,7 +161,7 @@ impl Teller<'_> {
         // Whoever opens the file learns of damage.
         let Some(Ok(contents)) = due.then(|| self.service.tables().contents(inode)) else { return false };
         self.data_bytes += contents.data().len();
-        self.facts.contents.push((inode.attr.fid, contents));
+        self.cache_grants.contents.push((inode.attr.fid, contents));
         true
     }
 
@@ -171,13 +171,19 @@ impl Teller<'_> {
 
     /// The session must have just been told of the directory.
     pub(super) fn name(&mut self, at: Name, child: Option<Child>) {
-        self.facts.names.push((at, child));
+        self.cache_grants.names.push((at, child));
     }
 }
 
 impl Service {
-    pub(super) fn teller(self: &Rc<Self>, session: SessionId) -> Teller<'_> {
-        Teller { service: self, session, facts: Facts::default(), data_bytes: 0, acl_entries: 0 }
+    pub(super) fn grantor(self: &Rc<Self>, session: SessionId) -> Grantor<'_> {
+        Grantor {
+            service: self,
+            session,
+            cache_grants: CacheGrants::default(),
+            data_bytes: 0,
+            acl_entries: 0,
+        }
     }
 
     /// Has each inode forgotten by all who watch it, but the session named with it.

@@ -8,7 +8,7 @@ use sheen_proto::{Epoch, Error, Fid, Result, decode, encode};
 use sheen_volume::Key;
 
 use super::history::{saved_for, split};
-use super::inode::Mark;
+use super::inode::WriteState;
 use super::tables::{INODES, NAMES, Tables, UNSETTLED, UNSETTLED_AFTER, name_in};
 
 /// The rows of one page. With the longest names their differences take 45 KiB.
@@ -101,7 +101,10 @@ impl Tables<'_> {
             return Ok(None);
         };
         before.attr.fid = after.attr.fid;
-        if before.attr == after.attr && before.stat() == after.stat() && after.mark() == Mark::Clear {
+        if before.attr == after.attr
+            && before.stat() == after.stat()
+            && after.write_state() == WriteState::Clear
+        {
             return Ok(None);
         }
         let name = match &self.links(after.attr.fid, None, 2)?[..] {

@@ -9,7 +9,7 @@ use sheen_proto::xattr::CAPABILITIES;
 use sheen_proto::{Fid, Result, Timestamp};
 use sheen_volume::Key;
 
-use super::inode::{Body, Inode, Mark};
+use super::inode::{Body, Inode, WriteState};
 use super::tables::{
     CONTENTS, Entry, ORPHANS, SPARES, TRUNCATES, Tables, link_key, listing_key, name_in, name_key, xattr_key,
 };
@@ -165,7 +165,7 @@ impl Tables<'_> {
     }
 
     fn store(self, inode: &Inode) -> Result<()> {
-        if inode.mark() == Mark::Truncating {
+        if inode.write_state() == WriteState::Truncating {
             self.0.put(Key::new(TRUNCATES).fid(inode.attr.fid), &());
         }
         self.put_inode(inode);

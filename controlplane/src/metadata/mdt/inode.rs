@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use sheen_proto::acl::Acls;
-use sheen_proto::cell::whole_cells;
+use sheen_proto::checksum_block::whole_checksum_blocks;
 use sheen_proto::inode::{Attr, Credentials, FileKind};
 use sheen_proto::layout::{Layout, StripeSpec};
 use sheen_proto::oss::ObjectStat;
@@ -38,7 +38,7 @@ pub(crate) enum Body {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct File {
     pub(crate) layout: Layout,
-    pub(crate) mark: Mark,
+    pub(crate) write_state: WriteState,
     /// The highest write stamp that the mtime accounts for.
     pub(crate) stamp: Timestamp,
     /// Whether an OST can have heard of the file.
@@ -47,7 +47,7 @@ pub(crate) struct File {
     pub(crate) made: u16,
 }
 
-/// A regular file whose data is on the MDT, and is exactly as long as its size. It has no mark: only the
+/// A regular file whose data is on the MDT, and is exactly as long as its size. It has no write state: only the
 /// holder of the exclusive lease can know better than the MDT.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Small {
@@ -58,7 +58,7 @@ pub(crate) struct Small {
 
 /// Whether the inode's size and mtime can be trusted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Mark {
+pub(crate) enum WriteState {
     /// They can.
     Clear,
     /// Open for writing, and never by any session but the one that made it.
@@ -112,8 +112,8 @@ impl Inode {
             Body::File(file) => {
                 file.layout.move_to(snapshot);
                 // Its size holds, whatever that of its objects, so these are not to be asked.
-                if file.mark == Mark::Truncating {
-                    (file.mark, file.has_objects) = (Mark::Clear, false);
+                if file.write_state == WriteState::Truncating {
+                    (file.write_state, file.has_objects) = (WriteState::Clear, false);
                 }
             }
             _ => {}
@@ -201,8 +201,8 @@ impl Inode {
         if let Body::File(file) = &self.body { file.made } else { 0 }
     }
 
-    pub(crate) fn mark(&self) -> Mark {
-        if let Body::File(file) = &self.body { file.mark } else { Mark::Clear }
+    pub(crate) fn write_state(&self) -> WriteState {
+        if let Body::File(file) = &self.body { file.write_state } else { WriteState::Clear }
     }
 
     /// What the inode itself knows of its data.
@@ -228,6 +228,6 @@ impl Inode {
 
     /// Gives a small file the size of its data.
     pub(crate) fn hold(&mut self, data: &[u8]) {
-        (self.attr.size, self.attr.allocated) = (data.len() as u64, whole_cells(data.len() as u64));
+        (self.attr.size, self.attr.allocated) = (data.len() as u64, whole_checksum_blocks(data.len() as u64));
     }
 }

@@ -21,7 +21,7 @@ use sheen_volume::Key;
 
 use self::effects::Effect;
 use self::history::Clock;
-use self::inode::{Body, Directory, Inode, Mark};
+use self::inode::{Body, Directory, Inode, WriteState};
 use self::tables::{
     Counters, DECISIONS, FENCES, Forfeit, INTENTS, OPEN_ORPHANS, Presence, ROOT_DEFAULT, SPARES, SessionRow,
     Suspensions, TRUNCATES, Tables, UNSETTLED_AFTER, answer_key, data_identity, forfeit_key, missed_of,
@@ -56,12 +56,12 @@ pub(crate) enum Command {
         now: Timestamp,
     },
     /// Someone is about to be allowed to write.
-    MarkOpen(Fid),
+    OpenForWriting(Fid),
     /// The last writer has left, or a truncate has reached every object: the size is as given.
     Settle {
         fid: Fid,
         written: ObjectStat,
-        mark: Mark,
+        write_state: WriteState,
         made: u16,
     },
     /// These orphans' objects are gone.
@@ -70,8 +70,8 @@ pub(crate) enum Command {
     Spare(Fid, Layout),
     /// The objects of the spare layout that starts with this one are gone.
     DropSpare(Fid),
-    /// Promises this MDT's part of a transaction.
-    Prepare(u64, Intent),
+    /// Prepares this MDT's part of a transaction.
+    Prepare(u64, TransactionIntent),
     /// Ends an intent. With a time and the epoch of the decision, it commits.
     Resolve(u64, Option<(Timestamp, Epoch)>),
     /// Every participant has committed.
@@ -103,9 +103,9 @@ pub(crate) enum Command {
 /// Names a transaction: its coordinator, and a serial of that MDT.
 pub(crate) type Transaction = (MdtIndex, u64);
 
-/// What a participant has promised.
+/// What a participant has prepared.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Intent {
+pub(crate) struct TransactionIntent {
     pub(crate) transaction: Transaction,
     pub(crate) locks: Locks,
     pub(crate) effects: Vec<Effect>,
@@ -203,17 +203,17 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
                 }
             }
         }
-        Command::MarkOpen(fid) => {
+        Command::OpenForWriting(fid) => {
             let mut inode = tables.inode(fid)?;
             let file = inode.file()?;
-            (file.mark, file.has_objects) = (Mark::Open, true);
+            (file.write_state, file.has_objects) = (WriteState::Open, true);
             tables.put_inode(&inode);
         }
-        Command::Settle { fid, written, mark, made } => {
+        Command::Settle { fid, written, write_state, made } => {
             let mut inode = tables.inode(fid)?;
             let file = inode.file()?;
             file.made = file.made.max(made).min(file.layout.stripe_count());
-            if std::mem::replace(&mut file.mark, mark) == Mark::Truncating {
+            if std::mem::replace(&mut file.write_state, write_state) == WriteState::Truncating {
                 // The truncate set the mtime, and the writes before it must not move that again.
                 file.stamp = file.stamp.max(written.stamp);
                 rows.remove(Key::new(TRUNCATES).fid(fid));
@@ -274,7 +274,7 @@ fn start(tables: Tables<'_>, index: MdtIndex, root_owner: (u32, u32), now: Times
 
 fn resolve(tables: Tables<'_>, serial: u64, commit: Option<(Timestamp, Epoch)>, newest: Epoch) -> Result<()> {
     let key = Key::new(INTENTS).u64(serial);
-    if let (Some(intent), Some((now, epoch))) = (tables.0.get::<Intent>(&key)?, commit) {
+    if let (Some(intent), Some((now, epoch))) = (tables.0.get::<TransactionIntent>(&key)?, commit) {
         let change = || {
             for effect in &intent.effects {
                 // The others have committed, so damage that stops one effect must not keep the locks held.

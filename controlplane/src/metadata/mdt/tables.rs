@@ -9,7 +9,7 @@ use sheen_proto::small::Contents;
 use sheen_proto::{Epoch, Error, Fid, OstIndex, RequestId, Result, SessionId, Timestamp, encode};
 use sheen_volume::{Fields, Key};
 
-use super::inode::{Inode, Mark};
+use super::inode::{Inode, WriteState};
 use crate::raft::Rows;
 
 /// One row: [`Counters`].
@@ -32,7 +32,7 @@ pub(crate) const ORPHANS: u8 = b'o';
 pub(crate) const OPEN_ORPHANS: u8 = b'b';
 /// FID: files whose truncate has not reached every object.
 pub(crate) const TRUNCATES: u8 = b't';
-/// FID: files whose mark is not clear. Their data can change while their inodes do not.
+/// FID: files whose write state is not clear. Their data can change while their inodes do not.
 pub(crate) const UNSETTLED: u8 = b'j';
 /// One row: the last snapshot that is older than that table.
 pub(super) const UNSETTLED_AFTER: u8 = b'q';
@@ -42,7 +42,7 @@ pub(crate) const MISSED: u8 = b'm';
 pub(super) const DOUBTS: u8 = b'V';
 /// First object → a small file, and a layout that it is being copied to, or was before that was given up.
 pub(crate) const SPARES: u8 = b'p';
-/// Serial → [`Intent`](super::Intent).
+/// Serial → [`TransactionIntent`](super::Intent).
 pub(crate) const INTENTS: u8 = b'w';
 /// Serial → [`Decision`](super::Decision).
 pub(crate) const DECISIONS: u8 = b'y';
@@ -237,9 +237,9 @@ impl Tables<'_> {
     pub(super) fn put_inode(self, inode: &Inode) {
         let fid = inode.attr.fid;
         self.0.put(Key::new(INODES).fid(fid), inode);
-        match inode.mark() {
-            Mark::Clear if inode.layout().is_none() => {}
-            Mark::Clear => self.0.remove(Key::new(UNSETTLED).fid(fid)),
+        match inode.write_state() {
+            WriteState::Clear if inode.layout().is_none() => {}
+            WriteState::Clear => self.0.remove(Key::new(UNSETTLED).fid(fid)),
             _ => self.0.put(Key::new(UNSETTLED).fid(fid), &()),
         }
     }

@@ -9,7 +9,7 @@ use sheen_proto::{Error, Fid, Result};
 use super::Call;
 use super::permission::{allowed_mode, require};
 use crate::metadata::mdt::effects::Effect;
-use crate::metadata::mdt::inode::{Body, Directory, Inode, Mark};
+use crate::metadata::mdt::inode::{Body, Directory, Inode, WriteState};
 
 impl Call<'_> {
     /// An inode that a client may set the attributes of, which a further shard is not.
@@ -95,11 +95,11 @@ impl Call<'_> {
         if size > MAX_FILE_SIZE {
             return Err(Error::TooLarge);
         }
-        let unchanged = size == inode.attr.size && inode.mark() == Mark::Clear;
+        let unchanged = size == inode.attr.size && inode.write_state() == WriteState::Clear;
         match &mut inode.body {
             _ if unchanged => {}
             Body::File(file) => {
-                (file.mark, file.has_objects) = (Mark::Truncating, true);
+                (file.write_state, file.has_objects) = (WriteState::Truncating, true);
                 file.layout.advance_generation()?;
             }
             Body::Small(small)

@@ -11,7 +11,7 @@ use sheen_proto::{Error, Fid, OstIndex, Result, Timestamp};
 use super::Call;
 use super::permission::{allowed_mode, require};
 use crate::metadata::mdt::effects::Effect;
-use crate::metadata::mdt::inode::{Body, Directory, File, Inode, Mark, Small};
+use crate::metadata::mdt::inode::{Body, Directory, File, Inode, Small, WriteState};
 
 /// The number of the character device that anyone may make.
 const WHITEOUT: u32 = 0;
@@ -185,11 +185,17 @@ impl Call<'_> {
         match self.prepared.home.as_ref().ok_or(Error::NoSpace)? {
             Home::Inode(spec) => Ok(Body::Small(Small { spec: spec.clone(), stamp })),
             Home::Objects(placement) => {
-                let (layout, mark) = (
+                let (layout, write_state) = (
                     self.plan.fids.layout(placement.clone())?,
-                    self.prepared.writer.map_or(Mark::Clear, Mark::Creator),
+                    self.prepared.writer.map_or(WriteState::Clear, WriteState::Creator),
                 );
-                Ok(Body::File(File { layout, mark, stamp, has_objects: mark != Mark::Clear, made: 0 }))
+                Ok(Body::File(File {
+                    layout,
+                    write_state,
+                    stamp,
+                    has_objects: write_state != WriteState::Clear,
+                    made: 0,
+                }))
             }
         }
     }

@@ -10,7 +10,7 @@ use sheen_proto::inode::FileKind;
 use sheen_proto::layout::Layout;
 use sheen_proto::lfsck::{Damage, Finding, Step};
 use sheen_proto::mds::Lease;
-use sheen_proto::oss::{Census, Object, ObjectStat, Parent, Request};
+use sheen_proto::oss::{Object, ObjectListing, ObjectStat, Parent, Request};
 use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target, decode, encode};
 use sheen_volume::Key;
 
@@ -18,7 +18,7 @@ use super::{MAX_FINDINGS, PAGE, Verdict, found, stand_in};
 use crate::metadata::mds::Service;
 use crate::metadata::mds::transactions::Terms;
 use crate::metadata::mdt::effects::Effect;
-use crate::metadata::mdt::inode::{Body, File, Mark};
+use crate::metadata::mdt::inode::{Body, File, WriteState};
 use crate::metadata::mdt::tables::SPARES;
 use crate::metadata::plan::{Item, Planner};
 
@@ -47,14 +47,19 @@ fn summary(layout: &Layout, objects: &[Option<Object>]) -> (u64, u32) {
 }
 
 impl Service {
-    async fn census(&self, ost: OstIndex, objects: Range<Fid>, limit: usize) -> Result<Census> {
+    async fn object_listing(
+        &self,
+        ost: OstIndex,
+        objects: Range<Fid>,
+        limit: usize,
+    ) -> Result<ObjectListing> {
         let request = Request::List { objects, limit: limit.try_into().unwrap_or(u16::MAX) };
         self.node.cluster.call(Target::Ost(ost), Lane::Normal, &request).await
     }
 
     /// For each stripe, what its OST has of the object.
-    pub(in crate::metadata::mds) async fn list_objects(&self, layout: &Layout) -> Result<Vec<Census>> {
-        let ask = |stripe| self.census(layout.object(stripe).0, alone(layout.object(stripe).1), 1);
+    pub(in crate::metadata::mds) async fn list_objects(&self, layout: &Layout) -> Result<Vec<ObjectListing>> {
+        let ask = |stripe| self.object_listing(layout.object(stripe).0, alone(layout.object(stripe).1), 1);
         try_join_all((0..layout.stripe_count()).map(ask)).await
     }
 
@@ -71,10 +76,10 @@ impl Service {
         Ok(spares.iter().any(|(_, (_, layout))| names(layout, ost, object.fid)))
     }
 
-    /// The result is certain only if the caller has the file's turn.
+    /// The result is certain only if the caller has the file's lock.
     pub(super) async fn compare_layout(&self, fid: Fid) -> Result<Option<Mismatch>> {
         let Some(inode) = self.tables().find(fid)? else { return Ok(None) };
-        let Body::File(File { layout, mark, has_objects: true, made, .. }) = &inode.body else {
+        let Body::File(File { layout, write_state, has_objects: true, made, .. }) = &inode.body else {
             return Ok(None);
         };
         let answers = self.list_objects(layout).await?;
@@ -82,11 +87,12 @@ impl Service {
         if self.tables().find(fid)?.is_none_or(|inode| inode.attr.nlink == 0) {
             return Ok(None);
         }
-        let objects: Vec<_> = answers.iter().map(|census| census.objects.first().copied()).collect();
+        let objects: Vec<_> =
+            answers.iter().map(|object_listing| object_listing.objects.first().copied()).collect();
         let (size, generation) = summary(layout, &objects);
         let mismatch = |damage, detail, mendable: bool| {
-            let remedy =
-                (mendable && *mark == Mark::Clear).then_some((size.max(inode.attr.size), generation));
+            let remedy = (mendable && *write_state == WriteState::Clear)
+                .then_some((size.max(inode.attr.size), generation));
             Ok(Some(Mismatch { finding: Finding { damage, fid, detail, repaired: false }, remedy }))
         };
         for (stripe, object) in (0..).zip(&objects) {
@@ -126,8 +132,8 @@ impl Service {
                 false,
             );
         }
-        match mark {
-            Mark::Clear if size != inode.attr.size => mismatch(
+        match write_state {
+            WriteState::Clear if size != inode.attr.size => mismatch(
                 Damage::WrongSize,
                 format!("its size is {}, and that of its objects {size}", inode.attr.size),
                 true,
@@ -148,7 +154,8 @@ impl Service {
             let truncate = |plan: &Planner<'_>| {
                 let mut inode = plan.inode(fid)?;
                 let file = inode.file()?;
-                (file.mark, file.layout) = (Mark::Truncating, file.layout.clone().in_generation(generation));
+                (file.write_state, file.layout) =
+                    (WriteState::Truncating, file.layout.clone().in_generation(generation));
                 inode.attr.size = size;
                 plan.rewrite(inode);
                 Ok(())
@@ -167,7 +174,8 @@ impl Service {
             if from.is_empty() { (OstIndex(0), all.start) } else { decode(from)? };
         let (map, mut step) = (self.node.cluster.refresh().await, Step::default());
         let Some(ost) = map.osts().find(|known| *known >= ost) else { return Ok(step) };
-        let Census { objects, mut next, .. } = self.census(ost, start.max(all.start)..all.end, PAGE).await?;
+        let ObjectListing { objects, mut next, .. } =
+            self.object_listing(ost, start.max(all.start)..all.end, PAGE).await?;
         for object in objects {
             step.checked += 1;
             if !self.is_claimed(ost, &object)? {
@@ -184,7 +192,9 @@ impl Service {
 
     async fn check_orphan(self: &Rc<Self>, ost: OstIndex, fid: Fid, repair: bool) -> Verdict {
         // An inode or a spare goes only after its objects, so one that is still there now is an orphan.
-        let Some(object) = self.census(ost, alone(fid), 1).await?.objects.pop() else { return Ok(None) };
+        let Some(object) = self.object_listing(ost, alone(fid), 1).await?.objects.pop() else {
+            return Ok(None);
+        };
         let Parent { file, stripe, stripe_count, stripe_size } = object.parent;
         if self.is_claimed(ost, &object)? {
             return Ok(None);
@@ -201,14 +211,13 @@ impl Service {
         let (first, osts) = (Fid { oid, ..fid }, self.node.cluster.map().osts().collect::<Vec<_>>());
         let (range, count) =
             (first..Fid { oid: oid.saturating_add(stripe_count.into()), ..fid }, usize::from(stripe_count));
-        let answers = try_join_all(osts.iter().map(|ost| self.census(*ost, range.clone(), count))).await?;
+        let answers =
+            try_join_all(osts.iter().map(|ost| self.object_listing(*ost, range.clone(), count))).await?;
         // A stripe that was never written can be anywhere.
         let (mut places, mut objects) = (vec![ost; count], vec![None; count]);
-        for (ost, sibling) in osts
-            .iter()
-            .zip(answers)
-            .flat_map(|(ost, census)| census.objects.into_iter().map(move |sibling| (*ost, sibling)))
-        {
+        for (ost, sibling) in osts.iter().zip(answers).flat_map(|(ost, object_listing)| {
+            object_listing.objects.into_iter().map(move |sibling| (*ost, sibling))
+        }) {
             let stripe = u16::try_from(sibling.fid.oid.wrapping_sub(oid)).unwrap_or(u16::MAX);
             if stripe >= stripe_count || sibling.parent != (Parent { stripe, ..object.parent }) {
                 return Ok(finding);
@@ -225,7 +234,7 @@ impl Service {
             let layout = layout.clone().in_generation(generation);
             inode.body = Body::File(File {
                 layout,
-                mark: Mark::Truncating,
+                write_state: WriteState::Truncating,
                 stamp: plan.now,
                 has_objects: true,
                 made: 0,

@@ -1,14 +1,14 @@
 //! The two grids over an object, and the checksums that follow the finer one.
 //!
-//! A *cell* is an aligned 4 KiB of an object, and a *chunk* an aligned 1 MiB. A read or a write
-//! stays within one chunk, and carries one CRC32C for its part of each cell that it touches.
+//! A *checksum block* is an aligned 4 KiB of an object, and a *chunk* an aligned 1 MiB. A read or a write
+//! stays within one chunk, and carries one CRC32C for its part of each checksum block that it touches.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-/// Bytes in a cell.
-pub const CELL: usize = sheen_hw::BLOCK;
+/// Bytes in a checksum block.
+pub const CHECKSUM_BLOCK: usize = sheen_hw::BLOCK;
 /// Bytes in a chunk.
 pub const CHUNK: usize = 1 << 20;
 
@@ -45,28 +45,32 @@ impl Span {
     }
 }
 
-/// The numbers of the cells that `bytes` touches.
-pub fn cells(bytes: &Range<usize>) -> Range<usize> {
-    bytes.start / CELL..if bytes.is_empty() { bytes.start / CELL } else { bytes.end.div_ceil(CELL) }
+/// The numbers of the checksum blocks that `bytes` touches.
+pub fn checksum_blocks(bytes: &Range<usize>) -> Range<usize> {
+    bytes.start / CHECKSUM_BLOCK..if bytes.is_empty() {
+        bytes.start / CHECKSUM_BLOCK
+    } else {
+        bytes.end.div_ceil(CHECKSUM_BLOCK)
+    }
 }
 
-/// `bytes`, rounded up to whole cells.
-pub fn whole_cells(bytes: u64) -> u64 {
-    bytes.div_ceil(CELL as u64).saturating_mul(CELL as u64)
+/// `bytes`, rounded up to whole checksum blocks.
+pub fn whole_checksum_blocks(bytes: u64) -> u64 {
+    bytes.div_ceil(CHECKSUM_BLOCK as u64).saturating_mul(CHECKSUM_BLOCK as u64)
 }
 
-/// Where each of `ranges` lies in a buffer that has a block for each cell of each, in turn.
+/// Where each of `ranges` lies in a buffer that has a block for each checksum block of each, in turn.
 pub fn packed<'a>(ranges: impl IntoIterator<Item = &'a Range<usize>>) -> impl Iterator<Item = Range<usize>> {
     ranges.into_iter().scan(0, |used: &mut usize, bytes| {
-        let start = used.next_multiple_of(CELL) + bytes.start % CELL;
+        let start = used.next_multiple_of(CHECKSUM_BLOCK) + bytes.start % CHECKSUM_BLOCK;
         *used = start + bytes.len();
         Some(start..*used)
     })
 }
 
-/// The part of `bytes` that lies in `cell`.
-pub fn part(bytes: &Range<usize>, cell: usize) -> Range<usize> {
-    intersect(bytes, &(cell * CELL..(cell + 1) * CELL))
+/// The part of `bytes` that lies in `checksum_block`.
+pub fn part(bytes: &Range<usize>, checksum_block: usize) -> Range<usize> {
+    intersect(bytes, &(checksum_block * CHECKSUM_BLOCK..(checksum_block + 1) * CHECKSUM_BLOCK))
 }
 
 /// What two ranges share, which may be empty.
@@ -85,10 +89,11 @@ pub fn crc(bytes: &[u8]) -> u32 {
 pub struct Checksums(pub Vec<[u8; 4]>);
 
 impl Checksums {
-    /// The checksum of each cell's part of `data`, which starts `start` bytes into a chunk.
+    /// The checksum of each checksum block's part of `data`, which starts `start` bytes into a chunk.
     pub fn of(start: usize, data: &[u8]) -> Self {
-        let (head, rest) = data.split_at(data.len().min((CELL - start % CELL) % CELL));
-        let mut sums = Vec::with_capacity(1 + rest.len().div_ceil(CELL));
+        let (head, rest) =
+            data.split_at(data.len().min((CHECKSUM_BLOCK - start % CHECKSUM_BLOCK) % CHECKSUM_BLOCK));
+        let mut sums = Vec::with_capacity(1 + rest.len().div_ceil(CHECKSUM_BLOCK));
         for part in [head, rest] {
             sheen_hw::crc_of_blocks(part, |sum| sums.push(sum.to_le_bytes()));
         }
@@ -108,10 +113,10 @@ mod tests {
     #[test]
     fn checksums_are_crc32c_on_the_objects_grid() {
         assert_eq!(crc(b"123456789"), 0xe306_9283);
-        let data: Vec<u8> = (0..=250).cycle().take(CELL + 10).collect();
-        let expected = [crc(&data[..6]), crc(&data[6..CELL + 6]), crc(&data[CELL + 6..])];
-        assert_eq!(Checksums::of(3 * CELL - 6, &data).0, expected.map(u32::to_le_bytes));
+        let data: Vec<u8> = (0..=250).cycle().take(CHECKSUM_BLOCK + 10).collect();
+        let expected = [crc(&data[..6]), crc(&data[6..CHECKSUM_BLOCK + 6]), crc(&data[CHECKSUM_BLOCK + 6..])];
+        assert_eq!(Checksums::of(3 * CHECKSUM_BLOCK - 6, &data).0, expected.map(u32::to_le_bytes));
         assert!(!Checksums::default().verify(0, &data));
-        assert_eq!((Checksums::of(5, &[]).0.len(), cells(&(5..5)).len()), (0, 0));
+        assert_eq!((Checksums::of(5, &[]).0.len(), checksum_blocks(&(5..5)).len()), (0, 0));
     }
 }

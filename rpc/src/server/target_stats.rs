@@ -15,7 +15,7 @@ use sheen_proto::{Envelope, Error, ReplicaIndex, Result, Target, replica};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Cluster, Meter, Node, Timer};
+use crate::{Cluster, Meter, ServerContext, Timer};
 
 /// How many may watch one replica at once.
 const MAX_WATCHERS: usize = 8;
@@ -25,7 +25,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 type Ask = oneshot::Sender<Result<Health>>;
 
 /// One replica's. It outlasts the devices that hold the replica, so its counts never go back.
-pub struct Station {
+pub struct TargetStats {
     /// Its requests.
     pub meter: Arc<Meter>,
     ask: mpsc::Sender<Ask>,
@@ -36,22 +36,22 @@ pub struct Station {
 }
 
 /// A request that is being served.
-pub struct Visit {
-    station: Arc<Station>,
+pub struct RequestSpan {
+    target_stats: Arc<TargetStats>,
     sender: Sender,
     timer: Option<Timer>,
 }
 
-struct Watcher<'a>(&'a Station, usize);
+struct Watcher<'a>(&'a TargetStats, usize);
 
-impl Default for Station {
+impl Default for TargetStats {
     fn default() -> Self {
         let (ask, asked) = mpsc::channel(MAX_WATCHERS);
         Self { meter: Arc::default(), ask, asked: asked.into(), watchers: Mutex::default() }
     }
 }
 
-impl Station {
+impl TargetStats {
     /// The replica runs this on its own thread, for as long as it serves.
     pub async fn attend(&self, health: impl AsyncFn() -> Result<Health>) -> Infallible {
         let mut asked = self.asked.lock().await;
@@ -93,13 +93,13 @@ impl Station {
 }
 
 impl<'a> Watcher<'a> {
-    fn new(station: &'a Station) -> Result<Self> {
-        let mut watchers = station.watchers.lock();
+    fn new(target_stats: &'a TargetStats) -> Result<Self> {
+        let mut watchers = target_stats.watchers.lock();
         let place = (0..MAX_WATCHERS).find(|place| !watchers.contains_key(place)).ok_or_else(|| {
             Error::invalid(format!("{MAX_WATCHERS} others are watching it, which is the limit"))
         })?;
         watchers.insert(place, Default::default());
-        Ok(Self(station, place))
+        Ok(Self(target_stats, place))
     }
 
     fn finish(self) -> [Ranking; 2] {
@@ -113,14 +113,14 @@ impl Drop for Watcher<'_> {
     }
 }
 
-impl Visit {
+impl RequestSpan {
     /// Ends it, with the encoded answer.
     pub fn end(self, request: &Request, answer: &Result<Vec<u8>>) {
         let Some(timer) = self.timer else { return };
         if let Err(Error::Io(_) | Error::Corrupt(_) | Error::NoSpace | Error::Evicted) = answer {
             timer.fail();
         }
-        for [clients, jobs] in self.station.watchers.lock().values_mut() {
+        for [clients, jobs] in self.target_stats.watchers.lock().values_mut() {
             let (fetched, delivered) = request.bulk_bytes();
             let usage = Usage {
                 requests: 1,
@@ -134,16 +134,20 @@ impl Visit {
     }
 }
 
-impl Node {
+impl ServerContext {
     /// That of this core's replica of `target`.
-    pub fn station(&self, target: Target) -> Arc<Station> {
-        self.stations.lock().entry(target).or_default().clone()
+    pub fn target_stats(&self, target: Target) -> Arc<TargetStats> {
+        self.all_target_stats.lock().entry(target).or_default().clone()
     }
 
     /// Starts counting a request for a target that is served here, unless it has no `op`.
-    pub fn visit<R>(&self, envelope: &Envelope<R>, op: Option<Op>) -> Visit {
-        let station = self.station(envelope.target);
-        Visit { timer: op.map(|op| station.meter.begin(op)), station, sender: envelope.sender }
+    pub fn request_span<R>(&self, envelope: &Envelope<R>, op: Option<Op>) -> RequestSpan {
+        let target_stats = self.target_stats(envelope.target);
+        RequestSpan {
+            timer: op.map(|op| target_stats.meter.begin(op)),
+            target_stats,
+            sender: envelope.sender,
+        }
     }
 }
 

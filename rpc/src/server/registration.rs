@@ -11,7 +11,7 @@ use sheen_proto::recovery::BackupArea;
 use sheen_proto::{Error, Result, Target, mgs};
 use tokio::time::{sleep, timeout};
 
-use crate::Node;
+use crate::ServerContext;
 use crate::server::backups::KeptBackup;
 
 /// How often a device that is being written to reports its mark.
@@ -20,21 +20,21 @@ const MARK_INTERVAL: Duration = Duration::from_millis(300);
 const PARTING_PATIENCE: Duration = Duration::from_millis(500);
 
 /// A device that the MGS has accepted.
-pub struct Seat {
-    node: Node,
+pub struct Registration {
+    node: ServerContext,
     device: DeviceId,
     nids: Vec<String>,
     backup: KeptBackup,
 }
 
-impl Seat {
+impl Registration {
     /// The mark of a device that has been checked already, or that will serve nothing.
     pub const UNCHECKED: u64 = u64::MAX;
     /// Registers `device` as served at `nids`, waiting for the MGS if need be. `mark` is the last
     /// batch of its journal, and `version` the newest chain that it knows of. Afterwards the map is at
     /// least as new as the registration.
     pub async fn take(
-        node: &Node,
+        node: &ServerContext,
         device: DeviceId,
         nids: &Nids,
         (mark, version): (u64, u64),
@@ -46,13 +46,14 @@ impl Seat {
             return Err(Error::invalid(format!("cannot register {device}: {failure}")));
         }
         let nids = nids.iter().map(ToString::to_string).collect();
-        let seat = Self { node: node.clone(), device, nids, backup: KeptBackup::read(node, backups).await };
+        let registration =
+            Self { node: node.clone(), device, nids, backup: KeptBackup::read(node, backups).await };
         tokio::select! {
             biased;
-            registered = seat.register(mark, version) => registered?,
-            never = seat.backup.offer(node, device) => match never {},
+            registered = registration.register(mark, version) => registered?,
+            never = registration.backup.offer(node, device) => match never {},
         }
-        Ok(seat)
+        Ok(registration)
     }
 
     async fn register(&self, mark: u64, version: u64) -> Result<()> {

@@ -13,8 +13,8 @@ use tokio::time::{Instant, sleep_until};
 use crate::Error;
 use crate::driver::Link;
 
-/// A stranger keeps its place at least this long, so that a crowd of honest ones gets through.
-const STRANGER_TIME: Duration = Duration::from_millis(250);
+/// A pending connection keeps its place at least this long, so that a crowd of honest ones gets through.
+const PENDING_TIME: Duration = Duration::from_millis(250);
 
 /// Who is at the other end of a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,7 +45,7 @@ pub enum ConnectionState {
 #[derive(Clone, Copy, Debug)]
 pub struct ConnectionLimits {
     /// Those that are still in the handshake. Beyond that, the oldest is closed.
-    pub strangers: usize,
+    pub pending: usize,
     /// Those of one key's name from one address.
     pub per_host: usize,
     /// Those of all clients. Servers and administrators get in beyond that.
@@ -54,81 +54,92 @@ pub struct ConnectionLimits {
 
 impl Default for ConnectionLimits {
     fn default() -> Self {
-        Self { strangers: 1024, per_host: 8192, in_all: 1 << 17 }
+        Self { pending: 1024, per_host: 8192, in_all: 1 << 17 }
     }
 }
 
 type Arrival = (Instant, Arc<dyn Link>);
 
-pub(crate) struct Door {
+pub(crate) struct Admission {
     pub(crate) limits: ConnectionLimits,
     pub(crate) is_revoked: Box<dyn Fn(&Claim) -> bool>,
     /// In the order of their arrival.
-    strangers: RefCell<BTreeMap<u64, Arrival>>,
+    pending: RefCell<BTreeMap<u64, Arrival>>,
     arrivals: Cell<u64>,
-    guests: RefCell<BTreeMap<(String, String), usize>>,
-    guest_count: Cell<usize>,
+    authenticated: RefCell<BTreeMap<(String, String), usize>>,
+    authenticated_count: Cell<usize>,
 }
 
 /// A place among those who have proved nothing yet.
-pub(crate) struct Stranger(Rc<Door>, u64);
+pub(crate) struct PendingConnection(Rc<Admission>, u64);
 
 /// A place among those who have.
-pub(crate) struct Guest(Rc<Door>, (String, String));
+pub(crate) struct AuthenticatedConnection(Rc<Admission>, (String, String));
 
-impl Door {
+impl Admission {
     pub(crate) fn new() -> Self {
-        let (limits, strangers, arrivals, guests, guest_count) = Default::default();
-        Self { limits, is_revoked: Box::new(|_| false), strangers, arrivals, guests, guest_count }
+        let (limits, pending, arrivals, authenticated, authenticated_count) = Default::default();
+        Self {
+            limits,
+            is_revoked: Box::new(|_| false),
+            pending,
+            arrivals,
+            authenticated,
+            authenticated_count,
+        }
     }
 
-    /// Waits, at most [`STRANGER_TIME`] for each that has to go, until there is a place for another stranger.
+    /// Waits, at most [`PENDING_TIME`] for each that has to go, until there is a place for another pending connection.
     pub(crate) async fn make_room(&self) {
-        while self.strangers.borrow().len() >= self.limits.strangers {
-            let oldest =
-                self.strangers.borrow().first_key_value().map(|(number, (came, _))| (*number, *came));
+        while self.pending.borrow().len() >= self.limits.pending {
+            let oldest = self.pending.borrow().first_key_value().map(|(number, (came, _))| (*number, *came));
             let Some((number, came)) = oldest else { return };
-            sleep_until(came + STRANGER_TIME).await;
-            let still_there = self.strangers.borrow_mut().remove(&number);
+            sleep_until(came + PENDING_TIME).await;
+            let still_there = self.pending.borrow_mut().remove(&number);
             still_there.into_iter().for_each(|(_, link)| link.close(Error::TimedOut));
         }
     }
 
-    pub(crate) fn arrive(self: &Rc<Self>, link: Arc<dyn Link>) -> Stranger {
+    pub(crate) fn arrive(self: &Rc<Self>, link: Arc<dyn Link>) -> PendingConnection {
         let number = self.arrivals.replace(self.arrivals.get() + 1);
-        self.strangers.borrow_mut().insert(number, (Instant::now(), link));
-        Stranger(self.clone(), number)
+        self.pending.borrow_mut().insert(number, (Instant::now(), link));
+        PendingConnection(self.clone(), number)
     }
 
-    pub(crate) fn admit(self: &Rc<Self>, Caller { claim, host, .. }: &Caller) -> Result<Guest, Error> {
+    pub(crate) fn admit(
+        self: &Rc<Self>,
+        Caller { claim, host, .. }: &Caller,
+    ) -> Result<AuthenticatedConnection, Error> {
         if (self.is_revoked)(claim) {
             return Err(Error::Revoked);
         }
-        let (who, mut guests) = ((claim.name.clone(), host.clone()), self.guests.borrow_mut());
+        let (who, mut authenticated) = ((claim.name.clone(), host.clone()), self.authenticated.borrow_mut());
         let full = match claim.power.rank() {
             Rank::Server => false,
-            _ if guests.get(&who).is_some_and(|count| *count >= self.limits.per_host) => true,
-            rank => rank < Rank::Admin && self.guest_count.get() >= self.limits.in_all,
+            _ if authenticated.get(&who).is_some_and(|count| *count >= self.limits.per_host) => true,
+            rank => rank < Rank::Admin && self.authenticated_count.get() >= self.limits.in_all,
         };
         if full {
             return Err(Error::Crowded);
         }
-        *guests.entry(who.clone()).or_default() += 1;
-        self.guest_count.update(|count| count + 1);
-        Ok(Guest(self.clone(), who))
+        *authenticated.entry(who.clone()).or_default() += 1;
+        self.authenticated_count.update(|count| count + 1);
+        Ok(AuthenticatedConnection(self.clone(), who))
     }
 }
 
-impl Drop for Stranger {
+impl Drop for PendingConnection {
     fn drop(&mut self) {
-        self.0.strangers.borrow_mut().remove(&self.1);
+        self.0.pending.borrow_mut().remove(&self.1);
     }
 }
 
-impl Drop for Guest {
+impl Drop for AuthenticatedConnection {
     fn drop(&mut self) {
-        self.0.guest_count.update(|count| count - 1);
-        if let Entry::Occupied(mut count) = self.0.guests.borrow_mut().entry(std::mem::take(&mut self.1)) {
+        self.0.authenticated_count.update(|count| count - 1);
+        if let Entry::Occupied(mut count) =
+            self.0.authenticated.borrow_mut().entry(std::mem::take(&mut self.1))
+        {
             *count.get_mut() -= 1;
             if *count.get() == 0 {
                 count.remove();

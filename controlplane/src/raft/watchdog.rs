@@ -19,13 +19,13 @@ const CHECKPOINT_TICKS: u32 = 30;
 
 /// What a device has yet to store, and for how long it has stored nothing.
 #[derive(Default)]
-pub(super) struct Pulse {
+pub(super) struct Watchdog {
     records: Cell<usize>,
     checkpoint: Cell<bool>,
     silent_ticks: Cell<u32>,
 }
 
-impl Pulse {
+impl Watchdog {
     pub(super) fn awaits_record(&self) {
         self.records.update(|count| count + 1);
     }
@@ -59,12 +59,12 @@ impl<S> Host<S> {
         let Group { raft, member, device, .. } = &self.group;
         loop {
             // If all devices hang, no member would lead better.
-            let others_store = member.pulse.is_hung()
+            let others_store = member.watchdog.is_hung()
                 && self.group.leads()
                 && matches!(timeout(TICK, raft.write_blank()).await, Ok(Ok(_)));
             sleep(TICK).await;
-            member.pulse.tick();
-            if others_store && member.pulse.is_hung() {
+            member.watchdog.tick();
+            if others_store && member.watchdog.is_hung() {
                 tracing::warn!("{device} hands over, since its device does not answer");
                 self.resign().await;
             }
@@ -78,21 +78,21 @@ mod tests {
 
     #[test]
     fn checkpoints_that_end_are_progress_and_one_that_does_not_is_a_hang() {
-        let pulse = Pulse::default();
+        let watchdog = Watchdog::default();
         let is_hung_after = |ticks| {
-            (0..ticks).for_each(|_| pulse.tick());
-            pulse.is_hung()
+            (0..ticks).for_each(|_| watchdog.tick());
+            watchdog.is_hung()
         };
         assert!(!is_hung_after(100));
-        pulse.awaits_record();
+        watchdog.awaits_record();
         for _ in 0..3 {
-            pulse.awaits_checkpoint();
+            watchdog.awaits_checkpoint();
             assert!(!is_hung_after(29));
-            pulse.has_checkpointed();
+            watchdog.has_checkpointed();
         }
         assert!(!is_hung_after(9) && is_hung_after(1));
-        pulse.has_stored(1);
-        pulse.awaits_checkpoint();
+        watchdog.has_stored(1);
+        watchdog.awaits_checkpoint();
         assert!(!is_hung_after(29) && is_hung_after(1));
     }
 }

@@ -14,7 +14,7 @@ const SILENT_TICKS: u64 = 25;
 const STUCK_TICKS: u64 = 75;
 
 #[derive(Default)]
-pub(crate) struct Pulse {
+pub(crate) struct Watchdog {
     tick: Cell<u64>,
     answered: Cell<u64>,
     /// How many of the waits began in each tick.
@@ -26,9 +26,9 @@ pub(crate) struct Pulse {
     pub(super) timed: Cell<u64>,
 }
 
-struct Wait<'a>(&'a Pulse, u64);
+struct Wait<'a>(&'a Watchdog, u64);
 
-impl Pulse {
+impl Watchdog {
     pub(super) async fn watch<T>(&self, io: impl Future<Output = T>) -> T {
         self.time(&self.transferring, io).await
     }

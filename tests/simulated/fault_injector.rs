@@ -14,7 +14,7 @@ use super::growth::Operator;
 use super::world::Drive;
 use super::{Host, World};
 
-/// Has one spell of bad weather, and heals it. Returns how many bytes a scrub repaired.
+/// Has one spell of faults, and heals it. Returns how many bytes a scrub repaired.
 pub(super) async fn spell(world: &World, hosts: &[Host]) -> u64 {
     let map = hosts[0].client.cluster().current_map().await;
     let all = || {

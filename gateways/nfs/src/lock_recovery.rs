@@ -15,13 +15,13 @@ use crate::Server;
 const RETRY: std::time::Duration = std::time::Duration::from_secs(1);
 
 #[derive(Default)]
-pub(crate) struct Bequest {
+pub(crate) struct LockRecovery {
     taken: Mutex<BTreeMap<MdtIndex, Arc<OnceCell<()>>>>,
     /// A lock that is reclaimed passes to the client's own handle, so closing these frees only the rest.
     files: Mutex<BTreeMap<Fid, (File, Table<()>)>>,
 }
 
-impl Bequest {
+impl LockRecovery {
     pub(crate) fn give_up(&self) {
         self.files.lock().clear();
     }
@@ -33,7 +33,7 @@ impl Bequest {
 
 impl Server {
     /// Starts a session with every MDT at once, before the predecessor's can lapse.
-    pub(crate) fn take_bequest(self: &Arc<Self>) {
+    pub(crate) fn recover_locks(self: &Arc<Self>) {
         let server = self.clone();
         self.env.spawn(async move {
             for target in server.client.targets().await.targets {
@@ -58,7 +58,7 @@ impl Server {
                 table.set((), *lock);
             }
         }
-        self.bequest.files.lock().insert(fid, (file, table));
+        self.lock_recovery.files.lock().insert(fid, (file, table));
         true
     }
 
@@ -78,13 +78,13 @@ impl Server {
                 }
             }
         };
-        let once = self.bequest.taken.lock().entry(mdt).or_default().clone();
+        let once = self.lock_recovery.taken.lock().entry(mdt).or_default().clone();
         once.get_or_init(take).await;
     }
 
     /// Whether the owner of `lock` has held all of it since before the restart. It says so only once.
-    pub(crate) fn is_bequeathed(&self, fid: Fid, lock: Lock) -> bool {
-        let mut files = self.bequest.files.lock();
+    pub(crate) fn is_recoverable(&self, fid: Fid, lock: Lock) -> bool {
+        let mut files = self.lock_recovery.files.lock();
         let Some((file, table)) = files.get_mut(&fid) else { return false };
         let covers =
             |held: Lock| held.mode == lock.mode && held.first <= lock.first && lock.last <= held.last;

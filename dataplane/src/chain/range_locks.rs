@@ -7,40 +7,40 @@ use std::collections::BTreeMap;
 use sheen_proto::{Epoch, Fid};
 use tokio_util::sync::CancellationToken;
 
-use crate::store::{Footprint, Moment};
+use crate::store::{EpochStamp, Footprint};
 
-/// A claim, with the signal of its end.
-type Queued = (Footprint, Moment, CancellationToken);
+/// A range lock, with the signal of its end.
+type Queued = (Footprint, EpochStamp, CancellationToken);
 
 #[derive(Default)]
-pub(super) struct Claims {
+pub(super) struct RangeLocks {
     queue: RefCell<BTreeMap<(Fid, u64), Queued>>,
     count: Cell<u64>,
 }
 
-pub(super) struct Claim<'a> {
-    claims: &'a Claims,
+pub(super) struct RangeLock<'a> {
+    range_locks: &'a RangeLocks,
     key: (Fid, u64),
-    pub(super) moment: Moment,
+    pub(super) epoch_stamp: EpochStamp,
 }
 
-impl Claims {
-    pub(super) async fn take(&self, wanted: Footprint, moment: Moment) -> Claim<'_> {
+impl RangeLocks {
+    pub(super) async fn take(&self, wanted: Footprint, epoch_stamp: EpochStamp) -> RangeLock<'_> {
         self.count.update(|count| count + 1);
-        let claim = Claim { claims: self, key: (wanted.object, self.count.get()), moment };
+        let lock_range = RangeLock { range_locks: self, key: (wanted.object, self.count.get()), epoch_stamp };
         let earlier: Vec<_> = {
             let mut queue = self.queue.borrow_mut();
             let in_the_way = queue
-                .range((wanted.object, 0)..claim.key)
-                .filter(|(_, (held, then, _))| *then != moment || held.overlaps(&wanted));
+                .range((wanted.object, 0)..lock_range.key)
+                .filter(|(_, (held, then, _))| *then != epoch_stamp || held.overlaps(&wanted));
             let ends = in_the_way.map(|(_, (.., end))| end.clone()).collect();
-            queue.insert(claim.key, (wanted, moment, CancellationToken::new()));
+            queue.insert(lock_range.key, (wanted, epoch_stamp, CancellationToken::new()));
             ends
         };
         for end in earlier.iter().rev() {
             end.cancelled().await;
         }
-        claim
+        lock_range
     }
 
     /// Waits for those from before `epoch`.
@@ -53,8 +53,8 @@ impl Claims {
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for RangeLock<'_> {
     fn drop(&mut self) {
-        self.claims.queue.borrow_mut().remove(&self.key).into_iter().for_each(|(.., end)| end.cancel());
+        self.range_locks.queue.borrow_mut().remove(&self.key).into_iter().for_each(|(.., end)| end.cancel());
     }
 }
