@@ -63,7 +63,8 @@ impl Survey {
 
     /// A line on the space that only snapshots hold, if they do.
     pub(crate) fn snapshot_note(&self) -> Option<String> {
-        let (held, going) = (self.count("snapshot_bytes"), self.count("prunable_bytes"));
+        let held = self.count("snapshot_bytes");
+        let going = self.count("prunable_bytes");
         let remedy = match going {
             0 => "`sheen snapshot list` shows which".into(),
             _ => format!("{} of that is being cleaned up", Size(going).rounded()),
@@ -158,7 +159,8 @@ impl Reach {
 
     /// The paths of each inode, for a report. One that was deleted meanwhile, or that the MDTs do not name, has none.
     pub(crate) async fn name_all(&self, fids: impl IntoIterator<Item = Fid>) -> Vec<Vec<String>> {
-        let (mut named, mut answers) = (Vec::new(), true);
+        let mut named = Vec::new();
+        let mut answers = true;
         for fid in fids {
             let paths = if answers { timeout(PATIENCE, self.paths(fid)).await.ok() } else { None };
             answers = paths.is_some();

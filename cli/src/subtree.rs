@@ -48,7 +48,8 @@ impl Reach {
             }
             Self::Library(_) => Fid::ROOT,
         };
-        let (mut prefix, mut place) = (top, self.top().to_owned());
+        let mut prefix = top;
+        let mut place = self.top().to_owned();
         let paths = self.paths_from_root(fid).await?;
         if let Some(path) = paths.first().filter(|_| fid.ver > 0 && top != Fid::ROOT && !top.is_read_only()) {
             // The mount shows its directory as `.snapshots/NAME`, whatever that was called then.

@@ -33,7 +33,9 @@ impl Namespace {
         together: impl Fn(Fid, Vec<usize>) -> BoxFuture<'a, Result<Answers<T>>>,
         alone: impl Fn(usize) -> BoxFuture<'a, Result<T>>,
     ) -> Result<Vec<Result<T>>> {
-        let (shards, mut filling, mut groups) = (self.shards(directory).await?, BTreeMap::new(), Vec::new());
+        let shards = self.shards(directory).await?;
+        let mut filling = BTreeMap::new();
+        let mut groups = Vec::new();
         // A name that is repeated comes after its first use.
         let mut seen = BTreeSet::new();
         for (index, name) in names.iter().enumerate().filter(|(index, name)| {
@@ -85,7 +87,8 @@ impl Namespace {
     ) -> Result<Vec<Result<Attr>>> {
         let (names, data): (Vec<_>, Vec<_>) =
             files.iter().map(|(name, data)| (name.as_ref(), data.as_ref())).unzip();
-        let (names, data) = (&names, &data);
+        let names = &names;
+        let data = &data;
         let weight = |index: usize| {
             if data[index].len() > MAX_SMALL as usize {
                 usize::MAX
@@ -205,8 +208,8 @@ impl Namespace {
             .flat_map(|of_mdt| of_mdt.chunks(MAX_AT_ONCE))
             .map(ask)
             .collect();
-        let (mut gathered, mut answers) =
-            (vec![None; names.len()], stream::iter(requests).buffer_unordered(IN_FLIGHT));
+        let mut gathered = vec![None; names.len()];
+        let mut answers = stream::iter(requests).buffer_unordered(IN_FLIGHT);
         while let Some(some) = answers.next().await {
             some.for_each(|(index, found)| gathered[index] = found);
         }

@@ -137,7 +137,8 @@ impl Client {
                 Arena::new(bytes).map_err(|error| Error::Io(format!("cannot map buffer memory: {error}")))?;
             driver.register(arena.memory()).map(|()| arena).map_err(|error| Error::Io(error.to_string()))
         };
-        let (read_memory, write_memory) = (arena(READ_BYTES)?, arena(WRITE_BYTES)?);
+        let read_memory = arena(READ_BYTES)?;
+        let write_memory = arena(WRITE_BYTES)?;
         let net = Net::new(env.clone(), driver.clone(), config.key.clone(), config.networks);
         let cluster = Cluster::new(env.clone(), net, &config.mgs);
         let began = tokio::time::Instant::now();

@@ -40,7 +40,8 @@ impl Config {
         let path = path.as_ref();
         let Text { mgs, key_file, rdma_only } = sheen_cluster::read_config(path)?;
         let key = Keyring::read(&path.with_file_name("").join(key_file))?;
-        let (networks, path) = (Networks::from_rdma_only(rdma_only), std::path::absolute(path).ok());
+        let networks = Networks::from_rdma_only(rdma_only);
+        let path = std::path::absolute(path).ok();
         Ok(Self { networks, path, ..Self::new(mgs, key) })
     }
 

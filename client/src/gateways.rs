@@ -36,7 +36,8 @@ impl Client {
 
     /// The NFS data server of the first replica in an OST's chain that answers and has one.
     pub async fn data_server(&self, ost: OstIndex) -> Option<SocketAddr> {
-        let (cluster, target) = (self.cluster(), Target::Ost(ost));
+        let cluster = self.cluster();
+        let target = Target::Ost(ost);
         for replica in cluster.refresh().await.targets.get(&target)?.in_sync() {
             if let Some(address) =
                 cluster.replica_health(target, replica).await.ok().and_then(|health| health.data_server)
@@ -50,7 +51,8 @@ impl Client {
     /// The locks on `mdt` that an [inheriting](crate::Config::inheriting) client has been left. To keep them, or to be rid
     /// of them, it must open each file and take them as its own.
     pub async fn inherited_locks(&self, mdt: MdtIndex) -> Result<Vec<(Fid, Lock)>> {
-        let (session, mut all) = (self.session(Fid::first_file(mdt)).await?, Vec::new());
+        let session = self.session(Fid::first_file(mdt)).await?;
+        let mut all = Vec::new();
         while let request = (Request::HeldLocks { session: session.id, after: all.last().copied() })
             && let more = session.call::<Vec<(Fid, Lock)>>(Lane::Normal, &request).await?
             && !more.is_empty()
@@ -65,7 +67,8 @@ impl Client {
 impl Namespace {
     /// An inode's kind, and the permission bits that the user has.
     pub async fn permissions(&self, fid: Fid) -> Result<(FileKind, u16)> {
-        let (bits, mut may) = ([MAY_READ, MAY_WRITE, MAY_EXECUTE], 0);
+        let bits = [MAY_READ, MAY_WRITE, MAY_EXECUTE];
+        let mut may = 0;
         if let Some(view) = self.cached(fid).await? {
             return Ok((
                 view.attr.kind,

@@ -40,7 +40,8 @@ impl Namespace {
 
 impl ReadDir {
     fn request(&self, cursor: u64) -> impl Future<Output = Result<Listing>> + use<> {
-        let (namespace, (shard, cursor)) = (self.namespace.clone(), split(cursor));
+        let namespace = self.namespace.clone();
+        let (shard, cursor) = split(cursor);
         let fid = self.shards[shard];
         async move {
             match namespace.query(fid, Query::ReadDir { fid, cursor }).await {
@@ -61,12 +62,14 @@ impl ReadDir {
                     _ => self.request(cursor).await,
                 };
                 let Listing { mut entries, newest } = listing?;
-                let (end, base) = (*self.ends[shard].get_or_insert(newest), cursor - within);
+                let end = *self.ends[shard].get_or_insert(newest);
+                let base = cursor - within;
                 entries.retain(|entry| entry.cursor <= end);
                 entries.iter_mut().for_each(|entry| entry.cursor += base);
                 if let Some(last) = entries.last().map(|last| last.cursor) {
                     if last - base < end {
-                        let (request, (done, answer)) = (self.request(last), oneshot::channel());
+                        let request = self.request(last);
+                        let (done, answer) = oneshot::channel();
                         let task = self
                             .namespace
                             .client

@@ -54,7 +54,8 @@ pub(crate) fn known_attr(session: &Session, View { mut attr, unsettled, .. }: Vi
 impl Namespace {
     /// What the cache says of a name. `hashed` says that it has been sent to its shard.
     pub(crate) fn cached_name(&self, session: &Session, at: &Name, hashed: bool) -> Option<Result<Child>> {
-        let (cache, kind) = (session.cache.lock(), FileKind::Directory);
+        let cache = session.cache.lock();
+        let kind = FileKind::Directory;
         let shard = cache
             .view(at.parent)
             .filter(|shard| (hashed || shard.attr.shards == 1) && at.name.len() <= MAX_NAME)?;

@@ -51,11 +51,12 @@ impl Namespace {
 
     /// Sends `changes` to the MDT of `fid`.
     pub(crate) async fn changes(&self, fid: Fid, changes: Vec<Change>) -> Result<Outcomes> {
-        let (session, credentials) = (self.client.session(fid).await?, self.credentials.clone());
+        let session = self.client.session(fid).await?;
+        let credentials = self.credentials.clone();
         let own = session.clone();
         let work = async move {
-            let (names, ticket): (Vec<_>, _) =
-                (changes.iter().flat_map(Change::names).collect(), own.numbers.take());
+            let names: Vec<_> = changes.iter().flat_map(Change::names).collect();
+            let ticket = own.numbers.take();
             let mut aware: Vec<_> = changes.iter().flat_map(Change::inodes).collect();
             aware.extend(names.iter().filter_map(|at| Some(own.cache.lock().name(at)??.fid)));
             aware.sort_unstable();
@@ -218,7 +219,8 @@ impl Namespace {
 
     /// Changes an inode. If `through` is that file, open for writing, it stands in for write permission.
     pub async fn set_attr(&self, fid: Fid, set: SetAttr, through: Option<&File>) -> Result<Attr> {
-        let (truncates, takes_lease) = (set.size.is_some(), set.size.is_some() || set.relaxed.is_some());
+        let truncates = set.size.is_some();
+        let takes_lease = set.size.is_some() || set.relaxed.is_some();
         let through_handle = through.is_some_and(|file| file.fid() == fid && file.is_writable());
         through.map_or(Ok(()), File::check_session)?;
         let open = self.client.session(fid).await?.open_file(fid);

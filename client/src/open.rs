@@ -18,7 +18,8 @@ impl Namespace {
                 self.access(fid, options.permission_bits()).await?;
             }
             let mut set = SetAttr::default();
-            (set.size, set.drop_privileges) = (Some(0), self.credentials.uid != 0);
+            set.size = Some(0);
+            set.drop_privileges = self.credentials.uid != 0;
             Box::pin(self.set_attr(fid, set, None)).await?;
         }
         let session = self.client.session(fid).await?;

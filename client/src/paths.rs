@@ -320,7 +320,8 @@ impl Client {
 
     /// Moves a name atomically, replacing what `to` names.
     pub async fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
-        let (from, to) = (self.parent_and_name(from).await?, self.parent_and_name(to).await?);
+        let from = self.parent_and_name(from).await?;
+        let to = self.parent_and_name(to).await?;
         self.namespace().rename((from.0, &from.1), (to.0, &to.1), RenameMode::Replace).await
     }
 }

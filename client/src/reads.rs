@@ -89,7 +89,8 @@ impl Namespace {
         (attr, storage): (Attr, Option<Storage>),
         portion: &mut Portion,
     ) -> Option<Got> {
-        let (len, mut own) = (portion.len_in(attr.size).ok()?, None);
+        let len = portion.len_in(attr.size).ok()?;
+        let mut own = None;
         let bytes = portion.offset..portion.offset + len as u64;
         match storage? {
             Storage::Inode { contents, .. } => {
@@ -99,8 +100,8 @@ impl Namespace {
                 Some(Got::new(None, data.len()))
             }
             Storage::Objects(layout, capability) if len <= STEP => {
-                let (session, buffer) =
-                    (self.client.session(attr.fid).await.ok()?, portion.room(&mut own, len).ok()?);
+                let session = self.client.session(attr.fid).await.ok()?;
+                let buffer = portion.room(&mut own, len).ok()?;
                 let unchanged =
                     OpenFile::read_unopened(session, (&attr, layout, capability), &mut buffer.0, bytes).await;
                 unchanged.then(|| Got::new(own, len))
@@ -123,7 +124,9 @@ impl Namespace {
             return Ok(got);
         }
         let opened = async {
-            let (file, offset, mut own) = (open().await?, portion.offset, None);
+            let file = open().await?;
+            let offset = portion.offset;
+            let mut own = None;
             let len = portion.len_in(file.metadata().await?.size)?;
             let len = file.read_into_with(portion.room(&mut own, len)?, 0..len, offset, progress).await?;
             file.close().await.map(|()| Got::new(own, len))
@@ -133,7 +136,8 @@ impl Namespace {
 
     /// All the data of each regular file. A symbolic link is not followed.
     pub async fn read_many(&self, directory: Fid, names: &[impl AsRef<[u8]>]) -> Result<Vec<Result<Bytes>>> {
-        let (names, mut all) = (names.iter().map(AsRef::as_ref).collect::<Vec<_>>(), Vec::new());
+        let names = names.iter().map(AsRef::as_ref).collect::<Vec<_>>();
+        let mut all = Vec::new();
         for names in names.chunks(GROUP) {
             let read = |(index, sighting): (usize, Sighting)| {
                 let open = move || {
@@ -155,8 +159,8 @@ impl Namespace {
 impl Client {
     /// Looks up each path, but each of its directories and files only once.
     async fn sight(&self, paths: &[PathBuf], progress: Progress<'_>) -> Vec<Sighting> {
-        let (namespace, mut directories) =
-            (&self.namespace(), BTreeMap::<&[u8], BTreeMap<&[u8], Vec<usize>>>::new());
+        let namespace = &self.namespace();
+        let mut directories = BTreeMap::<&[u8], BTreeMap<&[u8], Vec<usize>>>::new();
         for (index, path) in paths.iter().map(|path| path.as_os_str().as_bytes()).enumerate() {
             let (directory, name) =
                 path.split_at(path.iter().rposition(|byte| *byte == b'/').map_or(0, |at| at + 1));
@@ -208,10 +212,13 @@ impl Client {
         wanted: Vec<(PathBuf, Portion)>,
         progress: Progress<'_>,
     ) -> Vec<Result<Got>> {
-        let (namespace, mut wanted, mut all) = (self.namespace(), wanted.into_iter(), Vec::new());
+        let namespace = self.namespace();
+        let mut wanted = wanted.into_iter();
+        let mut all = Vec::new();
         while wanted.len() > 0 {
             let (paths, portions): (Vec<_>, Vec<_>) = wanted.by_ref().take(GROUP).unzip();
-            let (sightings, paths) = (self.sight(&paths, progress).await, &paths);
+            let sightings = self.sight(&paths, progress).await;
+            let paths = &paths;
             let read = |(index, (sighting, portion)): (usize, (Sighting, Portion))| {
                 let open = move || async move { self.open(&paths[index], &OpenOptions::new()).await }.boxed();
                 namespace.read_portion(sighting, open, portion, progress).map(move |got| (index, got))

@@ -82,8 +82,10 @@ impl Session {
         index: MdtIndex,
         (owner, inherits): (Option<Owner>, bool),
     ) -> Result<Arc<Self>> {
-        let (mdt, cache) = (Target::Mdt(index), Mutex::new(Cache::new(base.cluster.map().mdts().count())));
-        let (id, lease) = (SessionId(base.env.random()), Some(Validity::from_now(&base.env, VALIDITY)));
+        let mdt = Target::Mdt(index);
+        let cache = Mutex::new(Cache::new(base.cluster.map().mdts().count()));
+        let id = SessionId(base.env.random());
+        let lease = Some(Validity::from_now(&base.env, VALIDITY));
         let incarnation =
             base.cluster.call(mdt, Lane::Urgent, &Request::Connect { session: id, owner, inherits }).await?;
         let (files, osts, unsent) = Default::default();
@@ -351,7 +353,8 @@ impl Session {
         let locks = locks.chunks(BATCH).map(|locks| (&[][..], locks, false));
         for (claims, locks, last) in claims.chain(locks).chain([(&[][..], &[][..], true)]).collect::<Vec<_>>()
         {
-            let (claims, locks) = (claims.to_vec(), locks.to_vec());
+            let claims = claims.to_vec();
+            let locks = locks.to_vec();
             self.call_once::<()>(
                 Lane::Urgent,
                 &Request::Reclaim {
@@ -414,8 +417,9 @@ async fn keep(session: Weak<Session>, base: Arc<Base>, (mdt, id): (Target, Sessi
 impl Drop for Session {
     fn drop(&mut self) {
         if self.state.get_mut().lease.is_some() {
-            let (base, mdt, request) =
-                (self.base.clone(), self.mdt, Request::Disconnect { session: self.id });
+            let base = self.base.clone();
+            let mdt = self.mdt;
+            let request = Request::Disconnect { session: self.id };
             self.base.env.spawn(async move {
                 drop(timeout(LEASE_TIME, base.cluster.call::<()>(mdt, Lane::Urgent, &request)).await)
             });

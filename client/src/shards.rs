@@ -129,7 +129,8 @@ impl Namespace {
         for shard in others.iter().flatten() {
             attr.nlink = attr.nlink.saturating_add(shard.nlink.saturating_sub(2));
             attr.shard_times = attr.shard_times.wrapping_add(shard.ctime.wrapping_nanos());
-            (attr.mtime, attr.ctime) = (attr.mtime.max(shard.mtime), attr.ctime.max(shard.ctime));
+            attr.mtime = attr.mtime.max(shard.mtime);
+            attr.ctime = attr.ctime.max(shard.ctime);
         }
         if others.contains(&None) {
             attr.nlink = 1;
@@ -148,11 +149,13 @@ impl Namespace {
         if self.client.base().shards.lock().absent.contains(&shard.mdt()) {
             return None;
         }
-        let (namespace, (done, answer)) = (self.clone(), oneshot::channel());
+        let namespace = self.clone();
+        let (done, answer) = oneshot::channel();
         self.client.base().env.spawn(job::carry(async move {
             let mut ask =
                 std::pin::pin!(namespace.query::<Attr>(shard, Query::GetAttr { fid: shard, check: 0 }));
-            let (early, shards) = (timeout(PATIENCE, &mut ask).await, &namespace.client.base().shards);
+            let early = timeout(PATIENCE, &mut ask).await;
+            let shards = &namespace.client.base().shards;
             let first_to_miss = early.is_err() && shards.lock().absent.insert(shard.mdt());
             let early = early.unwrap_or(Err(Error::NotReady));
             let _ = done.send(

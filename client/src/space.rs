@@ -39,7 +39,9 @@ pub struct Space {
 impl Space {
     #[doc(hidden)]
     pub fn of<'a>(healths: impl IntoIterator<Item = (Target, &'a Health)>, usable: &Usable) -> Self {
-        let (mut space, mut inodes, mut free_objects) = (Self::default(), 0, None);
+        let mut space = Self::default();
+        let mut inodes = 0;
+        let mut free_objects = None;
         for (target, health) in healths {
             match target {
                 Target::Ost(ost) => {

@@ -72,7 +72,9 @@ impl Namespace {
     /// Some of an inode's hard links after the one at `after`, from its linkEA, and none at the end. Only root may ask.
     #[doc(hidden)]
     pub async fn hard_links(&self, fid: Fid, after: Option<Name>) -> Result<Vec<HardLink>> {
-        let (Links { names, .. }, mut links, mut bytes) = (self.links(fid, after).await?, Vec::new(), 0);
+        let Links { names, .. } = self.links(fid, after).await?;
+        let mut links = Vec::new();
+        let mut bytes = 0;
         let mut shards = BTreeMap::new();
         for at in names {
             if bytes >= PATH_BYTES {
@@ -92,7 +94,9 @@ impl Namespace {
 
     /// The directory that `shard` belongs to, and its path with a `/` after each name.
     async fn path_of(&self, shard: Fid) -> Result<(Fid, Vec<u8>)> {
-        let (mut fid, mut directory, mut path) = (shard, None, Vec::new());
+        let mut fid = shard;
+        let mut directory = None;
+        let mut path = Vec::new();
         while fid != Fid::ROOT {
             let Links { of, names } = self.links(fid, None).await?;
             directory.get_or_insert(of);

@@ -56,11 +56,10 @@ impl Oss {
     /// Listens at `nids`. Data passes through `buffers`, between the NIC and the disk.
     pub fn bind(node: ServerContext, nids: &Nids, buffers: Buffers) -> Result<Self> {
         node.driver.register(buffers.clients.memory()).map_err(|error| Error::Io(error.to_string()))?;
-        let (server, env) = (node.bind(nids)?, node.env.clone());
-        let (core, nids) = (
-            Rc::new(Core { node, buffers, osts: RefCell::default(), excuses: RefCell::default() }),
-            server.nids().clone(),
-        );
+        let server = node.bind(nids)?;
+        let env = node.env.clone();
+        let core = Rc::new(Core { node, buffers, osts: RefCell::default(), excuses: RefCell::default() });
+        let nids = server.nids().clone();
         let own = core.clone();
         Ok(Self { core, nids, _serving: env.local_task(server.serve(move |request| own.dispatch(request))) })
     }
@@ -106,7 +105,8 @@ impl Oss {
             let (store, committer) = opened?;
             let ost = Rc::new(Ost::new(node, device, store, buffers.clone()));
             osts.borrow_mut().insert(device.target, (device, Ok(ost.clone())));
-            let (store, target_stats) = (&ost.site.store, node.target_stats(device.target));
+            let store = &ost.site.store;
+            let target_stats = node.target_stats(device.target);
             let refused = async {
                 store.fail(registration.keep(|| store.mark.get()).await);
                 std::future::pending().await
@@ -220,7 +220,8 @@ impl Core {
     async fn answer_without_data(&self, ost: &Ost, request: oss::Request) -> Result<Vec<u8>> {
         use oss::Request::*;
         let need = if let Punch { .. } = request { Need::Redundancy } else { Need::Head };
-        let (term, store) = (ost.serving(need).await?, &ost.site.store);
+        let term = ost.serving(need).await?;
+        let store = &ost.site.store;
         let verify =
             |capability, stripe, access| self.node.signer.verify(capability, stripe, access, self.node.now());
         let submit = async |op: Op| match op.is_sound() {
@@ -314,8 +315,8 @@ impl Core {
         if !span.is_valid() {
             return Err(Error::invalid("the range is not within one chunk"));
         }
-        let (term, len) =
-            (ost.serving(Need::Any).await?, checksum_blocks(&span.bytes).len() * CHECKSUM_BLOCK);
+        let term = ost.serving(Need::Any).await?;
+        let len = checksum_blocks(&span.bytes).len() * CHECKSUM_BLOCK;
         let permit = request.reserve(len).await;
         let _share = ost.site.shares.clients.take(len).await;
         let buffer = self.buffers.clients.alloc(len).await;
@@ -338,7 +339,8 @@ impl Core {
     async fn write(&self, request: &Request, ost: &Ost, write: &oss::Write) -> Result<WriteReply> {
         let oss::Write { id, capability, stripe, chunk, parts, mode, stamp, buffered_bytes, inline } = write;
         let admit = || self.admit(*id, capability, *stripe, *stamp);
-        let ((object, origin), tag) = (admit()?, Tag::new(self.node.env.random()));
+        let (object, origin) = admit()?;
+        let tag = Tag::new(self.node.env.random());
         let pieces = parts
             .iter()
             .map(|part| (Run { bytes: part.bytes.clone(), tag, epoch: Epoch(0) }, part.checksums.clone()));
@@ -356,7 +358,8 @@ impl Core {
         if !op.is_sound() {
             return Err(Error::invalid("the parts overlap, or are not within one chunk"));
         }
-        let (term, store) = (ost.serving(Need::Redundancy).await?, &ost.site.store);
+        let term = ost.serving(Need::Redundancy).await?;
+        let store = &ost.site.store;
         let permit = request.reserve(op.payload().end).await;
         let _share = ost.site.shares.clients.take(op.payload().end).await;
         let data = receive(request, (&op, inline), &self.buffers.clients, store).await?;
@@ -387,10 +390,8 @@ impl Core {
         stripe: u16,
         stamp: Timestamp,
     ) -> Result<(Fid, Origin)> {
-        let (rights, object) = (
-            &capability.rights,
-            self.node.signer.verify(capability, stripe, Access::Write, self.node.now())?,
-        );
+        let rights = &capability.rights;
+        let object = self.node.signer.verify(capability, stripe, Access::Write, self.node.now())?;
         let parent = Parent {
             file: rights.file,
             stripe,

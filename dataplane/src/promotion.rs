@@ -144,7 +144,8 @@ impl Promotion {
 
     /// Asks every MDT what the replica has missed.
     pub async fn gap(&self) -> Result<Gap> {
-        let (node, ost) = (&self.node, self.ost);
+        let node = &self.node;
+        let ost = self.ost;
         let known = departure(node, self.device, self.store.mark.get()).await?;
         let mut gap =
             Gap { is_total: known.is_none(), departure: known.unwrap_or_default(), ..Gap::default() };
@@ -184,7 +185,8 @@ impl Promotion {
 
     /// Has the replica serve from its next start, and returns what it has missed.
     pub async fn carry_out(self) -> Result<Gap> {
-        let (device, mark) = (self.device, self.store.mark.get());
+        let device = self.device;
+        let mark = self.store.mark.get();
         // Nothing is given up unless every MDT answers.
         self.gap().await?;
         self.node.cluster.order::<()>(|nonce| mgs::Request::Outlive { nonce, device, mark }).await?;

@@ -74,7 +74,9 @@ impl Arena {
         let capacity = AtomicUsize::new(pieces.len() * MAX_BUFFER);
         let mut free: [BTreeSet<usize>; TOP_ORDER + 1] = Default::default();
         free[TOP_ORDER] = pieces;
-        let (free, queue, released) = (Mutex::new(free), tokio::sync::Mutex::new(()), Notify::new());
+        let free = Mutex::new(free);
+        let queue = tokio::sync::Mutex::new(());
+        let released = Notify::new();
         Self(Arc::new(Mapping { start, len, capacity, memory, free, queue, released }))
     }
 
@@ -155,7 +157,8 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        let (mut offset, mut order) = (self.offset, self.order);
+        let mut offset = self.offset;
+        let mut order = self.order;
         let mut free = self.mapping.free.lock();
         while order < TOP_ORDER && free[order].remove(&(offset ^ (BLOCK << order))) {
             offset &= !(BLOCK << order);
@@ -183,7 +186,8 @@ mod tests {
 
     #[tokio::test]
     async fn buffers_are_aligned_disjoint_and_merge_again() {
-        let (env, arena) = (Env::simulated(1), Arena::new(4 * MAX_BUFFER).unwrap());
+        let env = Env::simulated(1);
+        let arena = Arena::new(4 * MAX_BUFFER).unwrap();
         let mut held: Vec<(u8, IoBuf)> = Vec::new();
         for mark in (0..=255).cycle().take(3000) {
             match arena.try_alloc(env.random::<u32>() as usize % (MAX_BUFFER >> env.below(9)) + 1) {

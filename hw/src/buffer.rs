@@ -96,7 +96,8 @@ impl IoBuf {
         let parked = Parked(Box::into_raw(Box::new(owner)));
         // SAFETY: the box is alive, and after this borrow nothing touches it until it is dropped.
         let bytes = NonNull::from(unsafe { &mut *parked.0 }.as_mut());
-        let (start, len) = (bytes.cast::<u8>(), bytes.len());
+        let start = bytes.cast::<u8>();
+        let len = bytes.len();
         let memory = Memory::new(start.as_ptr(), len, parked);
         (Self { start, len, home: Home::Adopted(memory.clone()) }, memory)
     }
@@ -108,7 +109,8 @@ impl IoBuf {
         assert!(len <= self.len, "the cut lies outside the buffer");
         let front = Self { start: self.start, len, home: Home::Adopted(memory.clone()) };
         // SAFETY: `len` is within the buffer.
-        (self.start, self.len) = (unsafe { self.start.add(len) }, self.len - len);
+        self.start = unsafe { self.start.add(len) };
+        self.len -= len;
         front
     }
 

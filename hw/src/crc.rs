@@ -54,7 +54,8 @@ fn each_checksum_is_the_librarys() {
     let mut data = vec![0u8; 14 * BLOCK];
     rand::rngs::StdRng::seed_from_u64(1).fill(&mut data[..]);
     for len in (0..=13 * BLOCK).step_by(BLOCK / 2) {
-        let (data, mut sums) = (&data[len % 7..][..len], Vec::new());
+        let data = &data[len % 7..][..len];
+        let mut sums = Vec::new();
         crc_of_blocks(data, |sum| sums.push(sum));
         assert!(data.chunks(BLOCK).map(crc_fast::crc32_iscsi).eq(sums), "{len} bytes");
     }

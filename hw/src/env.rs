@@ -190,7 +190,8 @@ async fn supervise(
     alive: CancellationToken,
     mut work: impl Future<Output = ()> + Unpin,
 ) {
-    let (mut killed, mut thaw) = (pin!(alive.cancelled()), None);
+    let mut killed = pin!(alive.cancelled());
+    let mut thaw = None;
     let supervised = poll_fn(|context| {
         if killed.as_mut().poll(context).is_ready() {
             return Poll::Ready(());

@@ -23,7 +23,8 @@ impl Memory {
     /// The `len` writable bytes at `start`, which stay allocated until `owner` is dropped.
     pub(crate) fn new(start: *mut u8, len: usize, owner: impl Send + 'static) -> Self {
         let start = start.expose_provenance();
-        let (registrations, _owner) = (Mutex::default(), Mutex::new(Box::new(owner) as Box<dyn Send>));
+        let registrations = Mutex::default();
+        let _owner = Mutex::new(Box::new(owner) as Box<dyn Send>);
         Self(Arc::new(Inner { addresses: start..start + len, registrations, _owner }))
     }
 

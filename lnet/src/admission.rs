@@ -113,7 +113,8 @@ impl Admission {
         if (self.is_revoked)(claim) {
             return Err(Error::Revoked);
         }
-        let (who, mut authenticated) = ((claim.name.clone(), host.clone()), self.authenticated.borrow_mut());
+        let who = (claim.name.clone(), host.clone());
+        let mut authenticated = self.authenticated.borrow_mut();
         let full = match claim.power.rank() {
             Rank::Server => false,
             _ if authenticated.get(&who).is_some_and(|count| *count >= self.limits.per_host) => true,

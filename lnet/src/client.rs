@@ -115,8 +115,11 @@ impl Net {
         if body.len() > MAX_REQUEST || bulk.as_ref().is_some_and(|bulk| bulk.len() > MAX_BULK) {
             return Err(refuse(Error::TooLarge));
         }
-        let (peer, lends, mut give_up) = (self.peer(nids), bulk.is_some(), std::pin::pin!(give_up));
-        let (mut untried, mut failures): (Vec<_>, _) = (peer.paths.iter().collect(), Vec::new());
+        let peer = self.peer(nids);
+        let lends = bulk.is_some();
+        let mut give_up = std::pin::pin!(give_up);
+        let mut untried: Vec<_> = peer.paths.iter().collect();
+        let mut failures = Vec::new();
         while let Some((path, patience)) = peer.choose(&mut untried) {
             let mut call = std::pin::pin!(path.call(how, body, bulk, patience));
             let outcome = tokio::select! {
@@ -199,7 +202,8 @@ impl Peer {
             .then(topology::current_node)
             .flatten();
         let best = rails::choose(&candidates, here, self.turn.fetch_add(1, Ordering::Relaxed))?;
-        let (chosen, path) = (candidates.remove(best), untried.remove(best));
+        let chosen = candidates.remove(best);
+        let path = untried.remove(best);
         untried.iter().for_each(|path| path.probe(false));
         let last_hope = !chosen.down && candidates.iter().all(|other| other.down);
         Some((path, if last_hope { Patience::Long } else { Patience::Short }))

@@ -169,7 +169,8 @@ impl Shared {
                 let retract = |window| {
                     self.link.retract(window).ok_or(Error::Protocol("a reply that left its buffer open"))
                 };
-                let (bulk, request) = (request.get().window.map(retract).transpose()?, request.remove());
+                let bulk = request.get().window.map(retract).transpose()?;
+                let request = request.remove();
                 drop(state);
                 let _ = request.answer.send((Ok(body), bulk));
                 Ok(())

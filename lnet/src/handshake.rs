@@ -80,7 +80,9 @@ pub(crate) async fn connect(
     link: &dyn Link,
     inbox: &mut dyn Inbox,
 ) -> Result<usize, Error> {
-    let (ours, claim, secret) = (Greeting::new(env, id), encode(keyring.claim()), keyring.secret());
+    let ours = Greeting::new(env, id);
+    let claim = encode(keyring.claim());
+    let secret = keyring.secret();
     let theirs = ours.exchange(link, inbox).await?;
     let said = [ours.as_bytes(), theirs.as_bytes(), &claim].concat();
     link.send([proof(&secret, CLIENT_PROOF, &[&said]).as_bytes(), &claim[..]].concat().into())?;
@@ -107,8 +109,8 @@ pub(crate) async fn accept<T>(
     let message = inbox.receive(UNTRUSTED_LIMIT).await?;
     let proven = message.split_first_chunk::<32>().and_then(|(shown, written)| {
         let claim: Claim = decode(written).ok()?;
-        let (secret, said) =
-            (server_key.secret_of(&claim)?, [theirs.as_bytes(), ours.as_bytes(), written].concat());
+        let secret = server_key.secret_of(&claim)?;
+        let said = [theirs.as_bytes(), ours.as_bytes(), written].concat();
         (proof(&secret, CLIENT_PROOF, &[&said]) == *shown).then_some((claim, secret, said))
     });
     let Some((claim, secret, said)) = proven else {

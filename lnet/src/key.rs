@@ -96,7 +96,8 @@ impl Keyring {
     /// Refuses any other key.
     pub fn require_server(self) -> Result<Self> {
         if self.roots().next().is_none() {
-            let (path, rank) = (self.path.clone().unwrap_or_default(), self.claim().power.rank());
+            let path = self.path.clone().unwrap_or_default();
+            let rank = self.claim().power.rank();
             return Err(Error::invalid(format!("{} holds {rank}, and not {}", path.display(), Rank::Server)));
         }
         Ok(self)
@@ -108,8 +109,8 @@ impl Keyring {
 
     /// The one in use comes first.
     fn roots(&self) -> impl Iterator<Item = &Secret> {
-        let (roots, in_use) =
-            (self.keys.roots.iter(), |root: &&Secret| root.fingerprint() == self.claim().issuer);
+        let roots = self.keys.roots.iter();
+        let in_use = |root: &&Secret| root.fingerprint() == self.claim().issuer;
         roots.clone().filter(in_use).chain(roots.filter(move |root| !in_use(root)))
     }
 
@@ -161,7 +162,8 @@ impl Keyring {
 
     /// The key of `claim`, such that only the holder of the key `recipient` can read it.
     pub fn wrap(&self, claim: Claim, recipient: &Claim) -> Option<Wrapped> {
-        let (secret, wrapping) = (self.secret_of(&claim)?, self.secret_of(recipient)?);
+        let secret = self.secret_of(&claim)?;
+        let wrapping = self.secret_of(recipient)?;
         Some(Wrapped { secret: wrapping.mask(&claim, secret.0), check: secret.check(), claim })
     }
 

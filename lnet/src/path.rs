@@ -146,7 +146,8 @@ impl Path {
                 let mut state = self.state.lock();
                 state.requests += 1;
                 if let Some(bulk) = bulk {
-                    (state.bulk_bytes, state.hang_ups.0) = (state.bulk_bytes + bulk.len() as u64, 0);
+                    state.bulk_bytes += bulk.len() as u64;
+                    state.hang_ups.0 = 0;
                 }
             }
             Err(Error::Closed) if bulk.is_some() && self.keeps_hanging_up(&connection) => {
@@ -161,9 +162,11 @@ impl Path {
 
     /// A server whose NIC fails every transfer still takes connections.
     fn keeps_hanging_up(&self, connection: &Arc<Connection>) -> bool {
-        let ((count, last), connection) = (&mut self.state.lock().hang_ups, Arc::downgrade(connection));
+        let (count, last) = &mut self.state.lock().hang_ups;
+        let connection = Arc::downgrade(connection);
         if !last.ptr_eq(&connection) {
-            (*count, *last) = (count.saturating_add(1), connection);
+            *count = count.saturating_add(1);
+            *last = connection;
         }
         *count >= MAX_HANG_UPS
     }
@@ -235,9 +238,11 @@ impl Path {
     }
 
     fn start_dial(self: &Arc<Self>) -> watch::Receiver<Dial> {
-        let ((progress, dial), path) = (watch::channel(Dial::Begun), self.clone());
+        let (progress, dial) = watch::channel(Dial::Begun);
+        let path = self.clone();
         self.dialler.env.spawn(async move {
-            let (mut dialling, mut outcome) = (std::pin::pin!(path.dial()), Err(Error::TimedOut));
+            let mut dialling = std::pin::pin!(path.dial());
+            let mut outcome = Err(Error::TimedOut);
             // Counting ticks leaves out the time that a first connection spends pinning memory.
             for tick in 1..=handshake::DEADLINE.as_millis() / TICK.as_millis() {
                 if let Ok(dialled) = timeout(TICK, &mut dialling).await {
@@ -262,7 +267,8 @@ impl Path {
     async fn dial(self: &Arc<Self>) -> Result<Arc<Connection>, Error> {
         let Dialler { env, driver, key, id } = &*self.dialler;
         let (link, inbox, credits) = loop {
-            let ((link, mut inbox), shown) = (driver.connect(self.nid).await?, key.lock().clone());
+            let (link, mut inbox) = driver.connect(self.nid).await?;
+            let shown = key.lock().clone();
             match handshake::connect(env, (&shown, *id), &*link, &mut *inbox).await {
                 Err(refusal @ (Error::WrongKey | Error::Revoked)) => {
                     let successor = env.blocking(move || shown.successor()).await.ok_or(refusal)?;
@@ -277,7 +283,8 @@ impl Path {
     }
 
     fn note(&self, dialled: &Result<Arc<Connection>, Error>) {
-        let (mut state, now) = (self.state.lock(), Instant::now());
+        let mut state = self.state.lock();
+        let now = Instant::now();
         match dialled {
             Ok(connection) => {
                 state.numa_node = connection.link().numa_node();

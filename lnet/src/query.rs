@@ -76,7 +76,8 @@ impl Queries {
         if len == 0 {
             return Ok(());
         }
-        let ((arena, pattern), permit) = (self.memory()?, request.reserve(len).await);
+        let (arena, pattern) = self.memory()?;
+        let permit = request.reserve(len).await;
         match request.body() {
             DELIVER => request.deliver(pattern.slice(..len), permit),
             _ => request.fetch(arena.alloc(len).await, 0..len).await.map(drop),

@@ -148,7 +148,8 @@ mod tests {
     fn a_call_takes_the_near_rail_until_it_is_busy_and_tcp_last() {
         let rail = |network, down, calls, node| Candidate { network, down, calls, numa_node: Some(node) };
         let pick = |(near_down, near_calls), far_down, here| {
-            let (tcp, far) = (rail(Network::Tcp, false, 0, 0), rail(Network::O2ib, far_down, 0, 1));
+            let tcp = rail(Network::Tcp, false, 0, 0);
+            let far = rail(Network::O2ib, far_down, 0, 1);
             [0, 1].map(|turn| {
                 choose(&[tcp, far, rail(Network::O2ib, near_down, near_calls, 0)], here, turn).unwrap()
             })

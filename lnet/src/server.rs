@@ -87,8 +87,10 @@ impl Server {
     /// One rail that is down must not keep a server from starting, so it is enough that some NID
     /// works and none is taken. The others are logged, and join when they can.
     pub fn bind(env: Env, driver: Arc<dyn Driver>, nids: &Nids, key: Keyring) -> Result<Self, Failure> {
-        let (mut nids, mut listeners, mut failures, mut chosen_port) =
-            (nids.to_vec(), Vec::new(), Vec::new(), 0);
+        let mut nids = nids.to_vec();
+        let mut listeners = Vec::new();
+        let mut failures = Vec::new();
+        let mut chosen_port = 0;
         // RDMA first, so that a caller who finds TCP open need not fall back to it.
         nids.sort_by_key(|nid| nid.network);
         let or_port = |nid: Nid, port| if nid.address.port() == 0 { nid.with_port(port) } else { nid };
@@ -122,7 +124,8 @@ impl Server {
         limits: ConnectionLimits,
         is_revoked: impl Fn(&Claim) -> bool + 'static,
     ) -> Self {
-        (self.admission.limits, self.admission.is_revoked) = (limits, Box::new(is_revoked));
+        self.admission.limits = limits;
+        self.admission.is_revoked = Box::new(is_revoked);
         self
     }
 
@@ -181,7 +184,8 @@ impl Service {
                 drop(pending);
                 let bulk_blocks =
                     [Arc::new(Semaphore::new(BULK_BYTES_PER_CONNECTION / BLOCK)), self.join(caller.id)];
-                let (caller, unanswered) = (Rc::new(caller), Cell::new(0));
+                let caller = Rc::new(caller);
+                let unanswered = Cell::new(0);
                 let peer = Rc::new(Peer { link: link.clone(), caller, unanswered, bulk_blocks });
                 let Err(failure) = self.receive(&peer, &mut *inbox).await;
                 let closed = failure == Error::Closed;
@@ -247,7 +251,8 @@ impl Service {
             match header.kind {
                 Kind::Request => (self.handle)(admit()?),
                 Kind::Query => {
-                    let (queries, request) = (self.queries.clone(), admit()?);
+                    let queries = self.queries.clone();
+                    let request = admit()?;
                     self.env.spawn_local(async move { queries.answer(request).await });
                 }
                 Kind::Ping => peer.link.send(Header::new(Kind::Pong, 0).with_body(&[]))?,

@@ -163,8 +163,8 @@ impl Acls {
             return (Self::default(), mode & !(umask & 0o777));
         };
         let mode = mode & (0o7000 | default.mode());
-        let (access, default) =
-            (default.clone().with_mode(mode), (kind == FileKind::Directory).then(|| default.clone()));
+        let access = default.clone().with_mode(mode);
+        let default = (kind == FileKind::Directory).then(|| default.clone());
         (Self { access, default }, mode)
     }
 

@@ -226,7 +226,8 @@ impl Tally {
 
     /// The end of the bucket that holds this percentile, or the last of the [`BOUNDS`].
     pub fn percentile(&self, percent: u8) -> Option<Duration> {
-        let (wanted, mut seen) = ((u128::from(self.count()) * u128::from(percent)).div_ceil(100).max(1), 0);
+        let wanted = (u128::from(self.count()) * u128::from(percent)).div_ceil(100).max(1);
+        let mut seen = 0;
         let at = self.buckets.iter().position(|count| {
             seen += u128::from(*count);
             seen >= wanted
@@ -322,7 +323,8 @@ mod tests {
 
     #[test]
     fn a_ranking_stays_small_loses_nothing_and_finds_a_latecomer_in_a_crowd() {
-        let (mut ranking, one) = (Ranking::default(), Usage { requests: 1, ..Usage::default() });
+        let mut ranking = Ranking::default();
+        let one = Usage { requests: 1, ..Usage::default() };
         for number in 0..100_000 {
             ranking.add(Label::new(number.to_string().as_bytes()), &one);
             if number >= 50_000 && number % 50 == 0 {
@@ -339,7 +341,8 @@ mod tests {
     fn a_percentile_is_the_end_of_its_bucket() {
         let mut tally = Tally::default();
         assert_eq!(tally.percentile(99), None);
-        (tally.buckets[2], tally.buckets[8]) = (99, 1);
+        tally.buckets[2] = 99;
+        tally.buckets[8] = 1;
         assert_eq!(tally.percentile(99), Some(Duration::from_micros(100)));
         tally.buckets[8] = 2;
         assert_eq!(tally.percentile(99), Some(Duration::from_millis(10)));

@@ -125,7 +125,8 @@ mod tests {
 
     #[test]
     fn a_capability_allows_only_what_was_signed() {
-        let (signer, now) = (Signer::new(vec![(1, [1; 32])]), Timestamp::default());
+        let signer = Signer::new(vec![(1, [1; 32])]);
+        let now = Timestamp::default();
         let layout =
             Layout::new(1 << 20, vec![OstIndex(0), OstIndex(1)], Fid::first_object(MdtIndex(0))).unwrap();
         let genuine = signer.issue(SessionId(1), Fid::ROOT, &layout, 0, Access::Read, now);

@@ -125,10 +125,11 @@ impl Attr {
     /// stamp is above `counted`, so a time that was set after it stays.
     #[doc(hidden)]
     pub fn absorb(&mut self, written: ObjectStat, counted: Timestamp) {
-        (self.size, self.allocated) =
-            (written.size, written.allocated.min(whole_checksum_blocks(written.size)));
+        self.size = written.size;
+        self.allocated = written.allocated.min(whole_checksum_blocks(written.size));
         if written.stamp > counted {
-            (self.mtime, self.ctime) = (written.stamp, self.ctime.max(written.stamp));
+            self.ctime = self.ctime.max(written.stamp);
+            self.mtime = written.stamp;
         }
     }
 }

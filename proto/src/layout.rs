@@ -241,10 +241,12 @@ impl Layout {
     /// Splits `range` of the file, in order, at stripe and chunk boundaries.
     #[doc(hidden)]
     pub fn pieces(&self, mut range: Range<u64>) -> impl Iterator<Item = Piece> {
-        let (size, count) = (u64::from(self.stripe_size), u64::from(self.stripe_count()));
+        let size = u64::from(self.stripe_size);
+        let count = u64::from(self.stripe_count());
         std::iter::from_fn(move || {
             let file_offset = Some(range.start).filter(|start| *start < range.end)?;
-            let (unit, within) = (file_offset / size, file_offset % size);
+            let unit = file_offset / size;
+            let within = file_offset % size;
             let left_in_unit = if count == 1 { u64::MAX } else { size - within };
             let span =
                 Span::starting_at(unit / count * size + within, left_in_unit.min(range.end - file_offset));
@@ -317,8 +319,8 @@ mod tests {
 
     #[test]
     fn only_a_file_with_no_explicit_ost_layout_starts_in_its_inode() {
-        let (plain, wide) =
-            (StripeSpec::default, StripeSpec { count: Some(StripeCount::All), ..StripeSpec::default() });
+        let plain = StripeSpec::default;
+        let wide = StripeSpec { count: Some(StripeCount::All), ..StripeSpec::default() };
         let both = StripeSpec { small_limit: Some(4096), ..wide.clone() };
         let cases = [
             (plain(), plain()),

@@ -97,7 +97,8 @@ impl<C: Copy + Ord> Table<C> {
 
     /// Those of `lock`'s owner that overlap it.
     pub fn own(&self, client: C, lock: &Lock) -> impl Iterator<Item = Lock> {
-        let (first, last) = (lock.first, lock.last);
+        let first = lock.first;
+        let last = lock.last;
         self.holders
             .get(&(client, lock.owner))
             .into_iter()
@@ -124,11 +125,13 @@ impl<C: Copy + Ord> Table<C> {
     pub fn set(&mut self, client: C, mut lock: Lock) {
         let locks = self.holders.entry((client, lock.owner)).or_default();
         self.count -= locks.len();
-        let (first, last) = (lock.first, lock.last);
+        let first = lock.first;
+        let last = lock.last;
         for old in overlapping(locks, first.saturating_sub(1), last + 1).collect::<Vec<_>>() {
             locks.remove(&old.last);
             if old.mode == lock.mode {
-                (lock.first, lock.last) = (lock.first.min(old.first), lock.last.max(old.last));
+                lock.first = lock.first.min(old.first);
+                lock.last = lock.last.max(old.last);
                 continue;
             }
             let before = (old.first < first).then(|| Lock { last: old.last.min(first - 1), ..old });
@@ -188,7 +191,8 @@ mod tests {
         /// The model is each client's mode for each byte.
         #[test]
         fn locks_split_merge_and_conflict_byte_by_byte(steps in prop::collection::vec((0..3usize, 0..3usize, 0..12usize, 0..12usize), 1..40)) {
-            let (mut table, mut model) = (Table::default(), [[0; 12]; 3]);
+            let mut table = Table::default();
+            let mut model = [[0; 12]; 3];
             for (client, mode, a, b) in steps {
                 let bytes = a.min(b)..=a.max(b);
                 let lock = Lock { first: a.min(b) as u64, last: a.max(b) as u64, ..Lock::new(LockOwner::Record(1), MODES[mode]) };

@@ -64,7 +64,8 @@ mod tests {
 
     #[test]
     fn the_hash_is_even_and_never_changes() {
-        let (shards, mut tally) = ([0, 1, 2, 3].map(|mdt| Fid::first_file(MdtIndex(mdt))), [0u32; 4]);
+        let shards = [0, 1, 2, 3].map(|mdt| Fid::first_file(MdtIndex(mdt)));
+        let mut tally = [0u32; 4];
         let index = |name: &[u8]| usize::from(shard_of(&shards, name).unwrap().mdt().0);
         (0..40_000).for_each(|number| tally[index(format!("f.{number}").as_bytes())] += 1);
         assert!(tally.iter().all(|count| count.abs_diff(10_000) < 400), "{tally:?}");

@@ -143,7 +143,8 @@ mod tests {
     fn a_schedule_keeps_the_newest_of_each_period_and_all_that_it_did_not_take() {
         let retention = Retention { every: Duration::from_mins(20), last: 2, hourly: 3, daily: 2, weekly: 3 };
         // From Monday 2024-01-01 for 17 days, to 23:40 on a Wednesday.
-        let (monday, mut all) = (1_704_067_200, Vec::new());
+        let monday = 1_704_067_200;
+        let mut all = Vec::new();
         for number in 0..17 * 72 {
             let time = Timestamp { secs: monday + i64::from(number) * 1200, nanos: 0 };
             all.push(Snapshot { epoch: Epoch(number), name: Vec::new(), time, scheduled: number != 5 });

@@ -29,7 +29,8 @@ pub fn carry<F: Future>(work: F) -> impl Future<Output = F::Output> {
 impl Cluster {
     /// Has requests name this host and process, and `job`. A simulated process stays nameless.
     pub fn introduce(&self, job: &[u8]) {
-        let (system, pid) = (rustix::system::uname(), format!(":{}", std::process::id()));
+        let system = rustix::system::uname();
+        let pid = format!(":{}", std::process::id());
         let host = system.nodename().to_bytes().iter().copied().take(Label::MAX_BYTES - pid.len());
         let client = Label::new(&host.chain(pid.bytes()).collect::<Vec<_>>());
         self.router.sender.get_or_init(|| Sender { client, job: Label::new(job) });

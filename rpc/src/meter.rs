@@ -65,7 +65,8 @@ impl Timer {
 
 impl Drop for Timer {
     fn drop(&mut self) {
-        let (counters, nanos) = (&self.meter.ops[self.op as usize], self.nanos());
+        let counters = &self.meter.ops[self.op as usize];
+        let nanos = self.nanos();
         counters.buckets[BOUNDS.partition_point(|micros| micros * 1000 < nanos)].fetch_add(1, Relaxed);
         counters.nanos.fetch_add(nanos, Relaxed);
         self.meter.in_flight.fetch_sub(1, Relaxed);

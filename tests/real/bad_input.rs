@@ -153,7 +153,8 @@ fn a_stale_mount_is_cleared_and_a_live_one_is_not() {
         return;
     }
     let lab = formatted();
-    let (_up, mut first) = (lab.up("--no-mount"), lab.mount());
+    let _up = lab.up("--no-mount");
+    let mut first = lab.mount();
     lab.run("echo kept > m/f");
     lab.refuses("sheen mount c/client.toml m", "already mounted");
     lab.refuses("sheen mount c/client.toml nowhere", "cannot mount on nowhere");

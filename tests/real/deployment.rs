@@ -46,7 +46,8 @@ fn a_fault_in_a_configuration_is_given_its_file_and_line() {
         "sed '/^id/ s/\"$/0\"/' c/oss0.toml > c/id.toml; sheen serve c/id.toml",
         "c/id.toml:2: `id` must be",
     );
-    let (key, (_, _, errors)) = (lab.run("tail -n 1 c/server.key"), lab.attempt("sheen serve c/server.key"));
+    let key = lab.run("tail -n 1 c/server.key");
+    let (_, _, errors) = lab.attempt("sheen serve c/server.key");
     assert!(errors.contains("c/server.key:1: ") && !errors.contains(&key[..16]), "{errors}");
 }
 
@@ -123,11 +124,10 @@ fn a_server_reports_readiness_only_once_it_listens() {
     let lab = node(&[]);
     // A socket's path has only 108 bytes.
     let folder = tempfile::tempdir().unwrap();
-    let (path, mut message) = (folder.path().join("notify"), [0; 256]);
-    let (systemd, serve) = (
-        UnixDatagram::bind(&path).unwrap(),
-        format!("env NOTIFY_SOCKET={} sheen serve c/mgs0.toml", path.display()),
-    );
+    let path = folder.path().join("notify");
+    let mut message = [0; 256];
+    let systemd = UnixDatagram::bind(&path).unwrap();
+    let serve = format!("env NOTIFY_SOCKET={} sheen serve c/mgs0.toml", path.display());
     let taken = TcpListener::bind(lab.run(r"grep -o '127[0-9.:]*' c/client.toml").trim()).unwrap();
     lab.refuses(&serve, "in use");
     drop(taken);

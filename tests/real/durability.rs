@@ -21,7 +21,8 @@ fn all_that_was_fsynced_survives_fifty_kills_of_every_process() {
     if !can_mount() {
         return;
     }
-    let (lab, mut rng) = (Lab::new(), StdRng::seed_from_u64(1));
+    let lab = Lab::new();
+    let mut rng = StdRng::seed_from_u64(1);
     // Record n of a writer goes to slot n % RECORDS_PER_FILE of its file, over the one before.
     let synced = [const { AtomicUsize::new(0) }; 3];
     let record = |writer: usize, number: usize| noise((writer << 32 | number) as u64, RECORD);
@@ -31,7 +32,8 @@ fn all_that_was_fsynced_survives_fifty_kills_of_every_process() {
     for round in 0..=50 {
         let mut up = lab.up(&format!("{SMALL} --processes"));
         for (writer, synced) in synced.iter().enumerate() {
-            let (count, mut found) = (synced.load(Ordering::SeqCst), vec![0; RECORD]);
+            let count = synced.load(Ordering::SeqCst);
+            let mut found = vec![0; RECORD];
             // The slot of the write that was under way is in doubt; all the others are not.
             for number in count.saturating_sub(RECORDS_PER_FILE - 1)..count {
                 File::open(lab.path(&format!("c/mnt/w{writer}")))
@@ -117,7 +119,9 @@ fn a_flipped_bit_gives_eio_for_its_block_and_no_other() {
     if !can_mount() {
         return;
     }
-    let (lab, data, bad) = (Lab::new(), noise(1, 3 << 20), 1_500_000);
+    let lab = Lab::new();
+    let data = noise(1, 3 << 20);
+    let bad = 1_500_000;
     let up = lab.up(&format!("{SMALL} --osts 1"));
     fs::write(lab.path("c/mnt/f"), &data).unwrap();
     up.stop();
@@ -135,7 +139,8 @@ fn a_flipped_bit_gives_eio_for_its_block_and_no_other() {
 
     let up = lab.up("");
     lab.refuses("cat c/mnt/f > /dev/null", "Input/output error");
-    let (file, mut found) = (File::open(lab.path("c/mnt/f")).unwrap(), [0; 4096]);
+    let file = File::open(lab.path("c/mnt/f")).unwrap();
+    let mut found = [0; 4096];
     for (number, expected) in data.chunks(4096).enumerate() {
         let read = file
             .read_exact_at(&mut found, number as u64 * 4096)
@@ -153,7 +158,9 @@ fn overwriting_a_cluster_85_percent_full_ten_times_never_runs_out_of_space() {
     if !can_mount() {
         return;
     }
-    let (lab, mut rng, source) = (Lab::new(), StdRng::seed_from_u64(1), noise(2, 2 << 20));
+    let lab = Lab::new();
+    let mut rng = StdRng::seed_from_u64(1);
+    let source = noise(2, 2 << 20);
     let _up = lab.up("--ost-size 48M --mdt-size 32M");
     let capacity: usize = lab
         .status("ost", "/total_bytes")
@@ -163,7 +170,8 @@ fn overwriting_a_cluster_85_percent_full_ten_times_never_runs_out_of_space() {
     let mut model = noise(1, capacity * 85 / 100);
     fs::write(lab.path("c/mnt/f"), &model).unwrap();
 
-    let (file, mut total) = (OpenOptions::new().write(true).open(lab.path("c/mnt/f")).unwrap(), 0);
+    let file = OpenOptions::new().write(true).open(lab.path("c/mnt/f")).unwrap();
+    let mut total = 0;
     while total < 10 * capacity {
         // Every order of magnitude is as likely, so most writes waste most of their blocks.
         let longest = 1 << rng.random_range(0..=20);
@@ -184,7 +192,8 @@ fn a_failed_asynchronous_write_does_not_cut_off_another_clients_data() {
         return;
     }
     let lab = Lab::new();
-    let (_up, _second) = (lab.up("--osts 1 --ost-size 32M --mdt-size 32M"), lab.mount());
+    let _up = lab.up("--osts 1 --ost-size 32M --mdt-size 32M");
+    let _second = lab.mount();
     // fio opens the empty file, and waits while the other mount fills the OST.
     lab.run("touch m/f; printf 'fio version 2 iolog\\nc/mnt/f add\\nc/mnt/f open\\nc/mnt/f wait 3000 0\\nc/mnt/f write 0 1048576\\n' > steps");
     std::thread::scope(|scope| {

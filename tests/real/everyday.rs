@@ -102,7 +102,8 @@ fn a_reader_that_leaves_early_is_told_from_a_failure() {
     let _up = lab.up(SMALL);
     lab.run("echo small > c/mnt/f");
     // Each write is a datagram. `grep -q` could leave between two.
-    let ((ours, theirs), mut first) = (UnixDatagram::pair().unwrap(), [0; 4096]);
+    let (ours, theirs) = UnixDatagram::pair().unwrap();
+    let mut first = [0; 4096];
     let arguments = ["20", "sheen", "getstripe", "--json", "c/mnt/f"];
     assert!(lab.command("timeout").args(arguments).stdout(OwnedFd::from(theirs)).status().unwrap().success());
     let len = ours.set_nonblocking(true).and_then(|()| ours.recv(&mut first)).unwrap();
@@ -135,7 +136,8 @@ fn everyday_tools_work_and_a_restart_keeps_every_byte() {
         exec 3< t; echo new > u; mv u t; test "$(wc -c <&3)" = 3145728; rm t"#,
     );
     up.stop();
-    let (_up, _second) = (lab.up(""), lab.mount());
+    let _up = lab.up("");
+    let _second = lab.mount();
     lab.run(
         r#"list() { (cd "$1"; find . ! -type d -printf '%p %y %m %n %s %T@ %l\n' -o -printf '%p %m %T@\n' | sort); }
         for copy in moved rsync tar; do diff -r --no-dereference -x fifo tree "m/$copy"; diff -a <(list tree) <(list "m/$copy"); done
@@ -150,7 +152,8 @@ fn two_mounts_see_each_others_writes_at_once() {
         return;
     }
     let lab = Lab::new();
-    let (_up, second) = (lab.up(SMALL), lab.mount());
+    let _up = lab.up(SMALL);
+    let second = lab.mount();
     lab.run(
         r#"exec 3> c/mnt/f; printf one >&3; test "$(stat -c %s m/f)" = 3
         exec 4< m/f; read -rn 3 word <&4; test "$word" = one; printf two >&3; read -rn 3 word <&4; test "$word" = two
@@ -194,7 +197,8 @@ fn a_listing_ends_although_its_reader_replaces_and_adds_names() {
     let lab = Lab::new();
     let _up = lab.up(SMALL);
     lab.run("cd c/mnt; seq 1500 | xargs mkfifo");
-    let (mut seen, mount) = (Vec::new(), lab.path("c/mnt"));
+    let mut seen = Vec::new();
+    let mount = lab.path("c/mnt");
     for entry in std::fs::read_dir(&mount).unwrap().take(2000) {
         seen.push(entry.unwrap().file_name());
         // One that is still to come is replaced, and one is added.

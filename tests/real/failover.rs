@@ -70,7 +70,8 @@ fn no_call_fails_while_each_server_is_killed_and_stopped_in_turn() {
         return;
     }
     let lab = Lab::new();
-    let (_up, _second) = (lab.up(&format!("{SMALL} --osts 3 --replicas 3 --processes")), lab.mount());
+    let _up = lab.up(&format!("{SMALL} --osts 3 --replicas 3 --processes"));
+    let _second = lab.mount();
     let mut load = Load::start(&lab);
     let _returned = load.lose_each(&lab, &SERVERS);
     load.finish();
@@ -93,7 +94,8 @@ fn no_call_fails_through_partitions_and_packet_loss_between_three_machines() {
         |namespace: &Running, script: String| lab.run(&inside(namespace, &format!("sh -ec '{script}'")));
     configure(&switch, "ip link add switch up type bridge; ip address add 10.0.0.9/24 dev switch".into());
     for (number, machine) in machines.iter().enumerate() {
-        let (address, pid) = (format!("10.0.0.{}", number + 1), machine.child.id());
+        let address = format!("10.0.0.{}", number + 1);
+        let pid = machine.child.id();
         configure(
             &switch,
             format!("ip link add port{number} up master switch type veth peer wire netns {pid}"),

@@ -11,7 +11,8 @@ fn every_kind_of_target_moves_to_a_new_server_by_command_and_no_call_fails() {
         return;
     }
     let lab = Lab::new();
-    let (up, _second) = (lab.up(&format!("{SMALL} --osts 2 --processes")), lab.mount());
+    let up = lab.up(&format!("{SMALL} --osts 2 --processes"));
+    let _second = lab.mount();
     let mut load = Load::start(&lab);
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     for (name, port, entry) in [
@@ -47,15 +48,16 @@ fn every_kind_of_target_moves_to_a_new_server_by_command_and_no_call_fails() {
     lab.refuses("sheen replica add c/a.toml", "the file holds data");
     lab.run("grep -q kept c/a.img; sheen format --force c/a.toml");
 
-    let (shift, add) = ("sheen replica move c/b.toml MDT0000 sheen-OST0001", "sheen replica add c/a.toml");
+    let shift = "sheen replica move c/b.toml MDT0000 sheen-OST0001";
+    let add = "sheen replica add c/a.toml";
     let begun = lab.run(&format!("{shift} & {add}; wait $!"));
     assert_eq!(
         (begun.matches("formatted").count(), begun.matches("no server has taken it up").count()),
         (3, 3)
     );
     lab.refuses("sheen status c/mnt --wait=1s", "3 of 7 replicas are down");
-    let (_a, b) =
-        (lab.start("sheen serve c/a.toml", "serving"), lab.start("sheen serve c/b.toml", "serving"));
+    let _a = lab.start("sheen serve c/a.toml", "serving");
+    let b = lab.start("sheen serve c/b.toml", "serving");
     let again = lab.run(&format!("{shift}; {add}; sheen status c/mnt --wait=1m"));
     assert_eq!((again.matches("formatted").count(), again.matches(": in sync").count()), (0, 3));
     assert_eq!(lab.run("sheen replica remove c/client.toml MGT.0"), "MGT.0: removed\n");

@@ -73,13 +73,12 @@ fn serve_raw_drives(lab: &Lab) -> Running {
 /// Counts what 1 MiB reads into a caller's own buffer cost OST 0 and the client.
 async fn count_direct_reads(lab: &Lab, data: &[u8]) {
     const READS: u64 = 6;
-    let (env, config) = (sheen_hw::Env::real(), Config::load(lab.path("c/client.toml")).unwrap());
+    let env = sheen_hw::Env::real();
+    let config = Config::load(lab.path("c/client.toml")).unwrap();
     let driver = sheen_lnet::driver::host(&env);
     let client = Client::connect_through(env, driver.clone(), &config, Default::default()).await.unwrap();
-    let (file, mut buffer) = (
-        client.open("f", &Default::default()).await.unwrap(),
-        client.register(vec![0; data.len() + 9]).unwrap(),
-    );
+    let file = client.open("f", &Default::default()).await.unwrap();
+    let mut buffer = client.register(vec![0; data.len() + 9]).unwrap();
     assert_eq!(file.read_into(&mut buffer, 7..data.len() + 9, 0).await.unwrap(), data.len());
     assert!(buffer[7..data.len() + 7] == *data);
 
@@ -117,7 +116,8 @@ async fn count_direct_reads(lab: &Lab, data: &[u8]) {
 #[test]
 fn data_goes_between_raw_drives_and_clients_by_rdma_with_no_copy() {
     let Some(lab) = lab() else { return };
-    let (server, data) = (serve_raw_drives(&lab), noise(1, 16 * MIB));
+    let server = serve_raw_drives(&lab);
+    let data = noise(1, 16 * MIB);
     let traffic = || {
         let [packets, messages] =
             ["sent_pkts", "rdma_sends"].map(|name| device_counter(name).iter().sum::<u64>());
@@ -163,13 +163,9 @@ fn data_goes_between_raw_drives_and_clients_by_rdma_with_no_copy() {
             .map(|bytes| bytes.as_u64().unwrap())
             .sum::<u64>()
     };
-    let (idle, mut doomed) = (
-        busy(),
-        lab.start(
-            "sh -c 'echo go; exec sheen bench io c/client.toml --op write --size 2G --seconds 99'",
-            "go",
-        ),
-    );
+    let idle = busy();
+    let mut doomed = lab
+        .start("sh -c 'echo go; exec sheen bench io c/client.toml --op write --size 2G --seconds 99'", "go");
     wait_until("it writes", || busy() > idle + 4 * MIB as u64);
     kill_process(Pid::from_child(&doomed.child), Signal::STOP).unwrap();
     let mount = lab.mount();
@@ -183,7 +179,8 @@ fn data_goes_between_raw_drives_and_clients_by_rdma_with_no_copy() {
 fn a_write_outlives_one_rail_and_then_both_and_returns_to_rdma() {
     let Some(lab) = lab_on_drive() else { return };
     let up = lab.up("--net o2ib --osts 2 --ost-size 1G --mdt-size 32M");
-    let (done, path) = (AtomicBool::new(false), lab.path("c/mnt/f"));
+    let done = AtomicBool::new(false);
+    let path = lab.path("c/mnt/f");
     let block = |number: u64| noise(number, MIB);
     let carries = |wanted: [bool; 3]| {
         wait_until(&format!("the rails in use are {wanted:?}"), || {
@@ -195,7 +192,8 @@ fn a_write_outlives_one_rail_and_then_both_and_returns_to_rdma() {
     let fallbacks = || lab.run("sheen status c/mnt | grep OST").matches("fallback to TCP").count();
     let blocks = std::thread::scope(|scope| {
         let writer = scope.spawn(|| {
-            let (file, mut blocks) = (File::create(&path).unwrap(), 0);
+            let file = File::create(&path).unwrap();
+            let mut blocks = 0;
             // The file's space is used again and again, so that checking it is quick.
             while !done.load(Ordering::Relaxed) {
                 std::os::unix::fs::FileExt::write_all_at(&file, &block(blocks), blocks % 24 * MIB as u64)
@@ -241,7 +239,8 @@ fn a_write_outlives_one_rail_and_then_both_and_returns_to_rdma() {
 #[test]
 fn two_mounts_agree_on_a_kernel_before_6_6() {
     let Some(lab) = lab_on_drive() else { return };
-    let (up, second) = (lab.up("--osts 2 --ost-size 64M --mdt-size 32M"), lab.mount());
+    let up = lab.up("--osts 2 --ost-size 64M --mdt-size 32M");
+    let second = lab.mount();
     let run = |program, cases: &str| {
         lab.run(&format!("/usr/bin/python3 -B {PROGRAMS}/{program}.py c/mnt m {cases}"))
     };
@@ -283,7 +282,8 @@ fn a_port_that_is_down_and_a_low_memlock_limit_are_named() {
 fn no_call_fails_while_each_server_is_killed_and_stopped_in_turn_with_tcp_forbidden() {
     let Some(lab) = lab_on_drive() else { return };
     let up = lab.up("--net o2ib --rdma-only --osts 1 --replicas 3 --ost-size 96M --mdt-size 32M --processes");
-    let (second, mut load) = (lab.mount(), Load::start(&lab));
+    let second = lab.mount();
+    let mut load = Load::start(&lab);
     // Under emulation each takes half a minute. These start as the leaders and as the head and tail.
     let returned = load.lose_each(&lab, &["mgs0", "mds0", "oss0", "oss2"]);
     load.finish();

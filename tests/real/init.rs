@@ -28,7 +28,8 @@ fn init(lab: &Lab, description: &str) -> (Vec<String>, Value) {
 
 #[test]
 fn a_second_run_keeps_everything_and_only_adds() {
-    let (lab, mut description) = (Lab::new(), three_servers());
+    let lab = Lab::new();
+    let mut description = three_servers();
     let (first, _) = init(&lab, &description);
     let osts: Vec<_> =
         first.iter().filter_map(|row| row.strip_suffix(" new")).filter(|row| row.contains("OST")).collect();
@@ -106,7 +107,8 @@ fn a_device_can_change_its_path_and_an_only_copy_can_gain_another() {
 
 #[test]
 fn a_fault_in_a_description_is_given_its_line_and_changes_nothing() {
-    let (lab, good) = (Lab::new(), three_servers());
+    let lab = Lab::new();
+    let good = three_servers();
     let refuses = |description: String, cause: &str| {
         std::fs::write(lab.path("bad.toml"), description).unwrap();
         lab.refuses("sheen init bad.toml out", &format!("bad.toml:{cause}"));

@@ -164,7 +164,8 @@ impl Lab {
             .stderr(file)
             .spawn()
             .unwrap();
-        let (pid, (_watchdog, dropped)) = (Pid::from_child(&child), mpsc::channel());
+        let pid = Pid::from_child(&child);
+        let (_watchdog, dropped) = mpsc::channel();
         std::thread::spawn(move || {
             (dropped.recv_timeout(LIFETIME * slowness()) == Err(mpsc::RecvTimeoutError::Timeout))
                 .then(|| kill_process(pid, Signal::KILL))

@@ -19,7 +19,8 @@ pub(super) fn free_ports(count: u16) -> Range<u16> {
 }
 
 fn ask(port: u16, request: &[u8]) -> String {
-    let (mut stream, mut reply) = (TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap(), String::new());
+    let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
+    let mut reply = String::new();
     stream.set_read_timeout(Some(DEADLINE)).unwrap();
     stream.write_all(request).unwrap();
     stream.read_to_string(&mut reply).unwrap();
@@ -55,7 +56,8 @@ impl<'a> Prometheus<'a> {
 
     /// The labels and the value of each series.
     fn query(&self, query: &str) -> Vec<(Value, f64)> {
-        let (port, query) = (self.port, shlex::try_quote(query).unwrap());
+        let port = self.port;
+        let query = shlex::try_quote(query).unwrap();
         let found = self.lab.json(&format!("promtool query instant -o json http://127.0.0.1:{port} {query}"));
         let series =
             |one: &Value| (one["metric"].clone(), one["value"][1].as_str().unwrap().parse().unwrap());
@@ -100,7 +102,8 @@ fn prometheus_fills_the_dashboard_and_alerts_when_an_oss_is_killed() {
     }
     // Two mounts, the MGS, the MDS, two OSSs, and Prometheus.
     let first = free_ports(7).start;
-    let (scraped, last_oss) = (first..first + 6, first + 5);
+    let scraped = first..first + 6;
+    let last_oss = first + 5;
     let _up = lab.up(&format!("{SMALL} --osts 2 --processes --metrics {}", first + 1));
     lab.run("mkdir m");
     let _second =
@@ -131,7 +134,8 @@ fn prometheus_fills_the_dashboard_and_alerts_when_an_oss_is_killed() {
         lab.run("promtool check metrics < page");
     }
     // The rules' own test makes up its series.
-    let (rules, pages) = (std::fs::read_to_string(format!("{SHIPPED}/alerts.yml")).unwrap(), pages.concat());
+    let rules = std::fs::read_to_string(format!("{SHIPPED}/alerts.yml")).unwrap();
+    let pages = pages.concat();
     for name in rules.split(|letter: char| !letter.is_alphanumeric() && letter != '_') {
         assert!(
             !name.starts_with("sheen_") || pages.contains(&format!("\n{name}{{")),
@@ -173,7 +177,8 @@ fn every_server_of_up_has_an_endpoint_that_withstands_bad_callers() {
     let lab = Lab::new();
     // NFS takes five ports. As threads, the servers are a gateway, three MGSs, three MDSs and two OSSs.
     let nfs = free_ports(14).start;
-    let (first, shape) = (nfs + 5, format!("{SMALL} --osts 2 --replicas 2 --no-mount"));
+    let first = nfs + 5;
+    let shape = format!("{SMALL} --osts 2 --replicas 2 --no-mount");
     lab.refuses(&format!("sheen up c {shape} --metrics 65530"), "up to 65535");
     let up = lab.up(&format!("{shape} --nfs {nfs} --metrics {first}"));
     assert!(up.log().contains(&format!("on each port up to {}.", first + 8)));
@@ -247,8 +252,8 @@ fn top_picks_out_a_noisy_job_and_a_slow_target() {
         return;
     }
     let lab = Lab::new();
-    let (up, number) =
-        (lab.up(&format!("{SMALL} --osts 2 --processes")), |value: &Value| value.as_f64().unwrap_or(0.0));
+    let up = lab.up(&format!("{SMALL} --osts 2 --processes"));
+    let number = |value: &Value| value.as_f64().unwrap_or(0.0);
     let leads = |report: &Value, job: &str| {
         report["jobs"][0]["name"] == job && number(&report["jobs"][0]["share"]) > 0.7
     };

@@ -26,7 +26,8 @@ fn a_subdirectory_mount_shows_nothing_above_it_now_or_in_a_snapshot() {
     lab.refuses("ls m/.snapshots/before", "No such file");
     lab.refuses("touch m/.snapshots/during/f", "Read-only");
 
-    let (named, here) = (|path| format!("sheen fid2path m $(sheen path2fid {path})"), lab.run("realpath m"));
+    let named = |path| format!("sheen fid2path m $(sheen path2fid {path})");
+    let here = lab.run("realpath m");
     for (path, shown) in [("c/mnt/link", "f"), ("m", ""), ("m/.snapshots/during/f", ".snapshots/during/f")] {
         assert_eq!(lab.run(&named(path)), format!("{}/{shown}\n", here.trim()));
     }

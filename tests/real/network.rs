@@ -50,7 +50,8 @@ fn a_host_without_the_rdma_library_or_a_device_is_told_so_and_runs_on_tcp() {
         std::fs::write(lab.path(name), format!("{hide}\nexec sheen \"$@\"")).unwrap();
         format!("unshare --mount bash {name}")
     };
-    let (no_library, no_device) = (without("no-library", hide_library), without("no-device", hide_devices));
+    let no_library = without("no-library", hide_library);
+    let no_device = without("no-device", hide_devices);
     lab.refuses(&format!("{no_library} up c --net o2ib"), "install librdmacm1");
     lab.refuses(&format!("{no_library} net ping 127.0.0.1@o2ib"), "install librdmacm1");
     if available("librdmacm", sheen_hw::rdma::check_library().is_ok()) {

@@ -30,7 +30,8 @@ fn a_gateway_is_off_unless_configured_and_refuses_a_bad_configuration() {
     lab.run(r#"(echo 'nfs = "127.0.0.1:2049"'; cat c/mds0.toml; sed -n '/^.\[export/,$p' c/nfs0.toml) > c/both.toml"#);
     let serve = |name| lab.start(&inside(&format!("serve c/{name}.toml")), "serving");
     let sessions = || lab.attempt(&inside("clients c/client.toml --json")).1;
-    let (mgs, both) = (serve("mgs0"), serve("both"));
+    let mgs = serve("mgs0");
+    let both = serve("both");
     wait_until("the gateway has a session", || sessions().contains("nfs"));
     both.stop();
     let mds = serve("mds0");

@@ -79,8 +79,8 @@ fn two_of_three_mgts_are_lost_and_then_two_of_three_members_of_an_mdt() {
 
         kill(&lab, &format!("{server}0 {server}1"));
         lab.run(&format!("rm c/{image}.img"));
-        let (missing, command) =
-            (format!("The device of {target}.0 is missing"), format!("sheen recover NODE.toml {target}"));
+        let missing = format!("The device of {target}.0 is missing");
+        let command = format!("sheen recover NODE.toml {target}");
         wait_for_status(
             &lab,
             &[

@@ -172,7 +172,8 @@ fn a_caller_of_protocol_2_is_understood() {
 
 /// Each type of `source` that `postcard` encodes, and each alias of plain data beside one, on a line with no comments.
 fn declarations(source: &str) -> Vec<String> {
-    let (mut found, mut lines) = (Vec::new(), source.lines());
+    let mut found = Vec::new();
+    let mut lines = source.lines();
     while let Some(first) = lines.next() {
         let alias = first.trim_start_matches("pub(crate) ").trim_start_matches("pub(super) ");
         let encoded = first.starts_with("#[derive(") && first.contains("erialize");
@@ -200,7 +201,8 @@ fn declarations(source: &str) -> Vec<String> {
 /// The order and the types of fields and variants are the format of every message, record and row.
 #[test]
 fn no_encoded_type_has_changed() {
-    let (crates, mut found) = (Path::new(env!("CARGO_MANIFEST_DIR")).join(".."), BTreeSet::new());
+    let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let mut found = BTreeSet::new();
     for name in ["proto", "lnet", "rpc", "volume", "dataplane", "controlplane", "gateways/fuse"] {
         for file in walkdir::WalkDir::new(crates.join(name).join("src")).into_iter().map(Result::unwrap) {
             let source = if file.file_type().is_file() {
@@ -211,7 +213,8 @@ fn no_encoded_type_has_changed() {
             found.extend(declarations(&source).into_iter().map(|line| format!("{name}: {line}\n")));
         }
     }
-    let (lab, found) = (Lab::new(), found.into_iter().collect::<String>());
+    let lab = Lab::new();
+    let found = found.into_iter().collect::<String>();
     std::fs::write(lab.path("types.txt"), found).unwrap();
     let (code, difference, _) = lab.attempt(&format!("diff {RELEASED}/types.txt types.txt"));
     assert!(code == Some(0), "docs/format.md, under Versions, says which changes are allowed:\n{difference}");

@@ -22,7 +22,8 @@ fn noise_on_one_replica_is_read_around_and_scrubbed_away() {
     if !can_mount() {
         return;
     }
-    let (lab, data) = (Lab::new(), noise(1, 6 << 20));
+    let lab = Lab::new();
+    let data = noise(1, 6 << 20);
     let _up = lab.up(&format!("{SMALL} --osts 1 --replicas 2 --processes"));
     fs::write(lab.path("c/mnt/f"), &data).unwrap();
     for mib in [0, 1] {
@@ -45,7 +46,8 @@ fn noise_on_an_only_copy_is_an_error_and_scrub_names_the_file() {
     if !can_mount() {
         return;
     }
-    let (lab, data) = (Lab::new(), noise(1, 2 << 20));
+    let lab = Lab::new();
+    let data = noise(1, 2 << 20);
     let _up = lab.up(&format!("{SMALL} --osts 1"));
     lab.run("mkdir c/mnt/d; echo fine > c/mnt/fine");
     fs::write(lab.path("c/mnt/d/bad\n"), &data).unwrap();

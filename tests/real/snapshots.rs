@@ -8,7 +8,8 @@ fn ordinary_tools_restore_from_a_snapshot_and_cannot_change_it() {
         return;
     }
     let lab = Lab::new();
-    let (cluster, second) = (lab.up(&format!("{SMALL} --mdts 2")), lab.mount());
+    let cluster = lab.up(&format!("{SMALL} --mdts 2"));
+    let second = lab.mount();
     lab.run(
         r#"mkdir -p src/sub; head -c 5000000 /dev/urandom >src/large; echo small >src/sub/small; ln src/sub/small src/link
         ln -s sub/small src/symlink; truncate -s 1G src/sparse; chmod 640 src/large; printf x >src/$'odd\xff\n'

@@ -37,7 +37,8 @@ fn key(name: &str, power: Power) -> Keyring {
 }
 
 pub(super) async fn connect(world: &World, key: Keyring) -> Result<Client> {
-    let (driver, config) = (world.network.driver(&world.env, 99), Config::new(world.mgs(), key));
+    let driver = world.network.driver(&world.env, 99);
+    let config = Config::new(world.mgs(), key);
     Client::connect_through(world.env.clone(), driver, &config, Credentials::default()).await
 }
 
@@ -48,7 +49,8 @@ pub(super) async fn change_key(admin: &Host, name: &str, change: KeyChange) -> R
 }
 
 async fn chmod(host: &Host, path: &str, mode: u16) -> Fid {
-    let (fid, mut set) = (host.client.metadata(path).await.unwrap().fid, SetAttr::default());
+    let fid = host.client.metadata(path).await.unwrap().fid;
+    let mut set = SetAttr::default();
     set.mode = Some(mode);
     host.client.namespace().set_attr(fid, set, None).await.unwrap().fid
 }
@@ -75,8 +77,8 @@ struct Raw {
 impl Raw {
     async fn new(world: &World, key: Keyring) -> Self {
         let net = Net::new(world.env.clone(), world.network.driver(&world.env, 98), key, Networks::Any);
-        let (cluster, session) =
-            (Cluster::new(world.env.clone(), net, &world.mgs()), SessionId(world.env.random()));
+        let cluster = Cluster::new(world.env.clone(), net, &world.mgs());
+        let session = SessionId(world.env.random());
         let raw = Self { cluster, session, numbers: Numbers::new(session) };
         raw.ask::<u64>(mds::Request::Connect { session, owner: None, inherits: false }).await.unwrap();
         raw
@@ -109,7 +111,8 @@ impl Raw {
     }
 
     async fn reclaim(&self, fids: &[Fid]) -> Result<()> {
-        let (session, locks) = (self.session, Vec::new());
+        let session = self.session;
+        let locks = Vec::new();
         let polled = self
             .ask(mds::Request::Poll { session, incarnation: 0, after: 0, suspensions: 0, has_kernel: false })
             .await;
@@ -130,12 +133,17 @@ impl Raw {
 fn each_request_takes_its_kind_of_key() {
     simulate(1, async |world| {
         let host = world.host().await;
-        let (file, session, now) =
-            (put(&host, "f", 0o600).await, SessionId(1), world.env.wall_clock().into());
+        let file = put(&host, "f", 0o600).await;
+        let session = SessionId(1);
+        let now = world.env.wall_clock().into();
         let layout = host.client.open("f", &OpenOptions::new()).await.unwrap().layout().unwrap().clone();
-        let ((ost, object), device) = (layout.object(0), world.find(OSTS[0], 0).1.borrow().id());
-        let (ost, mgt, name) = (Target::Ost(ost), Target::Mgt, || b"s".to_vec());
-        let (admin, server) = (Rank::Admin, Rank::Server);
+        let (ost, object) = layout.object(0);
+        let device = world.find(OSTS[0], 0).1.borrow().id();
+        let ost = Target::Ost(ost);
+        let mgt = Target::Mgt;
+        let name = || b"s".to_vec();
+        let admin = Rank::Admin;
+        let server = Rank::Server;
         let owner = Some(mds::Owner { id: 1, recovers_locks: true });
         let requests = [
             (MDT, Rank::Node, encode(&mds::Request::Connect { session, owner, inherits: true })),
@@ -183,7 +191,8 @@ fn each_request_takes_its_kind_of_key() {
             (ost, server, encode(&oss::Request::Fence { session })),
         ];
         for (name, power) in [("u", Power::User(who(1))), ("n", NODE), ("a", Power::Admin)] {
-            let (rank, raw) = (power.rank(), Raw::new(world, key(name, power)).await);
+            let rank = power.rank();
+            let raw = Raw::new(world, key(name, power)).await;
             for (target, needed, request) in requests.iter().filter(|(_, needed, _)| *needed > rank) {
                 let answer = match target {
                     Target::Mgt => {
@@ -202,8 +211,9 @@ fn each_request_takes_its_kind_of_key() {
             }
             // The first thing that replicas of each kind say to each other, with zeros for its fields.
             for target in [mgt, MDT, ost] {
-                let (to, peer, mut none) =
-                    ((target, Default::default()), replica::Request::Peer([[0u8; 32]; 4]), None);
+                let to = (target, Default::default());
+                let peer = replica::Request::Peer([[0u8; 32]; 4]);
+                let mut none = None;
                 let answer =
                     raw.cluster.ask::<()>(to, (Lane::Normal, &peer), &mut none, std::future::pending()).await;
                 assert_eq!(answer.unwrap(), Err(Error::NeedsKey(server)), "{name} at {target}");
@@ -219,7 +229,8 @@ fn each_request_takes_its_kind_of_key() {
 fn an_oss_honours_only_the_mdss_capability_for_that_file_while_it_lasts() {
     simulate(1, async |world| {
         let host = world.host().await;
-        let (open, closed) = (put(&host, "open", 0o644).await, put(&host, "closed", 0o600).await);
+        let open = put(&host, "open", 0o644).await;
+        let closed = put(&host, "closed", 0o600).await;
         let other = host.client.open("closed", &OpenOptions::new()).await.unwrap().layout().unwrap().clone();
         let raw = Raw::new(world, key("u", Power::User(who(1)))).await;
         let Storage::Objects(layout, genuine) =
@@ -234,7 +245,8 @@ fn an_oss_honours_only_the_mdss_capability_for_that_file_while_it_lasts() {
                 .await
                 .map(|stat| stat.size)
         };
-        let (ours, theirs) = (layout.object(0).0, other.object(0).0);
+        let ours = layout.object(0).0;
+        let theirs = other.object(0).0;
         assert_eq!(stat(ours, &genuine, 0).await, Ok(6));
 
         let guessed = Signer::new(vec![(server_key().claim().issuer, [0; 32])]);
@@ -242,12 +254,14 @@ fn an_oss_honours_only_the_mdss_capability_for_that_file_while_it_lasts() {
             guessed.issue(raw.session, closed, &other, 0, Access::Read, world.env.wall_clock().into());
         assert_eq!(stat(theirs, &made_up, 0).await, Err(Error::Access));
         let mut moved = genuine.clone();
-        (moved.rights.file, moved.rights.first_object) = (closed, other.object(0).1);
+        moved.rights.file = closed;
+        moved.rights.first_object = other.object(0).1;
         assert_eq!(stat(theirs, &moved, 0).await, Err(Error::Access));
         // The next file's first object comes right after this one's last.
         assert_eq!(other.object(0).1.oid, layout.object(0).1.oid + u32::from(layout.stripe_count()));
         assert_eq!(stat(theirs, &genuine, layout.stripe_count()).await, Err(Error::Access));
-        let (id, stamp) = (raw.numbers.take().id(), Default::default());
+        let id = raw.numbers.take().id();
+        let stamp = Default::default();
         let punch =
             oss::Request::Punch { id, capability: genuine.clone(), stripe: 0, bytes: 0..6, size: 0, stamp };
         assert_eq!(
@@ -266,9 +280,10 @@ fn a_user_key_is_its_user_and_no_more() {
         let private = host.place(Fid::ROOT, "private", (1, 2)).await;
         host.place(private, "below", (0, 1)).await;
         host.place(Fid::ROOT, "tmp", (2, 4)).await;
-        let (hidden, closed) =
-            (put(&host, "private/below/f", 0o644).await, put(&host, "closed", 0o660).await);
-        let (program, setuid) = (put(&host, "program", 0o713).await, put(&host, "setuid", 0o4777).await);
+        let hidden = put(&host, "private/below/f", 0o644).await;
+        let closed = put(&host, "closed", 0o660).await;
+        let program = put(&host, "program", 0o713).await;
+        let setuid = put(&host, "setuid", 0o4777).await;
         host.put_small("small", b"secret").await;
         let small_fid = chmod(&host, "small", 0o600).await;
         chmod(&host, "private", 0o700).await;
@@ -312,14 +327,16 @@ fn a_user_key_is_its_user_and_no_more() {
         assert_eq!(refusal(who(1), hidden, OpenIntent::Read, MAY_READ).await, None);
 
         // It takes the answer to another request for that of a create.
-        let (ticket, credentials) = (raw.numbers.take(), who(1));
+        let ticket = raw.numbers.take();
+        let credentials = who(1);
         assert!(
             raw.change::<mds::Outcomes>(ticket.id(), touch(closed)).await.unwrap()[0]
                 .clone()
                 .unwrap()
                 .is_ok()
         );
-        let (at, stripe) = (mds::Name { parent: Fid::ROOT, name: b"x".into() }, Default::default());
+        let at = mds::Name { parent: Fid::ROOT, name: b"x".into() };
+        let stripe = Default::default();
         let create = mds::Request::Create {
             id: ticket.id(),
             credentials,
@@ -385,13 +402,16 @@ fn a_user_key_is_told_nothing_of_a_closed_directory() {
 fn a_confined_key_cannot_write_what_has_privileges_that_it_could_not_give() {
     simulate(1, async |world| {
         let host = world.host().await;
-        let (names, raw) = (host.client.namespace(), Raw::new(world, key("u", Power::User(who(1)))).await);
+        let names = host.client.namespace();
+        let raw = Raw::new(world, key("u", Power::User(who(1)))).await;
         let capable = put(&host, "capable", 0o777).await;
         names.set_xattr(capable, b"security.capability", &[1; 20], XattrMode::Any).await.unwrap();
         let mut files = vec![(capable, false)];
         for (gid, mode, allowed) in [(1, 0o6755, true), (2, 0o4755, true), (2, 0o2755, false)] {
-            let (path, mut set) = (format!("{gid}.{mode}"), SetAttr::default());
-            (set.uid, set.gid) = (Some(1), Some(gid));
+            let path = format!("{gid}.{mode}");
+            let mut set = SetAttr::default();
+            set.uid = Some(1);
+            set.gid = Some(gid);
             names.set_attr(put(&host, &path, 0o644).await, set, None).await.unwrap();
             files.push((chmod(&host, &path, mode).await, allowed));
         }
@@ -409,7 +429,8 @@ fn an_answer_about_many_long_acls_fits_in_a_reply() {
         let entries = [1u16, 4, 16, 32].map(|tag| (tag, u32::MAX)).into_iter().chain(named);
         let entries =
             entries.flat_map(|(tag, id)| [&tag.to_le_bytes()[..], &[7, 0], &id.to_le_bytes()].concat());
-        let (acl, names) = (Vec::from_iter([2, 0, 0, 0].into_iter().chain(entries)), host.client.namespace());
+        let acl = Vec::from_iter([2, 0, 0, 0].into_iter().chain(entries));
+        let names = host.client.namespace();
         names.set_xattr(Fid::ROOT, b"system.posix_acl_default", &acl, XattrMode::Any).await.unwrap();
         let mut changes = Vec::new();
         for number in 0..400 {
@@ -426,7 +447,8 @@ fn only_the_same_key_inherits_locks() {
     simulate(1, async |world| {
         let gateway =
             async |name| world.host_with(|_| Config::new(world.mgs(), key(name, NODE)).inheriting(7)).await;
-        let (host, first) = (world.host().await, gateway("a").await);
+        let host = world.host().await;
+        let first = gateway("a").await;
         let file = first.client.open("f", &writing()).await.unwrap();
         file.lock(Lock::new(LockOwner::Record(1), LockMode::Exclusive), async {}).await.unwrap();
         first.process.kill();
@@ -443,7 +465,8 @@ fn after_a_restart_a_confined_key_reclaims_only_what_it_may_open() {
     simulate(1, async |world| {
         let host = world.host().await;
         host.client.create_dir("private").await.unwrap();
-        let (closed, hidden) = (put(&host, "closed", 0o660).await, put(&host, "private/f", 0o666).await);
+        let closed = put(&host, "closed", 0o660).await;
+        let hidden = put(&host, "private/f", 0o666).await;
         let shared = put(&host, "shared", 0o666).await;
         chmod(&host, "private", 0o700).await;
         let user = || Power::User(who(1));
@@ -453,8 +476,8 @@ fn after_a_restart_a_confined_key_reclaims_only_what_it_may_open() {
         for (power, fid) in [(user(), closed), (user(), hidden), (SQUASHED, closed)] {
             liars.push((Raw::new(world, key(&format!("k{}", liars.len()), power)).await, fid));
         }
-        let (early, unborn) =
-            (Raw::new(world, key("early", user())).await, Fid { oid: shared.oid + 1, ..shared });
+        let early = Raw::new(world, key("early", user())).await;
+        let unborn = Fid { oid: shared.oid + 1, ..shared };
         let unborn = [unborn, closed.at(Epoch(host.client.cluster().epoch().0 + 1))];
         world.start(MDS);
         for (raw, fid) in &liars {
@@ -485,12 +508,11 @@ fn a_node_key_speaks_for_its_users_and_may_have_root_squashed() {
         host.client.create_dir("tmp").await.unwrap();
         let tmp = chmod(&host, "tmp", 0o1777).await;
         for (name, power, root) in [("plain", NODE, 0), ("squashed", SQUASHED, NOBODY)] {
-            let (client, raw) = (
-                connect(world, key(name, power.clone())).await.unwrap(),
-                Raw::new(world, key(name, power)).await,
-            );
+            let client = connect(world, key(name, power.clone())).await.unwrap();
+            let raw = Raw::new(world, key(name, power)).await;
             for (uid, owner) in [(0, root), (5, 5)] {
-                let (names, name) = (client.namespace_for(who(uid)), format!("{name}{uid}"));
+                let names = client.namespace_for(who(uid));
+                let name = format!("{name}{uid}");
                 let made = names.make(tmp, name.as_bytes(), 0o700, Node::Directory).await.unwrap();
                 assert_eq!((made.uid, made.gid), (owner, owner));
                 assert!(names.open_at(made.fid, b"f", &small()).await.is_ok());
@@ -522,8 +544,8 @@ fn a_revoked_key_is_refused_by_every_server_at_once_and_for_good() {
         let issued = change_key(&host, "node", KeyChange::Issue(NODE)).await.unwrap().unwrap();
         assert!(change_key(&host, "node", KeyChange::Issue(NODE)).await.is_err());
         let rotated = change_key(&host, "node", KeyChange::Rotate).await.unwrap().unwrap();
-        let (old, new) =
-            (connect(world, issued.clone()).await.unwrap(), connect(world, rotated.clone()).await.unwrap());
+        let old = connect(world, issued.clone()).await.unwrap();
+        let new = connect(world, rotated.clone()).await.unwrap();
         let file = old.open("f", &writing()).await.unwrap();
         file.write_durably(b"before", 0).await.unwrap();
 
@@ -550,7 +572,8 @@ fn a_revoked_key_is_refused_by_every_server_at_once_and_for_good() {
 #[test]
 fn the_server_key_is_rotated_under_a_writer() {
     simulate_shape(Shape::TRIPLE, 1, async |world| {
-        let (host, first) = (world.host().await, server_key());
+        let host = world.host().await;
+        let first = server_key();
         let added = first.with_secret([2; 32]).unwrap();
         let used = added.using_newest().unwrap();
         assert!(added.without_older().is_err());
@@ -585,7 +608,8 @@ fn a_client_past_its_limits_is_refused_and_can_be_evicted() {
     simulate(1, async |world| {
         world.limits.set(Limits { sessions: 2, open_files: 3, locks: 2, ..Limits::default() });
         world.start(MDS);
-        let (host, greedy) = (world.host().await, connect(world, key("greedy", NODE)).await.unwrap());
+        let host = world.host().await;
+        let greedy = connect(world, key("greedy", NODE)).await.unwrap();
         let mut files = Vec::new();
         for name in ["a", "b", "c"] {
             files.push(greedy.open(name, &writing()).await.unwrap());
@@ -613,7 +637,8 @@ fn a_client_past_its_limits_is_refused_and_can_be_evicted() {
             "{refusals:?}"
         );
 
-        let (admin, own) = (host.client.cluster(), host.client.open("d", &writing()).await.unwrap());
+        let admin = host.client.cluster();
+        let own = host.client.open("d", &writing()).await.unwrap();
         assert_eq!(take(&own).await, Err(Error::WouldBlock));
         let reports: Vec<SessionReport> =
             admin.call(MDT, Lane::Normal, &mds::Request::Sessions { after: None }).await.unwrap();

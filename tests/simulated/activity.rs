@@ -34,7 +34,9 @@ fn usage(activities: &[Activity], job: &str) -> Usage {
 #[test]
 fn what_is_read_ahead_and_written_behind_is_charged_to_its_job() {
     simulate(1, async |world| {
-        let (host, reader, observer) = (world.host().await, world.host().await, world.host().await);
+        let host = world.host().await;
+        let reader = world.host().await;
+        let observer = world.host().await;
         let work = async {
             sleep(Duration::from_secs(1)).await;
             // Each leaves a buffer unfilled, which a timer that serves all jobs sends.

@@ -48,15 +48,17 @@ fn number(bytes: &[u8]) -> u64 {
 
 impl<'a> Chain<'a> {
     pub(super) async fn new(world: &'a World, hosts: &'a [Host], name: &str) -> Self {
-        let (top, last, mut files) =
-            (hosts[0].place(Fid::ROOT, name, (0, 1)).await, world.shape.mdts - 1, Vec::new());
+        let top = hosts[0].place(Fid::ROOT, name, (0, 1)).await;
+        let last = world.shape.mdts - 1;
+        let mut files = Vec::new();
         for (side, mdt) in [("0", last), ("1", last / 2)] {
             hosts[0].place(top, side, (mdt, 1)).await;
         }
         for host in hosts {
             let open = async |ost| {
                 let mut stripe = StripeSpec::default();
-                (stripe.count, stripe.first_ost) = (Some(StripeCount::Exactly(1)), Some(OstIndex(ost)));
+                stripe.count = Some(StripeCount::Exactly(1));
+                stripe.first_ost = Some(OstIndex(ost));
                 host.client.open(format!("{name}/ost{ost}"), &writing().stripe(stripe)).await.unwrap()
             };
             files.push(join_all((0..3).map(open)).await);
@@ -77,7 +79,10 @@ impl<'a> Chain<'a> {
     }
 
     async fn write(&self, host: usize, step: u64) {
-        let (files, host, top, bytes) = (&self.files[host], &self.hosts[host], &self.top, step.to_le_bytes());
+        let files = &self.files[host];
+        let host = &self.hosts[host];
+        let top = &self.top;
+        let bytes = step.to_le_bytes();
         let named = |step: u64| format!("{top}/{}/n{step}", step / ROUND % 2);
         match Self::place(step) {
             (Place::Object(ost), at) => {
@@ -146,8 +151,10 @@ async fn check_diff(host: &Host, old: &(String, Picture), new: &(String, Picture
         host.client.metadata(format!("/.snapshots/{snapshot}{path}")).await.ok().map(|attr| attr.fid)
     };
     let epoch = async |snapshot| fid(snapshot, "").await.and_then(Fid::snapshot).unwrap();
-    let (first, second) = (epoch(&old.0).await, epoch(&new.0).await);
-    let (mut entries, mut inodes) = (BTreeSet::new(), BTreeSet::new());
+    let first = epoch(&old.0).await;
+    let second = epoch(&new.0).await;
+    let mut entries = BTreeSet::new();
+    let mut inodes = BTreeSet::new();
     for mdt in host.client.cluster().map().mdts().collect::<Vec<_>>() {
         let mut next = Some(Vec::new());
         while let Some(from) = next {
@@ -186,11 +193,12 @@ pub(super) async fn keep_snapshots(
     chains: &[Chain<'_>],
     done: &Cell<bool>,
 ) -> u64 {
-    let (host, mut kept, mut count) =
-        (|| &hosts[world.below(hosts.len())], Vec::<(String, Picture)>::new(), 0);
+    let host = || &hosts[world.below(hosts.len())];
+    let mut kept = Vec::<(String, Picture)>::new();
+    let mut count = 0;
     while !done.get() {
-        let (name, least) =
-            (format!("s{count}"), chains.iter().map(|chain| chain.acknowledged.get()).collect::<Vec<_>>());
+        let name = format!("s{count}");
+        let least = chains.iter().map(|chain| chain.acknowledged.get()).collect::<Vec<_>>();
         let root = host().take(&name).await;
         let most: Vec<_> = chains.iter().map(|chain| chain.begun.get()).collect();
         for ((chain, least), most) in chains.iter().zip(least).zip(most) {
@@ -224,8 +232,8 @@ pub(super) async fn keep_snapshots(
 fn no_snapshot_holds_an_effect_without_its_cause() {
     for seed in seeds("0..12") {
         simulate_shape(Shape::FOUR_MDTS, seed, async |world| {
-            let (hosts, done) =
-                ([world.host().await, world.host().await, world.host().await], Cell::new(false));
+            let hosts = [world.host().await, world.host().await, world.host().await];
+            let done = Cell::new(false);
             let chains = join_all(["a", "b", "c"].map(|name| Chain::new(world, &hosts, name))).await;
             // The targets then hear of an epoch at different times, often from a client.
             let inject_faults = async {

@@ -50,10 +50,12 @@ impl World {
     async fn edit(&self, change: impl FnOnce(&mut Rows)) -> Rows {
         sleep(Duration::from_secs(8)).await;
         (1..self.servers.len()).for_each(|server| self.kill(server));
-        let (mut rows, mut volumes) = (Rows::new(), Vec::new());
+        let mut rows = Rows::new();
+        let mut volumes = Vec::new();
         for target in self.shape.mdts().chain(OSTS) {
             let drive = self.find(target, 0).1;
-            let (superblock, device) = (drive.borrow().superblock.clone(), drive.borrow().disk.attach());
+            let superblock = drive.borrow().superblock.clone();
+            let device = drive.borrow().disk.attach();
             let volume = Volume::open(
                 &self.env,
                 Rc::new(ThreadedDisk::new(self.env.clone(), device)),
@@ -156,12 +158,11 @@ struct Scene {
 
 impl Scene {
     async fn build(host: &Host) -> Self {
-        let (names, a, c) = (
-            host.client.namespace(),
-            host.place(Fid::ROOT, "a", (1, 1)).await,
-            host.place(Fid::ROOT, "c", (2, 1)).await,
-        );
-        let (sub, striped) = (host.place(a, "sub", (3, 1)).await, host.place(Fid::ROOT, "w", (1, 4)).await);
+        let names = host.client.namespace();
+        let a = host.place(Fid::ROOT, "a", (1, 1)).await;
+        let c = host.place(Fid::ROOT, "c", (2, 1)).await;
+        let sub = host.place(a, "sub", (3, 1)).await;
+        let striped = host.place(Fid::ROOT, "w", (1, 4)).await;
         for (seed, path) in (0..).zip(
             ["a/small".into(), "a/sub/x".into()]
                 .into_iter()
@@ -172,11 +173,13 @@ impl Scene {
         let small_fid = host.client.metadata("a/small").await.unwrap().fid;
         names.link(small_fid, c, b"link").await.unwrap();
         let mut stripe = StripeSpec::default();
-        (stripe.size, stripe.count, stripe.first_ost) =
-            (Some(128 << 10), Some(StripeCount::Overstriped(4)), Some(OstIndex(1)));
+        stripe.size = Some(128 << 10);
+        stripe.count = Some(StripeCount::Overstriped(4));
+        stripe.first_ost = Some(OstIndex(1));
         let big = host.client.open("a/big", &small().stripe(stripe)).await.unwrap();
         big.write_at(&noise(99, 300_000), 0).await.unwrap();
-        let (fid, (ost, object)) = (big.fid(), big.layout().unwrap().object(1));
+        let fid = big.fid();
+        let (ost, object) = big.layout().unwrap().object(1);
         big.close().await.unwrap();
         let symlink = names.make(c, b"symlink", 0o777, Node::Symlink(b"link".into())).await.unwrap().fid;
         let shards = names.sharding(striped).await.unwrap().shards;
@@ -192,7 +195,8 @@ fn repairs(
 ) {
     simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
         let host = world.host().await;
-        let (scene, mut expected) = (Scene::build(&host).await, host.picture("").await);
+        let scene = Scene::build(&host).await;
+        let mut expected = host.picture("").await;
         assert_eq!(host.lfsck(false).await, []);
         let planted = world.edit(|rows| plant(&scene, rows)).await;
         let findings = host.lfsck(false).await;
@@ -364,7 +368,8 @@ fn a_committed_change_that_damage_stops_is_logged() {
         let host = world.host().await;
         let absent = Fid { oid: 9999, ..host.place(Fid::ROOT, "a", (1, 1)).await };
         // MDT 0 has decided on its transaction 1, of which MDT 1's part adds a link to an inode that is gone.
-        let (no_locks, count) = (Vec::<()>::new(), (9u8, absent, 1i64, false));
+        let no_locks = Vec::<()>::new();
+        let count = (9u8, absent, 1i64, false);
         let intent = encode(&((0u16, 1u64), no_locks, vec![count]));
         let decision = encode(&(None::<()>, vec![(1u16, 2u64)], 0u32));
         let planted =
@@ -400,7 +405,8 @@ fn shards_are_rebuilt_from_each_other() {
 fn a_rebuilt_file_has_all_its_names_before_the_repair_has_ended() {
     simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
         let host = world.host().await;
-        let (scene, names) = (Scene::build(&host).await, host.client.namespace());
+        let scene = Scene::build(&host).await;
+        let names = host.client.namespace();
         names.set_xattr(scene.small, b"user.kept", b"value", sheen_client::XattrMode::Any).await.unwrap();
         world.edit(|rows| _ = lose(rows, row(b'i', scene.small))).await;
         let order = super::Order { pass: super::Pass::Contents, from: Vec::new(), repair: true };

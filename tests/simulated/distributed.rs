@@ -23,7 +23,8 @@ fn four<T>(seed: u64, test: impl AsyncFnOnce(&World, Host) -> T) -> T {
 #[test]
 fn top_level_trees_spread_and_defaults_are_inherited_across_mdts() {
     four(1, async |_, host| {
-        let (client, names) = (&host.client, host.client.namespace());
+        let client = &host.client;
+        let names = host.client.namespace();
         let mut tally = [0; 4];
         for top in 0..8 {
             let fid = client.create_dir(top.to_string()).await.unwrap().fid;
@@ -109,8 +110,10 @@ fn a_transaction_is_atomic_through_a_crash_at_each_step() {
     let in_doubt = Cell::new(0);
     for (kind, client_dies) in (0..6).flat_map(|kind| [(kind, false), (kind, true)]) {
         four(kind, async |world, observer| {
-            let (a, b) = (observer.place(ROOT, "a", (1, 1)).await, observer.place(ROOT, "b", (2, 1)).await);
-            let (c, names) = (observer.place(ROOT, "c", (3, 1)).await, observer.client.namespace());
+            let a = observer.place(ROOT, "a", (1, 1)).await;
+            let b = observer.place(ROOT, "b", (2, 1)).await;
+            let c = observer.place(ROOT, "c", (3, 1)).await;
+            let names = observer.client.namespace();
             for (from, to) in world.all().flat_map(|from| world.all().map(move |to| (from, to))) {
                 world.network.hinder(from, to, Hindrance::Delay(1));
             }
@@ -125,8 +128,10 @@ fn a_transaction_is_atomic_through_a_crash_at_each_step() {
                         3..5 => _ = observer.place(a, "x", (0, 4)).await,
                         _ => {}
                     }
-                    let (before, actor) = (state(&observer, PATHS).await, world.host().await);
-                    let (user, x) = (actor.client.namespace(), before[0].map_or(ROOT, |(fid, ..)| fid));
+                    let before = state(&observer, PATHS).await;
+                    let actor = world.host().await;
+                    let user = actor.client.namespace();
+                    let x = before[0].map_or(ROOT, |(fid, ..)| fid);
                     join_all([a, b].map(|fid| user.attr(fid))).await;
                     let mut change = Box::pin(async {
                         match kind {
@@ -214,10 +219,14 @@ fn two_directories_moved_into_each_other_at_once_form_no_cycle() {
             let place = async |parent, name| {
                 host.place(parent, name, (world.env.random::<u16>() % 4, [1, 4][world.below(2)])).await
             };
-            let (p, q) = (place(ROOT, "p").await, place(ROOT, "q").await);
-            let (a, b) = (place(p, "a").await, place(q, "b").await);
-            let (in_a, in_b) = (place(a, "inner").await, place(b, "inner").await);
-            let (one, two) = (host.client.namespace(), other.client.namespace());
+            let p = place(ROOT, "p").await;
+            let q = place(ROOT, "q").await;
+            let a = place(p, "a").await;
+            let b = place(q, "b").await;
+            let in_a = place(a, "inner").await;
+            let in_b = place(b, "inner").await;
+            let one = host.client.namespace();
+            let two = other.client.namespace();
             join_all([&one, &two].into_iter().flat_map(|user| [p, q, in_a, in_b].map(|fid| user.attr(fid))))
                 .await;
             let outcomes = tokio::join!(biased; one.rename((p, b"a"), (in_b, b"a"), RenameMode::Replace), two.rename((q, b"b"), (in_a, b"b"), RenameMode::Replace));
@@ -236,7 +245,8 @@ fn two_directories_moved_into_each_other_at_once_form_no_cycle() {
 fn a_rename_across_mdts_shows_at_one_moment() {
     for seed in seeds("0..12") {
         four(seed, async |world, host| {
-            let (lookers, done) = ([world.host().await, world.host().await], Cell::new(false));
+            let lookers = [world.host().await, world.host().await];
+            let done = Cell::new(false);
             host.place(ROOT, "d", (0, 4)).await;
             host.put_small("d/0", b"token").await;
             for (from, to) in world.all().flat_map(|from| world.all().map(move |to| (from, to))) {
@@ -249,8 +259,8 @@ fn a_rename_across_mdts_shows_at_one_moment() {
                 done.set(true);
             };
             let look = async |looker: &Host| {
-                let (mut at, exists) =
-                    (0, async |at: u32| looker.client.metadata(format!("d/{at}")).await.is_ok());
+                let exists = async |at: u32| looker.client.metadata(format!("d/{at}")).await.is_ok();
+                let mut at = 0;
                 while !done.get() {
                     let next_first = exists(at + 1).await;
                     if exists(at).await {
@@ -270,7 +280,8 @@ fn a_rename_across_mdts_shows_at_one_moment() {
 #[test]
 fn every_shard_enforces_its_directorys_permissions_and_counts_for_its_times() {
     four(1, async |world, host| {
-        let (directory, other) = (host.place(ROOT, "d", (1, 4)).await, world.host().await);
+        let directory = host.place(ROOT, "d", (1, 4)).await;
+        let other = world.host().await;
         let user =
             other.client.namespace_for(sheen_client::Credentials { uid: 7, gid: 7, groups: Vec::new() });
         for (mode, expected) in [(0o777, Ok(())), (0o755, Err(Error::Access))] {
@@ -316,15 +327,16 @@ fn a_lost_mdt_blocks_only_the_paths_through_it() {
                 timeout(20 * SECOND, work).await.is_ok()
             };
             // A change that needs every shard waits, and holds up none of them.
-            let (names, mut set) = (user.client.namespace(), sheen_client::SetAttr::default());
+            let names = user.client.namespace();
+            let mut set = sheen_client::SetAttr::default();
             set.mode = Some(0o755);
             assert!(timeout(5 * SECOND, names.set_attr(striped, set, None)).await.is_err());
             let name = (0..)
                 .map(|number| format!("x{number}"))
                 .find(|name| shard_of(&shards, name.as_bytes()).unwrap().mdt() == MdtIndex(1));
             for _ in 0..8 {
-                let (path, began) =
-                    (format!("striped/{}", name.as_ref().unwrap()), tokio::time::Instant::now());
+                let path = format!("striped/{}", name.as_ref().unwrap());
+                let began = tokio::time::Instant::now();
                 user.put_small(&path, b"data").await;
                 assert!(began.elapsed() < SECOND);
                 sleep(SECOND).await;

@@ -80,13 +80,14 @@ async fn relocate(world: &World, (target, old): (Target, u8)) {
 
 async fn storm(world: &World, hosts: &[Host], (owner, drive): (usize, Rc<RefCell<Drive>>)) {
     let length = Duration::from_millis([world.env.below(400), 2500 + world.env.below(2000)][world.below(2)]);
-    let (mut down, everyone) = (BTreeSet::new(), || world.all().chain(hosts.iter().map(|host| host.id)));
+    let mut down = BTreeSet::new();
+    let everyone = || world.all().chain(hosts.iter().map(|host| host.id));
     let anyone = || everyone().nth(world.below(everyone().count())).unwrap();
     let first_oss = usize::from(1 + world.shape.mdts) * usize::from(world.shape.members);
     for _ in 0..1 + world.below(3) {
         let oss = first_oss + world.below(world.servers.len() - first_oss);
-        let (server, host) =
-            ([oss, world.below(world.servers.len())][world.below(2)], &hosts[world.below(hosts.len())]);
+        let server = [oss, world.below(world.servers.len())][world.below(2)];
+        let host = &hosts[world.below(hosts.len())];
         match world.below(16) {
             0 => {
                 world.kill(server);

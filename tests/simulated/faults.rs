@@ -23,11 +23,9 @@ fn all_that_was_synced_survives_a_power_cut_of_everything() {
                 let write = async |writer| {
                     for number in 0..3 {
                         let name = format!("{round}.{writer}.{number}");
-                        let (file, mut data, slot) = (
-                            host.client.open(&name, &writing()).await.unwrap(),
-                            Vec::new(),
-                            synced.borrow().len(),
-                        );
+                        let file = host.client.open(&name, &writing()).await.unwrap();
+                        let mut data = Vec::new();
+                        let slot = synced.borrow().len();
                         synced.borrow_mut().push((name, Vec::new()));
                         for _ in 0..4 {
                             let more = noise(world.env.random(), 1 + world.below(400_000));
@@ -58,7 +56,8 @@ fn all_that_was_synced_survives_a_power_cut_of_everything() {
 #[test]
 fn a_client_that_was_cut_off_cannot_overwrite_what_came_after() {
     simulate(1, async |world| {
-        let (frozen, other) = (world.host().await, world.host().await);
+        let frozen = world.host().await;
+        let other = world.host().await;
         let stale = frozen.client.open("f", &writing()).await.unwrap();
         stale.write_at(b"old old old", 0).await.unwrap();
         world.isolate(&frozen, &[0, 1, 2, 3]);
@@ -82,14 +81,16 @@ fn a_client_that_was_cut_off_cannot_overwrite_what_came_after() {
 #[test]
 fn a_reader_that_was_cut_off_stops_using_its_cache() {
     simulate(1, async |world| {
-        let (reader, writer) = (world.host().await, world.host().await);
+        let reader = world.host().await;
+        let writer = world.host().await;
         let rewrite = async |data: &[u8]| {
             let file = writer.client.open("f", &writing()).await.unwrap();
             file.write_at(data, 0).await.unwrap();
             file.close().await.unwrap();
         };
         rewrite(b"old").await;
-        let (cached, mut found) = (reader.client.open("f", &OpenOptions::new()).await.unwrap(), [0; 3]);
+        let cached = reader.client.open("f", &OpenOptions::new()).await.unwrap();
+        let mut found = [0; 3];
         cached.read_at(&mut found, 0).await.unwrap();
         world.isolate(&reader, &[0, 1, 2, 3]);
         assert_eq!((cached.read_at(&mut found, 0).await, &found), (Ok(3), b"old"), "served from the cache");
@@ -104,7 +105,8 @@ fn a_reader_that_was_cut_off_stops_using_its_cache() {
 #[test]
 fn a_lease_is_still_recalled_after_the_mds_restarts() {
     simulate(1, async |world| {
-        let (first, second) = (world.host().await, world.host().await);
+        let first = world.host().await;
+        let second = world.host().await;
         let file = first.client.open("f", &writing()).await.unwrap();
         file.write_at(b"early", 0).await.unwrap();
         world.cut_power(MDS);
@@ -125,7 +127,8 @@ fn a_change_of_names_whose_reply_was_lost_is_not_made_twice() {
             let client = world.host().await.client;
             // Made a second time, each of these would fail.
             let change = async |worker: usize| {
-                let (first, second) = (format!("first{worker}"), format!("second{worker}"));
+                let first = format!("first{worker}");
+                let second = format!("second{worker}");
                 for _ in 0..10 {
                     client.create_dir(&first).await?;
                     client.rename(&first, &second).await?;
@@ -152,7 +155,8 @@ fn a_change_of_names_whose_reply_was_lost_is_not_made_twice() {
 #[test]
 fn a_truncate_and_a_delete_finish_after_the_mds_crashes_in_them() {
     simulate(1, async |world| {
-        let (host, data) = (world.host().await, noise(1, 4 << 20));
+        let host = world.host().await;
+        let data = noise(1, 4 << 20);
         for name in ["cut", "gone"] {
             let file = host.client.open(name, &writing()).await.unwrap();
             file.write_at(&data, 0).await.unwrap();
@@ -180,8 +184,10 @@ fn a_truncate_and_a_delete_finish_after_the_mds_crashes_in_them() {
 #[test]
 fn a_full_cluster_reports_it_and_recovers_by_deleting() {
     simulate(1, async |world| {
-        let (host, block) = (world.host().await, noise(1, 300_000));
-        let (file, mut accepted) = (host.client.open("f", &writing()).await.unwrap(), 0);
+        let host = world.host().await;
+        let block = noise(1, 300_000);
+        let file = host.client.open("f", &writing()).await.unwrap();
+        let mut accepted = 0;
         let refusal = loop {
             match file.write_at(&block, accepted as u64).await {
                 Ok(()) => accepted += block.len(),
@@ -199,7 +205,8 @@ fn a_full_cluster_reports_it_and_recovers_by_deleting() {
 #[test]
 fn a_full_mdt_reports_it_and_recovers_by_deleting() {
     simulate(1, async |world| {
-        let (host, name) = (world.host().await, |number: usize| format!("{number:0200}"));
+        let host = world.host().await;
+        let name = |number: usize| format!("{number:0200}");
         let mut made = 0;
         loop {
             let outcomes =

@@ -50,7 +50,9 @@ pub(super) fn mangle(env: &Env, bytes: &mut Vec<u8>, spared: usize) {
 
 /// Sends most kinds of request, and goes on after any failure. Returns how many steps worked.
 async fn work(client: &Client, top: &str) -> usize {
-    let (names, path, mut worked) = (client.namespace(), |name: &str| format!("{top}/{name}"), 0);
+    let names = client.namespace();
+    let path = |name: &str| format!("{top}/{name}");
+    let mut worked = 0;
     macro_rules! step {
         ($work:expr) => {
             let step = Box::pin(async { Result::<_>::Ok($work) });
@@ -64,8 +66,8 @@ async fn work(client: &Client, top: &str) -> usize {
         [("small", small(), 900), ("grown", small(), 70_000), ("large", writing(), 9000)]
     {
         step!({
-            let (file, lock) =
-                (client.open(path(name), &options).await?, Lock::new(LockOwner::Record(1), LockMode::Shared));
+            let file = client.open(path(name), &options).await?;
+            let lock = Lock::new(LockOwner::Record(1), LockMode::Shared);
             file.write_durably(&noise(1, len), 100).await?;
             file.lock(lock, async {}).await?;
             file.append(b"more").await?;
@@ -111,7 +113,8 @@ fn servers_outlive_mangled_requests_of_clients() {
             let user = Power::User(Default::default());
             let powers = [Power::Node { squash: false }, Power::Node { squash: true }, user];
             let power = powers[usize::try_from(seed % 3).unwrap()].clone();
-            let (host, key) = (world.host().await, server_key().issue(Claim::new("admin", 0, power)));
+            let host = world.host().await;
+            let key = server_key().issue(Claim::new("admin", 0, power));
             let net = Net::new(world.env.clone(), world.network.driver(&world.env, 99), key, Networks::Any);
             *world.echo.manglers.lock().unwrap() = std::iter::repeat_n(Arc::new(net), 600).collect();
             work(&host.client, "a").await;
@@ -205,8 +208,8 @@ fn a_client_outlives_mangled_replies() {
         simulate_shape(SHAPE, seed, async |world| {
             world.host().await;
             for round in 0..4 {
-                let (process, config) =
-                    (world.env.simulated_process(), Config::new(world.mgs(), server_key()));
+                let process = world.env.simulated_process();
+                let config = Config::new(world.mgs(), server_key());
                 let driver = Arc::new(Liar(process.clone(), world.network.driver(&process, 99)));
                 if let Ok(client) =
                     Client::connect_through(process.clone(), driver, &config, Credentials::default()).await
@@ -232,8 +235,8 @@ fn mangle_frame(env: &Env, Drive { superblock, disk, .. }: &Drive, magic: &[u8; 
     // The journal's last batches are the ones that are replayed.
     let back = usize::try_from(env.below(frames.len().clamp(1, 12) as u64)).unwrap();
     let Some((offset, frame)) = frames.iter().nth_back(back) else { return };
-    let (mut payload, salt) =
-        (frame[20..].to_vec(), if magic == b"SHEENVOL" { 0 } else { superblock.label.salt });
+    let mut payload = frame[20..].to_vec();
+    let salt = if magic == b"SHEENVOL" { 0 } else { superblock.label.salt };
     mangle(env, &mut payload, if salt == 0 { 0 } else { 8 });
     let covered = [&salt.to_le_bytes()[..], &offset.to_le_bytes(), &frame[..12], &payload].concat();
     let crc = crc_fast::checksum(crc_fast::CrcAlgorithm::Crc32Iscsi, &covered).to_le_bytes();
@@ -264,8 +267,10 @@ async fn restart_mangled(world: &World, seed: u64) {
     sleep(Duration::from_millis(10)).await;
     let drives: Vec<_> = world.servers.iter().flat_map(|server| server.drives()).collect();
     drives.iter().for_each(|drive| drive.borrow_mut().doomed = true);
-    let (env, drive) = (&world.env, &drives[world.below(drives.len())]);
-    let (superblock, device) = (drive.borrow().superblock.clone(), drive.borrow().disk.attach());
+    let env = &world.env;
+    let drive = &drives[world.below(drives.len())];
+    let superblock = drive.borrow().superblock.clone();
+    let device = drive.borrow().disk.attach();
     if in_rows {
         mangle_rows(env, superblock, ThreadedDisk::new(env.clone(), device)).await;
     } else {
@@ -285,7 +290,8 @@ fn servers_outlive_mangled_disks() {
             let host = world.host().await;
             assert_eq!(work(&host.client, "a").await, STEPS);
             restart_mangled(world, seed).await;
-            let (again, fresh) = (work(&host.client, "a"), work(&host.client, "b"));
+            let again = work(&host.client, "a");
+            let fresh = work(&host.client, "b");
             let _ = timeout(3 * PATIENCE, join_all([again, fresh])).await;
             let _ = timeout(PATIENCE, host.scrub()).await;
             let drives = world.servers.iter().flat_map(|server| server.drives());

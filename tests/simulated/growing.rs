@@ -34,11 +34,13 @@ async fn read_on(world: &World, file: &File, offset: u64) -> u64 {
 /// One host adds records that cross stripes, while another reads at the end.
 pub(super) async fn follow(world: &World, hosts: &[Host], name: &str, done: &Cell<bool>) {
     let files = open_everywhere(&hosts[..2], name, (0, 3)).await;
-    let (relaxed, appends) = (world.below(3) == 0, world.below(2) == 0);
+    let relaxed = world.below(3) == 0;
+    let appends = world.below(2) == 0;
     let mut set = SetAttr::default();
     set.relaxed = Some(relaxed);
     hosts[0].client.namespace().set_attr(files[0].fid(), set, None).await.unwrap();
-    let (returned, ended) = (Cell::new(0), Cell::new(false));
+    let returned = Cell::new(0);
+    let ended = Cell::new(false);
     let write = async {
         while !done.get() && returned.get() < MAX_LOG {
             let record = log_bytes(returned.get(), 1 + world.below(200_000));
@@ -55,7 +57,8 @@ pub(super) async fn follow(world: &World, hosts: &[Host], name: &str, done: &Cel
     let read = async {
         let mut seen = 0;
         while !ended.get() || seen < returned.get() {
-            let (before, due) = (seen, if relaxed { 0 } else { returned.get() });
+            let before = seen;
+            let due = if relaxed { 0 } else { returned.get() };
             seen = read_on(world, &files[1], seen).await;
             assert!(seen > before || due <= before, "the log ends at {seen}, and {due} bytes have returned");
             if world.below(8) == 0 && seen > 0 {

@@ -56,7 +56,8 @@ impl<'a> Operator<'a> {
     async fn order_join(&self, target: Target, new: u8, succeeds: Option<u8>) -> sheen_client::Result<usize> {
         let id = DeviceId { target, replica: ReplicaIndex(new), replicas: DeviceId::LATECOMER, volume: 0 };
         let drive = Drive::blank(&self.world.env, self.world.shape.disk_size, id);
-        let (device, succeeds) = (drive.id(), succeeds.map(ReplicaIndex));
+        let device = drive.id();
+        let succeeds = succeeds.map(ReplicaIndex);
         self.node.cluster.order::<()>(|nonce| mgs::Request::Join { nonce, device, succeeds }).await?;
         self.node.cluster.current_map().await;
         Ok(self.world.equip(drive))
@@ -86,11 +87,14 @@ impl<'a> Operator<'a> {
 async fn under_load(world: &World, change: impl AsyncFnOnce(&Operator<'_>, &Host)) -> Duration {
     let hosts = [world.host().await, world.host().await];
     hosts[0].until_in_sync().await;
-    let (files, done, mut longest) =
-        (open_everywhere(&hosts, "shared", (0, 3)).await, Cell::new(false), Duration::ZERO);
-    let (probe, old) = (open_everywhere(&hosts, "probe", (0, 3)).await, noise(7, 3 << 20));
+    let files = open_everywhere(&hosts, "shared", (0, 3)).await;
+    let done = Cell::new(false);
+    let mut longest = Duration::ZERO;
+    let probe = open_everywhere(&hosts, "probe", (0, 3)).await;
+    let old = noise(7, 3 << 20);
     hosts[0].put("old", StripeSpec::default(), &old).await.unwrap();
-    let (snapshot, mut model) = (hosts[0].take("before").await, Run::new(world, &hosts, "f", 100_000));
+    let snapshot = hosts[0].take("before").await;
+    let mut model = Run::new(world, &hosts, "f", 100_000);
     hosts[0].put("old", StripeSpec::default(), &old[1 << 20..]).await.unwrap();
     let calls = async {
         for step in (0..).take_while(|_| !done.get()) {
@@ -180,8 +184,10 @@ fn an_ost_that_is_alone_again_needs_no_mgs() {
 fn the_old_copy_of_a_moved_ost_serves_nothing_stale_from_behind_a_partition() {
     for seed in 0..4 {
         simulate_shape(Shape { spares: 1, ..Shape::PLAIN }, seed, async |world| {
-            let (hosts, operator) = ([world.host().await, world.host().await], Operator::new(world).await);
-            let (files, old) = (open_everywhere(&hosts, "f", (2, 1)).await, world.find(OSTS[2], 0).0);
+            let hosts = [world.host().await, world.host().await];
+            let operator = Operator::new(world).await;
+            let files = open_everywhere(&hosts, "f", (2, 1)).await;
+            let old = world.find(OSTS[2], 0).0;
             files[0].write_at(b"old", 0).await.unwrap();
             world.start(operator.order_join(OSTS[2], 1, Some(0)).await.unwrap());
             // The MGS still hears the old copy ask for the promotion, and no longer answers it.
@@ -210,12 +216,12 @@ fn a_move_survives_a_power_cut_at_any_moment() {
             .unwrap();
         simulate_shape(Shape { spares: 1, ..shape }, seed, async |world| {
             under_load(world, async |operator, _| {
-                let (old, new) =
-                    (world.find(target, 0).0, operator.order_join(target, 5, Some(0)).await.unwrap());
+                let old = world.find(target, 0).0;
+                let new = operator.order_join(target, 5, Some(0)).await.unwrap();
                 world.start(new);
                 // Each step of the move, and the resync between two of them, gets its share of the cuts.
-                let (version, steps) =
-                    (operator.node.cluster.map().targets[&target].version, 1 + world.env.below(2));
+                let version = operator.node.cluster.map().targets[&target].version;
+                let steps = 1 + world.env.below(2);
                 operator.until(target, |chain| chain.version >= version + steps).await;
                 sleep(Duration::from_millis(world.env.below(1 << world.below(9)))).await;
                 let struck = [vec![old], vec![new], vec![old, new], world.all().collect()];
@@ -233,9 +239,11 @@ fn a_move_survives_a_power_cut_at_any_moment() {
 #[test]
 fn a_successor_that_has_died_since_its_resync_does_not_cost_the_only_copy() {
     simulate_shape(Shape { spares: 1, ..Shape::PLAIN }, 1, async |world| {
-        let (host, operator) = (world.host().await, Operator::new(world).await);
+        let host = world.host().await;
+        let operator = Operator::new(world).await;
         host.put("f", on(2), b"kept").await.unwrap();
-        let (old, new) = (world.find(OSTS[2], 0).0, operator.order_join(OSTS[2], 1, Some(0)).await.unwrap());
+        let old = world.find(OSTS[2], 0).0;
+        let new = operator.order_join(OSTS[2], 1, Some(0)).await.unwrap();
         // The head learns of the successor at once, and its promotion is slow to reach the MGS.
         sleep(SECOND).await;
         world.network.hinder(old, new, sheen_lnet::driver::Hindrance::Delay(200));
@@ -278,7 +286,8 @@ fn a_replica_that_registers_while_its_removal_is_being_committed_retires() {
 #[test]
 fn an_idle_client_of_single_copies_follows_the_mgs() {
     simulate_shape(Shape { spares: 2, ..Shape::PLAIN }, 1, async |world| {
-        let (host, operator) = (world.host().await, Operator::new(world).await);
+        let host = world.host().await;
+        let operator = Operator::new(world).await;
         operator.shift(Target::Mgt, 0, 1).await;
         operator.shift(OSTS[2], 0, 1).await;
         world.kill(0);
@@ -334,7 +343,8 @@ fn running_clients_and_servers_follow_the_mgs_to_hosts_that_their_files_do_not_n
 #[test]
 fn members_that_have_been_renumbered_find_each_other_at_new_addresses() {
     simulate_shape(Shape { spares: 3, ..Shape::TRIPLE }, 1, async |world| {
-        let (host, operator) = (world.host().await, Operator::new(world).await);
+        let host = world.host().await;
+        let operator = Operator::new(world).await;
         host.until_in_sync().await;
         for old in 0..3 {
             operator.shift(Target::Mgt, old, old + 3).await;
@@ -438,9 +448,11 @@ impl Host {
 fn a_new_ost_and_a_new_mdt_serve_running_clients_with_snapshots_defaults_and_pools() {
     simulate_shape(Shape { spares: 2, ..Shape::PLAIN }, 1, async |world| {
         under_load(world, async |operator, host| {
-            let (mut wide, mut pooled) = (StripeSpec::default(), StripeSpec::default());
-            (wide.count, wide.size, pooled.pool) =
-                (Some(StripeCount::All), Some(128 << 10), Some("new".into()));
+            let mut wide = StripeSpec::default();
+            let mut pooled = StripeSpec::default();
+            wide.count = Some(StripeCount::All);
+            wide.size = Some(128 << 10);
+            pooled.pool = Some("new".into());
             host.client.namespace().set_default_stripe(Fid::ROOT, wide).await.unwrap();
             for target in [Target::Ost(OstIndex(3)), mdt(1)] {
                 let id = DeviceId { target, replica: ReplicaIndex(0), replicas: 1, volume: 0 };
@@ -474,7 +486,8 @@ fn a_new_ost_and_a_new_mdt_serve_running_clients_with_snapshots_defaults_and_poo
 #[test]
 fn no_new_file_lands_on_a_closed_ost_until_it_is_opened() {
     simulate_shape(Shape::PLAIN, 1, async |world| {
-        let (host, mut listed) = (world.host().await, StripeSpec::default());
+        let host = world.host().await;
+        let mut listed = StripeSpec::default();
         let set = async |osts: &[u16], closed| {
             let outcome =
                 Order::Close(osts.iter().copied().map(OstIndex).collect(), closed).give(&host.client).await;

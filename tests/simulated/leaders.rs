@@ -19,8 +19,8 @@ fn a_leader_that_is_cut_off_from_a_target_hands_over_to_a_member_that_is_not() {
             let file = host.client.open("f", &writing().stripe(on(0))).await.unwrap();
             file.write_at(b"before", 0).await.unwrap();
             file.sync().await.unwrap();
-            let (leader, front) =
-                (host.with_role(MDT, Role::Leader).await, host.with_role(target, role).await);
+            let leader = host.with_role(MDT, Role::Leader).await;
+            let front = host.with_role(target, role).await;
             world.partition(&[world.find(MDT, leader).0], [world.find(target, front).0]);
             if target == Target::Mgt {
                 // Only the map says where the new head is.
@@ -40,8 +40,10 @@ fn a_member_whose_device_hangs_is_not_handed_the_lead() {
             let file = host.client.open("f", &writing().stripe(on(0))).await.unwrap();
             file.write_at(b"before", 0).await.and(file.sync().await).unwrap();
             let term = async || host.client.health(MDT).await.unwrap().counters["term"];
-            let (before, leader) = (term().await, host.with_role(MDT, Role::Leader).await);
-            let (hung, sound) = ((leader + step) % 3, (leader + 3 - step) % 3);
+            let before = term().await;
+            let leader = host.with_role(MDT, Role::Leader).await;
+            let hung = (leader + step) % 3;
+            let sound = (leader + 3 - step) % 3;
             world.partition(&[world.find(MDT, leader).0], [world.find(OSTS[0], 0).0]);
             let hang = async {
                 sleep(delay * SECOND).await;
@@ -139,7 +141,8 @@ fn the_lead_does_not_go_back_and_forth_when_every_member_is_cut_off_from_somethi
             files.push(file);
         }
         let term = async || host.client.health(MDT).await.unwrap().counters["term"];
-        let (before, leader) = (term().await, host.with_role(MDT, Role::Leader).await);
+        let before = term().await;
+        let leader = host.with_role(MDT, Role::Leader).await;
         for member in 0..3 {
             let head = world.find(OSTS[usize::from(member != leader)], 0).0;
             world.partition(&[world.find(MDT, member).0], [head]);
@@ -163,7 +166,8 @@ fn a_target_that_nobody_reaches_moves_no_leader() {
         file.write_at(b"before", 0).await.unwrap();
         file.sync().await.unwrap();
         let term = async || host.client.health(MDT).await.unwrap().counters["term"];
-        let (before, servers) = (term().await, [0, 1, 2].map(|replica| world.find(OSTS[0], replica).0));
+        let before = term().await;
+        let servers = [0, 1, 2].map(|replica| world.find(OSTS[0], replica).0);
         servers.iter().for_each(|server| world.kill(*server));
         let restart = async {
             sleep(40 * SECOND).await;

@@ -92,13 +92,14 @@ type Picture = BTreeMap<String, (FileKind, u32, Vec<u8>)>;
 impl Host {
     /// What is below `top`.
     async fn picture(&self, top: &str) -> Picture {
-        let (mut all, mut directories) = (Picture::new(), vec![String::new()]);
+        let mut all = Picture::new();
+        let mut directories = vec![String::new()];
         while let Some(directory) = directories.pop() {
             let fid = self.client.metadata(format!("{top}{directory}")).await.unwrap().fid;
             for entry in self.client.read_dir(format!("{top}{directory}")).await.unwrap() {
                 let path = format!("{directory}/{}", String::from_utf8(entry.name.clone()).unwrap());
-                let (attr, mut data) =
-                    (self.client.namespace().lookup(fid, &entry.name).await.unwrap(), Vec::new());
+                let attr = self.client.namespace().lookup(fid, &entry.name).await.unwrap();
+                let mut data = Vec::new();
                 if attr.kind == FileKind::File {
                     data = self.read(&format!("{top}{path}")).await.unwrap();
                 } else if attr.kind == FileKind::Directory {
@@ -148,7 +149,8 @@ impl Host {
 
     /// Waits until `fault` has nothing to say of any replica.
     async fn until_all(&self, fault: impl Fn(Target, Option<&Health>) -> Option<String>) {
-        let (deadline, mut pause) = (Instant::now() + Duration::from_secs(150), Duration::from_millis(50));
+        let deadline = Instant::now() + Duration::from_secs(150);
+        let mut pause = Duration::from_millis(50);
         'again: loop {
             for target in self.client.targets().await.targets {
                 if let Some(fault) =
@@ -193,7 +195,8 @@ impl Host {
 
     /// One round of LFSCK.
     async fn lfsck(&self, repair: bool) -> Vec<Finding> {
-        let (mdts, mut findings) = (self.client.cluster().map().mdts().collect::<Vec<_>>(), Vec::new());
+        let mdts = self.client.cluster().map().mdts().collect::<Vec<_>>();
+        let mut findings = Vec::new();
         for (pass, mdt) in Pass::ALL.into_iter().flat_map(|pass| mdts.iter().map(move |mdt| (pass, *mdt))) {
             let mut next = Some(Vec::new());
             while let Some(from) = next {

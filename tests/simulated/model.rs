@@ -70,7 +70,8 @@ impl<'a> Run<'a> {
     }
 
     async fn by_name(&mut self, what: &str) {
-        let (world, client) = (self.world, &self.hosts[self.world.below(self.hosts.len())].client);
+        let world = self.world;
+        let client = &self.hosts[self.world.below(self.hosts.len())].client;
         let [name, other] = [(); 2].map(|()| format!("{}{}", self.prefix, world.below(3)));
         let known = self.names.get(&name).cloned().ok_or(Error::NotFound);
         match world.below(10) {
@@ -89,18 +90,17 @@ impl<'a> Run<'a> {
                 "{what}"
             ),
             _ => {
-                let (writable, truncate, mut stripe) =
-                    (world.below(3) > 0, world.below(8) == 0, StripeSpec::default());
+                let writable = world.below(3) > 0;
+                let truncate = world.below(8) == 0;
+                let mut stripe = StripeSpec::default();
                 stripe.size = Some([1, 3, 16][world.below(3)] << 16);
                 stripe.count = Some(StripeCount::Exactly([1, 2, 3][world.below(3)]));
                 stripe.first_ost = [None, Some(OstIndex(2))][world.below(2)];
                 stripe.small_limit = Some([0, 8192, 65_536, 65_536][world.below(4)]);
                 let options =
                     OpenOptions::new().write(writable).create(true).truncate(truncate).stripe(stripe);
-                let (file, contents) = (
-                    client.open(&name, &options).await.expect(what),
-                    self.names.entry(name).or_default().clone(),
-                );
+                let file = client.open(&name, &options).await.expect(what);
+                let contents = self.names.entry(name).or_default().clone();
                 contents.borrow_mut().retain(|_| !truncate);
                 self.handles.push(Handle { file, contents, writable, position: 0 });
             }
@@ -108,7 +108,9 @@ impl<'a> Run<'a> {
     }
 
     async fn by_handle(&mut self, what: &str) {
-        let (world, len, chosen) = (self.world, self.length(), self.world.below(self.handles.len()));
+        let world = self.world;
+        let len = self.length();
+        let chosen = self.world.below(self.handles.len());
         // A small file stays in its inode only while its writer is alone.
         let crowded = self.handles.len() > if self.max_size < 65_536 { 1 } else { 3 };
         let Handle { file, contents, writable, position } = &mut self.handles[chosen];
@@ -149,7 +151,8 @@ impl<'a> Run<'a> {
             }
             // Records with gaps between them, all at once.
             19 if *writable => {
-                let (data, step) = (noise(world.env.random(), len), 1 + len / (1 + world.below(40)));
+                let data = noise(world.env.random(), len);
+                let step = 1 + len / (1 + world.below(40));
                 let records = || data.chunks(step).zip((offset..).step_by(step)).step_by(2);
                 try_join_all(records().map(|(record, at)| file.write_at(record, at as u64)))
                     .await
@@ -211,8 +214,9 @@ fn run(seed: u64) -> (blake3::Hash, u64) {
     simulate(seed, async |world| {
         let hosts = vec![world.host().await, world.host().await, world.host().await];
         let mut run = Run::new(world, &hosts, "f", if seed % 3 == 2 { 40_000 } else { 2_500_000 });
-        let (mut trace, began, done) =
-            (blake3::Hasher::new(), Instant::now(), Cell::new(seed.is_multiple_of(4)));
+        let mut trace = blake3::Hasher::new();
+        let began = Instant::now();
+        let done = Cell::new(seed.is_multiple_of(4));
         let work = async {
             for step in 0..300 {
                 run.step(&format!("seed {seed}, step {step}")).await;

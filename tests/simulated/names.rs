@@ -31,8 +31,11 @@ struct Model {
 
 impl Model {
     async fn change(&mut self, world: &World, user: &Namespace, [at, to]: [Name; 2], what: &str) {
-        let (found, other) = (self.names.get(&at).copied(), self.names.get(&to).copied());
-        let (from, onto, value) = ((at.0, &at.1[..]), (to.0, &to.1[..]), world.env.random::<u8>());
+        let found = self.names.get(&at).copied();
+        let other = self.names.get(&to).copied();
+        let from = (at.0, &at.1[..]);
+        let onto = (to.0, &to.1[..]);
+        let value = world.env.random::<u8>();
         let Some(fid) = found else {
             assert_eq!(user.unlink(at.0, &at.1).await, Err(Error::NotFound), "{what}");
             let made =
@@ -41,7 +44,8 @@ impl Model {
             self.names.insert(at, made.fid);
             return;
         };
-        let (inode, mut set) = (self.inodes.get_mut(&fid).unwrap(), SetAttr::default());
+        let inode = self.inodes.get_mut(&fid).unwrap();
+        let mut set = SetAttr::default();
         match world.below(8) {
             0 => assert_eq!(
                 user.unlink(at.0, &at.1).await.ok().map(|attr| attr.fid),
@@ -70,8 +74,10 @@ impl Model {
                     .extend(other.into_iter().flat_map(|other| [(at.clone(), other), (to.clone(), fid)]));
             }
             4 => {
-                (set.mode, set.size) = (Some(value.into()), (value % 2 == 0).then_some(value.into()));
-                (inode.mode, inode.size) = (value.into(), set.size.unwrap_or(inode.size));
+                set.mode = Some(value.into());
+                set.size = value.is_multiple_of(2).then_some(value.into());
+                inode.mode = value.into();
+                inode.size = set.size.unwrap_or(inode.size);
                 user.set_attr(fid, set, None).await.expect(what);
             }
             5 if inode.note.take().is_some() => user.remove_xattr(fid, b"user.note").await.expect(what),
@@ -129,14 +135,14 @@ fn cached_names_and_attributes_agree_with_the_model() {
             async |world| {
                 let hosts = [world.host().await, world.host().await, world.host().await];
                 let a = hosts[0].place(Fid::ROOT, "a", (world.shape.mdts - 1, 1)).await;
-                let (folders, mut model) =
-                    ([Fid::ROOT, a, hosts[0].place(a, "b", (0, 4)).await], Model::default());
+                let folders = [Fid::ROOT, a, hosts[0].place(a, "b", (0, 4)).await];
+                let mut model = Model::default();
                 let name = || (folders[world.below(3)], format!("f{}", world.below(2)).into_bytes());
                 let done = Cell::new(!seed.is_multiple_of(4));
                 let work = async {
                     for step in 0..500 {
-                        let (user, what) =
-                            (hosts[world.below(3)].client.namespace(), format!("seed {seed}, step {step}"));
+                        let user = hosts[world.below(3)].client.namespace();
+                        let what = format!("seed {seed}, step {step}");
                         match world.below(6) {
                             0 => model.change(world, &user, [name(), name()], &what).await,
                             _ => model.check(world, &user, name(), &what).await,
@@ -161,8 +167,9 @@ fn nobody_sees_an_older_state_than_anybody_has_seen() {
     for seed in seeds("0..16") {
         simulate(seed, async |world| {
             let hosts = [world.host().await, world.host().await, world.host().await];
-            let (writer, newest, done) =
-                (&hosts[0].client, [Cell::new(0), Cell::new(0)], Cell::new(seed % 2 == 0));
+            let writer = &hosts[0].client;
+            let newest = [Cell::new(0), Cell::new(0)];
+            let done = Cell::new(seed % 2 == 0);
             let fid = writer.create_dir("clock").await.unwrap().fid;
             let set_time = async |secs| {
                 let mut set = SetAttr::default();
@@ -204,7 +211,8 @@ fn nobody_sees_an_older_state_than_anybody_has_seen() {
 #[test]
 fn what_is_cached_costs_the_mds_nothing() {
     simulate(1, async |world| {
-        let (host, other) = (world.host().await, world.host().await);
+        let host = world.host().await;
+        let other = world.host().await;
         other.client.create_dir("d").await.unwrap();
         for number in 0..100 {
             other.client.open(format!("d/{number}"), &writing()).await.unwrap().close().await.unwrap();

@@ -101,12 +101,14 @@ impl Held {
 
 impl Sleeper {
     pub(super) async fn new(world: &World, maker: &Host) -> Self {
-        let (host, mut files) = (world.host().await, Vec::new());
+        let host = world.host().await;
+        let mut files = Vec::new();
         let home = format!("sleeper{}", host.id);
         maker.client.create_dir(&home).await.unwrap();
         for number in 0..8 {
             let purpose = [Use::Reads, Use::Writes, Use::Writes, Use::Locks, Use::Scratch][world.below(5)];
-            let (path, data) = (format!("{home}/{number}"), noise(number, [100, 150_000][world.below(2)]));
+            let path = format!("{home}/{number}");
+            let data = noise(number, [100, 150_000][world.below(2)]);
             maker.put_small(&path, &data).await;
             let options = OpenOptions::new().write(matches!(purpose, Use::Writes | Use::Scratch));
             let file = host.client.open(&path, &options).await.unwrap();
@@ -131,7 +133,8 @@ impl Sleeper {
             data[..5].copy_from_slice(b"early");
         }
         // An injected fault may hold the visits up, and the pause then lasts longer.
-        let (end, visited) = (Instant::now() + length, Cell::new(false));
+        let end = Instant::now() + length;
+        let visited = Cell::new(false);
         let freeze = async {
             while !visited.get() || Instant::now() < end {
                 self.host.process.freeze(Duration::from_secs(2));
@@ -151,7 +154,8 @@ impl Sleeper {
             self.files.iter().map(|held| (held.purpose == Use::Writes).then(|| held.path.clone())).collect();
         let own_sizes: Vec<_> = self.files.iter().map(|held| held.data.len() as u64).collect();
         let look = async |path: Option<String>| {
-            let (client, path) = (&self.host.client, path?);
+            let client = &self.host.client;
+            let path = path?;
             sleep(Duration::from_secs(1)).await;
             if world.below(2) == 0 {
                 return Some(client.metadata(path).await.unwrap().size);
@@ -205,7 +209,8 @@ fn a_frozen_client_loses_only_the_files_that_another_has_changed_or_locked() {
 #[test]
 fn a_snapshot_outlasts_a_restart_of_the_mds_that_waits_for_a_frozen_client() {
     simulate(1, async |world| {
-        let (sleeper, other) = (world.host().await, world.host().await);
+        let sleeper = world.host().await;
+        let other = world.host().await;
         sleeper.client.create_dir("d").await.unwrap();
         sleeper.process.freeze(Duration::from_secs(60));
         world.kill(MDS);
@@ -222,9 +227,12 @@ fn a_snapshot_outlasts_a_restart_of_the_mds_that_waits_for_a_frozen_client() {
 fn calls_that_are_under_way_when_a_client_is_cut_off_end_once_it_is_back() {
     for seed in seeds("0..20") {
         simulate(seed, async |world| {
-            let (host, other, done) = (world.host().await, world.host().await, Cell::new(false));
+            let host = world.host().await;
+            let other = world.host().await;
+            let done = Cell::new(false);
             let work = async |number: u64| {
-                let (path, options) = (number.to_string(), [small(), writing()][world.below(2)].clone());
+                let path = number.to_string();
+                let options = [small(), writing()][world.below(2)].clone();
                 let mut data = Vec::new();
                 let mut file = host.client.open(&path, &options).await.unwrap();
                 while !done.get() {
@@ -337,7 +345,8 @@ fn a_pause_between_the_parts_of_an_append_splits_it_only_with_an_error() {
 #[test]
 fn an_idle_buffer_is_durable_within_20_ms() {
     simulate(1, async |world| {
-        let (host, other) = (world.host().await, world.host().await);
+        let host = world.host().await;
+        let other = world.host().await;
         let data = noise(1, 1_500_000);
         let files = [("small", small(), 100), ("large", writing(), data.len())];
         let mut open = Vec::new();

@@ -96,7 +96,8 @@ fn pages_that_are_written_back_whole_change_only_the_bytes_that_were_stored() {
 #[test]
 fn what_has_just_been_looked_up_can_be_used_although_its_name_has_gone() {
     simulate(1, async |world| {
-        let (host, other) = (world.host().await, world.host().await);
+        let host = world.host().await;
+        let other = world.host().await;
         let names = host.client.namespace();
         host.put_small("f", b"data").await;
         let file = host.client.metadata("f").await.unwrap().fid;
@@ -116,8 +117,8 @@ fn an_unnamed_file_goes_at_its_close_unless_it_is_linked_and_a_whiteout_takes_an
     simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
         let host = world.host().await;
         let names = host.client.namespace();
-        let (near, far) =
-            (host.place(Fid::ROOT, "near", (1, 2)).await, host.place(Fid::ROOT, "far", (3, 1)).await);
+        let near = host.place(Fid::ROOT, "near", (1, 2)).await;
+        let far = host.place(Fid::ROOT, "far", (3, 1)).await;
         for (name, options) in [("small", small()), ("large", writing())] {
             let (attr, kept) = names.open_unnamed(near, &options).await.unwrap();
             let (_, dropped) = names.open_unnamed(near, &options).await.unwrap();
@@ -181,7 +182,8 @@ fn a_wait_that_would_close_a_circle_of_record_locks_is_refused() {
         let hosts = [world.host().await, world.host().await];
         let first = open_everywhere(&hosts, "first", (0, 1)).await;
         let second = open_everywhere(&hosts, "second", (0, 1)).await;
-        let (owner, moment) = (LockOwner::Record(1), || sleep(Duration::from_millis(100)));
+        let owner = LockOwner::Record(1);
+        let moment = || sleep(Duration::from_millis(100));
         let lock = Lock::new(owner, LockMode::Exclusive);
         first[0].lock(lock, async {}).await.and(second[1].lock(lock, async {}).await).unwrap();
         // A wait that has been given up is in no circle.

@@ -125,7 +125,8 @@ fn hang_osts(world: &World, time: Duration) {
 
 fn wide() -> StripeSpec {
     let mut stripe = StripeSpec::default();
-    (stripe.size, stripe.count) = (Some(64 << 10), Some(StripeCount::Exactly(3)));
+    stripe.size = Some(64 << 10);
+    stripe.count = Some(StripeCount::Exactly(3));
     stripe
 }
 
@@ -184,7 +185,8 @@ fn the_last_member_of_an_mdt_goes_on_alone_and_grows_again() {
         simulate_shape(SHAPE, seed, async |world| {
             let host = filled(world).await;
             change(&host).await;
-            let (picture, before) = (host.picture("").await, host.picture("/.snapshots/before").await);
+            let picture = host.picture("").await;
+            let before = host.picture("/.snapshots/before").await;
             let mut servers = MDSS;
             servers.rotate_left(world.below(3));
             let [survivor, lost @ ..] = servers;
@@ -228,8 +230,8 @@ fn a_member_that_was_behind_misreads_no_file_and_reuses_no_fid() {
             for name in ["sparse", "open"] {
                 host.client.remove_file(name).await.unwrap();
             }
-            let (mut picture, forgotten) =
-                (host.picture("").await, host.client.metadata("new").await.unwrap().fid);
+            let mut picture = host.picture("").await;
+            let forgotten = host.client.metadata("new").await.unwrap().fid;
             host.process.kill();
             sleep(TOMBSTONE_LIFE).await;
             MDSS.into_iter().for_each(|server| world.cut_power(server));
@@ -301,7 +303,8 @@ fn the_last_member_of_the_mgt_goes_on_with_all_that_the_targets_know() {
             if seed % 2 == 0 {
                 world.start(2);
             }
-            let (picture, key) = (host.picture("").await, manage(world, &host).await);
+            let picture = host.picture("").await;
+            let key = manage(world, &host).await;
             MGSS.into_iter().for_each(|server| world.cut_power(server));
 
             recover(world, 2, Target::Mgt).await;
@@ -325,7 +328,8 @@ fn an_mgt_of_which_nothing_is_left_is_rebuilt_from_the_targets() {
     for seed in seeds("0..4") {
         simulate_shape(Shape { members: [1, 3][usize::from(seed > 1)], ..SHAPE }, seed, async |world| {
             let host = filled(world).await;
-            let (picture, key) = (host.picture("").await, manage(world, &host).await);
+            let picture = host.picture("").await;
+            let key = manage(world, &host).await;
             world.all().for_each(|server| world.cut_power(server));
             let members = usize::from(world.shape.members);
             let drive = world.find(Target::Mgt, 0).1;
@@ -379,7 +383,8 @@ fn a_recovery_that_did_not_hear_of_newer_copies_is_made_again_from_them() {
     simulate_shape(SHAPE, 1, async |world| {
         let host = filled(world).await;
         world.kill(2);
-        let (picture, key) = (host.picture("").await, manage(world, &host).await);
+        let picture = host.picture("").await;
+        let key = manage(world, &host).await;
         world.all().for_each(|server| world.cut_power(server));
         recover(world, 2, Target::Mgt).await;
         (2..world.servers.len()).for_each(|server| world.start(server));
@@ -423,7 +428,8 @@ fn a_stale_replica_is_promoted_and_what_it_lacks_never_reads() {
             }
             refused(world, OSSS[2], OSTS[0], "nothing to recover").await;
             world.start(OSSS[2]);
-            let (host, lost) = (world.host().await, ["appended", "new", "open", "overwritten", "shortened"]);
+            let host = world.host().await;
+            let lost = ["appended", "new", "open", "overwritten", "shortened"];
             assert_eq!(unreadable(&host, "", &picture).await, lost);
             assert_eq!(unreadable(&host, "/.snapshots/during", &during).await, lost);
             let found: BTreeSet<_> = host.lfsck(true).await.into_iter().map(|finding| finding.fid).collect();
@@ -520,8 +526,10 @@ fn the_replica_that_left_last_is_the_one_to_promote() {
         }
         world.kill(OSSS[0]);
         sleep(5 * SECOND).await;
-        let (node, drive) = (world.node(OSSS[2]), world.find(OSTS[0], 2).1);
-        let (superblock, device) = (drive.borrow().superblock.clone(), drive.borrow().disk.attach());
+        let node = world.node(OSSS[2]);
+        let drive = world.find(OSTS[0], 2).1;
+        let superblock = drive.borrow().superblock.clone();
+        let device = drive.borrow().disk.attach();
         let plan =
             Promotion::plan(&node, &superblock, Rc::new(ThreadedDisk::new(node.env.clone(), device))).await;
         assert_eq!(plan.unwrap().better, [ReplicaIndex(1)]);

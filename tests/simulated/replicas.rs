@@ -25,7 +25,8 @@ pub(super) fn triple(seed: u64, test: impl AsyncFnOnce(&World, Host)) {
 
 pub(super) fn on(ost: u16) -> StripeSpec {
     let mut stripe = StripeSpec::default();
-    (stripe.first_ost, stripe.count) = (Some(OstIndex(ost)), Some(StripeCount::Exactly(1)));
+    stripe.first_ost = Some(OstIndex(ost));
+    stripe.count = Some(StripeCount::Exactly(1));
     stripe
 }
 
@@ -50,7 +51,8 @@ impl Host {
 fn losing_any_server_is_a_pause_of_under_five_seconds() {
     for seed in 0..4 {
         triple(seed, async |world, host| {
-            let (other, data) = (world.host().await, noise(seed, 3 << 20));
+            let other = world.host().await;
+            let data = noise(seed, 3 << 20);
             let open = host.client.open("open", &writing()).await.unwrap();
             for (server, stops) in world.all().flat_map(|server| [(server, false), (server, true)]) {
                 if stops {
@@ -93,7 +95,8 @@ fn reads_are_spread_over_the_replicas() {
 #[test]
 fn a_replica_that_missed_one_percent_copies_that_and_no_more() {
     simulate_shape(Shape { disk_size: 96 << 20, ..Shape::TRIPLE }, 1, async |world| {
-        let (host, mut model) = (world.host().await, vec![noise(1, 6400 << 10); 10]);
+        let host = world.host().await;
+        let mut model = vec![noise(1, 6400 << 10); 10];
         for (number, data) in model.iter().enumerate() {
             host.put(&number.to_string(), on(0), data).await.unwrap();
         }
@@ -103,8 +106,8 @@ fn a_replica_that_missed_one_percent_copies_that_and_no_more() {
         world.cut_power(first);
         host.client.remove_file("gone").await.unwrap();
         for (number, data) in model.iter_mut().enumerate() {
-            let (file, at) =
-                (host.client.open(number.to_string(), &writing()).await.unwrap(), world.below(6000 << 10));
+            let file = host.client.open(number.to_string(), &writing()).await.unwrap();
+            let at = world.below(6000 << 10);
             data[at..][..64 << 10].copy_from_slice(&noise(2, 64 << 10));
             file.write_at(&data[at..][..64 << 10], at as u64).await.and(file.close().await).unwrap();
         }
@@ -187,7 +190,8 @@ fn a_stale_copy_of_a_device_is_refused_by_name() {
         (Shape::TRIPLE, Target::Mgt),
     ] {
         simulate_shape(shape, 1, async |world| {
-            let (host, (server, drive)) = (world.host().await, world.find(target, 0));
+            let host = world.host().await;
+            let (server, drive) = world.find(target, 0);
             host.until_in_sync().await;
             let stale = drive.borrow().disk.copy();
             host.put("f", on(2), b"newer").await.unwrap();
@@ -210,7 +214,8 @@ fn a_stale_copy_of_a_device_is_refused_by_name() {
 fn a_copy_too_recent_for_the_mgs_to_know_is_caught_by_the_other_replicas() {
     for replica in 0..3 {
         triple(1, async |world, host| {
-            let ((server, drive), data) = (world.find(OSTS[0], replica), noise(1, 3 << 20));
+            let (server, drive) = world.find(OSTS[0], replica);
+            let data = noise(1, 3 << 20);
             host.put("f", on(0), &vec![0; data.len()]).await.unwrap();
             sleep(3 * SECOND).await;
             let stale = drive.borrow().disk.copy();
@@ -232,7 +237,8 @@ fn a_copy_too_recent_for_the_mgs_to_know_is_caught_by_the_other_replicas() {
 #[test]
 fn the_log_is_compacted_and_a_member_far_behind_catches_up_and_can_lead() {
     simulate_shape(Shape { disk_size: 128 << 20, ..Shape::TRIPLE }, 1, async |world| {
-        let (host, name) = (world.host().await, |number: usize| format!("{number:0100}"));
+        let host = world.host().await;
+        let name = |number: usize| format!("{number:0100}");
         host.until_in_sync().await;
         let behind = host.with_role(MDT, Role::Follower).await;
         world.cut_power(world.find(MDT, behind).0);
@@ -285,7 +291,8 @@ fn a_scrub_pieces_a_file_together_and_names_what_no_replica_has() {
             world.rot(OSTS[1], replica, 1);
         }
         assert!(matches!(host.read("lost").await, Err(Error::Corrupt(_))));
-        let (findings, lost) = (host.scrub().await, host.client.metadata("lost").await.unwrap().fid);
+        let findings = host.scrub().await;
+        let lost = host.client.metadata("lost").await.unwrap().fid;
         assert_eq!((findings.repaired_bytes, findings.lost), (30 * 4096, [lost].into()));
         assert!(host.read("patchy").await.unwrap() == data);
         assert_eq!(host.client.namespace().hard_links(lost, None).await.unwrap()[0].path, b"lost");
@@ -335,7 +342,8 @@ fn the_mgs_scrubs_on_its_schedule() {
 #[test]
 fn files_go_to_their_pool_and_else_to_the_osts_with_most_replicas() {
     simulate_shape(Shape { copies: [3, 3, 1], ..Shape::TRIPLE }, 1, async |world| {
-        let (host, mut scratch) = (world.host().await, StripeSpec::default());
+        let host = world.host().await;
+        let mut scratch = StripeSpec::default();
         let change = async |change| Order::Pool("scratch".into(), change).give(&host.client).await;
         let osts = async |name: &str, stripe| {
             host.put(name, stripe, &[1; 70_000]).await?;
@@ -364,17 +372,19 @@ fn files_go_to_their_pool_and_else_to_the_osts_with_most_replicas() {
 #[test]
 fn while_an_only_copy_is_away_other_files_work_and_new_ones_avoid_it() {
     super::simulate_on_disks(2 << 30, 1, async |world| {
-        let (host, data) = (world.host().await, noise(1, 80 << 20));
+        let host = world.host().await;
+        let data = noise(1, 80 << 20);
         let stuck = host.client.open("stuck", &writing().stripe(on(2))).await.unwrap();
         stuck.write_at(&data[..1], 0).await.unwrap();
         world.kill(3);
-        let (waiting, others) = (stuck.write_at(&data, 0), async {
+        let waiting = stuck.write_at(&data, 0);
+        let others = async {
             sleep(5 * SECOND).await;
             let began = Instant::now();
             host.put("other", StripeSpec::default(), &data[..8 << 20]).await.unwrap();
             assert!(host.read("other").await.unwrap() == data[..8 << 20] && began.elapsed() < SECOND);
             world.start(3);
-        });
+        };
         tokio::join!(biased; waiting, others).0.and(stuck.close().await).unwrap();
         assert!(host.read("stuck").await.unwrap() == data);
     });
@@ -383,7 +393,8 @@ fn while_an_only_copy_is_away_other_files_work_and_new_ones_avoid_it() {
 #[test]
 fn a_damaged_journal_is_never_taken_for_an_empty_one() {
     simulate(1, async |world| {
-        let (host, (server, drive)) = (world.host().await, world.find(OSTS[2], 0));
+        let host = world.host().await;
+        let (server, drive) = world.find(OSTS[2], 0);
         host.put("f", on(2), b"only in the journal").await.unwrap();
         sleep(SECOND / 10).await;
         world.kill(server);
@@ -403,7 +414,8 @@ fn a_hung_disk_is_a_pause_of_under_fifteen_seconds_for_its_target_and_its_neighb
         .flat_map(|target| (0..3).map(move |replica| (target, replica)));
     for (target, replica) in replicas {
         triple(1, async |world, host| {
-            let (data, (_, drive)) = (noise(1, 9 << 20), world.find(target, replica));
+            let data = noise(1, 9 << 20);
+            let (_, drive) = world.find(target, replica);
             host.put("f", StripeSpec::default(), &data).await.unwrap();
             drive.borrow().hangs_until.set(Instant::now() + 40 * SECOND);
             while Instant::now() < drive.borrow().hangs_until.get() {
@@ -421,7 +433,8 @@ fn a_hung_disk_is_a_pause_of_under_fifteen_seconds_for_its_target_and_its_neighb
 #[test]
 fn a_nearly_full_replica_frees_what_was_deleted_before_it_copies_what_is_new() {
     triple(1, async |world, host| {
-        let (data, server) = (noise(1, 13 << 20), world.find(OSTS[0], 2).0);
+        let data = noise(1, 13 << 20);
+        let server = world.find(OSTS[0], 2).0;
         host.put("first", on(0), b"").await.unwrap();
         host.put("second", on(0), &data).await.unwrap();
         world.kill(server);
@@ -438,7 +451,8 @@ fn a_nearly_full_replica_frees_what_was_deleted_before_it_copies_what_is_new() {
 fn objects_of_many_chunks_are_cut_and_resynced_through_crashes() {
     for seed in 0..6 {
         triple(seed, async |world, host| {
-            let (file, mib) = (host.client.open("f", &writing().stripe(on(0))).await.unwrap(), 1 << 20);
+            let file = host.client.open("f", &writing().stripe(on(0))).await.unwrap();
+            let mib = 1 << 20;
             let [victim, other] =
                 [seed % 3, (seed + 1) % 3].map(|replica| world.find(OSTS[0], replica.try_into().unwrap()).0);
             world.kill(victim);
@@ -469,8 +483,8 @@ fn objects_of_many_chunks_are_cut_and_resynced_through_crashes() {
 fn a_dead_disk_under_the_last_replica_is_waited_for_and_not_taken_for_lost_data() {
     for resyncs in [false, true] {
         triple(1, async |world, host| {
-            let ([first, second, third], data) =
-                ([0, 1, 2].map(|replica| world.find(OSTS[0], replica)), noise(1, 2 << 20));
+            let [first, second, third] = [0, 1, 2].map(|replica| world.find(OSTS[0], replica));
+            let data = noise(1, 2 << 20);
             [second.0, third.0].into_iter().for_each(|server| world.kill(server));
             host.put("f", on(0), &data).await.unwrap();
             sleep(10 * SECOND).await;
@@ -492,10 +506,12 @@ fn a_dead_disk_under_the_last_replica_is_waited_for_and_not_taken_for_lost_data(
 fn a_stall_of_every_disk_at_once_causes_no_failover() {
     triple(1, async |world, host| {
         let changes = async || {
-            let (mgt, mdt) = (host.health(Target::Mgt).await.counters, host.health(MDT).await.counters);
+            let mgt = host.health(Target::Mgt).await.counters;
+            let mdt = host.health(MDT).await.counters;
             [mgt["map_version"], mgt["term"], mdt["term"]]
         };
-        let (before, data) = (changes().await, noise(1, 3 << 20));
+        let before = changes().await;
+        let data = noise(1, 3 << 20);
         let open = host.client.open("open", &writing()).await.unwrap();
         let drives = world.servers.iter().flat_map(|server| server.drives());
         drives.for_each(|drive| drive.borrow().hangs_until.set(Instant::now() + 15 * SECOND));

@@ -21,7 +21,9 @@ fn the_mds_checks_permissions() {
         let user = |uid, groups: &[u32]| {
             client.namespace_for(Credentials { uid, gid: uid, groups: groups.to_vec() })
         };
-        let (owner, member, stranger) = (user(1, &[]), user(2, &[1]), user(3, &[]));
+        let owner = user(1, &[]);
+        let member = user(2, &[1]);
+        let stranger = user(3, &[]);
         assert_eq!(owner.make(ROOT, b"d", 0o777, Node::Directory).await, Err(Error::Access));
         let sticky = client.namespace().make(ROOT, b"tmp", 0o1777, Node::Directory).await.unwrap().fid;
 
@@ -29,7 +31,8 @@ fn the_mds_checks_permissions() {
         let (attr, file) = owner.open_at(sticky, b"f", &writing().mode(0o440)).await.unwrap();
         file.write_at(b"kept", 0).await.unwrap();
         file.set_len(4).await.unwrap();
-        let (mut cut, recalls) = (SetAttr::default(), host.health(MDT).await.counters["recalls"]);
+        let mut cut = SetAttr::default();
+        let recalls = host.health(MDT).await.counters["recalls"];
         cut.size = Some(0);
         assert_eq!(stranger.set_attr(attr.fid, cut, None).await, Err(Error::Access));
         assert_eq!(host.health(MDT).await.counters["recalls"], recalls);
@@ -50,8 +53,8 @@ fn names_obey_posix() {
     simulate(1, async |world| {
         let client = world.host().await.client;
         let names = client.namespace();
-        let (outer, inner) =
-            (client.create_dir("a").await.unwrap().fid, client.create_dir("a/b").await.unwrap().fid);
+        let outer = client.create_dir("a").await.unwrap().fid;
+        let inner = client.create_dir("a/b").await.unwrap().fid;
         let file = client.open("f", &writing()).await.unwrap().fid();
         assert!(matches!(client.rename("a", "a/b/c").await, Err(Error::Invalid(_))));
         assert_eq!(client.rename("f", "a").await, Err(Error::IsDirectory));
@@ -78,12 +81,15 @@ fn a_listing_misses_nothing_while_its_entries_are_removed() {
     simulate(1, async |world| {
         let client = world.host().await.client;
         join_all((0..2500).map(|number| client.create_dir(number.to_string()))).await;
-        let (names, mut cursor, mut seen) = (client.namespace(), 0, 0);
+        let names = client.namespace();
+        let mut cursor = 0;
+        let mut seen = 0;
         let mut listing = names.read_dir(ROOT).await.unwrap();
         while let entries = listing.after(cursor).await.unwrap()
             && let Some(last) = entries.last()
         {
-            (cursor, seen) = (last.cursor, seen + entries.len());
+            cursor = last.cursor;
+            seen += entries.len();
             assert!(
                 join_all(entries.iter().map(|entry| names.remove_dir(ROOT, &entry.name)))
                     .await
@@ -98,7 +104,8 @@ fn a_listing_misses_nothing_while_its_entries_are_removed() {
 #[test]
 fn a_write_moves_the_mtime_and_a_time_set_after_it_stays() {
     simulate(1, async |world| {
-        let (client, other) = (world.host().await.client, world.host().await.client);
+        let client = world.host().await.client;
+        let other = world.host().await.client;
         // Alone, the writer has an exclusive lease; beside a reader, the objects keep the time.
         for with_reader in [false, true] {
             let file = client.open("f", &writing()).await.unwrap();
@@ -107,7 +114,8 @@ fn a_write_moves_the_mtime_and_a_time_set_after_it_stays() {
             file.write_at(b"data", 0).await.unwrap();
             let written = other.metadata("f").await.unwrap();
             assert!(written.mtime >= written.btime.plus(Duration::from_secs(1)));
-            let (mut set, long_ago) = (SetAttr::default(), Timestamp { secs: 5, nanos: 7 });
+            let mut set = SetAttr::default();
+            let long_ago = Timestamp { secs: 5, nanos: 7 };
             set.mtime = Some(SetTime::To(long_ago));
             client.namespace().set_attr(file.fid(), set, None).await.unwrap();
             file.close().await.unwrap();
@@ -136,7 +144,8 @@ fn appends_from_several_clients_all_survive() {
 #[test]
 fn reading_commits_nothing_and_small_writes_share_a_commit() {
     simulate(1, async |world| {
-        let (host, data) = (world.host().await, noise(1, 3 << 20));
+        let host = world.host().await;
+        let data = noise(1, 3 << 20);
         let commits = async |targets: &[Target]| {
             join_all(targets.iter().map(|target| host.health(*target)))
                 .await

@@ -40,10 +40,12 @@ fn interleaved_relaxed_writes_keep_every_byte_and_travel_together() {
         simulate_on_disks(128 << 20, seed, async |world| {
             let hosts = [world.host().await, world.host().await, world.host().await];
             relax(&hosts[0], "/", true).await;
-            let (files, record) = (open_all(&hosts).await, [47_008, 4096, 1001, 300_000][world.below(4)]);
+            let files = open_all(&hosts).await;
+            let record = [47_008, 4096, 1001, 300_000][world.below(4)];
             // The first to open lost its lease to the second, and asks for another after a pause.
             sleep(Duration::from_millis(50)).await;
-            let (data, done) = (noise(seed, 3 << 20), Cell::new(seed < 4));
+            let data = noise(seed, 3 << 20);
+            let done = Cell::new(seed < 4);
             let write = async |(rank, file): (usize, &File)| {
                 for (at, record) in (0..).step_by(record).zip(data.chunks(record)).skip(rank).step_by(3) {
                     file.write_at(record, at).await.unwrap();
@@ -103,7 +105,8 @@ fn a_relaxed_writer_that_was_cut_off_overwrites_nothing_afterwards() {
 fn a_late_close_leaves_the_lock_that_its_owner_took_through_a_newer_handle() {
     simulate(1, async |world| {
         let hosts = [world.host().await, world.host().await];
-        let (mut files, newer) = (open_all(&hosts).await, open_all(&hosts[..1]).await.remove(0));
+        let mut files = open_all(&hosts).await;
+        let newer = open_all(&hosts[..1]).await.remove(0);
         for file in [&files[0], &newer] {
             file.lock(exclusive(), async {}).await.unwrap();
         }
@@ -118,10 +121,12 @@ fn a_late_close_leaves_the_lock_that_its_owner_took_through_a_newer_handle() {
 fn a_late_close_frees_the_bytes_that_no_newer_handle_has_locked() {
     simulate(1, async |world| {
         let hosts = [world.host().await, world.host().await];
-        let (mut files, newer) = (open_all(&hosts).await, open_all(&hosts[..1]).await.remove(0));
+        let mut files = open_all(&hosts).await;
+        let newer = open_all(&hosts[..1]).await.remove(0);
         let bytes = |first, last| {
             let mut lock = exclusive();
-            (lock.first, lock.last) = (first, last);
+            lock.first = first;
+            lock.last = last;
             lock
         };
         files[0].lock(bytes(5, 99), async {}).await.unwrap();
@@ -171,7 +176,8 @@ fn a_lock_guards_a_counter_through_crashes_of_every_server() {
         simulate(seed, async |world| {
             let hosts = [world.host().await, world.host().await, world.host().await];
             relax(&hosts[0], "/", seed % 2 == 0).await;
-            let (files, done) = (open_all(&hosts).await, Cell::new(false));
+            let files = open_all(&hosts).await;
+            let done = Cell::new(false);
             let count = async |file: &File| {
                 for _ in 0..30 {
                     let mut counter = [0];
@@ -202,10 +208,11 @@ fn a_lock_passes_on_at_once_when_freed_and_within_a_lease_when_its_holder_is_los
         files[0].lock(exclusive(), async {}).await.unwrap();
         assert_eq!(files[1].lock(exclusive(), sleep(Duration::from_secs(99))).await, Err(Error::WouldBlock));
 
-        let (began, free) = (Instant::now(), async {
+        let began = Instant::now();
+        let free = async {
             sleep(Duration::from_millis(10)).await;
             files[0].unlock(OWNER).await
-        });
+        };
         assert_eq!(tokio::join!(files[1].lock(exclusive(), pending()), free), (Ok(()), Ok(())));
         assert!(began.elapsed() < Duration::from_millis(50), "{:?}", began.elapsed());
 
@@ -220,7 +227,8 @@ fn a_lock_passes_on_at_once_when_freed_and_within_a_lease_when_its_holder_is_los
 fn a_hole_may_span_any_number_of_chunks() {
     simulate(1, async |world| {
         use sheen_client::Seek;
-        let (host, mib) = (world.host().await, 1 << 20);
+        let host = world.host().await;
+        let mib = 1 << 20;
         let file = host.client.open("f", &writing()).await.unwrap();
         for number in 0..1000 {
             file.write_at(b"x", number * mib).await.unwrap();
@@ -238,7 +246,8 @@ fn a_hole_may_span_any_number_of_chunks() {
 #[test]
 fn writes_in_any_order_travel_together_and_the_highest_sets_the_size() {
     simulate_on_disks(128 << 20, 1, async |world| {
-        let (hosts, data) = ([world.host().await, world.host().await], noise(1, 40_000));
+        let hosts = [world.host().await, world.host().await];
+        let data = noise(1, 40_000);
         let file = hosts[0].client.open("f", &writing()).await.unwrap();
         file.write_at(&data[..10_000], 0).await.unwrap();
         for start in (10_000..40_000).step_by(10_000).rev() {

@@ -25,8 +25,10 @@ async fn all_of(file: &sheen_client::File) -> Vec<u8> {
 #[test]
 fn a_cold_small_file_costs_one_request_and_no_commit_and_no_ost() {
     simulate(1, async |world| {
-        let (writer, reader) = (world.host().await, world.host().await);
-        let (directory, data) = (writer.client.create_dir("d").await.unwrap().fid, noise(1, 64 << 10));
+        let writer = world.host().await;
+        let reader = world.host().await;
+        let directory = writer.client.create_dir("d").await.unwrap().fid;
+        let data = noise(1, 64 << 10);
         writer.put_small("d/by library", &data).await;
         writer.put_small("d/by kernel", &data).await;
         sleep(Duration::from_secs(1)).await;
@@ -35,7 +37,8 @@ fn a_cold_small_file_costs_one_request_and_no_commit_and_no_ost() {
         let counts = async || [reader.count([MDT], "requests").await, reader.count([MDT], "commits").await];
 
         // A kernel looks a name up first, and does not say what for.
-        let ([requests, commits], names) = (counts().await, reader.client.namespace());
+        let [requests, commits] = counts().await;
+        let names = reader.client.namespace();
         let fid = names.lookup_for_kernel(directory, b"by kernel").await.unwrap().fid;
         let file = names.open(fid, &OpenOptions::new()).await.unwrap().1;
         assert!(all_of(&file).await == data);
@@ -49,7 +52,8 @@ fn a_cold_small_file_costs_one_request_and_no_commit_and_no_ost() {
 #[test]
 fn walking_a_directory_takes_few_requests_and_commits_nothing() {
     simulate(1, async |world| {
-        let (writer, reader) = (world.host().await, world.host().await);
+        let writer = world.host().await;
+        let reader = world.host().await;
         let directory = writer.client.create_dir("d").await.unwrap().fid;
         let files: Vec<_> = (0..1000).map(|number| (number.to_string(), noise(number, 300))).collect();
         for some in files.chunks(50) {
@@ -65,8 +69,8 @@ fn walking_a_directory_takes_few_requests_and_commits_nothing() {
             );
         }
         reader.client.metadata("d").await.unwrap();
-        let (requests, commits) =
-            (reader.count([MDT], "requests").await, reader.count([MDT], "commits").await);
+        let requests = reader.count([MDT], "requests").await;
+        let commits = reader.count([MDT], "commits").await;
         for (name, data) in &files {
             assert_eq!(reader.client.metadata(format!("d/{name}")).await.unwrap().size, data.len() as u64);
         }
@@ -82,7 +86,8 @@ fn walking_a_directory_takes_few_requests_and_commits_nothing() {
 fn a_file_opened_from_the_cache_sees_writes_and_outlives_its_name() {
     for (case, restarts) in (0..6).flat_map(|case| [(case, false), (case, true)]) {
         simulate(case, async |world| {
-            let (other, reader) = (world.host().await, world.host().await);
+            let other = world.host().await;
+            let reader = world.host().await;
             other.put_small("f", b"old data").await;
             let file = reader.client.open("f", &OpenOptions::new()).await.unwrap();
             assert_eq!(
@@ -92,7 +97,8 @@ fn a_file_opened_from_the_cache_sees_writes_and_outlives_its_name() {
             if restarts {
                 world.start(MDS);
             }
-            let (actor, mut set) = (if case % 2 == 0 { &other } else { &reader }, SetAttr::default());
+            let actor = if case % 2 == 0 { &other } else { &reader };
+            let mut set = SetAttr::default();
             set.size = Some(3);
             let expected = match case / 2 {
                 0 => actor.client.remove_file("f").await.map(|()| "old data"),
@@ -113,7 +119,9 @@ fn a_file_opened_from_the_cache_sees_writes_and_outlives_its_name() {
 #[test]
 fn a_file_leaves_its_inode_only_when_it_must() {
     simulate(1, async |world| {
-        let (host, other, data) = (world.host().await, world.host().await, noise(1, 200_000));
+        let host = world.host().await;
+        let other = world.host().await;
+        let data = noise(1, 200_000);
         let mut wide = StripeSpec::default();
         wide.count = Some(StripeCount::Exactly(2));
         host.client.open("explicit", &small().stripe(wide.clone())).await.unwrap();
@@ -123,7 +131,8 @@ fn a_file_leaves_its_inode_only_when_it_must() {
         wide.small_limit = Some(8192);
         let file = host.client.open("grown", &small().stripe(wide)).await.unwrap();
         file.write_at(&data[..8192], 0).await.unwrap();
-        let (mut set, long_ago) = (SetAttr::default(), Timestamp { secs: 5, nanos: 7 });
+        let mut set = SetAttr::default();
+        let long_ago = Timestamp { secs: 5, nanos: 7 };
         set.mtime = Some(SetTime::To(long_ago));
         host.client.namespace().set_attr(file.fid(), set, None).await.unwrap();
         let reader = other.client.open("grown", &OpenOptions::new()).await.unwrap();
@@ -169,17 +178,17 @@ fn a_file_leaves_its_inode_only_when_it_must() {
 #[test]
 fn moving_to_objects_loses_and_leaks_nothing_in_a_crash() {
     simulate(1, async |world| {
-        let (host, other, data) = (world.host().await, world.host().await, noise(1, 100_000));
+        let host = world.host().await;
+        let other = world.host().await;
+        let data = noise(1, 100_000);
         let mut spares = 0;
         for (server, millis) in
             (MDS..world.servers.len()).flat_map(|server| (0..24).map(move |millis| (server, millis)))
         {
             let path = format!("{server}.{millis}");
             host.put_small(&path, &data[..50_000]).await;
-            let (file, reader) = (
-                host.client.open(&path, &small()).await.unwrap(),
-                other.client.open(&path, &OpenOptions::new()).await.unwrap(),
-            );
+            let file = host.client.open(&path, &small()).await.unwrap();
+            let reader = other.client.open(&path, &OpenOptions::new()).await.unwrap();
             let crash = async {
                 sleep(Duration::from_millis(millis)).await;
                 spares += other.count([MDT], "spares").await;
@@ -199,7 +208,8 @@ fn moving_to_objects_loses_and_leaks_nothing_in_a_crash() {
 #[test]
 fn small_files_go_to_the_osts_when_the_mdt_is_half_full() {
     simulate(1, async |world| {
-        let (host, data) = (world.host().await, noise(1, 60_000));
+        let host = world.host().await;
+        let data = noise(1, 60_000);
         let early = host.client.open("early", &small()).await.unwrap();
         for number in 0..150 {
             host.put_small(&number.to_string(), &data).await;
@@ -223,7 +233,8 @@ fn small_files_go_to_the_osts_when_the_mdt_is_half_full() {
 #[test]
 fn a_small_file_that_was_closed_survives_a_power_cut_and_one_that_was_evicted_reports_it() {
     simulate(1, async |world| {
-        let (host, other) = (world.host().await, world.host().await);
+        let host = world.host().await;
+        let other = world.host().await;
         host.put_small("f", b"closed").await;
         world.all().for_each(|server| world.cut_power(server));
         world.all().for_each(|server| world.start(server));
@@ -242,7 +253,8 @@ fn a_small_file_that_was_closed_survives_a_power_cut_and_one_that_was_evicted_re
 fn each_file_of_a_batch_has_its_own_outcome() {
     simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
         let host = world.host().await;
-        let (directory, names) = (host.place(Fid::ROOT, "d", (1, 4)).await, host.client.namespace());
+        let directory = host.place(Fid::ROOT, "d", (1, 4)).await;
+        let names = host.client.namespace();
         let other = world.host().await.client.namespace();
         names.make(directory, b"folder", 0o755, Node::Directory).await.unwrap();
         let mut files: Vec<_> = (0..600)
@@ -270,12 +282,11 @@ fn each_file_of_a_batch_has_its_own_outcome() {
         open.write_at(b"buffered", 0).await.unwrap();
         host.put_small("elsewhere", b"moved").await;
         host.client.rename("elsewhere", "d/8").await.unwrap();
-        (files[7].1, files[8].1) = (b"buffered".into(), b"moved".into());
+        files[7].1 = b"buffered".into();
+        files[8].1 = b"moved".into();
         let all: Vec<_> = files.iter().map(|(name, _)| name).collect();
-        let (attrs, read) = (
-            other.lookup_many(directory, &all).await.unwrap(),
-            other.read_many(directory, &all).await.unwrap(),
-        );
+        let attrs = other.lookup_many(directory, &all).await.unwrap();
+        let read = other.read_many(directory, &all).await.unwrap();
         for ((name, data), (attr, read)) in files[..600].iter().zip(attrs.iter().zip(&read)) {
             assert!(
                 attr.as_ref().unwrap().size == data.len() as u64 && read.as_ref().unwrap() == data,
@@ -300,7 +311,8 @@ async fn read_portions(host: &Host, wanted: &[(&str, u64, Option<u64>)]) -> Vec<
 #[test]
 fn a_batch_reads_files_of_many_directories_with_one_request_and_opens_none() {
     simulate(1, async |world| {
-        let (writer, reader) = (world.host().await, world.host().await);
+        let writer = world.host().await;
+        let reader = world.host().await;
         let files: Vec<_> = (0..12)
             .map(|n| {
                 (
@@ -344,7 +356,8 @@ fn a_batch_never_reads_what_a_file_did_not_hold() {
     const LEN: usize = 200_000;
     for case in 0..3 {
         simulate(case, async |world| {
-            let (writer, reader) = (world.host().await, world.host().await);
+            let writer = world.host().await;
+            let reader = world.host().await;
             let mut stripe = StripeSpec::default();
             stripe.first_ost = Some(sheen_client::OstIndex(2));
             let file = writer.client.open("f", &small().stripe(stripe)).await.unwrap();

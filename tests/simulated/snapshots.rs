@@ -24,7 +24,8 @@ impl Host {
     /// Opens a file with one stripe, on OST 0.
     async fn on_first_ost(&self, path: &str) -> sheen_client::File {
         let mut stripe = StripeSpec::default();
-        (stripe.count, stripe.first_ost) = (Some(StripeCount::Exactly(1)), Some(OstIndex(0)));
+        stripe.count = Some(StripeCount::Exactly(1));
+        stripe.first_ost = Some(OstIndex(0));
         self.client.open(path, &writing().stripe(stripe)).await.unwrap()
     }
 
@@ -39,11 +40,10 @@ fn every_snapshot_keeps_what_the_model_had_through_crashes() {
     for seed in seeds("0..16") {
         let shape = Shape { disk_size: 64 << 20, ..Shape::FOUR_MDTS };
         simulate_shape(shape, seed, async |world| {
-            let (hosts, done) = ([world.host().await, world.host().await], Cell::new(seed % 4 == 0));
-            let (mut run, mut tree) = (
-                Run::new(world, &hosts, "f", [40_000, 2_500_000][world.below(2)]),
-                Tree::new(world, &hosts).await,
-            );
+            let hosts = [world.host().await, world.host().await];
+            let done = Cell::new(seed % 4 == 0);
+            let mut run = Run::new(world, &hosts, "f", [40_000, 2_500_000][world.below(2)]);
+            let mut tree = Tree::new(world, &hosts).await;
             let work = async {
                 let mut kept = Vec::new();
                 for number in 0..20 {
@@ -51,7 +51,8 @@ fn every_snapshot_keeps_what_the_model_had_through_crashes() {
                         run.step(&format!("seed {seed}")).await;
                         tree.step().await;
                     }
-                    let (files, names) = (run.settle().await, hosts[0].picture("/tree").await);
+                    let files = run.settle().await;
+                    let names = hosts[0].picture("/tree").await;
                     kept.push((hosts[0].take(&number.to_string()).await, files, names));
                     let (root, files, names) = &kept[world.below(kept.len())];
                     assert!(hosts[1].picture(&format!("{root}/tree")).await == *names, "seed {seed}: {root}");
@@ -59,10 +60,8 @@ fn every_snapshot_keeps_what_the_model_had_through_crashes() {
                     for (name, data) in files {
                         let path = format!("{root}/{name}");
                         assert!(hosts[1].read(&path).await.unwrap() == *data, "seed {seed}: {path}");
-                        let (file, from) = (
-                            hosts[1].client.open(&path, &OpenOptions::new()).await.unwrap(),
-                            world.below(data.len() + 1),
-                        );
+                        let file = hosts[1].client.open(&path, &OpenOptions::new()).await.unwrap();
+                        let from = world.below(data.len() + 1);
                         let found = file
                             .seek(from as u64, Seek::Data)
                             .await
@@ -89,7 +88,9 @@ fn every_snapshot_keeps_what_the_model_had_through_crashes() {
 fn tiny_overwrites_and_holes_are_tidied_and_leave_snapshots_alone() {
     for (seed, shape) in [(1, Shape::PLAIN), (2, Shape::TRIPLE)] {
         simulate_shape(Shape { disk_size: 128 << 20, ..shape }, seed, async |world| {
-            let (host, mut data, mut kept) = (world.host().await, noise(seed, 200_000), BTreeMap::new());
+            let host = world.host().await;
+            let mut data = noise(seed, 200_000);
+            let mut kept = BTreeMap::new();
             let file = host.on_first_ost("f").await;
             file.write_at(&data, 0).await.and(file.sync().await).unwrap();
             for step in 0..6000 {
@@ -101,8 +102,8 @@ fn tiny_overwrites_and_holes_are_tidied_and_leave_snapshots_alone() {
                     host.delete("600").await;
                     kept.remove("600");
                 }
-                let (at, piece) =
-                    (world.below(data.len() - 40), noise(world.env.random(), 1 + world.below(40)));
+                let at = world.below(data.len() - 40);
+                let piece = noise(world.env.random(), 1 + world.below(40));
                 if world.below(8) == 0 {
                     file.punch_hole(at as u64..(at + piece.len()) as u64).await.unwrap();
                     data[at..][..piece.len()].fill(0);
@@ -140,7 +141,8 @@ fn an_overwrite_after_a_snapshot_copies_nothing_and_flushes_as_often() {
             for (len, at) in [(4096, 0), (100, 5000), (MIB, MIB as u64), (30_000, 70_001)] {
                 file.write_at(&noise(2, len), at).await.and(file.sync().await).unwrap();
             }
-            let (end, after) = (disk.tally(), host.health(OSTS[0]).await.counters);
+            let end = disk.tally();
+            let after = host.health(OSTS[0]).await.counters;
             assert_eq!(after["snapshot_bytes"] > 0, snapshot);
             let [read, written, flushes] = std::array::from_fn(|kind| end[kind] - start[kind]);
             // 266 blocks of data and 4 of the journal. Its mark is one more whenever the commits pause.
@@ -154,8 +156,11 @@ fn an_overwrite_after_a_snapshot_copies_nothing_and_flushes_as_often() {
 #[test]
 fn snapshots_are_read_only_and_keep_permissions_and_names_are_checked() {
     simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
-        let (host, other) = (world.host().await, world.host().await);
-        let (client, names, cluster) = (&host.client, host.client.namespace(), host.client.cluster());
+        let host = world.host().await;
+        let other = world.host().await;
+        let client = &host.client;
+        let names = host.client.namespace();
+        let cluster = host.client.cluster();
         let directory = host.place(Fid::ROOT, "d", (1, 4)).await;
         host.put_small("d/small", b"old").await;
         host.overwrite("d/large", &noise(1, MIB), 0).await;
@@ -240,13 +245,16 @@ fn snapshots_are_read_only_and_keep_permissions_and_names_are_checked() {
 #[test]
 fn deleting_a_snapshot_makes_room_on_a_full_cluster_at_once() {
     simulate(1, async |world| {
-        let (host, block) = (world.host().await, noise(1, MIB));
-        let (file, mut count) = (host.on_first_ost("f").await, 0);
+        let host = world.host().await;
+        let block = noise(1, MIB);
+        let file = host.on_first_ost("f").await;
+        let mut count = 0;
         while file.write_at(&block, (count * MIB) as u64).await.and(file.sync().await).is_ok() {
             count += 1;
         }
         drop(file);
-        let (names, mut made) = (host.client.namespace(), Vec::new());
+        let names = host.client.namespace();
+        let mut made = Vec::new();
         for batch in 0.. {
             let files: Vec<_> =
                 (0..256).map(|number| (format!("{batch}.{number}{}", "n".repeat(200)), b"")).collect();
@@ -291,14 +299,17 @@ fn deleting_a_snapshot_makes_room_on_a_full_cluster_at_once() {
 #[test]
 fn a_returning_and_a_new_replica_get_the_snapshots_and_scrub_repairs_them() {
     simulate_shape(Shape::TRIPLE, 1, async |world| {
-        let (host, mut data, mut kept) = (world.host().await, noise(0, 3 * MIB / 2), Vec::new());
+        let host = world.host().await;
+        let mut data = noise(0, 3 * MIB / 2);
+        let mut kept = Vec::new();
         host.overwrite("f", &data, 0).await;
         host.overwrite("gone", &data, 0).await;
         host.until_in_sync().await;
         let away = world.find(OSTS[0], 1).0;
         for number in 0..6 {
             kept.push((host.take(&number.to_string()).await, host.picture("").await));
-            let (at, piece) = (world.below(MIB), noise(number, 1 + world.below(MIB / 2)));
+            let at = world.below(MIB);
+            let piece = noise(number, 1 + world.below(MIB / 2));
             host.overwrite("f", &piece, at).await;
             data[at..][..piece.len()].copy_from_slice(&piece);
             host.put_small("small", &piece[..1]).await;
@@ -389,7 +400,8 @@ fn the_schedule_outlasts_failovers_and_spares_what_was_made_by_hand() {
 #[test]
 fn a_snapshot_that_a_target_cannot_join_is_refused_and_holds_up_nobody() {
     simulate(1, async |world| {
-        let (host, away) = (world.host().await, world.find(OSTS[2], 0).0);
+        let host = world.host().await;
+        let away = world.find(OSTS[2], 0).0;
         host.overwrite("f", b"first", 0).await;
         world.kill(away);
         let write = async {
@@ -411,7 +423,8 @@ fn a_snapshot_that_a_target_cannot_join_is_refused_and_holds_up_nobody() {
 fn all_snapshots_up_to_the_limit_keep_their_own_data() {
     simulate_on_disks(128 << 20, 1, async |world| {
         let host = world.host().await;
-        let (file, mut data) = (host.on_first_ost("log").await, Vec::new());
+        let file = host.on_first_ost("log").await;
+        let mut data = Vec::new();
         for number in 0..MAX_SNAPSHOTS {
             file.append(&number.to_le_bytes()).await.and(file.sync().await).unwrap();
             data.extend(number.to_le_bytes());

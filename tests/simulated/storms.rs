@@ -28,9 +28,11 @@ pub(super) async fn rest(world: &World, up_to_millis: u64) {
 
 /// Opens `name` on every host, with a stripe on each of `count` OSTs.
 pub(super) async fn open_everywhere(hosts: &[Host], name: &str, (first, count): (u16, u16)) -> Vec<File> {
-    let (mut stripe, mut files) = (StripeSpec::default(), Vec::new());
-    (stripe.size, stripe.count, stripe.first_ost) =
-        (Some(STRIPE as u64), Some(StripeCount::Exactly(count)), Some(OstIndex(first)));
+    let mut stripe = StripeSpec::default();
+    let mut files = Vec::new();
+    stripe.size = Some(STRIPE as u64);
+    stripe.count = Some(StripeCount::Exactly(count));
+    stripe.first_ost = Some(OstIndex(first));
     for host in hosts {
         files.push(host.client.open(name, &writing().stripe(stripe.clone())).await.unwrap());
     }
@@ -40,9 +42,11 @@ pub(super) async fn open_everywhere(hosts: &[Host], name: &str, (first, count): 
 /// A record that one host at a time counts up and all read, past every cache. A read must show a
 /// whole value, none older than one that was acknowledged or seen before it began, and none unwritten.
 pub(super) async fn register(world: &World, (files, slot): (&[File], usize), done: &Cell<bool>) {
-    let (len, at) = ([8, 5000][world.below(2)], (slot * STRIPE + world.below(9000)) as u64);
-    let (record, attempted, least) =
-        (|value: u64| value.to_le_bytes().repeat(len / 8), Cell::new(0), Cell::new(0));
+    let len = [8, 5000][world.below(2)];
+    let at = (slot * STRIPE + world.below(9000)) as u64;
+    let record = |value: u64| value.to_le_bytes().repeat(len / 8);
+    let attempted = Cell::new(0);
+    let least = Cell::new(0);
     files[0].write_at(&record(0), at).await.unwrap();
     let write = async {
         while !done.get() {
@@ -54,7 +58,8 @@ pub(super) async fn register(world: &World, (files, slot): (&[File], usize), don
     };
     let read = async |file: &File| {
         while !done.get() {
-            let (mut found, before) = (vec![0; len], least.get());
+            let mut found = vec![0; len];
+            let before = least.get();
             assert_eq!(file.read_at(&mut found, at).await, Ok(len));
             let value = u64::from_le_bytes(found[..8].try_into().unwrap());
             assert!(
@@ -102,7 +107,8 @@ pub(super) async fn names(world: &World, hosts: &[Host], done: &Cell<bool>) {
             copy_files(&hosts[world.below(hosts.len())], &hosts[world.below(hosts.len())]).await;
         }
         // Enough for the log to be compacted past a member that is away.
-        let (one, burst) = (client(), if world.below(12) == 0 { 60 } else { 0 });
+        let one = client();
+        let burst = if world.below(12) == 0 { 60 } else { 0 };
         let churn = async |number: u32| {
             one.create_dir(number.to_string()).await.and(one.remove_dir(number.to_string()).await)
         };
@@ -113,7 +119,8 @@ pub(super) async fn names(world: &World, hosts: &[Host], done: &Cell<bool>) {
 
 /// Locks outlast failovers: two hosts are never inside at once.
 pub(super) async fn locks(world: &World, files: &[File], done: &Cell<bool>) {
-    let (owner, inside) = (LockOwner::Record(1), Cell::new(false));
+    let owner = LockOwner::Record(1);
+    let inside = Cell::new(false);
     let contend = async |file: &File| {
         while !done.get() {
             file.lock(Lock::new(owner, LockMode::Exclusive), std::future::pending()).await.unwrap();
@@ -128,8 +135,9 @@ pub(super) async fn locks(world: &World, files: &[File], done: &Cell<bool>) {
 
 /// Fills an OST. All that was synced is there, and deleting makes room.
 async fn fill(hosts: &[Host]) {
-    let (file, block, mut synced) =
-        (open_everywhere(&hosts[..1], "full", (0, 1)).await.remove(0), noise(1, 700_000), 0);
+    let file = open_everywhere(&hosts[..1], "full", (0, 1)).await.remove(0);
+    let block = noise(1, 700_000);
+    let mut synced = 0;
     let refusal = loop {
         match file.write_at(&block, (synced * block.len()) as u64).await.and(file.sync().await) {
             Ok(()) => synced += 1,
@@ -145,8 +153,8 @@ async fn fill(hosts: &[Host]) {
 /// A digest of the run, and how often its rare paths ran.
 fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
     let pick = |count: usize, salt: u64| usize::from(noise(seed + (salt << 40), 1)[0]) % count;
-    let (members, copies) =
-        ([3, 3, 3, 3, 3, 3, 5, 1][pick(8, 1)], [[3; 3], [3; 3], [2; 3], [3, 2, 1]][pick(4, 2)]);
+    let members = [3, 3, 3, 3, 3, 3, 5, 1][pick(8, 1)];
+    let copies = [[3; 3], [3; 3], [2; 3], [3, 2, 1]][pick(4, 2)];
     let mdts = if members < 5 && pick(4, 5) == 0 { 4 } else { 1 };
     let spares = if pick(4, 8) == 0 { 3 } else { 0 };
     simulate_shape(
@@ -154,15 +162,16 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
         seed,
         async |world| {
             let hosts = [world.host().await, world.host().await, world.host().await];
-            let (files, done, began) =
-                (open_everywhere(&hosts, "shared", (2, 3)).await, Cell::new(false), Instant::now());
+            let files = open_everywhere(&hosts, "shared", (2, 3)).await;
+            let done = Cell::new(false);
+            let began = Instant::now();
             hosts[0].place(Fid::ROOT, "files", (mdts - 1, mdts)).await;
-            let (max_size, mut tree) = (
-                [40_000, 40_000, 300_000, 300_000, 300_000, 300_000, 300_000, 1_300_000][pick(8, 3)],
-                Tree::new(world, &hosts).await,
-            );
-            let (mut model, mut trace, mut repaired) =
-                (Run::new(world, &hosts, "files/f", max_size), blake3::Hasher::new(), 0);
+            let max_size =
+                [40_000, 40_000, 300_000, 300_000, 300_000, 300_000, 300_000, 1_300_000][pick(8, 3)];
+            let mut tree = Tree::new(world, &hosts).await;
+            let mut model = Run::new(world, &hosts, "files/f", max_size);
+            let mut trace = blake3::Hasher::new();
+            let mut repaired = 0;
             // An injected fault may close the sleeper's connection, and after a minute it would be taken for dead.
             let pause = Duration::from_secs([15, 15, 20, 40][pick(4, 10)]);
             let sleeper = match pick(6, 9) {
@@ -249,7 +258,8 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
 
 #[test]
 fn no_call_fails_and_nothing_is_lost_under_injected_faults() {
-    let (mut rare, mut failed) = ([0; 4], Vec::new());
+    let mut rare = [0; 4];
+    let mut failed = Vec::new();
     for seed in seeds(USUAL) {
         match std::panic::catch_unwind(|| run(seed)) {
             Ok((_, counts)) => rare = std::array::from_fn(|path| rare[path] + u64::from(counts[path] > 0)),

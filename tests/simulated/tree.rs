@@ -73,8 +73,8 @@ impl<'a> Tree<'a> {
     }
 
     fn rename(&mut self, from: Name, to: Name, mode: RenameMode) -> Result<(), i32> {
-        let (moved, other) =
-            (*self.names.get(&from).ok_or(Error::NotFound.errno())?, self.names.get(&to).copied());
+        let moved = *self.names.get(&from).ok_or(Error::NotFound.errno())?;
+        let other = self.names.get(&to).copied();
         let looped = Err(Error::invalid("").errno());
         match (other, mode) {
             (Some(_), RenameMode::NoReplace) => return Err(Error::Exists.errno()),
@@ -95,7 +95,10 @@ impl<'a> Tree<'a> {
     }
 
     pub(super) async fn step(&mut self) {
-        let (world, user, at, to) = (self.world, self.user(), self.any_name(), self.any_name());
+        let world = self.world;
+        let user = self.user();
+        let at = self.any_name();
+        let to = self.any_name();
         let found = self.names.get(&at).copied();
         match (world.below(12), found) {
             (kind, None) if kind < 3 && self.names.len() < 12 => {
@@ -153,7 +156,8 @@ impl<'a> Tree<'a> {
     }
 
     async fn check(&self, at: &Name) {
-        let (user, expected) = (self.user(), self.names.get(at).copied());
+        let user = self.user();
+        let expected = self.names.get(at).copied();
         let found = user.lookup(at.0, &at.1).await;
         assert_eq!(
             found.as_ref().map(|attr| attr.fid).map_err(Clone::clone),
@@ -162,8 +166,8 @@ impl<'a> Tree<'a> {
         let Ok(attr) = found else { return };
         if attr.kind == FileKind::File {
             assert_eq!(attr.nlink as usize, self.names.values().filter(|fid| **fid == attr.fid).count());
-            let (file, data) =
-                (user.open_at(at.0, &at.1, &OpenOptions::new()).await.unwrap().1, &self.files[&attr.fid]);
+            let file = user.open_at(at.0, &at.1, &OpenOptions::new()).await.unwrap().1;
+            let data = &self.files[&attr.fid];
             let mut read = vec![0; data.len() + 1];
             assert_eq!((file.read_at(&mut read, 0).await, attr.size), (Ok(data.len()), data.len() as u64));
             assert!(read.starts_with(data));
@@ -176,8 +180,9 @@ impl<'a> Tree<'a> {
                 && attr.mode == self.directories[&attr.fid]
         );
         assert_eq!(user.parent(attr.fid).await, Ok(at.0));
-        let (mut listing, mut listed, mut cursor) =
-            (user.read_dir(attr.fid).await.unwrap(), BTreeMap::new(), 0);
+        let mut listing = user.read_dir(attr.fid).await.unwrap();
+        let mut listed = BTreeMap::new();
+        let mut cursor = 0;
         while let entries @ [.., last] = &listing.after(cursor).await.unwrap()[..] {
             listed.extend(entries.iter().map(|entry| ((attr.fid, entry.name.clone()), entry.fid)));
             cursor = last.cursor;
@@ -197,8 +202,9 @@ fn a_tree_over_four_mdts_agrees_with_the_model_through_crashes() {
     for seed in seeds("0..12") {
         simulate_shape(Shape::FOUR_MDTS, seed, async |world| {
             let hosts = [world.host().await, world.host().await, world.host().await];
-            let (mut tree, calm, done) =
-                (Tree::new(world, &hosts).await, Cell::new(seed % 4 == 0), Cell::new(false));
+            let mut tree = Tree::new(world, &hosts).await;
+            let calm = Cell::new(seed % 4 == 0);
+            let done = Cell::new(false);
             let work = async {
                 for _ in 0..250 {
                     tree.step().await;

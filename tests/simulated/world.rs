@@ -61,7 +61,8 @@ impl Shape {
         };
         let group =
             |target| (0..self.members).map(move |replica| vec![device(target, replica, self.members)]);
-        let (plain, mut osses) = (self.copies == [1; 3], vec![Vec::new(); 3]);
+        let plain = self.copies == [1; 3];
+        let mut osses = vec![Vec::new(); 3];
         for (ost, (target, copies)) in OSTS.into_iter().zip(self.copies).enumerate() {
             for replica in 0..copies {
                 osses[if plain { ost / 2 } else { (ost + usize::from(replica)) % 3 }]
@@ -177,7 +178,9 @@ impl Echo {
     fn mangle(&self, nids: &[Nid], body: &[u8], bulk: Option<&Bulk>) {
         let Some(net) = self.manglers.lock().unwrap().pop() else { return };
         for _ in 0..8 {
-            let (net, nids, mut body) = (net.clone(), nids.to_vec(), body.to_vec());
+            let net = net.clone();
+            let nids = nids.to_vec();
+            let mut body = body.to_vec();
             super::fuzz::mangle(&self.env, &mut body, 0);
             let mut bulk = bulk.map(|bulk| match bulk {
                 Bulk::Sink(_) => Bulk::Sink(IoBuf::zeroed(bulk.len())),
@@ -217,10 +220,12 @@ impl Driver for Uplink {
 
     fn overhear(&self, nids: &[Nid], body: &[u8], bulk: Option<&Bulk>) {
         self.echo.mangle(nids, body, bulk);
-        let (echo, percent) = (self.echo.clone(), *self.echo.percent.lock().unwrap());
+        let echo = self.echo.clone();
+        let percent = *self.echo.percent.lock().unwrap();
         if percent > 0 && !matches!(bulk, Some(Bulk::Sink(_))) && echo.env.below(100) < percent {
-            let (nids, body, mut bulk) =
-                (nids.to_vec(), body.to_vec(), bulk.map(|data| Bulk::Source(data.to_vec().into())));
+            let nids = nids.to_vec();
+            let body = body.to_vec();
+            let mut bulk = bulk.map(|data| Bulk::Source(data.to_vec().into()));
             let sender = usize::from(self.is_client);
             self.echo.env.spawn(async move {
                 sleep(Duration::from_millis(echo.env.below(1 << echo.env.below(13)))).await;
@@ -287,7 +292,8 @@ fn client_key() -> Keyring {
 
 impl Drive {
     pub(super) fn blank(env: &Env, size: u64, device: DeviceId) -> Self {
-        let (disk, device) = (FakeDisk::new(env, size), DeviceId { volume: env.random(), ..device });
+        let disk = FakeDisk::new(env, size);
+        let device = DeviceId { volume: env.random(), ..device };
         let superblock = sheen_volume::format(
             &disk.attach(),
             Label { cluster: 1, lost_below: Vec::new(), name: "sim".into(), device, salt: env.random() },
@@ -309,7 +315,8 @@ impl Drive {
 
 impl World {
     pub(super) fn new(shape: Shape, seed: u64) -> Self {
-        let (env, network) = (Env::simulated(seed), MemoryNetwork::default());
+        let env = Env::simulated(seed);
+        let network = MemoryNetwork::default();
         let server = |devices: Vec<DeviceId>| Server {
             drives: RefCell::new(
                 devices
@@ -325,7 +332,8 @@ impl World {
             .map(|key| Net::new(env.clone(), network.driver(&env, HostId::MAX), key, Networks::Any));
         let echo =
             Arc::new(Echo { env: env.clone(), nets, percent: Mutex::new(0), manglers: Mutex::default() });
-        let (key, limits) = (server_key().into(), Cell::default());
+        let key = server_key().into();
+        let limits = Cell::default();
         let world =
             Self { key, limits, machines: Cell::new(servers.len()), servers, shape, network, echo, env };
         world.all().for_each(|server| world.start(server));
@@ -374,7 +382,8 @@ impl World {
     }
 
     pub(super) fn node(&self, id: HostId) -> ServerContext {
-        let ((process, link), identity) = (self.boot(id), Identity { name: "sim".into(), id: 1 });
+        let (process, link) = self.boot(id);
+        let identity = Identity { name: "sim".into(), id: 1 };
         let mut node = ServerContext::new(
             process,
             link,
@@ -393,9 +402,11 @@ impl World {
     }
 
     pub(super) fn start(&self, server: usize) {
-        let (node, drives) = (self.node(server), self.servers[server].drives());
+        let node = self.node(server);
+        let drives = self.servers[server].drives();
         let stop = self.servers[server].stop.subscribe();
-        let (process, replicated) = (node.env.clone(), self.shape.copies != [1; 3]);
+        let process = node.env.clone();
+        let replicated = self.shape.copies != [1; 3];
         self.servers[server].process.replace(process.clone()).kill();
         if drives.is_empty() {
             return;
@@ -413,7 +424,8 @@ impl World {
             let oss = matches!(drives[0].borrow().id().target, Target::Ost(_))
                 .then(|| Oss::bind(node.clone(), &nids, buffers()).unwrap());
             let serve = async |drive: &Rc<RefCell<Drive>>| {
-                let (superblock, device) = (drive.borrow().superblock.clone(), drive.borrow().disk.attach());
+                let superblock = drive.borrow().superblock.clone();
+                let device = drive.borrow().disk.attach();
                 let disk: Rc<dyn Disk> = Rc::new(Hanging(
                     ThreadedDisk::new(process.clone(), device),
                     drive.borrow().hangs_until.clone(),
@@ -489,7 +501,8 @@ impl World {
         let (server, drive) = self.find(target, replica);
         self.kill(server);
         let blank = Drive::blank(&self.env, self.shape.disk_size, drive.borrow().id());
-        let (device, operator) = (blank.id(), self.node(HostId::MAX));
+        let device = blank.id();
+        let operator = self.node(HostId::MAX);
         drive.replace(blank);
         operator
             .cluster
@@ -515,7 +528,8 @@ impl World {
 
     async fn connect(&self, adjust: impl FnOnce(Config) -> Config, user: Credentials) -> Host {
         let id = self.machines.replace(self.machines.get() + 1);
-        let ((process, link), config) = (self.boot(id), adjust(Config::new(self.mgs(), client_key())));
+        let (process, link) = self.boot(id);
+        let config = adjust(Config::new(self.mgs(), client_key()));
         let client = Client::connect_through(process.clone(), link.clone(), &config, user).await.unwrap();
         while client.targets().await.targets.len() < 1 + usize::from(self.shape.mdts) + OSTS.len() {
             sleep(Duration::from_millis(10)).await;
@@ -541,7 +555,8 @@ impl World {
 
     /// Flips a bit in about one of `rarity` data blocks of a replica.
     pub(super) fn rot(&self, target: Target, replica: u8, rarity: u64) {
-        let (drive, mut blocks) = (self.find(target, replica).1, Vec::new());
+        let drive = self.find(target, replica).1;
+        let mut blocks = Vec::new();
         let Drive { superblock, disk, .. } = &*drive.borrow();
         disk.visit(superblock.geometry.data.clone(), |offset, _| blocks.push(offset));
         for block in blocks.into_iter().filter(|_| self.env.below(rarity) == 0) {

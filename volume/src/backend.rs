@@ -69,7 +69,8 @@ fn by_page(
 ) -> impl Iterator<Item = (u64, std::ops::Range<usize>, std::ops::Range<usize>)> {
     let skip = usize::try_from(offset % PAGE).expect("less than a page");
     (offset / PAGE..).zip((0..skip + len).step_by(BLOCK)).map(move |(page, base)| {
-        let (start, end) = (base.max(skip), (base + BLOCK).min(skip + len));
+        let start = base.max(skip);
+        let end = (base + BLOCK).min(skip + len);
         (page, start - base..end - base, start - skip..end - skip)
     })
 }
@@ -183,7 +184,8 @@ impl Backend {
         if let Some(held) = first.or(state.pending.get(&page).map(|held| &held[..])) {
             return Ok(IoBuf::padded(held));
         }
-        let (stored, advice) = (self.stored_sum(&mut state, page, None)?, state.ahead.advise(page));
+        let stored = self.stored_sum(&mut state, page, None)?;
+        let advice = state.ahead.advise(page);
         drop(state);
         let window = match advice {
             Advice::Take(pages) => Some(pages),
@@ -232,12 +234,14 @@ impl StorageBackend for Backend {
         if len > self.capacity() {
             return Err(io::Error::new(io::ErrorKind::StorageFull, "the index region is full").into());
         }
-        let (_writer, mut state) = (self.writer.lock(), self.state.lock());
+        let _writer = self.writer.lock();
+        let mut state = self.state.lock();
         for page in state.root.len.div_ceil(PAGE)..len.div_ceil(PAGE) {
             self.stored_sum(&mut state, page, Some(self.sum(page, &[])))?;
         }
         state.pending.retain(|page, _| page * PAGE < len);
-        (state.root.len, state.root_changed) = (len, true);
+        state.root.len = len;
+        state.root_changed = true;
         Ok(())
     }
 
@@ -246,7 +250,8 @@ impl StorageBackend for Backend {
         self.write_pending(&writer)?;
         let mut state = self.state.lock();
         self.write_sums(&mut state)?;
-        let (root, changed) = (state.root.clone(), std::mem::take(&mut state.root_changed));
+        let root = state.root.clone();
+        let changed = std::mem::take(&mut state.root_changed);
         // `redb` has one writer, so only readers can come in between, and they must not wait for flushes.
         drop(state);
         self.device.flush()?;
@@ -265,7 +270,8 @@ impl StorageBackend for Backend {
             contents[within].copy_from_slice(&data[part]);
             let mut state = self.state.lock();
             if page == 0 {
-                (state.root.first_page, state.root_changed) = (contents, true);
+                state.root.first_page = contents;
+                state.root_changed = true;
                 continue;
             }
             self.stored_sum(&mut state, page, Some(self.sum(page, &contents)))?;

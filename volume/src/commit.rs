@@ -44,7 +44,8 @@ pub trait Owner {
 
 /// Takes one batch's worth from the front of `queue`, unless it is empty.
 pub fn fill_batch<T>(queue: &mut VecDeque<T>, encode: impl Fn(&T) -> Vec<u8>) -> Option<(Vec<u8>, Vec<T>)> {
-    let (mut records, mut taken) = (Vec::new(), Vec::new());
+    let mut records = Vec::new();
+    let mut taken = Vec::new();
     while records.len() < BATCH_BYTES
         && let Some(next) = queue.pop_front()
     {
@@ -71,8 +72,10 @@ impl Committer {
 
     fn begin_checkpoint(&mut self, owner: &impl Owner) {
         if self.running.is_none() {
-            let (env, index, changes, at) =
-                (self.env.clone(), self.index.clone(), owner.capture(), self.journal.head);
+            let env = self.env.clone();
+            let index = self.index.clone();
+            let changes = owner.capture();
+            let at = self.journal.head;
             let commit = move || index.commit(changes, at.next_batch).map(|()| at);
             self.running = Some(Box::pin(async move { env.blocking(commit).await }));
         }

@@ -114,9 +114,11 @@ impl Tables {
         changes: impl Iterator<Item = (&'a Key, Option<&'a [u8]>)>,
         mut bytes: u64,
     ) -> Result<u64, redb::Error> {
-        let (mut rows, mut large) = (transaction.open_table(self.0)?, transaction.open_table(self.1)?);
+        let mut rows = transaction.open_table(self.0)?;
+        let mut large = transaction.open_table(self.1)?;
         for (Key(key), value) in changes {
-            let (key, oversized) = (&key[..], value.filter(|value| value.len() > MAX_SMALL));
+            let key = &key[..];
+            let oversized = value.filter(|value| value.len() > MAX_SMALL);
             let old = match value {
                 Some(value) => rows.insert(key, oversized.is_none().then_some(value))?,
                 None => rows.remove(key)?,
@@ -158,7 +160,8 @@ impl Index {
         let limit_bytes = row_limit(backend.capacity());
         let database =
             attempt(|| Ok(Database::builder().set_cache_size(cache_bytes).create_with_backend(backend)?))?;
-        let (superblock, (used_bytes, staging)) = (superblock.clone(), Default::default());
+        let superblock = superblock.clone();
+        let (used_bytes, staging) = Default::default();
         Ok(Self { database, device, superblock, used_bytes, limit_bytes, staging })
     }
 
@@ -206,7 +209,8 @@ impl Index {
         self.superblock.mend(&*self.device).map_err(device_error)?;
         let writers = self.staging.lock();
         // A second database on the same pages, which `_pinned` keeps as they are.
-        let (_pinned, device) = (self.freeze()?, Arc::new(Overlay::new(self.device.clone())));
+        let _pinned = self.freeze()?;
+        let device = Arc::new(Overlay::new(self.device.clone()));
         let (twin, _) = Self::open(device, &self.superblock, 1 << 20)?;
         drop(writers);
         let Frozen(rows, large) = twin.freeze()?;

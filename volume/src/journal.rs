@@ -34,7 +34,8 @@ pub struct Batch {
 impl Batch {
     /// The records, if the owner wrote them one after another with [`sheen_proto::encode`].
     pub fn decode<R: DeserializeOwned>(&self) -> Result<Vec<R>> {
-        let (mut records, mut rest) = (Vec::new(), &self.records[..]);
+        let mut records = Vec::new();
+        let mut rest = &self.records[..];
         while !rest.is_empty() {
             let next = postcard::take_from_bytes(rest);
             let record;
@@ -108,7 +109,8 @@ impl Journal {
 
         let (flushed, to_mark) = watch::channel(0);
         let _marker = env.local_task(keep_mark(disk.clone(), superblock.clone(), to_mark));
-        let (head, tail) = (Position { next_batch, bytes: 0 }, Position { next_batch: first, bytes: 0 });
+        let head = Position { next_batch, bytes: 0 };
+        let tail = Position { next_batch: first, bytes: 0 };
         Ok((Self { disk, superblock: superblock.clone(), head, tail, flushed, _marker }, batches.collect()))
     }
 
@@ -118,7 +120,8 @@ impl Journal {
 
     /// Where a batch with `len` bytes of records would lie. A batch does not wrap.
     fn extent(&self, len: usize) -> std::ops::Range<u64> {
-        let (size, head) = (frame::size(8 + len) as u64, self.head.bytes);
+        let size = frame::size(8 + len) as u64;
+        let head = self.head.bytes;
         let start = if head % self.capacity() + size > self.capacity() {
             head.next_multiple_of(self.capacity())
         } else {
@@ -137,7 +140,8 @@ impl Journal {
 
     pub(crate) async fn append(&mut self, records: &[u8]) -> Result<Flushed> {
         assert!(self.has_room(records.len()), "the batch would overwrite one that no checkpoint covers");
-        let (extent, number) = (self.extent(records.len()), self.head.next_batch);
+        let extent = self.extent(records.len());
+        let number = self.head.next_batch;
         let offset = self.superblock.geometry.journal.start + extent.start % self.capacity();
         let batch = frame::seal(
             BATCH_MAGIC,

@@ -48,7 +48,8 @@ impl Volume {
         superblock: &Superblock,
         cache_bytes: usize,
     ) -> Result<Self> {
-        let (device, copy) = (disk.device(), superblock.clone());
+        let device = disk.device();
+        let copy = superblock.clone();
         let open = move || {
             // The superblocks get this format's version before anything that an older release would misread.
             copy.mend(&*device).map_err(device_error)?;

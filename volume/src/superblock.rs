@@ -115,7 +115,8 @@ impl Geometry {
 impl Superblock {
     /// Reads the first intact copy.
     pub fn read(device: &dyn Device) -> Result<Self, Refusal> {
-        let (mut saw_magic, mut unreadable) = (false, Ok(()));
+        let mut saw_magic = false;
+        let mut unreadable = Ok(());
         for offset in COPIES.into_iter().filter(|offset| *offset < device.size()) {
             let mut block = IoBuf::zeroed(BLOCK);
             unreadable = device.read_at(&mut block, offset).and(unreadable);
@@ -147,8 +148,8 @@ impl Superblock {
     /// Writes each copy that is not as it should be. The first is last, since it may replace [`BEGUN`].
     pub(crate) fn mend(&self, device: &dyn Device) -> io::Result<()> {
         for offset in COPIES.into_iter().rev() {
-            let (wanted, mut found) =
-                (frame::seal(MAGIC, Place { salt: 0, offset }, &encode(self)), IoBuf::zeroed(BLOCK));
+            let wanted = frame::seal(MAGIC, Place { salt: 0, offset }, &encode(self));
+            let mut found = IoBuf::zeroed(BLOCK);
             if device.read_at(&mut found, offset).is_err() || found[..] != wanted[..] {
                 device.write_at(&wanted, offset)?;
                 device.flush()?;
@@ -169,13 +170,15 @@ fn is_zeros(device: &dyn Device, range: Range<u64>) -> io::Result<bool> {
 
 /// Whether nothing has signed the device.
 fn is_blank(device: &dyn Device) -> io::Result<bool> {
-    let (size, len) = (device.size(), device.size().min(SIGNED));
+    let size = device.size();
+    let len = device.size().min(SIGNED);
     Ok(is_zeros(device, 0..len)? && is_zeros(device, size - len..size)?)
 }
 
 /// Whether a format was begun, and nothing else has signed the device since. RAID leaves the first block alone.
 fn is_unfinished(device: &dyn Device) -> io::Result<bool> {
-    let (size, mut first) = (device.size(), IoBuf::zeroed(BLOCK));
+    let size = device.size();
+    let mut first = IoBuf::zeroed(BLOCK);
     Ok(size >= MIN_SIZE
         && device.read_at(&mut first, 0).map(|()| first[..] == IoBuf::padded(BEGUN)[..])?
         && is_zeros(device, BLOCK as u64..JOURNAL_MARK)?

@@ -141,7 +141,8 @@ fn a_damaged_batch_is_not_taken_for_the_end_of_the_journal() {
 
 #[test]
 fn a_flipped_bit_anywhere_gives_an_error_or_the_right_rows() {
-    let (errors, survived) = (Cell::new(0), Cell::new(0));
+    let errors = Cell::new(0);
+    let survived = Cell::new(0);
     for seed in 0..150 {
         simulate(seed, async |env, disk, superblock| {
             let volume = open(&env, &disk, &superblock).await.unwrap();
@@ -212,7 +213,9 @@ fn a_device_that_is_not_ours_or_is_newer_is_named() {
 
 #[test]
 fn a_format_that_loses_power_is_whole_or_can_be_done_again() {
-    let (mut unfinished, mut whole, mut operations) = (0, false, 0);
+    let mut unfinished = 0;
+    let mut whole = false;
+    let mut operations = 0;
     while !whole {
         simulate(operations, async |env, _, superblock| {
             let disk = FakeDisk::new(&env, MIN_SIZE);
@@ -238,7 +241,8 @@ fn a_format_that_loses_power_is_whole_or_can_be_done_again() {
 #[test]
 fn small_rows_beside_a_large_one_share_their_pages() {
     simulate(1, async |env, disk, superblock| {
-        let (index, large) = (open(&env, &disk, &superblock).await.unwrap().index, Key::new(b'z'));
+        let index = open(&env, &disk, &superblock).await.unwrap().index;
+        let large = Key::new(b'z');
         for (batch, len) in (1..).zip([9000, 10, 70_000, 3900]) {
             let small = (0..4000).map(|number| (Key::new(b'a').u64(batch).u64(number), Some(Vec::new())));
             index

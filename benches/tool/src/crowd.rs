@@ -23,7 +23,8 @@ pub(crate) fn run(config: &Path, path: &Path, clients: usize, depth: usize) -> R
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
     tokio::runtime::Runtime::new()?.block_on(async {
-        let (config, mut crowd) = (Config::load(config)?, Vec::new());
+        let config = Config::load(config)?;
+        let mut crowd = Vec::new();
         for _ in 0..clients {
             let client = Client::connect(&config).await?;
             let file = Arc::new(client.open(path, &OpenOptions::new()).await?);
@@ -36,7 +37,9 @@ pub(crate) fn run(config: &Path, path: &Path, clients: usize, depth: usize) -> R
         let race = Race::start(SECONDS);
         let readers =
             crowd.iter().flat_map(|client| std::iter::repeat_n(client, depth)).map(|(_, file, blocks)| {
-                let (file, blocks, mut bytes) = (file.clone(), *blocks, 0);
+                let file = file.clone();
+                let blocks = *blocks;
+                let mut bytes = 0;
                 tokio::spawn(async move {
                     while race.is_on() {
                         bytes += read_block(&file, blocks).await?;

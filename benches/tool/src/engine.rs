@@ -37,7 +37,8 @@ fn with_engine(
     work: impl AsyncFnOnce(Rc<Engine>, Arena, u64) -> Result<()> + Send + 'static,
 ) -> Result<()> {
     let core = cores::spawn("engine".into(), async move |env: Env| {
-        let (device, arena) = (Arc::new(FileDevice::open(&image)?), Arena::new(DEPTH * CHUNK)?);
+        let device = Arc::new(FileDevice::open(&image)?);
+        let arena = Arena::new(DEPTH * CHUNK)?;
         let superblock = Superblock::read(&*device)?;
         let engine = Engine::open(&env, Ring::new(&env, Some(&arena))?.attach(device)?, &superblock).await?;
         let data = superblock.geometry.data;
@@ -65,7 +66,9 @@ pub(crate) fn fill(image: PathBuf) -> Result<()> {
 pub(crate) fn read_ost(image: PathBuf, block: usize, seconds: u64) -> Result<()> {
     with_engine(image, async move |engine, arena, chunks| {
         let reader = |race: Race| {
-            let (engine, arena, mut bytes) = (engine.clone(), arena.clone(), 0);
+            let engine = engine.clone();
+            let arena = arena.clone();
+            let mut bytes = 0;
             async move {
                 while race.is_on() {
                     let offset = rand::random_range(0..chunks * (CHUNK / block) as u64) * block as u64;
@@ -90,7 +93,9 @@ pub(crate) fn read_plainly(image: &Path, block: usize, seconds: u64) -> Result<(
     tokio_uring::start(async {
         let file = Rc::new(tokio_uring::fs::File::from_std(file));
         let reader = |race: Race| {
-            let (file, memory, mut bytes) = (file.clone(), vec![1; block + BLOCK], 0);
+            let file = file.clone();
+            let memory = vec![1; block + BLOCK];
+            let mut bytes = 0;
             let aligned = memory.as_ptr().align_offset(BLOCK);
             let mut buffer = memory.slice(aligned..aligned + block);
             async move {

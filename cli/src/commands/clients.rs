@@ -83,7 +83,8 @@ async fn gather(client: &Client, failures: &mut Failures) -> Result<BTreeMap<Who
                 let (id, address) = known.unwrap_or_else(|| ("-".into(), "-".into()));
                 let held = clients.entry(Who { key, address, id }).or_default();
                 held.sessions.push((mdt, session));
-                (held.open_files, held.locks) = (held.open_files + open_files, held.locks + locks);
+                held.open_files += open_files;
+                held.locks += locks;
                 held.lapsed |= lapsed;
                 if process != Label::NONE {
                     held.process = Some(process.as_str().into());
@@ -124,7 +125,8 @@ pub(crate) async fn list(List { cluster, json }: List) -> Result<()> {
 }
 
 pub(crate) async fn evict(Evict { cluster, client: wanted }: Evict) -> Result<()> {
-    let (client, mut failures) = (Reach::connect(&cluster).await?, Failures::default());
+    let client = Reach::connect(&cluster).await?;
+    let mut failures = Failures::default();
     let mut clients = gather(&client, &mut failures).await?;
     clients.retain(|Who { key, address, id }, held| {
         held.process.as_ref() == Some(&wanted)

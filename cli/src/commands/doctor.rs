@@ -108,7 +108,8 @@ fn numa(cpus: &[u32], nics: &[(String, Option<u32>)], drives: &[(String, Option<
     let placed = |devices: &[(String, Option<u32>)]| -> Vec<_> {
         devices.iter().filter_map(|(name, node)| Some((name.clone(), (*node)?))).collect()
     };
-    let (nics, drives) = (placed(nics), placed(drives));
+    let nics = placed(nics);
+    let drives = placed(drives);
     let out_of_reach = nics.iter().chain(&drives).filter(|(_, node)| !cpus.contains(node)).map(|(name, node)| {
         format!("{name} is on node {node}, where this process may not run; start Sheen under `numactl -N {node} -m {node}`")
     });

@@ -63,8 +63,8 @@ fn signature(path: &Path) -> String {
 }
 
 fn judge(identity: &Identity, slot: &Slot, licence: Licence) -> Result<Step> {
-    let (path, is_ours) =
-        (&slot.path, |found: &Superblock| devices::check_label(&found.label, identity, slot));
+    let path = &slot.path;
+    let is_ours = |found: &Superblock| devices::check_label(&found.label, identity, slot);
     if slot.id.replicas == DeviceId::LATECOMER && (licence == Licence::Nothing || !path.exists()) {
         return Ok(Step::Leave);
     }
@@ -158,7 +158,8 @@ fn format(
         _ if slot.id.replicas == DeviceId::LATECOMER => Ok(Step::Leave),
         step => check_no_second_mgt(identity, slot, at_hand).and(slot.check_founder()).map(|()| step),
     };
-    let (mut steps, mut refusals) = (Vec::new(), Failures::default());
+    let mut steps = Vec::new();
+    let mut refusals = Failures::default();
     for slot in slots {
         refusals.note(vet(slot).map(|step| steps.push(step)).with_context(|| context(slot)));
     }

@@ -112,7 +112,8 @@ impl Arguments {
             Choices { settings, patience: PATIENCE, rdma_only: false, remount: false, metrics: None };
         for option in self.options.iter().flat_map(|list| list.as_bytes().split(|byte| *byte == b',')) {
             let mut parts = option.splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
-            let (word, value) = (parts.next().unwrap_or_default().to_string_lossy(), parts.next());
+            let word = parts.next().unwrap_or_default().to_string_lossy();
+            let value = parts.next();
             let switch = SWITCHES.iter().find(|(_, on, off)| [*on, *off].contains(&&*word));
             match (&*word, value, switch) {
                 (_, None, Some((flag, on, _))) => choices.settings.flags.set(*flag, word == *on),
@@ -156,8 +157,10 @@ impl Arguments {
 
     /// The servers may be starting at the same time as this host.
     async fn mount(&self, choices: &Choices) -> Result<(Mounted, Endpoint)> {
-        let (config, waited) = (self.load(choices)?, humantime::format_duration(choices.patience));
-        let (config, metrics) = (config.waiting(choices.patience), listen(choices.metrics).await?);
+        let config = self.load(choices)?;
+        let waited = humantime::format_duration(choices.patience);
+        let config = config.waiting(choices.patience);
+        let metrics = listen(choices.metrics).await?;
         let mounted = timeout(
             choices.patience.saturating_add(LAST_TRY),
             Mounted::start(&config, &self.path, &choices.settings),
@@ -217,7 +220,8 @@ fn start_daemon() -> Result<()> {
         .stderr(syslog().unwrap_or_else(|_| Stdio::null()))
         .spawn()
         .context("cannot start the mount's process")?;
-    let (mut pipe, mut report) = (daemon.stdout.take().expect("it is piped"), Vec::new());
+    let mut pipe = daemon.stdout.take().expect("it is piped");
+    let mut report = Vec::new();
     (&mut pipe).take(1).read_to_end(&mut report)?;
     if report == [MOUNTED] {
         return Ok(());
@@ -228,7 +232,8 @@ fn start_daemon() -> Result<()> {
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
-    let (choices, path) = (arguments.choices()?, &arguments.path);
+    let choices = arguments.choices()?;
+    let path = &arguments.path;
     if arguments.fake {
         arguments.load(&choices).map(drop)
     } else if choices.remount {

@@ -105,7 +105,8 @@ fn user(written: &str) -> Result<Credentials> {
     }
     let user = uzers::get_user_by_name(written)
         .with_context(|| format!("this host knows no user {written:?}; write UID:GID[,GID...]"))?;
-    let (uid, gid) = (user.uid(), user.primary_group_id());
+    let uid = user.uid();
+    let gid = user.primary_group_id();
     let groups = user.groups().with_context(|| format!("cannot list the groups of {written}"))?;
     Ok(Credentials {
         uid,
@@ -242,7 +243,8 @@ async fn records(client: &Client) -> Result<Vec<Record>> {
 }
 
 async fn list(client: &Client, as_json: bool) -> Result<()> {
-    let (records, map) = (records(client).await?, client.cluster().refresh().await);
+    let records = records(client).await?;
+    let map = client.cluster().refresh().await;
     let state = |Record { claim, oldest, .. }: &Record| match map
         .revoked
         .get(&claim.name)
@@ -257,7 +259,8 @@ async fn list(client: &Client, as_json: bool) -> Result<()> {
     if as_json {
         let rows = records.iter().map(|record @ Record { claim, since, .. }| {
             let mut row = to_json(claim);
-            (row["state"], row["since"]) = (json!(state(record)), json!(since.date()));
+            row["state"] = json!(state(record));
+            row["since"] = json!(since.date());
             row
         });
         return Ok(output::json(&rows.collect())?);

@@ -87,8 +87,8 @@ impl Run {
     }
 
     fn describe(&self) -> String {
-        let (round, found) =
-            (if self.round > 0 { "checking the repairs, " } else { "" }, self.repaired + self.remaining);
+        let round = if self.round > 0 { "checking the repairs, " } else { "" };
+        let found = self.repaired + self.remaining;
         let pass =
             Pass::ALL.get(self.pass).map(|pass| format!("{pass:?}").to_lowercase()).unwrap_or_default();
         format!(
@@ -109,8 +109,11 @@ async fn check(reach: &Reach, mdts: &[MdtIndex], repair: bool, run: &RefCell<Run
                 return Ok(());
             }
             run.listed.retain(|finding| finding.repaired);
-            (run.round, run.pass, run.remaining, run.repaired_before, run.mislabelled) =
-                (run.round + 1, 0, 0, run.repaired, false);
+            run.round += 1;
+            run.pass = 0;
+            run.remaining = 0;
+            run.repaired_before = run.repaired;
+            run.mislabelled = false;
             continue;
         };
         // A mislabelled object passes for an orphan, and must not be given to a second file.
@@ -160,7 +163,8 @@ async fn report(reach: &Reach, run: &Run, as_json: bool) -> Result<()> {
 }
 
 async fn check_all(reach: &Reach, arguments: &Arguments, stop: &mut Stop) -> Result<Run> {
-    let (survey, mut mdts) = (reach.survey().await?, Vec::new());
+    let survey = reach.survey().await?;
+    let mut mdts = Vec::new();
     for answer in &survey.targets {
         answer
             .health

@@ -24,12 +24,13 @@ pub(crate) enum Command {
 }
 
 pub(crate) fn run(command: &Command) -> Result<()> {
-    let (sheen, verbs) = (super::Arguments::command(), super::LfsArguments::command());
+    let sheen = super::Arguments::command();
+    let verbs = super::LfsArguments::command();
     match command {
         Command::Completions { shell, lfs } => {
             // The generator panics if its writer fails.
-            let ((name, mut program), mut script) =
-                (if *lfs { ("lfs", verbs) } else { ("sheen", sheen) }, Vec::new());
+            let (name, mut program) = if *lfs { ("lfs", verbs) } else { ("sheen", sheen) };
+            let mut script = Vec::new();
             clap_complete::generate(*shell, &mut program, name, &mut script);
             Ok(std::io::stdout().write_all(&script)?)
         }

@@ -65,7 +65,9 @@ impl Mounted {
         let client = Client::connect(&config.clone().for_mount()).await?;
         let mount = async {
             // The mount appears only once it can answer.
-            let (subdir, source, flags) = (&settings.subdir, settings.source.clone(), settings.flags);
+            let subdir = &settings.subdir;
+            let source = settings.source.clone();
+            let flags = settings.flags;
             // The root is not looked up, which a squashed key may have no right to do.
             let top = if subdir == Path::new("/") {
                 client.namespace().attr(Fid::ROOT).await
@@ -106,7 +108,8 @@ impl Mounted {
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
-    let (mut stop, config) = (Stop::listen()?, Config::load(&arguments.config)?);
+    let mut stop = Stop::listen()?;
+    let config = Config::load(&arguments.config)?;
     let config = if arguments.rdma_only { config.rdma_only() } else { config };
     let metrics = Endpoint::bind(arguments.metrics)?;
     let mut settings = Settings { subdir: arguments.subdir, ..Settings::default() };

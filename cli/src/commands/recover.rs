@@ -69,7 +69,8 @@ impl Recovery {
     }
 
     fn conclude(&self, checks: &str) -> Result<()> {
-        let (DeviceId { target, .. }, config) = (self.slot.id, text(&self.path));
+        let DeviceId { target, .. } = self.slot.id;
+        let config = text(&self.path);
         Ok(say!(
             "{target} is recovered. Start its server: sheen serve {config}\n{checks}\
              To give it more replicas, run `sheen replica add NODE.toml {target}` for each of their servers."
@@ -97,7 +98,8 @@ impl Recovery {
     }
 
     async fn recover_mgt(&self) -> Result<()> {
-        let (Self { node, slot, .. }, mut copies) = (self, Collection::default());
+        let Self { node, slot, .. } = self;
+        let mut copies = Collection::default();
         let is_blank =
             self.is_blank().with_context(|| format!("cannot use {} as {}", text(&slot.path), slot.id))?;
         for (device, backup) in self
@@ -166,7 +168,8 @@ impl Recovery {
     }
 
     async fn recover_mdt(&self) -> Result<()> {
-        let ((superblock, disk), id) = (self.attach()?, self.slot.id);
+        let (superblock, disk) = self.attach()?;
+        let id = self.slot.id;
         self.reach_mgs().await?;
         let plan = MdtRecovery::plan(&self.node, &superblock, disk).await?;
         say!(
@@ -221,7 +224,8 @@ impl Recovery {
     }
 
     async fn recover_ost(&self) -> Result<()> {
-        let ((superblock, disk), id) = (self.attach()?, self.slot.id);
+        let (superblock, disk) = self.attach()?;
+        let id = self.slot.id;
         self.reach_mgs().await?;
         let plan = Promotion::plan(&self.node, &superblock, disk).await?;
         say!(

@@ -35,7 +35,8 @@ pub(crate) fn run(command: &Command) -> Result<()> {
     let (Command::On(Paths { paths })
     | Command::Off(Paths { paths })
     | Command::Show { paths: Paths { paths }, .. }) = command;
-    let (mut failures, mut rows) = (Failures::default(), Vec::new());
+    let mut failures = Failures::default();
+    let mut rows = Vec::new();
     for path in paths {
         let mut apply = || {
             let kind = path.metadata()?.file_type();

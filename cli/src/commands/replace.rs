@@ -155,7 +155,8 @@ pub(crate) async fn follow(node: &ServerContext, id: DeviceId, config: &str) -> 
         say!("{id}: no server has taken it up; run `sheen serve {config}`")?;
         return Ok(false);
     }
-    let (mut shown, mut alive) = (String::new(), Instant::now());
+    let mut shown = String::new();
+    let mut alive = Instant::now();
     loop {
         match node.cluster.replica_health(id.target, id.replica).await.map(|health| health.condition) {
             Ok(Condition::InSync) => return Ok(say!("{id}: in sync").map(|()| true)?),
@@ -178,7 +179,8 @@ pub(crate) async fn follow(node: &ServerContext, id: DeviceId, config: &str) -> 
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
-    let (config, name) = (NodeConfig::load(&arguments.config)?, text(&arguments.config));
+    let config = NodeConfig::load(&arguments.config)?;
+    let name = text(&arguments.config);
     let wanted = arguments.replica.as_deref().map(|replica| replica.rsplit('-').next().unwrap_or(replica));
     let slots: Vec<_> = config
         .devices()

@@ -87,7 +87,8 @@ impl FromStr for Name {
 
 /// The replica that a move to `new` gives up, unless an earlier run has seen it leave.
 fn predecessor(chain: &Chain, new: DeviceId, named: Option<ReplicaIndex>) -> Result<Option<ReplicaIndex>> {
-    let (target, phase) = (new.target, chain.get(new.replica).map(|place| place.phase));
+    let target = new.target;
+    let phase = chain.get(new.replica).map(|place| place.phase);
     let others: Vec<_> = chain.iter().map(|(other, _)| other).filter(|other| *other != new.replica).collect();
     let old = match (named, &others[..]) {
         (Some(old), _) | (None, &[old]) => old,
@@ -133,7 +134,8 @@ async fn begin(
     slot: &Slot,
     moved: Option<Name>,
 ) -> Result<(DeviceId, Option<ReplicaIndex>)> {
-    let (map, target) = (node.cluster.map(), slot.id.target);
+    let map = node.cluster.map();
+    let target = slot.id.target;
     let chain = map
         .targets
         .get(&target)
@@ -204,7 +206,8 @@ async fn check_not_given_up(node: &ServerContext, slot: &Slot) -> Result<()> {
 }
 
 async fn join(path: &Path, names: Vec<Name>, (moving, force): (bool, bool)) -> Result<()> {
-    let (config, file) = (NodeConfig::load(path)?, text(path));
+    let config = NodeConfig::load(path)?;
+    let file = text(path);
     let joiners = || config.devices().filter(|slot| slot.id.replicas == DeviceId::LATECOMER);
     let names =
         if names.is_empty() { joiners().map(|slot| Name(slot.id.target, None)).collect() } else { names };
@@ -268,7 +271,8 @@ async fn remove(cluster: &Path, names: Vec<Name>) -> Result<()> {
     let replicas = names.into_iter().map(numbered).collect::<Result<Vec<_>>>()?;
     let reach = Reach::new(cluster).await?;
     for (target, replica) in replicas {
-        let (name, began) = (format!("{target}.{}", replica.0), Instant::now());
+        let name = format!("{target}.{}", replica.0);
+        let began = Instant::now();
         reach
             .order(Order::RemoveReplica(target, replica))
             .await

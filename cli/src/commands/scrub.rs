@@ -40,8 +40,8 @@ fn interval(text: &str) -> Result<Interval> {
 }
 
 async fn scrub(reach: &Reach) -> Result<Findings> {
-    let (Targets { targets, .. }, findings) =
-        (reach.ask(Question::Targets).await?, RefCell::new(Findings::default()));
+    let Targets { targets, .. } = reach.ask(Question::Targets).await?;
+    let findings = RefCell::new(Findings::default());
     let walk = async |target| {
         let mut from = None;
         loop {
@@ -61,8 +61,8 @@ async fn scrub(reach: &Reach) -> Result<Findings> {
 
 /// Prints the findings, or else returns them as JSON.
 async fn report(reach: &Reach, findings: &Findings, as_json: bool) -> Result<Value> {
-    let (Findings { checked_bytes, repaired_bytes, faults, .. }, lost) =
-        (findings, reach.name_all(findings.lost.iter().copied()).await);
+    let Findings { checked_bytes, repaired_bytes, faults, .. } = findings;
+    let lost = reach.name_all(findings.lost.iter().copied()).await;
     let lost: Vec<_> = findings.lost.iter().map(ToString::to_string).zip(lost).collect();
     if !as_json {
         say!(

@@ -73,7 +73,8 @@ impl NodeConfig {
             bail!("{}: a target needs `listen`, before the first table", source.place(&table));
         }
         for nid in self.listen.iter().flat_map(|nids| nids.iter()) {
-            let (reachable, fixed) = (!nid.address.ip().is_unspecified(), nid.address.port() != 0);
+            let reachable = !nid.address.ip().is_unspecified();
+            let fixed = nid.address.port() != 0;
             require!(
                 reachable,
                 source,
@@ -100,9 +101,11 @@ impl NodeConfig {
     }
 
     fn check_devices(&self, source: &Source) -> Result<()> {
-        let (mut targets, mut media) = (BTreeMap::new(), BTreeMap::new());
+        let mut targets = BTreeMap::new();
+        let mut media = BTreeMap::new();
         for ((table, device), ref slot @ Slot { id, ref path, .. }) in self.tables().zip(self.devices()) {
-            let (DeviceId { target, replica, .. }, key) = (id, |key| format!("{table}.{key}"));
+            let DeviceId { target, replica, .. } = id;
+            let key = |key| format!("{table}.{key}");
             let limit = match target {
                 Target::Mgt => 1,
                 Target::Mdt(_) => MAX_MDTS,

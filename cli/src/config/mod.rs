@@ -80,14 +80,12 @@ impl Slot {
     /// Checks that its target can be formed with it.
     pub(crate) fn check_founder(&self) -> Result<()> {
         let DeviceId { target, replica, replicas, .. } = self.id;
-        let ([few, more, most], hint) = (
-            target.replica_counts(),
-            if target == Target::Mgt {
-                "; `mgs` names each, with one server's NIDs in one string"
-            } else {
-                ""
-            },
-        );
+        let [few, more, most] = target.replica_counts();
+        let hint = if target == Target::Mgt {
+            "; `mgs` names each, with one server's NIDs in one string"
+        } else {
+            ""
+        };
         ensure!(
             [few, more, most].contains(&replicas),
             "the `replicas` of {target} must be {few}, {more} or {most}{hint}"
@@ -199,6 +197,7 @@ impl NodeConfig {
 
 /// The text of a `client.toml`.
 pub(crate) fn client_text(mgs: &MgsList, key_file: &str, rdma_only: bool) -> Result<String> {
-    let (mgs, rdma_only) = (toml::Value::try_from(mgs)?, if rdma_only { "rdma_only = true\n" } else { "" });
+    let mgs = toml::Value::try_from(mgs)?;
+    let rdma_only = if rdma_only { "rdma_only = true\n" } else { "" };
     Ok(format!("mgs = {mgs}\nkey_file = \"{key_file}\"\n{rdma_only}"))
 }

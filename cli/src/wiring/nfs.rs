@@ -37,12 +37,13 @@ fn place(address: SocketAddr) -> Result<String> {
 impl Bound {
     pub(crate) fn new(config: &NodeConfig, metrics: Endpoint) -> Result<Option<Self>> {
         let Some((_, first)) = config.nfs_servers().next() else { return Ok(None) };
-        let (id, key) = (config.identity()?.id, config.key()?);
+        let id = config.identity()?.id;
+        let key = config.key()?;
         let bind = |(role, address)| {
             let listener =
                 TcpListener::bind(address).with_context(|| format!("cannot listen for NFS on {address}"))?;
-            let (name, key) =
-                (format!("sheen {id:x} {}", place(address)?), key.lasting(&format!("sheen 1 nfs of {id:x}")));
+            let name = format!("sheen {id:x} {}", place(address)?);
+            let key = key.lasting(&format!("sheen 1 nfs of {id:x}"));
             anyhow::Ok((Settings { role, name, key, exports: config.export.clone() }, listener))
         };
         let servers = config.nfs_servers().map(bind).collect::<Result<Vec<_>>>()?;
@@ -74,7 +75,9 @@ impl Bound {
     }
 
     pub(crate) async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let (mut stop, env, mut servers) = (std::pin::pin!(stop), Env::real(), Vec::new());
+        let mut stop = std::pin::pin!(stop);
+        let env = Env::real();
+        let mut servers = Vec::new();
         let client = tokio::select! {
             () = &mut stop => return Ok(()),
             client = self.connect() => client,

@@ -54,7 +54,8 @@ struct Core {
 impl Servers {
     /// Opens every device before it starts anything. It goes on without one that has other replicas.
     pub(crate) fn start(config: &NodeConfig) -> Result<Self> {
-        let (identity, _) = (config.identity()?, config.key()?);
+        let identity = config.identity()?;
+        let _ = config.key()?;
         let mut opened: Vec<_> =
             config.devices().map(|slot| (devices::open(&identity, &slot), slot)).collect();
         let hopeless = opened.iter().all(|(device, _)| device.is_err());
@@ -69,14 +70,17 @@ impl Servers {
             opened.into_iter().partition(|(_, slot)| matches!(slot.id.target, Target::Ost(_)));
 
         let mut threads: Vec<Vec<_>> = control.into_iter().map(|opened| vec![opened]).collect();
-        let (first_core, cores) = (threads.len(), cores::available().min(osts.len()));
+        let first_core = threads.len();
+        let cores = cores::available().min(osts.len());
         threads.resize_with(first_core + cores, Vec::new);
         osts.into_iter().enumerate().for_each(|(number, ost)| threads[first_core + number % cores].push(ost));
 
-        let ((mut stop, stopped), (ended, outcomes)) = (watch::channel(()), mpsc::unbounded_channel());
+        let (mut stop, stopped) = watch::channel(());
+        let (ended, outcomes) = mpsc::unbounded_channel();
         if let Some(nfs) = crate::wiring::nfs::Bound::new(config, metrics.clone())? {
             // It stops first, so that it can end its sessions with this process's MDTs.
-            let ((first, mut told), ended) = (watch::channel(()), ended.clone());
+            let (first, mut told) = watch::channel(());
+            let ended = ended.clone();
             let others = std::mem::replace(&mut stop, first);
             tokio::spawn(async move {
                 let _ = ended.send(nfs.run(async { drop(told.changed().await) }).await);
@@ -86,9 +90,12 @@ impl Servers {
         let (senders, starting): (Vec<_>, _) = threads.iter().map(|_| oneshot::channel()).unzip();
         for ((number, devices), started) in (0..).zip(threads).zip(senders) {
             let started = Cell::new(Some(started));
-            let (nids, first) = (config.listener(number)?, devices[0].1.id);
-            let (config, stopped, usable, ended) =
-                (config.clone(), stopped.clone(), usable.clone(), ended.clone());
+            let nids = config.listener(number)?;
+            let first = devices[0].1.id;
+            let config = config.clone();
+            let stopped = stopped.clone();
+            let usable = usable.clone();
+            let ended = ended.clone();
             let metrics = metrics.clone();
             let role = match first.target {
                 Target::Mgt => "MGS",
@@ -155,12 +162,13 @@ impl Core {
     }
 
     async fn run(&self, nids: &Nids, mut devices: Vec<(Result<Opened>, Slot)>) -> Result<()> {
-        let (node, target) = (|| self.node.clone(), devices[0].1.id.target);
+        let node = || self.node.clone();
+        let target = devices[0].1.id.target;
         if let Target::Ost(_) = target {
             let replicated = devices.iter().any(|(_, slot)| slot.id.replicas != 1);
             let arena = Arena::new(Buffers::arena_bytes(replicated)).context("cannot map buffer memory")?;
-            let (ring, oss) =
-                (self.ring(Some(&arena)), Oss::bind(node(), nids, Buffers::new(arena, replicated))?);
+            let ring = self.ring(Some(&arena));
+            let oss = Oss::bind(node(), nids, Buffers::new(arena, replicated))?;
             self.note_started();
             let serve = async |superblock: &Superblock, disk| {
                 Ok(oss.serve(superblock, disk, Box::pin(self.stop())).await)
@@ -218,7 +226,8 @@ impl Core {
         serve: &impl AsyncFn(&Superblock, Rc<dyn Disk>) -> Result<sheen_proto::Result<()>>,
         excuse: &impl AsyncFn(Target, Error) -> Infallible,
     ) -> Result<()> {
-        let (env, mut first) = (&self.node.env, true);
+        let env = &self.node.env;
+        let mut first = true;
         loop {
             let tried = opened.as_ref().ok().map(|opened| opened.superblock.label.device);
             let attached = opened.and_then(|Opened { device, superblock }| match ring {
@@ -264,7 +273,8 @@ impl Core {
     async fn next_device(&self, slot: &Slot, tried: Option<DeviceId>) -> Opened {
         loop {
             sleep(LOOK_INTERVAL).await;
-            let (identity, slot) = (self.node.identity.clone(), slot.clone());
+            let identity = self.node.identity.clone();
+            let slot = slot.clone();
             if let Ok(new) = self.node.env.blocking(move || devices::open(&identity, &slot)).await
                 && Some(new.superblock.label.device) != tried
             {

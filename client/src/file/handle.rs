@@ -175,7 +175,8 @@ impl File {
     #[doc(hidden)]
     pub async fn write_durably(&self, data: &[u8], offset: u64) -> Result<()> {
         self.is_writable().then_some(()).ok_or(Error::BadHandle)?;
-        let (failures, small) = (self.shared.state.lock().failures(), self.layout().is_none());
+        let failures = self.shared.state.lock().failures();
+        let small = self.layout().is_none();
         self.shared.write(data, offset, Manner::Through).await?;
         if small {
             self.shared.write_back().await;
@@ -369,7 +370,9 @@ impl File {
 
     fn release(&mut self) -> impl Future<Output = ()> + use<> {
         self.released = true;
-        let (shared, id, access) = (self.shared.clone(), self.id, self.access);
+        let shared = self.shared.clone();
+        let id = self.id;
+        let access = self.access;
         async move { shared.release(id, access).await }
     }
 }

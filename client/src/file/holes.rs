@@ -20,7 +20,8 @@ impl OpenFile {
         }
         let _writing = self.begin_write().await?;
         // Exclusively, so that no read brings back into the cache what is about to go.
-        let (_gate, failures) = (self.gate.write().await, self.state.lock().failures());
+        let _gate = self.gate.write().await;
+        let failures = self.state.lock().failures();
         let clear = |data: &mut [u8]| {
             let [start, end] =
                 [bytes.start, bytes.end].map(|at| data.len().min(at.try_into().unwrap_or(usize::MAX)));
@@ -34,14 +35,15 @@ impl OpenFile {
         let stamp = {
             let mut state = self.state.lock();
             state.blocks.clear();
-            (state.dense, state.write_events) = (false, state.write_events + 1);
+            state.dense = false;
+            state.write_events += 1;
             self.note_change(&mut state)
         };
         let punch = async |stripe| {
             let [start, mut end, size] =
                 [bytes.start, bytes.end, size].map(|at| self.layout().object_size(stripe, at));
-            let (numbers, mut grown) =
-                (self.session.ost(self.layout().object(stripe).0).numbers.clone(), size == 0);
+            let numbers = self.session.ost(self.layout().object(stripe).0).numbers.clone();
+            let mut grown = size == 0;
             while start < end || !grown {
                 let ticket = numbers.take();
                 let request = |capability: Capability| Request::Punch {
@@ -52,7 +54,8 @@ impl OpenFile {
                     size,
                     stamp,
                 };
-                (end, grown) = (self.call((stripe, Access::Write), &mut None, request).await?, true);
+                end = self.call((stripe, Access::Write), &mut None, request).await?;
+                grown = true;
             }
             Ok(())
         };
@@ -76,7 +79,8 @@ impl OpenFile {
             return Ok((from < size).then_some(if what == Seek::Data { from } else { size }));
         }
         self.write_back().await;
-        let (size, layout) = (self.size().await?, self.layout());
+        let size = self.size().await?;
+        let layout = self.layout();
         if from >= size {
             return Ok(None);
         }

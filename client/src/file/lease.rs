@@ -70,7 +70,8 @@ impl State {
     /// Nothing may be waiting in write-behind unless the new lease allows that.
     pub(super) fn set_lease(&mut self, lease: Lease) {
         if self.lease != lease && !(self.lease.caches() && lease.caches()) {
-            (self.base_size, self.written_end) = (None, 0);
+            self.base_size = None;
+            self.written_end = 0;
             self.blocks.clear();
             self.small.data = None;
         }
@@ -146,10 +147,12 @@ impl OpenFile {
         state.set_lease(opened.lease);
         state.shared = opened.shared;
         if fresh && state.base_size.is_none() {
-            (state.base_size, state.dense) =
-                (Some(opened.attr.size), opened.attr.allocated >= opened.attr.size);
+            state.base_size = Some(opened.attr.size);
+            state.dense = opened.attr.allocated >= opened.attr.size;
         }
-        (state.serial, state.access, state.small.unadopted) = (opened.serial, Some(opened.access), false);
+        state.serial = opened.serial;
+        state.access = Some(opened.access);
+        state.small.unadopted = false;
         state.stamp = state.stamp.max(opened.stamp);
         self.learn_storage(&mut state, opened.storage, fresh && self.may_keep_small());
         Some(opened.attr)
@@ -171,7 +174,8 @@ impl OpenFile {
         {
             return;
         }
-        (state.retry.asking, state.retry.at) = (true, Some(Instant::now() + LAST_RETRY));
+        state.retry.asking = true;
+        state.retry.at = Some(Instant::now() + LAST_RETRY);
         drop(state);
         let file = self.clone();
         self.session.base.env.spawn(job::carry(async move {
@@ -252,7 +256,8 @@ impl OpenFile {
         let adopting = self.adopting.lock().await;
         let (written, stripes, unknown) = {
             let mut state = self.state.lock();
-            let (written, lease) = (state.written(), keep.map_or(Lease::None, |_| state.lease.for_reading()));
+            let written = state.written();
+            let lease = keep.map_or(Lease::None, |_| state.lease.for_reading());
             state.set_lease(lease);
             state.access = keep;
             state.pages.twins = None;

@@ -59,7 +59,8 @@ impl OpenFile {
     }
 
     async fn try_lock(self: &Arc<Self>, handle: HandleId, lock: Lock, waits: bool) -> Result<()> {
-        let (file, counted) = (self.clone(), self.state.lock().lock_attempts.clone());
+        let file = self.clone();
+        let counted = self.state.lock().lock_attempts.clone();
         let attempt = async move {
             let _counted = counted;
             let mut handles = file.handles.lock().await;

@@ -61,7 +61,8 @@ impl OstAccount {
     fn granted(&self, bytes: u64, asked: Instant) {
         let mut space = self.space.lock();
         // Half the lifetime leaves what is buffered at the last moment the time to arrive.
-        (space.granted_bytes, space.grant_ends) = (bytes, Some(asked + GRANT_LIFETIME / 2));
+        space.granted_bytes = bytes;
+        space.grant_ends = Some(asked + GRANT_LIFETIME / 2);
     }
 }
 
@@ -150,14 +151,16 @@ impl OpenFile {
         bulk: &mut Option<Bulk>,
         request: impl Fn(Capability) -> Request,
     ) -> Result<Option<T>> {
-        let (target, mut refused) = (Target::Ost(self.layout().object(stripe).0), None);
+        let target = Target::Ost(self.layout().object(stripe).0);
+        let mut refused = None;
         for _ in 0..MAX_RENEWALS {
             self.check_not_lost()?;
             let capability = self.capability(access, refused.as_ref()).await?;
             if generation.is_some_and(|generation| generation < capability.rights.generation) {
                 return Err(Error::StaleCapability);
             }
-            let (cluster, request) = (&self.session.base.cluster, request(capability.clone()));
+            let cluster = &self.session.base.cluster;
+            let request = request(capability.clone());
             let answer = match &mut spread {
                 Some(spread) => cluster.read(target, spread, &request, bulk).await.transpose(),
                 None => cluster.call_with(target, Lane::Bulk, &request, bulk).await.map(Some),
@@ -185,7 +188,8 @@ impl OpenFile {
     pub(super) async fn fill(&self, stripe: u16, span: &Span, bulk: &mut Option<Bulk>) -> Result<ReadReply> {
         let request = |capability| Request::Read { capability, stripe, span: span.clone() };
         // A chunk keeps to one replica, and neighbouring chunks go to different ones.
-        let ((ost, object), mut outcome) = (self.layout().object(stripe), Error::NotReady);
+        let (ost, object) = self.layout().object(stripe);
+        let mut outcome = Error::NotReady;
         for _ in 0..ATTEMPTS {
             let mut spread = Spread::new(span.chunk.wrapping_add(object.oid.into()));
             loop {
@@ -205,8 +209,10 @@ impl OpenFile {
                     Err(error) => return Err(error),
                 };
                 if let Error::Corrupt(place) = &outcome {
-                    let (file, ost, replica, chunk) =
-                        (self.fid, Target::Ost(ost), spread.asked.0, span.chunk);
+                    let file = self.fid;
+                    let ost = Target::Ost(ost);
+                    let replica = spread.asked.0;
+                    let chunk = span.chunk;
                     tracing::error!(
                         "checksum mismatch {place}: file {file}, object {object} on {ost}, replica {replica}, MiB {chunk}"
                     );
@@ -219,21 +225,22 @@ impl OpenFile {
     /// Returns once it is durable.
     pub(super) async fn store(&self, write: ChunkWrite) -> Result<()> {
         let ChunkWrite { chunk: (stripe, chunk), ranges, data, mode, stamp, generation } = write;
-        let (account, lead) =
-            (self.session.ost(self.layout().object(stripe).0), ranges[0].start % CHECKSUM_BLOCK);
+        let account = self.session.ost(self.layout().object(stripe).0);
+        let lead = ranges[0].start % CHECKSUM_BLOCK;
         let part = |(bytes, place): (&Range<usize>, Range<usize>)| Part {
             bytes: bytes.clone(),
             checksums: Checksums::of(bytes.start, &data[place.start - lead..place.end - lead]),
         };
-        let (ticket, parts) =
-            (account.numbers.take(), ranges.iter().zip(packed(&ranges)).map(part).collect::<Vec<_>>());
+        let ticket = account.numbers.take();
+        let parts = ranges.iter().zip(packed(&ranges)).map(part).collect::<Vec<_>>();
         let (inline, mut bulk) =
             if data.len() < INLINE_BELOW { (data, None) } else { (Bytes::new(), Some(Bulk::Source(data))) };
         let sent_in = AtomicU32::new(0);
         let request = |capability: Capability| {
             sent_in.store(capability.rights.generation, Ordering::Relaxed);
-            let (parts, inline, buffered_bytes) =
-                (parts.clone(), inline.clone(), account.space.lock().buffered_bytes);
+            let parts = parts.clone();
+            let inline = inline.clone();
+            let buffered_bytes = account.space.lock().buffered_bytes;
             Request::Write(Write {
                 id: id_for(&ticket, &capability),
                 capability,
@@ -246,7 +253,8 @@ impl OpenFile {
                 inline,
             })
         };
-        let (asked, mut outcome) = (Instant::now(), Err(Error::NotReady));
+        let asked = Instant::now();
+        let mut outcome = Err(Error::NotReady);
         for _ in 0..ATTEMPTS {
             outcome =
                 self.call_in::<WriteReply>(generation, (stripe, Access::Write), &mut bulk, request).await;

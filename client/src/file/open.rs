@@ -18,7 +18,8 @@ impl File {
         fid: Fid,
         options: &OpenOptions,
     ) -> Result<(Attr, Self)> {
-        let (how, own) = ((options.intent(), options.permission_bits()), session.clone());
+        let how = (options.intent(), options.permission_bits());
+        let own = session.clone();
         session.to_the_end(async move { Self::open_now(namespace, &own, fid, how).await }).await
     }
 
@@ -42,8 +43,8 @@ impl File {
         options: &OpenOptions,
     ) -> Result<Option<(Attr, Self)>> {
         let shared = session.resumed_file(fid).await?;
-        let (mut handles, valid) =
-            (shared.handles.lock().await, shared.is_ready() && shared.may_keep_small());
+        let mut handles = shared.handles.lock().await;
+        let valid = shared.is_ready() && shared.may_keep_small();
         // The cache stays locked, so that whoever makes it forget the file finds that open.
         let cache = session.cache.lock();
         let view = cache.view(fid).filter(|view| valid && view.unsettled.is_none());
@@ -61,9 +62,12 @@ impl File {
         at: Name,
         options: &OpenOptions,
     ) -> Result<Result<(Attr, Self), Child>> {
-        let (intent, check, own) = (options.intent(), options.permission_bits(), session.clone());
+        let intent = options.intent();
+        let check = options.permission_bits();
+        let own = session.clone();
         let open = async move {
-            let (ticket, credentials) = (own.numbers.take(), namespace.credentials.clone());
+            let ticket = own.numbers.take();
+            let credentials = namespace.credentials.clone();
             let reached =
                 own.ask(&Request::OpenAt { id: ticket.id(), credentials, at, intent, check }).await?;
             drop(ticket);
@@ -93,12 +97,16 @@ impl File {
         name: Option<Vec<u8>>,
         options: &OpenOptions,
     ) -> Result<(Attr, Self)> {
-        let (intent, check, mode, stripe) =
-            (options.intent(), options.permission_bits(), options.mode, options.stripe.clone());
-        let (own, umask, atime_nanos) =
-            (session.clone(), namespace.umask | options.umask, options.atime_nanos);
+        let intent = options.intent();
+        let check = options.permission_bits();
+        let mode = options.mode;
+        let stripe = options.stripe.clone();
+        let own = session.clone();
+        let umask = namespace.umask | options.umask;
+        let atime_nanos = options.atime_nanos;
         let create = async move {
-            let (ticket, credentials) = (own.numbers.take(), namespace.credentials.clone());
+            let ticket = own.numbers.take();
+            let credentials = namespace.credentials.clone();
             let request = Request::Create {
                 id: ticket.id(),
                 credentials,
@@ -125,7 +133,8 @@ impl File {
         opened: Opened,
         (intent, check): (OpenIntent, u16),
     ) -> Result<(Attr, Self)> {
-        let (shared, who) = (session.resumed_file(opened.attr.fid).await?, &namespace.credentials);
+        let shared = session.resumed_file(opened.attr.fid).await?;
+        let who = &namespace.credentials;
         let mut handles = shared.handles.lock().await;
         // Meanwhile another task may have found the file by its name, opened it and closed it.
         let overtaken = opened.serial <= session.state.lock().closed_serial;

@@ -37,7 +37,8 @@ impl Parts {
                 (self.used + lead).next_multiple_of(CHECKSUM_BLOCK) + bytes.start % CHECKSUM_BLOCK - lead
             }
         };
-        let (end, room) = (at + data.len(), self.buffer.len().min(CHUNK - lead));
+        let end = at + data.len();
+        let room = self.buffer.len().min(CHUNK - lead);
         if end > room {
             return false;
         }
@@ -68,8 +69,9 @@ mod tests {
     #[tokio::test]
     async fn it_holds_the_latest_of_each_byte_that_it_took_once() {
         for seed in 0..300 {
-            let (env, mut model, mut parts) =
-                (Env::simulated(seed), vec![0; 16 * CHECKSUM_BLOCK], None::<Parts>);
+            let env = Env::simulated(seed);
+            let mut model = vec![0; 16 * CHECKSUM_BLOCK];
+            let mut parts = None::<Parts>;
             let below = |bound: usize| usize::try_from(env.below(bound as u64)).unwrap();
             for value in 1..=30 {
                 let start = below(14 * CHECKSUM_BLOCK);
@@ -88,7 +90,8 @@ mod tests {
                 model[bytes].fill(value);
             }
             let (extent, (ranges, data)) = parts.map(|parts| (parts.extent.clone(), parts.finish())).unwrap();
-            let (mut found, lead) = (vec![0; model.len()], ranges[0].start % CHECKSUM_BLOCK);
+            let mut found = vec![0; model.len()];
+            let lead = ranges[0].start % CHECKSUM_BLOCK;
             for (bytes, place) in ranges.iter().zip(packed(&ranges)) {
                 assert!(
                     found[bytes.clone()].iter().all(|byte| *byte == 0) && intersect(bytes, &extent) == *bytes

@@ -125,7 +125,8 @@ impl OpenFile {
 
     async fn read_uncached(self: &Arc<Self>, pieces: Vec<Piece>) -> Result<Vec<Bytes>> {
         let read_all = || try_join_all(pieces.iter().map(|piece| self.read_piece(piece)).collect::<Vec<_>>());
-        let (mut read, mut size) = (read_all().await?, u64::MAX);
+        let mut read = read_all().await?;
+        let mut size = u64::MAX;
         if let Some(end) = first_doubt(pieces.iter().zip(read.iter().map(|(_, object_size)| *object_size))) {
             // An object ended early. Only the other stripes can tell a hole from the end of the file.
             size = self.size().await?;

@@ -89,8 +89,9 @@ impl OpenFile {
         if span.bytes.len() != buffer.len() {
             return false;
         }
-        let (file, earlier, (done, data)) =
-            (self.clone(), self.writes_before(&mut state, chunk, &(0..CHUNK)), oneshot::channel());
+        let file = self.clone();
+        let earlier = self.writes_before(&mut state, chunk, &(0..CHUNK));
+        let (done, data) = oneshot::channel();
         let task = self.session.base.env.task(job::carry(async move {
             wait_for(earlier).await;
             let _ = done.send(file.fetch(chunk.0, &span, buffer).await.ok().map(|(data, _)| data));
@@ -112,7 +113,8 @@ impl OpenFile {
     }
 
     fn block_buffer(&self, len: usize) -> Option<IoBuf> {
-        let (memory, now) = (&self.session.base.read_memory, Instant::now());
+        let memory = &self.session.base.read_memory;
+        let now = Instant::now();
         let has_room = || memory.used_bytes() + len <= BUDGET_BYTES;
         if !has_room() && now > self.session.state.lock().swept + SWEEP_INTERVAL {
             self.session.state.lock().swept = now;
@@ -128,7 +130,8 @@ impl OpenFile {
 
     /// The piece's data, if its chunk is in the cache and could be read.
     pub(super) async fn cached(&self, piece: &Piece, size: u64) -> Option<Bytes> {
-        let (chunk, bytes) = ((piece.stripe, piece.span.chunk), &piece.span.bytes);
+        let chunk = (piece.stripe, piece.span.chunk);
+        let bytes = &piece.span.bytes;
         let data = {
             let mut state = self.state.lock();
             let block = state.blocks.get_mut(&chunk)?;
@@ -151,7 +154,8 @@ mod tests {
 
     #[test]
     fn the_window_opens_for_a_stream_and_stays_shut_for_random_reads() {
-        let (mut pattern, step) = (Pattern::default(), 128 << 10);
+        let mut pattern = Pattern::default();
+        let step = 128 << 10;
         let mut ahead = |start: u64| {
             let wanted = pattern.observe(&(start..start + step));
             pattern.requested_to = wanted.end;

@@ -30,10 +30,11 @@ impl OpenFile {
         offset: u64,
         progress: Progress<'_>,
     ) -> Result<usize> {
-        let (mut filled, end) = (0, self.end()?);
+        let mut filled = 0;
+        let end = self.end()?;
         while filled < range.len() {
-            let (start, len) =
-                (offset.saturating_add(filled as u64).min(end), STEP.min(range.len() - filled));
+            let start = offset.saturating_add(filled as u64).min(end);
+            let len = STEP.min(range.len() - filled);
             let read =
                 self.read_step(buffer, range.start + filled, start..end.min(start + len as u64)).await?;
             filled += read;
@@ -54,7 +55,8 @@ impl OpenFile {
             return Ok(part.len());
         }
         let pieces: Vec<_> = self.layout().pieces(bytes.clone()).collect();
-        let (replies, mut size) = (self.scatter(buffer, at, &pieces).await?, u64::MAX);
+        let replies = self.scatter(buffer, at, &pieces).await?;
+        let mut size = u64::MAX;
         if let Some(end) = first_doubt(pieces.iter().zip(replies.iter().map(|reply| reply.object_size))) {
             // As in `read_uncached`: only the size tells a hole from the end, and the file may have grown.
             size = self.size().await?;
@@ -74,8 +76,8 @@ impl OpenFile {
         buffer: &mut IoBuf,
         bytes: Range<u64>,
     ) -> bool {
-        let (file, pieces) =
-            (Arc::new(Self::new(session, attr.fid)), layout.pieces(bytes).collect::<Vec<_>>());
+        let file = Arc::new(Self::new(session, attr.fid));
+        let pieces = layout.pieces(bytes).collect::<Vec<_>>();
         file.state.lock().set_capability(capability);
         let layout = file.layout.get_or_init(|| layout);
         let unchanged = |(piece, reply): (&Piece, ReadReply)| {

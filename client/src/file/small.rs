@@ -54,7 +54,8 @@ impl Small {
 
 impl State {
     fn keep_small(&mut self, data: Bytes) {
-        (self.base_size, self.dense) = (Some(data.len() as u64), true);
+        self.base_size = Some(data.len() as u64);
+        self.dense = true;
         self.small.data = Some(data);
     }
 
@@ -62,7 +63,8 @@ impl State {
     pub(super) fn open_with(&mut self, data: &Bytes) -> bool {
         if self.access.is_none() {
             self.set_lease(Lease::Shared);
-            (self.access, self.small.unadopted) = (Some(Access::Read), true);
+            self.access = Some(Access::Read);
+            self.small.unadopted = true;
             self.keep_small(data.clone());
         }
         self.lease.caches()
@@ -196,7 +198,8 @@ impl OpenFile {
             self.store(ChunkWrite { chunk: (0, 0), ranges, data, mode, stamp, generation: None }).await?;
         }
         let mut state = self.state.lock();
-        (state.small.data, state.small.dirty) = (None, false);
+        state.small.data = None;
+        state.small.dirty = false;
         self.layout.get().map(drop).ok_or(sheen_proto::Error::Outgrown)
     }
 
@@ -205,10 +208,12 @@ impl OpenFile {
         if !state.small.dirty && self.small.try_lock().is_ok() {
             return None;
         }
-        let (file, done) = (self.clone(), Done::new());
+        let file = self.clone();
+        let done = Done::new();
         let ended = done.clone().drop_guard();
         self.session.base.env.spawn(job::scope(state.job, async move {
-            let (_ended, _turn) = (ended, file.small.lock().await);
+            let _ended = ended;
+            let _turn = file.small.lock().await;
             let outcome = file.store_small().await;
             let mut state = file.state.lock();
             state.small.dirty = false;

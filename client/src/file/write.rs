@@ -177,15 +177,16 @@ impl Session {
         {
             attr.size = attr.size.max(state.written_end);
             if !state.writes.is_empty() {
-                (attr.mtime, attr.ctime) = (state.stamp, attr.ctime.max(state.stamp));
+                attr.ctime = attr.ctime.max(state.stamp);
+                attr.mtime = state.stamp;
             }
         }
         attr
     }
 
     pub(super) async fn write_buffer(&self, account: &OstAccount, len: usize) -> IoBuf {
-        let (mut wanted, mut waits) =
-            (std::pin::pin!(self.sending_meanwhile(self.base.write_memory.alloc(len))), 0);
+        let mut wanted = std::pin::pin!(self.sending_meanwhile(self.base.write_memory.alloc(len)));
+        let mut waits = 0;
         loop {
             let stuck = waits >= STUCK_AFTER || self.state.lock().memory_stuck;
             let spare = stuck && Arc::strong_count(&account.buffers) <= SPARE_BUFFERS;
@@ -312,10 +313,11 @@ impl OpenFile {
     /// Makes a piece that has just been buffered show in the size and the stamp, and in no stale
     /// block. Returns what to wait for if it cannot be written behind.
     fn account(self: &Arc<Self>, state: &mut State, piece: &Piece, call: Call) -> Option<Done> {
-        let (chunk, end) =
-            ((piece.stripe, piece.span.chunk), piece.file_offset + piece.span.bytes.len() as u64);
+        let chunk = (piece.stripe, piece.span.chunk);
+        let end = piece.file_offset + piece.span.bytes.len() as u64;
         state.dense &= state.size().is_some_and(|size| piece.file_offset <= size);
-        (state.written_end, state.writes.last_end) = (state.written_end.max(end), end);
+        state.written_end = state.written_end.max(end);
+        state.writes.last_end = end;
         self.note_change(state);
         state.blocks.remove(&chunk);
         let intact = state.failures() == call.failures;
@@ -349,7 +351,8 @@ impl OpenFile {
         call: Call,
         serial: bool,
     ) -> Option<Done> {
-        let (chunk, bytes) = ((piece.stripe, piece.span.chunk), piece.span.bytes.clone());
+        let chunk = (piece.stripe, piece.span.chunk);
+        let bytes = piece.span.bytes.clone();
         let serial = serial || follows(self.state.lock().writes.last_end, piece.file_offset);
         let roomy = match piece.file_offset {
             0 => data.len().max(FIRST_BUFFER),
@@ -420,7 +423,9 @@ impl OpenFile {
         let Filling { parts, reservation, counted, done, behind, follows, failures } = open;
         let overtakes = follows || state.writes.behind > usize::from(behind) || failures != state.failures();
         let mode = if overtakes { WriteMode::Staged } else { WriteMode::Extending };
-        let (file, stamp, bytes) = (self.clone(), state.stamp, parts.extent.clone());
+        let file = self.clone();
+        let stamp = state.stamp;
+        let bytes = parts.extent.clone();
         self.launch(state, chunk, bytes, Launch { behind, done }, async move {
             let (ranges, data) = parts.finish();
             let outcome = file.store(ChunkWrite { chunk, ranges, data, mode, stamp, generation: None }).await;

@@ -113,7 +113,8 @@ impl<S> Host<S> {
     fn has_work(&self, map: &ClusterMap) -> bool {
         let Some(chain) = map.targets.get(&self.group.device.target) else { return false };
         let now = self.group.metrics.borrow_watched();
-        let (wanted, members) = (wanted(chain, &now), &now.membership_config);
+        let wanted = wanted(chain, &now);
+        let members = &now.membership_config;
         members.get_joint_config().as_slice() != std::slice::from_ref(&wanted)
             || members.nodes().count() != wanted.len()
             || wanted.iter().any(|member| phase_of(chain, *member) != Phase::Settled)
@@ -137,7 +138,8 @@ impl<S> Host<S> {
         // From here on the members are committed, and no later leader has changed them since the map was read.
         let goal = raft.write_blank().await.ok()?.log_id.index;
         let now = metrics.borrow_watched().clone();
-        let (members, wanted) = (&now.membership_config, wanted(chain, &now));
+        let members = &now.membership_config;
+        let wanted = wanted(chain, &now);
         if let [old, new] = &members.get_joint_config()[..] {
             let voters = if new.contains(&now.id) { new } else { old };
             return raft.change_membership(voters.clone(), false).await.ok().map(drop);
@@ -179,7 +181,8 @@ impl<S> Host<S> {
 
     /// Spares the others the wait for an election, if this member leads.
     pub(super) async fn resign(&self) {
-        let (raft, now) = (&self.group.raft, self.group.metrics.borrow_watched().clone());
+        let raft = &self.group.raft;
+        let now = self.group.metrics.borrow_watched().clone();
         let acked = |member: &u64| now.heartbeat.as_ref().and_then(|all| all.get(member).copied().flatten());
         let others = now.membership_config.voter_ids().filter(|member| *member != now.id);
         let Some(heir) = others

@@ -112,7 +112,8 @@ impl Network {
         } else {
             Lane::Urgent
         };
-        let (cluster, replica) = (&self.node.cluster, replica_of(self.member));
+        let cluster = &self.node.cluster;
+        let replica = replica_of(self.member);
         let request = replica::Request::Peer(Peer { member: self.member, message });
         let ask = async |at| {
             let answer = cluster
@@ -221,7 +222,8 @@ impl RaftNetworkV2<Types> for Network {
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
         // The message frees the others from the promise behind this member's lease.
         self.own.end_tenure();
-        let (vote, last) = (asked.from_leader().into(), asked.last_log_id().copied().map(Into::into));
+        let vote = asked.from_leader().into();
+        let last = asked.last_log_id().copied().map(Into::into);
         Ok(Ok(self.call(Message::HandOver { vote, heir: *asked.to_node_id(), last }).await?))
     }
 
@@ -249,7 +251,8 @@ impl<S> Host<S> {
     }
 
     pub(super) async fn answer_peer(&self, request: Request, Peer { member, message }: Peer) {
-        let (raft, stopped) = (&self.group.raft, |_| Error::NotReady);
+        let raft = &self.group.raft;
+        let stopped = |_| Error::NotReady;
         match message {
             Message::Hello => reply(
                 request,

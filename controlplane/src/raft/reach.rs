@@ -54,7 +54,8 @@ impl<S> Host<S> {
 
     /// A member that reaches `target` and is up to date, if this one does not reach it.
     async fn better_placed(&self, target: Target) -> Option<u64> {
-        let (raft, now) = (&self.group.raft, self.group.metrics.borrow_watched().clone());
+        let raft = &self.group.raft;
+        let now = self.group.metrics.borrow_watched().clone();
         let catches_up = async |member, goal| {
             raft.wait(Some(PATIENCE)).metrics(|now| matched(now, member) >= goal, "caught up").await.is_ok()
         };

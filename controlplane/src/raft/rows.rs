@@ -49,7 +49,9 @@ impl FrozenRows {
     /// About `bytes` of rows from `from` on, and where the rest starts. It blocks.
     pub(crate) fn page(&self, from: Key, bytes: usize) -> Result<(Page, Option<Key>)> {
         const STEP: usize = 64;
-        let (mut page, mut size, mut next) = (Vec::new(), 0, Some(from));
+        let mut page = Vec::new();
+        let mut size = 0;
+        let mut next = Some(from);
         while let Some(from) = next.take_if(|_| size < bytes) {
             let stored = self.stored.scan(&(from.clone()..Key::all().end), Order::Ascending, STEP + 1)?;
             let newer = self.newer.range(from..).take(STEP + 1);
@@ -151,7 +153,8 @@ impl Rows {
         mut range: Range<Key>,
         limit: usize,
     ) -> Result<Vec<(Key, T)>> {
-        let (mut found, step) = (Vec::new(), limit.clamp(16, 1024));
+        let mut found = Vec::new();
+        let step = limit.clamp(16, 1024);
         while found.len() < limit && !range.is_empty() {
             // Take a step's worth from every source, and trust the merge as far as all of them reach.
             let stored = self.read_stored(|stored| stored.scan(&range, Order::Ascending, step + 1))?;

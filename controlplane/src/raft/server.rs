@@ -74,14 +74,17 @@ pub(crate) async fn run<S: Service>(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let (env, _tasks) = node.env.scope();
-    let (node, device, nids) = (node.within(env.clone()), superblock.label.device, server.nids().clone());
+    let node = node.within(env.clone());
+    let device = superblock.label.device;
+    let nids = server.nids().clone();
     let Volume { index, batches, last_batch, mut committer } =
         Volume::open(&env, disk.clone(), superblock, PAGE_CACHE_BYTES).await?;
     let member = Rc::new(Member::recover(Rows::new(index), (&batches, last_batch), S::APPLY)?);
     drop(batches);
     committer.checkpoint(&*member).await?;
 
-    let (registration, serving) = (std::cell::OnceCell::new(), watch::Sender::new(None));
+    let registration = std::cell::OnceCell::new();
+    let serving = watch::Sender::new(None);
     let mut sit = pin!(
         Registration::take(
             &node,
@@ -95,7 +98,8 @@ pub(crate) async fn run<S: Service>(
     );
     let serve = async {
         let mut stop = pin!(stop);
-        let (id, storage) = (member_id(device.replica, device.volume), Storage(member.clone()));
+        let id = member_id(device.replica, device.volume);
+        let storage = Storage(member.clone());
         let network = Network { node: node.clone(), target: device.target, member: id, own: member.clone() };
         let raft = Raft::new(
             id,
@@ -166,7 +170,8 @@ pub(crate) async fn run<S: Service>(
                 cause => Error::Io(cause.to_string()),
             })
         };
-        let (stopped, target_stats) = (host.group.raft.wait(None), node.target_stats(device.target));
+        let stopped = host.group.raft.wait(None);
+        let target_stats = node.target_stats(device.target);
         let unreliable = async {
             let fault = member.rows.fault.wait().await;
             let _ = stopped.metrics(|_| !host.group.is_alone(), "not alone").await;
@@ -191,7 +196,8 @@ pub(crate) async fn run<S: Service>(
         host.resign().await;
         outcome
     };
-    let (mut served, ended) = (Ok(()), Notify::new());
+    let mut served = Ok(());
+    let ended = Notify::new();
     let until_stopped = async {
         served = runtime::under(&env, serve).await;
         ended.notify_one();
@@ -238,14 +244,16 @@ impl<S: Service> Host<S> {
 
     /// Runs a service whenever this member leads.
     async fn lead(&self, start: impl AsyncFn(ServerContext, Group) -> Result<Rc<S>>) -> Result<()> {
-        let (Group { raft, member, device, .. }, mut term) = (&self.group, 0);
+        let Group { raft, member, device, .. } = &self.group;
+        let mut term = 0;
         loop {
             let elected = raft
                 .wait(None)
                 .metrics(|now| now.state.is_leader() && now.current_term > term, "elected")
                 .await;
             let Ok(elected) = elected else { return std::future::pending().await };
-            let ((env, tasks), waiter) = (self.node.env.scope(), raft.wait(None));
+            let (env, tasks) = self.node.env.scope();
+            let waiter = raft.wait(None);
             term = elected.current_term;
             let tenure = async {
                 while raft.write_blank().await.is_err() {
@@ -315,7 +323,8 @@ impl<S: Service> Host<S> {
     }
 
     async fn health(&self) -> Result<Health> {
-        let (Group { member, metrics, .. }, mut health) = (&self.group, Health::default());
+        let Group { member, metrics, .. } = &self.group;
+        let mut health = Health::default();
         let service = self.serving.borrow().as_ref().map(|(.., service)| service.clone());
         let leads = self.group.leads();
         let (term, votes, applied) = {
@@ -323,7 +332,8 @@ impl<S: Service> Host<S> {
             let votes = now.membership_config.voter_ids().any(|voter| voter == now.id);
             (now.current_term, votes, now.last_applied.map_or(0, |last| last.index))
         };
-        let (waiting, heard) = (|cause: &str| Condition::Waiting(cause.into()), self.heard.get());
+        let waiting = |cause: &str| Condition::Waiting(cause.into());
+        let heard = self.heard.get();
         health.role = if leads {
             Role::Leader
         } else if votes {
@@ -345,7 +355,8 @@ impl<S: Service> Host<S> {
         };
         (health.total_bytes, health.used_bytes) = member.rows.limit_and_used();
         health.available_bytes = health.total_bytes.saturating_sub(health.used_bytes);
-        (health.engine, health.sector_size) = (self.disk.engine().into(), self.disk.device().sector_size());
+        health.engine = self.disk.engine().into();
+        health.sector_size = self.disk.device().sector_size();
         let counters = [
             ("commits", member.commits.get()),
             ("term", term),

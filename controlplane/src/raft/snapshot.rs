@@ -54,7 +54,9 @@ impl Network {
         vote: Vote,
         Contents { applied, rows, sending: _sending }: Contents,
     ) -> Result<Vote, Unreachable<Types>> {
-        let (stream, mut number, mut next) = (self.node.env.random(), 0, Some(Key::all().start));
+        let stream = self.node.env.random();
+        let mut number = 0;
+        let mut next = Some(Key::all().start);
         while let Some(from) = next {
             let (own, page);
             own = rows.clone();
@@ -101,8 +103,9 @@ impl<S> Host<S> {
         let mut taken = std::mem::take(&mut *incoming);
         taken.page.extend(bytes);
         if ends_page {
-            let (page, index, first) =
-                (std::mem::take(&mut taken.page), self.group.rows().index(), taken.staged_bytes == 0);
+            let page = std::mem::take(&mut taken.page);
+            let index = self.group.rows().index();
+            let first = taken.staged_bytes == 0;
             taken.staged_bytes += page.len() as u64;
             self.node.env.blocking(move || index.stage(&decode::<Vec<_>>(&page)?, first)).await?;
         }

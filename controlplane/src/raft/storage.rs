@@ -104,8 +104,10 @@ impl Member {
         log.drop_through(applied.last);
         let (commits, installed, waiting, adopting, tenure, tenure_ended, sending, wake, queue) =
             Default::default();
-        let (durable, log) = (RefCell::new(log.clone()), RefCell::new(log));
-        let (purged, applied) = (Cell::new(applied.last), RefCell::new(applied));
+        let durable = RefCell::new(log.clone());
+        let log = RefCell::new(log);
+        let purged = Cell::new(applied.last);
+        let applied = RefCell::new(applied);
         Ok(Self {
             rows,
             commits,
@@ -132,7 +134,8 @@ impl Member {
 
     /// Whether `vote` is on the device, and `entry` is too or is committed.
     pub(super) fn has_durably(&self, vote: Vote, entry: Option<EntryId>) -> bool {
-        let (durable, applied) = (self.durable.borrow(), self.applied.borrow().last);
+        let durable = self.durable.borrow();
+        let applied = self.applied.borrow().last;
         let has = |entry: EntryId| {
             applied.is_some_and(|last| entry.index <= last.index)
                 || durable.entries.get(&entry.index).is_some_and(|own| own.id == entry)
@@ -198,7 +201,8 @@ impl Member {
     /// Waits until the log has grown by much, and returns the last entry that is not worth keeping.
     pub(super) async fn surplus(&self) -> Option<u64> {
         self.grown.notified().await;
-        let (log, mut bytes) = (self.log.borrow(), 0);
+        let log = self.log.borrow();
+        let mut bytes = 0;
         let mut newest_first = log.entries.iter().rev();
         let last = newest_first.find(|(_, entry)| {
             bytes += entry.weight();
@@ -290,8 +294,9 @@ impl Owner for Member {
             self.rows.adopt_staged();
             self.applied.replace(snapshot);
         }
-        let (mut durable, applied, mut changes) =
-            (self.durable.borrow_mut(), self.applied.borrow(), self.rows.capture());
+        let mut durable = self.durable.borrow_mut();
+        let applied = self.applied.borrow();
+        let mut changes = self.rows.capture();
         durable.drop_through(applied.last);
         changes.push((Key::new(RAFT_ROW), Some(encode(&(durable.vote, &*applied, &durable.entries)))));
         self.waiting.borrow_mut().swap(0, 1);
@@ -314,7 +319,8 @@ impl RaftLogReader<Types> for Storage {
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<EntryOf<Types>>> {
-        let (log, mut bytes) = (self.0.log.borrow(), 0);
+        let log = self.0.log.borrow();
+        let mut bytes = 0;
         let fitting = log.entries.range(start..end.max(start)).take_while(|(_, entry)| {
             bytes += entry.weight();
             bytes <= APPEND_BYTES.max(entry.weight())
@@ -353,7 +359,8 @@ impl RaftLogStorage<Types> for Storage {
         entries: I,
         callback: IOFlushed<Types>,
     ) -> io::Result<()> {
-        let (mut entries, mut callback) = (entries.into_iter().peekable(), Some(callback));
+        let mut entries = entries.into_iter().peekable();
+        let mut callback = Some(callback);
         while let Some(entry) = entries.next() {
             let last = callback.take_if(|_| entries.peek().is_none());
             let on_flushed = last.map(|callback| Box::new(|| callback.io_completed(Ok(()))) as OnFlushed);

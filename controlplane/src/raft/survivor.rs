@@ -87,7 +87,8 @@ pub(crate) async fn check_needed(
     survivor: Option<&Survivor>,
     device: DeviceId,
 ) -> Result<()> {
-    let (target, reached) = (device.target, reach_others(node, device).await);
+    let target = device.target;
+    let reached = reach_others(node, device).await;
     let voters = survivor.map_or(0, |survivor| survivor.voters.len());
     let name = |replica: &ReplicaIndex| format!("{target}.{}", replica.0);
     if voters > 0 && !reached.is_empty() && 2 * (reached.len() + 1) > voters {

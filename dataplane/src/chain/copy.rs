@@ -128,10 +128,11 @@ impl Term {
 
     /// Writes a chunk over with its own data, in one extent, if it has too many. The snapshots keep the old ones.
     async fn consolidate(&self, at @ (object, chunk): Cursor) -> Result<()> {
-        let (store, lock_range) =
-            (&self.site.store, self.lock_range(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await);
+        let store = &self.site.store;
+        let lock_range = self.lock_range(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await;
         let (Some(bytes), row) = (store.shreds(at).await?, store.row(object).await?) else { return Ok(()) };
-        let (image, ticket) = (self.best_image(self.members(), at, &bytes).await?, self.own_writes.take());
+        let image = self.best_image(self.members(), at, &bytes).await?;
+        let ticket = self.own_writes.take();
         let Some(parent) = row.parent.filter(|_| !image.is_damaged()) else { return Ok(()) };
         let origin = Origin { id: ticket.id(), parent, generation: u32::MAX, stamp: row.stat.stamp };
         let run =
@@ -170,7 +171,8 @@ impl Term {
 
     /// Runs background `work`, and rests as long afterwards if clients were busy meanwhile.
     pub(super) async fn paced<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        let (began, traffic) = (Instant::now(), self.site.store.traffic());
+        let began = Instant::now();
+        let traffic = self.site.store.traffic();
         let outcome = work.await?;
         if self.site.store.traffic() != traffic {
             self.pause(began.elapsed().min(std::time::Duration::from_secs(1))).await?;

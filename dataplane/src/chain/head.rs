@@ -131,7 +131,8 @@ impl Term {
             self.site.store.row(object).await.map_err(blame)?.check_whole(object)?;
         }
         op.date(epoch_stamp.epoch);
-        let (store, op) = (&self.site.store, Rc::new(op));
+        let store = &self.site.store;
+        let op = Rc::new(op);
         self.within_window().await?;
         let busy = self.site.busy.read().await;
         if !store.is_due(&op, epoch_stamp).await.map_err(blame)? {
@@ -142,7 +143,8 @@ impl Term {
         // A fence counts on every write that it did not stop having a number by the time it is applied.
         self.check_alive().and_then(|()| allowed()).and_then(|()| store.is_new(&op))?;
 
-        let (step, joiner) = (self.open_step(epoch_stamp), self.joiner.borrow().clone());
+        let step = self.open_step(epoch_stamp);
+        let joiner = self.joiner.borrow().clone();
         let here = async {
             let outcome = self.perform((step, &op, &data), room).await;
             drop(busy);

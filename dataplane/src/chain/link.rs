@@ -64,7 +64,8 @@ impl Term {
         message: Message,
         mut bulk: Option<Bulk>,
     ) -> Result<R> {
-        let (to, cluster) = ((self.site.device.target, link.replica), &self.site.node.cluster);
+        let to = (self.site.device.target, link.replica);
+        let cluster = &self.site.node.cluster;
         let request = replica::Request::Peer(Peer { term: self.chain.version, message });
         for attempt in (0..).take_while(|_| !link.over.is_cancelled()) {
             let answer = cluster.ask(to, (lane, &request), &mut bulk, link.over.cancelled()).await;
@@ -121,7 +122,8 @@ impl Term {
     /// Tells the replica of the floor while there is anything to tell or to wait for. That also
     /// shows whether it is there.
     pub(super) fn watch(self: &Rc<Self>, link: &Rc<Link>) {
-        let (term, link) = (self.clone(), link.clone());
+        let term = self.clone();
+        let link = link.clone();
         self.site.node.env.spawn_local(async move {
             let watch = async {
                 tokio::select! {

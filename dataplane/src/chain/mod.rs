@@ -128,8 +128,8 @@ impl Site {
 impl Ost {
     /// The device must have been registered.
     pub(crate) fn new(node: &ServerContext, device: DeviceId, store: Store, buffers: Buffers) -> Self {
-        let (shares, (alone, busy, running, ran, needed_map, rejoined)) =
-            (Shares::new(&buffers), Default::default());
+        let shares = Shares::new(&buffers);
+        let (alone, busy, running, ran, needed_map, rejoined) = Default::default();
         let site = Rc::new(Site {
             node: node.clone(),
             device,
@@ -192,7 +192,8 @@ impl Ost {
     async fn renew(&self, term: &Term) -> Infallible {
         let Site { node, device, store, .. } = &*self.site;
         loop {
-            let (asked, lease) = (Instant::now(), Validity::from_now(&node.env, CHAIN_LEASE));
+            let asked = Instant::now();
+            let lease = Validity::from_now(&node.env, CHAIN_LEASE);
             let request = mgs::Request::Renew { device: *device, version: term.chain.version };
             // Silence has the MGS drop this replica, unless it is the last.
             let hung = store.watchdog().is_hung();
@@ -234,8 +235,10 @@ impl Ost {
     }
 
     pub(crate) fn health(&self) -> Result<Health> {
-        let (mut health, term) = (self.site.store.health()?, self.current());
-        (health.role, health.condition) = (term.role(), term.condition());
+        let mut health = self.site.store.health()?;
+        let term = self.current();
+        health.role = term.role();
+        health.condition = term.condition();
         health.counters.insert("min_replicas".into(), self.site.node.limits.min_replicas as u64);
         Ok(health)
     }

@@ -148,7 +148,8 @@ impl Term {
         }
     }
     pub(super) async fn standing(&self, floor: Version) -> Result<Standing> {
-        let (store, dropped) = (&self.site.store, self.site.store.tail.borrow().dropped);
+        let store = &self.site.store;
+        let dropped = self.site.store.tail.borrow().dropped;
 
         self.settle(floor);
         let _idle = self.site.busy.write().await;
@@ -170,7 +171,8 @@ impl Term {
 
     /// Makes an operation that the head has decided on, once however often it comes.
     pub(super) async fn follow(&self, (step, op, data): (Step, &Rc<Op>, &Bytes)) -> Result<()> {
-        let (site, store) = (&self.site, &self.site.store);
+        let site = &self.site;
+        let store = &self.site.store;
         let _busy = site.busy.read().await;
         while site.running.borrow().contains(&step.version) {
             self.during(site.ran.notified()).await?;

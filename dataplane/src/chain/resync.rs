@@ -43,7 +43,8 @@ impl Term {
     pub(super) async fn bring_back(self: &Rc<Self>) -> Result<()> {
         let is_due =
             |place: &Replica| !place.in_sync && !place.nids.is_empty() && place.phase != Phase::Leaving;
-        let (absent, began) = (self.chain.iter().filter(|(_, place)| is_due(place)), Instant::now());
+        let absent = self.chain.iter().filter(|(_, place)| is_due(place));
+        let began = Instant::now();
         while absent.clone().next().is_some() {
             for (replica, _) in absent.clone() {
                 let recent = self
@@ -64,8 +65,8 @@ impl Term {
     }
 
     async fn attempt(self: &Rc<Self>, replica: ReplicaIndex, waited: Duration) {
-        let (link, name) =
-            (Link::new(replica, &self.ended), format!("{}.{}", self.site.device.target, replica.0));
+        let link = Link::new(replica, &self.ended);
+        let name = format!("{}.{}", self.site.device.target, replica.0);
         link.binding.set(false);
         self.watch(&link);
         // With the floor past them, operations that an earlier attempt gave up on cannot land late.
@@ -121,7 +122,8 @@ impl Term {
         (pass, listed): (Pass, Listed),
         (done_bytes, total_bytes): &mut (u64, u64),
     ) -> Result<()> {
-        let (mut next, at_once) = (Some(START), if pass == Pass::Data { 8 } else { 64 });
+        let mut next = Some(START);
+        let at_once = if pass == Pass::Data { 8 } else { 64 };
         let order = |(object, chunk): &Cursor| (object.live(), *chunk, object.ver);
         while let Some(from) = next {
             let (ours, theirs) = tokio::join!(biased; self.site.store.page(listed, from), self.call(link, Message::Page(listed, from)));
@@ -154,7 +156,8 @@ impl Term {
     }
 
     async fn align(&self, link: &Link, pass: Pass, at @ (object, chunk): Cursor) -> Result<()> {
-        let (store, blame) = (&self.site.store, |cause| self.site.unreadable(cause));
+        let store = &self.site.store;
+        let blame = |cause| self.site.unreadable(cause);
         if pass == Pass::Objects {
             let _range_lock = self.lock_range(Footprint::whole(object)).await;
             return self

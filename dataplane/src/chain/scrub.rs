@@ -20,7 +20,9 @@ impl Term {
         let Page { rows, next } =
             self.site.store.page(listed, from).await.map_err(|cause| self.site.unreadable(cause))?;
         let next = next.or((listed == Listed::Chunks).then_some((START.0.at(Epoch(1)), 0)));
-        let (mut step, mut chunks, mut bytes) = (Step { next, ..Step::default() }, Vec::new(), 0);
+        let mut step = Step { next, ..Step::default() };
+        let mut chunks = Vec::new();
+        let mut bytes = 0;
         for (at, (_, len)) in rows {
             if bytes >= STEP_BYTES {
                 step.next = Some(at);

@@ -55,8 +55,8 @@ pub(crate) struct Term {
 
 impl Term {
     pub(super) fn begin(site: Rc<Site>, chain: Chain) -> Rc<Self> {
-        let (position, ended) =
-            (chain.in_sync().position(|replica| replica == site.device.replica), CancellationToken::new());
+        let position = chain.in_sync().position(|replica| replica == site.device.replica);
+        let ended = CancellationToken::new();
         let after = chain.in_sync().filter(|replica| position.is_some() && *replica > site.device.replica);
         let links = after.map(|replica| (replica, Link::new(replica, &ended))).collect();
         let (joiner, progress, range_locks, last_number, open, lease, reconciled_alone, changed) =

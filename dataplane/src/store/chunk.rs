@@ -73,7 +73,9 @@ impl Extent {
         checksums: &Checksums,
         runs: &mut VecDeque<Blocks>,
     ) -> Vec<Self> {
-        let (mut extents, mut sums, mut first) = (Vec::new(), &checksums.0[..], bytes.start / CHECKSUM_BLOCK);
+        let mut extents = Vec::new();
+        let mut sums = &checksums.0[..];
+        let mut first = bytes.start / CHECKSUM_BLOCK;
         while !sums.is_empty() {
             let run = runs.pop_front().expect("a block for each cell");
             let (taken, rest) = sums.split_at(sums.len().min(run.clone().count()));
@@ -88,7 +90,8 @@ impl Extent {
                 tag,
                 version: 0,
             });
-            (sums, first) = (rest, first + taken.len());
+            sums = rest;
+            first += taken.len();
             if run.start + (taken.len() as u64) < run.end {
                 runs.push_front(run.start + taken.len() as u64..run.end);
             }
@@ -119,7 +122,8 @@ impl Extent {
     /// The part of this extent within `bytes`.
     pub(crate) fn clip(&self, bytes: &Range<usize>) -> Option<Self> {
         let live = Some(intersect(&self.live, bytes)).filter(|live| !live.is_empty())?;
-        let (kept, first) = (checksum_blocks(&live), self.checksum_blocks().start);
+        let kept = checksum_blocks(&live);
+        let first = self.checksum_blocks().start;
         Some(Self {
             stored: intersect(&self.stored, &(kept.start * CHECKSUM_BLOCK..kept.end * CHECKSUM_BLOCK)),
             first_block: self.block(kept.start),
@@ -138,7 +142,8 @@ impl Extent {
         if continues {
             self.checksums.0.truncate(first - self.checksum_blocks().start);
             self.checksums.0.extend(&next.checksums.0);
-            (self.live.end, self.stored.end) = (next.live.end, next.stored.end);
+            self.live.end = next.live.end;
+            self.stored.end = next.stored.end;
         }
         continues
     }
@@ -196,7 +201,8 @@ impl Chunk {
 
     /// How many blocks it refers to.
     pub(crate) fn block_count(&self) -> u64 {
-        let (mut whole, mut partial) = (0, BTreeSet::new());
+        let mut whole = 0;
+        let mut partial = BTreeSet::new();
         for extent @ Extent { live, .. } in &self.extents {
             whole += (live.end / CHECKSUM_BLOCK).saturating_sub(live.start.div_ceil(CHECKSUM_BLOCK));
             let edges =
@@ -220,8 +226,9 @@ impl Chunk {
         // The block of a first or last checksum block may also hold other pieces of the same write.
         let mut edges = BTreeSet::new();
         for extent in &gone {
-            let (checksum_blocks, version, kept) =
-                (extent.checksum_blocks(), extent.version, extent.epoch < snapshot);
+            let checksum_blocks = extent.checksum_blocks();
+            let version = extent.version;
+            let kept = extent.epoch < snapshot;
             edges.extend(
                 [checksum_blocks.start, checksum_blocks.end - 1]
                     .map(|checksum_block| (checksum_block, extent.block(checksum_block), version, kept)),
@@ -246,8 +253,8 @@ impl Chunk {
         }
         if let Some((heir, _)) = &mut heir {
             // Only a replica that is being resynced can have something there already.
-            let (departed, kept) =
-                (references.departed, gone.into_iter().filter(|extent| extent.epoch < snapshot));
+            let departed = references.departed;
+            let kept = gone.into_iter().filter(|extent| extent.epoch < snapshot);
             let kept: Vec<_> = kept.collect();
             kept.iter().for_each(|extent| heir.punch(&extent.live, None, references));
             kept.into_iter().for_each(|extent| heir.insert(extent));
@@ -326,12 +333,17 @@ mod tests {
         /// The model is the block of each byte, live and in each snapshot.
         #[test]
         fn a_block_is_freed_exactly_when_its_last_byte_goes(steps in prop::collection::vec((range(), 0..7u8), 1..30)) {
-            let (mut chunk, mut model) = (Chunk::default(), vec![None; SPAN]);
-            let (mut snapshot_versions, mut snapshots) = (vec![Chunk::default()], Vec::new());
-            let (mut counts, mut next) = (BTreeMap::<u64, u32>::new(), 0);
+            let mut chunk = Chunk::default();
+            let mut model = vec![None; SPAN];
+            let mut snapshot_versions = vec![Chunk::default()];
+            let mut snapshots = Vec::new();
+            let mut counts = BTreeMap::<u64, u32>::new();
+            let mut next = 0;
             for (bytes, kind) in steps {
-                let (mut references, epoch) = (References::default(), Epoch(snapshots.len().try_into().unwrap()));
-                let (before, heir) = (chunk.block_count(), snapshot_versions.last_mut().map(|snapshot_version| (snapshot_version, epoch)));
+                let mut references = References::default();
+                let epoch = Epoch(snapshots.len().try_into().unwrap());
+                let before = chunk.block_count();
+                let heir = snapshot_versions.last_mut().map(|snapshot_version| (snapshot_version, epoch));
                 let first = next;
                 match kind {
                     0 => {
@@ -344,7 +356,8 @@ mod tests {
                     }
                     _ => {
                         next += checksum_blocks(&bytes).len() as u64;
-                        let (run, checksums) = (first..next, Checksums(vec![[0; 4]; checksum_blocks(&bytes).len()]));
+                        let run = first..next;
+                        let checksums = Checksums(vec![[0; 4]; checksum_blocks(&bytes).len()]);
                         let written = Run { bytes: bytes.clone(), tag: Tag::new(first + 1), epoch };
                         let extent = Extent::of_write(&written, &checksums, &mut [run].into()).remove(0);
                         chunk.overwrite(extent, heir, &mut references);

@@ -111,7 +111,9 @@ impl Store {
     }
 
     pub(super) async fn load(&self, entry: Entry) -> Result<Loaded> {
-        let (mut objects, mut chunks, snapshot) = (Vec::new(), Vec::new(), entry.1.newest);
+        let mut objects = Vec::new();
+        let mut chunks = Vec::new();
+        let snapshot = entry.1.newest;
         let (fid, numbers) = match &entry.0 {
             Record::Write { object, chunk, .. } => (*object, std::slice::from_ref(chunk)),
             Record::Cut { object, chunks, .. } | Record::Punch { object, chunks, .. } => {
@@ -207,7 +209,8 @@ impl Store {
                 self.set_object_version(&objects[0].0, row, Epoch(ver));
             }
             record => {
-                let (written, departed) = (effects.written.len(), effects.references.departed);
+                let written = effects.written.len();
+                let departed = effects.references.departed;
                 let dates =
                     !matches!(record, Record::Write { source: Source::Repair, .. } | Record::Restore { .. });
                 objects.iter().for_each(|object| self.preserve_object(object, epoch_stamp));
@@ -333,7 +336,8 @@ impl Owner for Store {
     }
 
     async fn committed(&self, pending: Self::Pending, proof: Flushed) -> Result<()> {
-        let (mut effects, version) = (Effects::default(), proof.batch());
+        let mut effects = Effects::default();
+        let version = proof.batch();
         let (entries, waiters): (Vec<_>, Vec<_>) = pending.into_iter().unzip();
         entries.into_iter().for_each(|loaded| self.apply(loaded, version, &mut effects));
         self.mark.set(version);

@@ -16,7 +16,8 @@ pub(super) const CHUNKS_PER_STEP: usize = 256;
 impl Store {
     /// A step's worth of the chunks that may hold data within `bytes`.
     pub(super) async fn chunks_in(&self, fid: Fid, bytes: &Range<u64>, order: Order) -> Result<Vec<u64>> {
-        let (first, end) = (bytes.start / CHUNK as u64, bytes.end.div_ceil(CHUNK as u64));
+        let first = bytes.start / CHUNK as u64;
+        let end = bytes.end.div_ceil(CHUNK as u64);
         let keys =
             self.chunks.keys(chunk_key(fid, first)..chunk_key(fid, end.max(first)), order, CHUNKS_PER_STEP);
         keys.await?.iter().map(|key| Ok(cursor_of(key)?.1)).collect()
@@ -49,7 +50,8 @@ impl Store {
     }
 
     pub(crate) async fn seek(&self, session: SessionId, fid: Fid, from: u64, what: Seek) -> Result<Sought> {
-        let (object, first) = (self.readable(Some(session), fid).await?, from / CHUNK as u64);
+        let object = self.readable(Some(session), fid).await?;
+        let first = from / CHUNK as u64;
         let (numbers, last) = match what {
             Seek::Data => self.candidates(fid, from).await?,
             Seek::Hole => {

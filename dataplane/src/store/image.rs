@@ -72,7 +72,8 @@ impl Image {
 
     /// Replaces what is damaged by what `other`, an image of the same bytes, has there.
     pub(crate) fn patch(&mut self, other: &Self) {
-        let (mut runs, mut data) = (Vec::new(), self.data.to_vec());
+        let mut runs = Vec::new();
+        let mut data = self.data.to_vec();
         for run in &self.runs {
             if run.tag == Tag::LOST {
                 data[run.bytes.start - self.start..][..run.bytes.len()]
@@ -82,7 +83,8 @@ impl Image {
                 runs.push(run.clone());
             }
         }
-        (self.runs, self.data) = (joined(runs), data.into());
+        self.runs = joined(runs);
+        self.data = data.into();
     }
 }
 
@@ -111,7 +113,8 @@ impl Store {
         let bytes = bytes.start.min(CHUNK)..bytes.end.min(CHUNK);
         let (extents, _reading) =
             self.with_chunk(chunk, |chunk| (chunk.within(&bytes), self.space.begin_reading())).await?;
-        let (mut runs, mut data) = (Vec::new(), vec![0; bytes.len()]);
+        let mut runs = Vec::new();
+        let mut data = vec![0; bytes.len()];
         let read = async |extent: &Extent, checksum_blocks: Range<usize>| {
             self.watchdog()
                 .watch(self.disk.read_at(

@@ -185,22 +185,20 @@ impl Store {
 
     pub(crate) fn health(&self) -> Result<Health> {
         self.check_healthy()?;
-        let (
-            Counters {
-                read_bytes,
-                written_bytes,
-                copied_bytes,
-                relocated_bytes,
-                restored_bytes,
-                preserved_bytes,
-                pruned_bytes,
-                checksum_errors,
-                records,
-                commits,
-                checkpoints,
-            },
-            mut health,
-        ) = (&self.counters, Health::default());
+        let Counters {
+            read_bytes,
+            written_bytes,
+            copied_bytes,
+            relocated_bytes,
+            restored_bytes,
+            preserved_bytes,
+            pruned_bytes,
+            checksum_errors,
+            records,
+            commits,
+            checkpoints,
+        } = &self.counters;
+        let mut health = Health::default();
         health.total_bytes =
             self.backing.block_count.saturating_sub(self.reserved_blocks()) * CHECKSUM_BLOCK as u64;
         health.used_bytes = self.space.used_blocks() * CHECKSUM_BLOCK as u64;

@@ -143,7 +143,8 @@ impl Footprint {
     }
 
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        let (mut ours, mut theirs) = (&self.ranges[..], &other.ranges[..]);
+        let mut ours = &self.ranges[..];
+        let mut theirs = &other.ranges[..];
         while let (true, [a, after_a @ ..], [b, after_b @ ..]) = (self.object == other.object, ours, theirs) {
             match (a.end <= b.start, b.end <= a.start) {
                 (true, _) => ours = after_a,

@@ -37,7 +37,8 @@ pub(super) struct Walk {
 impl Store {
     /// The deleted snapshots that still have snapshot versions, and the blocks of those.
     pub(super) fn prunable(&self) -> Vec<(Epoch, u64)> {
-        let (snapshots, tallies) = (self.snapshots.borrow(), self.tallies.borrow());
+        let snapshots = self.snapshots.borrow();
+        let tallies = self.tallies.borrow();
         let all = tallies.by_pinning_snapshot.iter().map(|(pinned_by, (_, blocks))| (*pinned_by, *blocks));
         all.filter(|(pinned_by, _)| snapshots.is_deleted(*pinned_by)).collect()
     }
@@ -63,7 +64,9 @@ impl Store {
     pub(super) async fn prune_some(&self) -> Result<bool> {
         let walk = &mut *self.pruner.lock().await;
         // The rows stay cached until the record has them.
-        let (mut snapshot_versions, mut rows, mut extents) = (Vec::new(), Vec::new(), 0);
+        let mut snapshot_versions = Vec::new();
+        let mut rows = Vec::new();
+        let mut extents = 0;
         let mut pinning_snapshots = None;
         while snapshot_versions.len() < VERSIONS && extents < EXTENTS {
             self.refill(walk).await?;
@@ -111,7 +114,8 @@ impl Store {
     }
 
     pub(super) async fn prune(&self) -> Infallible {
-        let (mut changes, mut traffic) = (self.snapshots.subscribe(), self.traffic());
+        let mut changes = self.snapshots.subscribe();
+        let mut traffic = self.traffic();
         loop {
             let began = Instant::now();
             match self.prune_some().await {

@@ -111,8 +111,9 @@ impl Store {
             |range: Range<usize>| range.start - first * CHECKSUM_BLOCK..range.end - first * CHECKSUM_BLOCK;
 
         // The first extent to touch a checksum block has its block read in place, and any other aside.
-        let (mut own, mut aside, mut next_checksum_block) =
-            (Vec::with_capacity(extents.len()), Vec::new(), 0);
+        let mut own = Vec::with_capacity(extents.len());
+        let mut aside = Vec::new();
+        let mut next_checksum_block = 0;
         for extent in extents {
             let checksum_blocks = extent.checksum_blocks();
             aside.extend(

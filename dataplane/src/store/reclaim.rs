@@ -101,7 +101,9 @@ impl Store {
             self.backing.scan(Key::new(UNTIDY).and_extensions(), Order::Descending, PASS + hopeless.len());
         for (key, _) in worst.await? {
             let mut fields = key.fields();
-            let (_, object, chunk) = (fields.u64()?, fields.fid()?, fields.u64()?);
+            let _ = fields.u64()?;
+            let object = fields.fid()?;
+            let chunk = fields.u64()?;
             if hopeless.contains_key(&key) {
                 continue;
             }
@@ -132,16 +134,19 @@ impl Store {
         let object = self.objects.load(object_key(fid)).await?;
         let _exclusive = object.lock.write().await;
         let chunk = self.load_chunk(&object, fid, number).await?;
-        let (snapshots, changed) = (self.snapshots.borrow().clone(), object.row().changed);
+        let snapshots = self.snapshots.borrow().clone();
+        let changed = object.row().changed;
         // Each snapshot must hold both or neither. A hole between them may hide older data that a snapshot holds.
         let may_join = |a: &Extent, b: &Extent| {
             let since = snapshots.newest(a.epoch);
             since == snapshots.newest(b.epoch)
                 && (a.live.end == b.live.start || since >= snapshots.newest(changed))
         };
-        let (before, stretches) = (chunk.row().gain(), chunk.row().untidy(may_join).collect::<Vec<_>>());
+        let before = chunk.row().gain();
+        let stretches = chunk.row().untidy(may_join).collect::<Vec<_>>();
         for (bytes, _) in stretches {
-            let (old, count) = (chunk.row().within(&bytes), checksum_blocks(&bytes).len());
+            let old = chunk.row().within(&bytes);
+            let count = checksum_blocks(&bytes).len();
             let (mut buffer, checksums) = self
                 .gather(&bytes, &old, IoBuf::zeroed(count * CHECKSUM_BLOCK))
                 .await

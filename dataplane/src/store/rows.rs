@@ -158,7 +158,9 @@ pub(super) fn chunk_key(object: Fid, chunk: u64) -> Key {
 /// The object and the chunk that any of those keys names.
 pub(super) fn cursor_of(key: &Key) -> Result<Cursor> {
     let mut fields = key.fields();
-    let (object, chunk, snapshot) = (fields.fid()?, fields.u64().unwrap_or(0), fields.u64().unwrap_or(0));
+    let object = fields.fid()?;
+    let chunk = fields.u64().unwrap_or(0);
+    let snapshot = fields.u64().unwrap_or(0);
     Ok((object.at(Epoch(snapshot.try_into().unwrap_or(u32::MAX))), chunk))
 }
 

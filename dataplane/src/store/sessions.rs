@@ -79,7 +79,8 @@ impl Sessions {
     }
 
     pub(super) fn note_applied(&mut self, id: RequestId, reach: u64, now: Timestamp) {
-        let (applied, forget_after) = ([(id.number, reach)].into(), now.plus(MEMORY));
+        let applied = [(id.number, reach)].into();
+        let forget_after = now.plus(MEMORY);
         self.merge(id.session, Session { floor: id.floor, applied, fenced: false, forget_after });
     }
 

@@ -35,10 +35,12 @@ impl Tallies {
     fn transfer(&mut self, (old, lost): (Epoch, u64), (new, gained): (Epoch, u64)) {
         if new > Epoch(0) {
             let (rows, blocks) = self.by_pinning_snapshot.entry(new).or_default();
-            (*rows, *blocks) = (*rows + 1, *blocks + gained);
+            *rows += 1;
+            *blocks += gained;
         }
         if let Some((rows, blocks)) = self.by_pinning_snapshot.get_mut(&old) {
-            (*rows, *blocks) = (rows.saturating_sub(1), blocks.saturating_sub(lost));
+            *rows = rows.saturating_sub(1);
+            *blocks = blocks.saturating_sub(lost);
             if *rows == 0 {
                 self.by_pinning_snapshot.remove(&old);
             }
@@ -226,8 +228,8 @@ impl Store {
         let live = self.load_chunk(&live, object.live(), number).await?;
         let unchanged = !live.row().extents().is_empty()
             && live.row().changed.max(self.tallies.borrow().copied) < Epoch(object.ver);
-        let (mut whole, mut rest) =
-            (add(&live.row()) || unchanged, versions_from(CHUNK_VERSIONS, object, number));
+        let mut whole = add(&live.row()) || unchanged;
+        let mut rest = versions_from(CHUNK_VERSIONS, object, number);
         while !whole {
             let keys = self.chunks.keys(rest.clone(), Order::Ascending, STEP).await?;
             whole = keys.len() < STEP;

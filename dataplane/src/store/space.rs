@@ -40,10 +40,11 @@ impl Bitmap {
         self.0.resize(WORDS, [0; 8]);
         let mut all_flipped = true;
         for (base, word) in (0..).step_by(64).zip(&mut self.0) {
-            let (start, end) = (bits.start.max(base), bits.end.min(base + 64));
+            let start = bits.start.max(base);
+            let end = bits.end.min(base + 64);
             if start < end {
-                let (mask, old) =
-                    (u64::MAX >> (64 - (end - start)) << (start - base), u64::from_le_bytes(*word));
+                let mask = u64::MAX >> (64 - (end - start)) << (start - base);
+                let old = u64::from_le_bytes(*word);
                 all_flipped &= old & mask == if value { 0 } else { mask };
                 *word = if value { old | mask } else { old & !mask }.to_le_bytes();
             }
@@ -168,7 +169,9 @@ impl State {
 
 impl Space {
     pub(super) async fn open(backing: &Backing) -> Result<Self> {
-        let (block_count, mut state, mut used) = (backing.block_count, State::default(), 0);
+        let block_count = backing.block_count;
+        let mut state = State::default();
+        let mut used = 0;
         for (group, bits) in by_group(&(0..block_count)) {
             state.set_free(group, |_| bits.end);
         }
@@ -176,14 +179,17 @@ impl Space {
             backing.scan(Key::new(GROUP_COUNTS).and_extensions(), Order::Ascending, usize::MAX).await?
         {
             let mut fields = key.fields();
-            let (group, count) = (fields.u64()?, fields.u64()?);
+            let group = fields.u64()?;
+            let count = fields.u64()?;
             let free =
                 state.free.get(&group).and_then(|free| free.checked_sub(count)).ok_or_else(inconsistent)?;
             state.set_free(group, |_| free);
             used += count;
         }
         let bitmaps = Table::new(backing.clone(), CACHE_BYTES);
-        let (used, held, state) = (Cell::new(used), Cell::new(0), RefCell::new(state));
+        let used = Cell::new(used);
+        let held = Cell::new(0);
+        let state = RefCell::new(state);
         Ok(Self { bitmaps, settled: Notify::new(), block_count, used, held, state })
     }
 
@@ -203,7 +209,9 @@ impl Space {
     pub(super) async fn allocate(&self, count: u64) -> Result<Room<'_>> {
         assert!(count <= self.free_blocks(), "allocating more than is free");
         self.held.update(|held| held + count);
-        let (mut runs, mut needed, mut may_scatter) = (Vec::new(), count, false);
+        let mut runs = Vec::new();
+        let mut needed = count;
+        let mut may_scatter = false;
         while needed > 0 {
             let group = self.state.borrow().current;
             let used = match self.bitmaps.load(Key::new(GROUPS).u64(group)).await {
@@ -214,7 +222,9 @@ impl Space {
                     return Err(error);
                 }
             };
-            let (used, mut state, base) = (used.row(), self.state.borrow_mut(), group * GROUP_BLOCKS);
+            let used = used.row();
+            let mut state = self.state.borrow_mut();
+            let base = group * GROUP_BLOCKS;
             let held = state.held.get(&group);
             let taken = |word| used.word(word) | held.map_or(0, |held| held.word(word));
             let clear = || clear_runs(taken, GROUP_BLOCKS.min(self.block_count - base));
@@ -276,7 +286,8 @@ impl Space {
     pub(super) async fn drop_reference(&self, blocks: &Blocks) -> Result<Option<Blocks>> {
         // Only the first or last block of an extent can be shared, and those are dropped one by one.
         if blocks.end - blocks.start == 1 {
-            let (key, bit) = (Key::new(GROUPS).u64(blocks.start / GROUP_BLOCKS), blocks.start % GROUP_BLOCKS);
+            let key = Key::new(GROUPS).u64(blocks.start / GROUP_BLOCKS);
+            let bit = blocks.start % GROUP_BLOCKS;
             let bitmap = self.bitmaps.load(key).await?;
             let sharers = bitmap.row().1.get(&bit).copied();
             if let Some(count) = sharers {

@@ -99,7 +99,8 @@ impl<R: Row> Table<R> {
     pub(crate) async fn load(&self, key: Key) -> Result<Held<R>> {
         let entry = self.entry(key);
         let read = async || {
-            let (index, key) = (self.backing.index.clone(), entry.key.clone());
+            let index = self.backing.index.clone();
+            let key = entry.key.clone();
             if let Some(bytes) =
                 self.backing.watchdog.watch_index(self.backing.env.blocking(move || index.get(&key))).await?
             {
@@ -220,7 +221,8 @@ impl<R: Row> Table<R> {
 
     /// The keys of the rows that are `wanted`, among those that the index does not have as they are.
     pub(crate) fn unstored(&self, wanted: impl Fn(&R) -> bool) -> Vec<Key> {
-        let (dirty, being_stored) = (self.dirty.borrow(), self.being_stored.borrow());
+        let dirty = self.dirty.borrow();
+        let being_stored = self.being_stored.borrow();
         let entries = dirty.iter().chain(being_stored.iter().filter(|entry| !entry.dirty.get()));
         entries.filter(|entry| wanted(&entry.row())).map(|entry| entry.key.clone()).collect()
     }

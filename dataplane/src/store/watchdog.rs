@@ -34,7 +34,8 @@ impl Watchdog {
     }
 
     pub(super) async fn time<T>(&self, total: &Cell<Duration>, io: impl Future<Output = T>) -> T {
-        let (began, outcome) = (Instant::now(), self.watch_index(io).await);
+        let began = Instant::now();
+        let outcome = self.watch_index(io).await;
         self.answered.set(self.tick.get());
         total.update(|total| total + began.elapsed());
         self.timed.update(|count| count + 1);

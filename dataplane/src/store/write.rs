@@ -167,7 +167,8 @@ impl Store {
                 Ok(())
             }
             Op::Punch { object, ref bytes, size, origin } => {
-                let (held, mut end) = (load(object).await?, bytes.end);
+                let held = load(object).await?;
+                let mut end = bytes.end;
                 let _exclusive = held.lock.write().await;
                 loop {
                     let (chunks, start) = self.last_step(object, &(bytes.start..end)).await?;

@@ -39,8 +39,8 @@ impl OpenDirectory {
     }
 
     pub(crate) async fn list(&self, offset: u64, reply: &mut ReplyDirectory) -> Result<()> {
-        let (cursor, Page { start, entries, listing }) =
-            (offset.saturating_sub(DOTS), &mut *self.page.lock().await);
+        let cursor = offset.saturating_sub(DOTS);
+        let Page { start, entries, listing } = &mut *self.page.lock().await;
         // After a rewind the directory must be seen as it is now.
         let listing = match listing {
             Some(listing) if offset > 0 => listing,
@@ -50,7 +50,8 @@ impl OpenDirectory {
             }
         };
         if cursor < *start || entries.last().is_none_or(|last| last.cursor <= cursor) {
-            (*entries, *start) = (subtree::list(&self.namespace, (self.fid, listing), cursor).await?, cursor);
+            *entries = subtree::list(&self.namespace, (self.fid, listing), cursor).await?;
+            *start = cursor;
         }
         let dots =
             [(1, self.fid, FileType::Directory, &b"."[..]), (2, self.parent, FileType::Directory, b"..")];

@@ -177,7 +177,9 @@ impl OpenFile {
         // The kernel has dropped the wrong pages too.
         self.file.refresh_kernel(end).await;
         if end < believes && !self.inode.refetching.swap(true, Ordering::Relaxed) {
-            let (kernel, inode, fid) = (self.kernel.clone(), self.inode.clone(), self.file.fid());
+            let kernel = self.kernel.clone();
+            let inode = self.inode.clone();
+            let fid = self.file.fid();
             tokio::spawn(async move {
                 // The end of this write would raise the size again.
                 if kernel.lock_inode(fid).await.is_ok() {
@@ -196,8 +198,8 @@ impl OpenFile {
         mode: FallocateFlags,
         writer: Writer,
     ) -> Result<()> {
-        let (end, clears) =
-            (offset.saturating_add(len), FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE);
+        let end = offset.saturating_add(len);
+        let clears = FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
         if !(clears | FallocateFlags::KEEP_SIZE).contains(mode) {
             return Err(Error::Unsupported);
         }
@@ -236,7 +238,8 @@ impl OpenFile {
         writer: Writer,
     ) -> Result<u32> {
         self.file.drop_privileges(|| writer.unless_privileged()).await?;
-        let (mut copied, len) = (0, len.min(MAX_COPY));
+        let mut copied = 0;
+        let len = len.min(MAX_COPY);
         let copy = async {
             while let left @ 1.. = len - copied
                 && let step = usize::try_from(left).map_or(COPY_STEP, |left| left.min(COPY_STEP))

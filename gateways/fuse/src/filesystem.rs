@@ -40,7 +40,8 @@ impl Gateway {
         node: Result<Node>,
         reply: ReplyEntry,
     ) {
-        let (namespace, name) = (self.namespace(request).with_umask(permission_bits(umask)), bytes(name));
+        let namespace = self.namespace(request).with_umask(permission_bits(umask));
+        let name = bytes(name);
         let held = self.held.clone();
         answer!(
             self,
@@ -85,8 +86,11 @@ impl Filesystem for Gateway {
         {
             return reply.entry(UNCACHED, &file_attr(&attr), generation(attr.fid));
         }
-        let (namespace, name) = (self.namespace(request), bytes(name));
-        let (held, retries, thread) = (self.held.clone(), self.retries.clone(), request.pid());
+        let namespace = self.namespace(request);
+        let name = bytes(name);
+        let held = self.held.clone();
+        let retries = self.retries.clone();
+        let thread = request.pid();
         let look_up = async move {
             let found = subtree::lookup(&namespace, fid(parent), &name).await;
             in_directory(fid(parent), found).inspect_err(|_| retries.end(thread))
@@ -95,7 +99,9 @@ impl Filesystem for Gateway {
     }
 
     fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let (namespace, held, fid) = (self.client.namespace(), self.held.clone(), fid(inode));
+        let namespace = self.client.namespace();
+        let held = self.held.clone();
+        let fid = fid(inode);
         let ask = async |namespace: sheen_client::Namespace, held: &Held, fid| {
             let attr =
                 or_removed(fid, namespace.attr(fid).await, || last_attr(held, fid, &SetAttr::default()))?;
@@ -139,12 +145,19 @@ impl Filesystem for Gateway {
         drop_privileges: bool,
         reply: ReplyAttr,
     ) {
-        let (namespace, mut set) = (self.namespace(request), SetAttr::default());
-        (set.mode, set.uid, set.gid, set.size) = (mode.map(permission_bits), uid, gid, size);
-        (set.atime, set.mtime, set.drop_privileges) =
-            (atime.map(convert::set_time), mtime.map(convert::set_time), drop_privileges);
-        let (open, caller) = (handle.and_then(|handle| self.files.get(handle).ok()), request.into());
-        let (held, fid) = (self.held.clone(), fid(inode));
+        let namespace = self.namespace(request);
+        let mut set = SetAttr::default();
+        set.mode = mode.map(permission_bits);
+        set.uid = uid;
+        set.gid = gid;
+        set.size = size;
+        set.atime = atime.map(convert::set_time);
+        set.mtime = mtime.map(convert::set_time);
+        set.drop_privileges = drop_privileges;
+        let open = handle.and_then(|handle| self.files.get(handle).ok());
+        let caller = request.into();
+        let held = self.held.clone();
+        let fid = fid(inode);
         held.end_appends(fid);
         answer!(
             self,
@@ -162,7 +175,8 @@ impl Filesystem for Gateway {
     }
 
     fn access(&self, request: &Request, inode: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
-        let (namespace, mask) = (self.namespace(request), permission_bits(mask.bits().cast_unsigned()));
+        let namespace = self.namespace(request);
+        let mask = permission_bits(mask.bits().cast_unsigned());
         answer!(
             self,
             GetAttr,
@@ -174,7 +188,9 @@ impl Filesystem for Gateway {
     }
 
     fn readlink(&self, request: &Request, inode: INodeNo, reply: ReplyData) {
-        let (namespace, retries, thread) = (self.client.namespace(), self.retries.clone(), request.pid());
+        let namespace = self.client.namespace();
+        let retries = self.retries.clone();
+        let thread = request.pid();
         let read = async move { retries.once(thread, fid(inode), namespace.read_link(fid(inode)).await) };
         answer!(self, GetAttr, request, reply, read.await, |target| reply.data(&target));
     }
@@ -219,7 +235,9 @@ impl Filesystem for Gateway {
     }
 
     fn link(&self, request: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let (namespace, name, held) = (self.namespace(request), bytes(name), self.held.clone());
+        let namespace = self.namespace(request);
+        let name = bytes(name);
+        let held = self.held.clone();
         let unnamed = held.handle(fid(inode), OpenFile::is_unnamed);
         let link = async move {
             match unnamed {
@@ -233,7 +251,9 @@ impl Filesystem for Gateway {
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let (namespace, name, parent) = (self.namespace(request), bytes(name), fid(parent));
+        let namespace = self.namespace(request);
+        let name = bytes(name);
+        let parent = fid(parent);
         answer!(
             self,
             Remove,
@@ -245,7 +265,9 @@ impl Filesystem for Gateway {
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let (namespace, name, parent) = (self.namespace(request), bytes(name), fid(parent));
+        let namespace = self.namespace(request);
+        let name = bytes(name);
+        let parent = fid(parent);
         answer!(
             self,
             Remove,
@@ -267,9 +289,12 @@ impl Filesystem for Gateway {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let (namespace, name, new_name) = (self.namespace(request), bytes(name), bytes(new_name));
+        let namespace = self.namespace(request);
+        let name = bytes(name);
+        let new_name = bytes(new_name);
         let rename = async move {
-            let (from, to) = ((fid(parent), &name[..]), (fid(new_parent), &new_name[..]));
+            let from = (fid(parent), &name[..]);
+            let to = (fid(new_parent), &new_name[..]);
             let whiteout = flags.contains(RenameFlags::RENAME_WHITEOUT);
             in_directory(
                 from.0,
@@ -280,8 +305,11 @@ impl Filesystem for Gateway {
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let (namespace, flags) = (self.namespace(request), convert::flags(flags.0));
-        let (retries, thread, opener) = (self.retries.clone(), request.pid(), self.opener(flags));
+        let namespace = self.namespace(request);
+        let flags = convert::flags(flags.0);
+        let retries = self.retries.clone();
+        let thread = request.pid();
+        let opener = self.opener(flags);
         let open = async move {
             let opened = namespace.open(fid(inode), &convert::open_options(flags)).await;
             let (attr, file) = retries.once(thread, fid(inode), opened)?;
@@ -307,9 +335,13 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let (name, flags, parent) = (bytes(name), convert::flags(flags), fid(parent));
+        let name = bytes(name);
+        let flags = convert::flags(flags);
+        let parent = fid(parent);
         let namespace = self.namespace(request).with_umask(permission_bits(umask));
-        let (held, retries, thread) = (self.held.clone(), self.retries.clone(), request.pid());
+        let held = self.held.clone();
+        let retries = self.retries.clone();
+        let thread = request.pid();
         let opener = self.opener(flags);
         let options = convert::open_options(flags)
             .create(true)
@@ -339,9 +371,11 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let (flags, parent) = (convert::flags(flags) | OFlags::TMPFILE, fid(parent));
+        let flags = convert::flags(flags) | OFlags::TMPFILE;
+        let parent = fid(parent);
         let namespace = self.namespace(request).with_umask(permission_bits(umask));
-        let (held, opener) = (self.held.clone(), self.opener(flags));
+        let held = self.held.clone();
+        let opener = self.opener(flags);
         let options = convert::open_options(flags).mode(permission_bits(mode));
         let create = async move { in_directory(parent, namespace.open_unnamed(parent, &options).await) };
         answer!(self, Create, request, reply, create.await, |(attr, file)| {
@@ -361,7 +395,8 @@ impl Filesystem for Gateway {
         process: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let (open, meters) = (self.files.get(handle), self.calls.meters.clone());
+        let open = self.files.get(handle);
+        let meters = self.calls.meters.clone();
         let read = async move {
             let file = &open?.file;
             // A read that names no process fills the page cache.
@@ -393,7 +428,8 @@ impl Filesystem for Gateway {
         let (Ok(open), Ok(len)) = (self.files.get(handle), u32::try_from(data.len())) else {
             return reply.error(Errno::EBADF);
         };
-        let (flags, mapped) = (convert::flags(flags.0), how.contains(WriteFlags::FUSE_WRITE_CACHE));
+        let flags = convert::flags(flags.0);
+        let mapped = how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let append = flags.contains(OFlags::APPEND) && !mapped;
         let place = match open.inode.kernel_size() {
             _ if append => Some(Place::Appended),
@@ -430,7 +466,8 @@ impl Filesystem for Gateway {
         process: LockOwner,
         reply: ReplyEmpty,
     ) {
-        let (open, thread) = (self.files.get(handle), request.pid());
+        let open = self.files.get(handle);
+        let thread = request.pid();
         let close = async move {
             let open = open?;
             open.inode.appends.end_for(thread);
@@ -452,8 +489,8 @@ impl Filesystem for Gateway {
         pid: u32,
         reply: ReplyLock,
     ) {
-        let (open, lock) =
-            (self.files.get(handle), locks::lock(Record(owner.0), kind, pid, Some((first, last))));
+        let open = self.files.get(handle);
+        let lock = locks::lock(Record(owner.0), kind, pid, Some((first, last)));
         answer!(self, Lock, request, reply, open?.file.conflicting_lock(lock?).await, |found| match found {
             Some(lock) => reply.locked(lock.first, lock.last, locks::kind(lock.mode), lock.pid),
             None => reply.locked(first, last, locks::kind(LockMode::Unlocked), 0),
@@ -506,7 +543,8 @@ impl Filesystem for Gateway {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let (open, mode) = (self.files.get(handle), FallocateFlags::from_bits_retain(mode.cast_unsigned()));
+        let open = self.files.get(handle);
+        let mode = FallocateFlags::from_bits_retain(mode.cast_unsigned());
         let writer = Writer::from(request);
         answer!(self, Allocate, request, reply, open?.allocate(offset, len, mode, writer).await, |()| reply
             .ok());
@@ -521,8 +559,8 @@ impl Filesystem for Gateway {
         whence: i32,
         reply: ReplyLseek,
     ) {
-        let (open, what) =
-            (self.files.get(handle), if whence == libc::SEEK_DATA { Seek::Data } else { Seek::Hole });
+        let open = self.files.get(handle);
+        let what = if whence == libc::SEEK_DATA { Seek::Data } else { Seek::Hole };
         answer!(
             self,
             GetAttr,
@@ -549,8 +587,9 @@ impl Filesystem for Gateway {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        let (source, target, writer) =
-            (self.files.get(source), self.files.get(target), Writer::from(request));
+        let source = self.files.get(source);
+        let target = self.files.get(target);
+        let writer = Writer::from(request);
         answer!(
             self,
             Other,
@@ -588,7 +627,8 @@ impl Filesystem for Gateway {
     }
 
     fn opendir(&self, request: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let (namespace, directories) = (self.namespace(request), self.directories.clone());
+        let namespace = self.namespace(request);
+        let directories = self.directories.clone();
         answer!(self, Open, request, reply, OpenDirectory::open(namespace, fid(inode)).await, |open| reply
             .opened(directories.insert(Arc::new(open)), FopenFlags::empty()));
     }

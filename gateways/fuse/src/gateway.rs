@@ -65,8 +65,8 @@ impl<T> Handles<T> {
 
 impl Gateway {
     pub(crate) fn new(client: Client, threads: usize) -> Self {
-        let (files, directories) =
-            (Arc::new(Handles(RwLock::default())), Arc::new(Handles(RwLock::default())));
+        let files = Arc::new(Handles(RwLock::default()));
+        let directories = Arc::new(Handles(RwLock::default()));
         let held = Arc::<Held>::default();
         Self {
             calls: Arc::new(Calls::new(client.meters().clone())),
@@ -94,7 +94,9 @@ impl Gateway {
         &self,
         flags: OFlags,
     ) -> impl FnOnce(&Attr, File) -> (FileHandle, Arc<OpenFile>) + use<> {
-        let (files, held, kernel) = (self.files.clone(), self.held.clone(), self.kernel.clone());
+        let files = self.files.clone();
+        let held = self.held.clone();
+        let kernel = self.kernel.clone();
         let mode = self.open_mode(flags);
         move |attr, file| {
             held.add_handle(attr, |inode| {
@@ -142,7 +144,8 @@ impl Gateway {
             self.spare_threads.fetch_add(1, Ordering::Relaxed);
             reply(outcome);
         } else {
-            let (data, calls) = (data.to_vec(), self.calls.clone());
+            let data = data.to_vec();
+            let calls = self.calls.clone();
             self.run(async move { reply(calls.serve(call, pin!(open.write(write, &data))).await) });
         }
     }

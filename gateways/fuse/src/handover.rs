@@ -31,7 +31,8 @@ impl Wake for Handover {
 }
 
 pub(crate) fn start(runtime: &Handle, work: impl Future<Output = ()> + Send + 'static) {
-    let (_inside, mut work) = (runtime.enter(), Box::pin(work));
+    let _inside = runtime.enter();
+    let mut work = Box::pin(work);
     let handover = Arc::new(Handover { runtime: runtime.clone(), stage: Mutex::new(Stage::Starting) });
     if work.as_mut().poll(&mut Context::from_waker(&Waker::from(handover.clone()))).is_pending() {
         let earlier = std::mem::replace(&mut *handover.stage.lock(), Stage::Waiting(work));
@@ -47,7 +48,8 @@ async fn work_ends_whether_it_is_woken_early_late_or_never_waits() {
     use std::time::Duration;
 
     for (wakes_itself, millis) in [(false, 0), (true, 0), (false, 5), (true, 5)] {
-        let ((done, ended), mut first) = (tokio::sync::oneshot::channel(), wakes_itself);
+        let (done, ended) = tokio::sync::oneshot::channel();
+        let mut first = wakes_itself;
         start(&Handle::current(), async move {
             let once = |context: &mut Context<'_>| {
                 if !std::mem::take(&mut first) {

@@ -19,7 +19,8 @@ pub(crate) fn number(fid: Fid) -> INodeNo {
     if fid.ver == 0 {
         return INodeNo(fid.inode_number());
     }
-    let (pair, (pairs, places)) = ((fid.seq, fid.ver), &mut *PAIRS.write());
+    let pair = (fid.seq, fid.ver);
+    let (pairs, places) = &mut *PAIRS.write();
     let place = places.entry(pair).or_insert_with(|| {
         pairs.push(pair);
         pairs.len() as u64 - 1

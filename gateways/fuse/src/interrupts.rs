@@ -87,7 +87,8 @@ impl Interrupts {
         work: impl Future<Output = Result<T>>,
     ) -> Result<T, Errno> {
         let given_up = async {
-            let (began, mut interrupted) = (Instant::now(), false);
+            let began = Instant::now();
+            let mut interrupted = false;
             loop {
                 sleep(INTERVAL).await;
                 interrupted |= self.0.lock().remove(&caller.request).is_some();

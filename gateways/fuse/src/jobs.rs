@@ -49,7 +49,8 @@ impl Jobs {
 
     /// The kernel's own requests, and those from outside the mount's PID namespace, have thread 0.
     pub(crate) async fn of(self: &Arc<Self>, thread: u32) -> Label {
-        let (known, now) = (self.known.read().get(&thread).copied(), Instant::now());
+        let known = self.known.read().get(&thread).copied();
+        let now = Instant::now();
         let (job, life) = match known {
             _ if thread == 0 => return Label::NONE,
             Some(known) if now < known.ends => return known.job,
@@ -61,7 +62,8 @@ impl Jobs {
         self.remember(thread, Known { job, life, ends: now + life });
         let jobs = self.clone();
         let fresh = tokio::task::spawn_blocking(move || {
-            let (_reader, job) = (reader, read(thread).unwrap_or_default());
+            let _reader = reader;
+            let job = read(thread).unwrap_or_default();
             jobs.remember(thread, Known { job, life, ends: Instant::now() + life });
             job
         });

@@ -38,7 +38,8 @@ pub(crate) fn lock(owner: LockOwner, kind: i32, pid: u32, bytes: Option<(u64, u6
         .find(|(raw, _)| *raw == kind)
         .ok_or_else(|| Error::invalid("an unknown kind of lock"))?;
     let mut lock = Lock::new(owner, *mode);
-    ((lock.first, lock.last), lock.pid) = (bytes.unwrap_or((lock.first, lock.last)), pid);
+    (lock.first, lock.last) = bytes.unwrap_or((lock.first, lock.last));
+    lock.pid = pid;
     Ok(lock)
 }
 
@@ -55,10 +56,13 @@ impl Gateway {
         waits: bool,
         reply: ReplyEmpty,
     ) {
-        let (open, waiters, id) = (self.files.get(handle), self.waiters.clone(), request.request_id());
+        let open = self.files.get(handle);
+        let waiters = self.waiters.clone();
+        let id = request.request_id();
         let (waiter, interrupted) = oneshot::channel();
         waiters.0.lock().insert(id.0, waiter);
-        let (calls, call) = (self.calls.clone(), ((!waits).then_some(Op::Lock), request.into()));
+        let calls = self.calls.clone();
+        let call = ((!waits).then_some(Op::Lock), request.into());
         let thread = request.pid();
         self.run(async move {
             let give_up = async |owner| match (waits, owner) {
@@ -67,7 +71,8 @@ impl Gateway {
                 (_, LockOwner::Record(_)) => {}
             };
             let outcome = async {
-                let (open, lock) = (open?, lock?);
+                let open = open?;
+                let lock = lock?;
                 open.inode.appends.end_for(thread);
                 open.file.lock(lock, give_up(lock.owner)).await?;
                 if lock.mode != LockMode::Unlocked {

@@ -161,7 +161,8 @@ impl Mount {
         // The kernel opens pipes and sockets without asking, so it has to check other users itself.
         config.mount_options.extend(is_root().then_some(MountOption::DefaultPermissions));
         config.acl = if is_root() { SessionACL::All } else { SessionACL::Owner };
-        (config.n_threads, config.clone_fd) = (Some(threads), true);
+        config.n_threads = Some(threads);
+        config.clone_fd = true;
         let gateway = Gateway::new(client.clone(), threads);
         let kernel = gateway.kernel.clone();
         // Before Linux 5.2, and in some containers, root mounts as other users do.

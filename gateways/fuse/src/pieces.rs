@@ -112,7 +112,8 @@ impl Drop for Piece {
 async fn a_piece_waits_for_those_before_it_and_fails_with_them() {
     use futures_util::FutureExt;
 
-    let (pieces, readers) = (Arc::<Pieces>::default(), Arc::new(Readers::new(0)));
+    let pieces = Arc::<Pieces>::default();
+    let readers = Arc::new(Readers::new(0));
     let add = |id, offset| pieces.add(RequestId(id), (offset, 10), Place::Appended, &readers);
     let turn = |piece: &Piece| piece.wait_for_turn().now_or_never().map(|turn| turn.is_ok());
     let [second, first, third, fourth] = [add(6, 10), add(4, 0), add(8, 20), add(10, 30)];

@@ -40,7 +40,8 @@ impl Thread {
             let task = task?.path();
             // Other threads may end meanwhile.
             if let Some(index) = std::fs::read_to_string(task.join("comm")).ok().as_deref().and_then(index) {
-                let (stat, system_call) = (File::open(task.join("stat"))?, File::open(task.join("syscall"))?);
+                let stat = File::open(task.join("stat"))?;
+                let system_call = File::open(task.join("syscall"))?;
                 threads.push(Self { index, stat, system_call });
             }
         }
@@ -96,7 +97,8 @@ impl Readers {
             }
         };
         for thread in self.threads.get_or_try_init(find).await? {
-            let (steps, before) = (&self.steps[thread.index], before[thread.index]);
+            let steps = &self.steps[thread.index];
+            let before = before[thread.index];
             while before.is_multiple_of(2) && steps.load(Ordering::Acquire) == before && !thread.was_idle()? {
                 let_others_run().await;
             }

@@ -20,7 +20,8 @@ pub(crate) const UNCACHED: &Duration = &Duration::ZERO;
 macro_rules! answer {
     ($gateway:expr, $op:ident, $caller:expr, $reply:ident, $work:expr, |$value:pat_param| $success:expr) => {{
         let op = sheen_proto::activity::Op::$op;
-        let (calls, call) = ($gateway.calls.clone(), (Some(op), $crate::interrupts::Caller::from($caller)));
+        let calls = $gateway.calls.clone();
+        let call = (Some(op), $crate::interrupts::Caller::from($caller));
         $gateway.run(async move {
             let outcome = calls.serve(call, std::pin::pin!(async { $work })).await;
             match outcome {

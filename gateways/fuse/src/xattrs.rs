@@ -38,13 +38,14 @@ impl Gateway {
         if name == sheen_client::FID_XATTR {
             return xattr(reply, fid(inode).to_string().as_bytes(), size);
         }
-        let (client, asker) = (self.client.clone(), control::Asker::from(request));
+        let client = self.client.clone();
+        let asker = control::Asker::from(request);
         let asked = control::verb(name).map(|piece| self.questions.take(asker, fid(inode), &piece));
         // The kernel asks for these at every turn, and they are open to all.
         let public = asked.is_none()
             && (name.as_bytes().starts_with(b"system.") || name.as_bytes().starts_with(b"security."));
-        let (namespace, name) =
-            (if public { client.namespace() } else { self.namespace(request) }, bytes(name));
+        let namespace = if public { client.namespace() } else { self.namespace(request) };
+        let name = bytes(name);
         answer!(
             self,
             Xattr,
@@ -69,8 +70,10 @@ impl Gateway {
         flags: i32,
         reply: ReplyEmpty,
     ) {
-        let (namespace, verb, name, value) =
-            (self.namespace(request), control::verb(name), bytes(name), value.to_vec());
+        let namespace = self.namespace(request);
+        let verb = control::verb(name);
+        let name = bytes(name);
+        let value = value.to_vec();
         let asker = control::Asker::from(request);
         if let Some(place) = verb.as_deref().and_then(|verb| verb.strip_prefix(control::PUT)) {
             return match self.questions.put(asker, fid(inode), place, &value) {
@@ -102,7 +105,8 @@ impl Gateway {
         if name == PROBE_XATTR {
             return reply.ok();
         }
-        let (namespace, name) = (self.namespace(request), bytes(name));
+        let namespace = self.namespace(request);
+        let name = bytes(name);
         let remove =
             async move { or_removed(fid, namespace.remove_xattr(fid, &name).await, || Err(Error::NoXattr)) };
         answer!(self, Xattr, request, reply, remove.await, |()| reply.ok());

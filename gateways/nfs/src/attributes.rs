@@ -42,7 +42,8 @@ const OF_ENTRY: u128 = set(&[TYPE, FSID, RDATTR_ERROR, FILEHANDLE, FILEID, MOUNT
 pub(crate) const fn set(mut numbers: &[u32]) -> u128 {
     let mut bits = 0;
     while let [first, rest @ ..] = numbers {
-        (bits, numbers) = (bits | 1 << *first, rest);
+        bits = bits | 1 << *first;
+        numbers = rest;
     }
     bits
 }
@@ -89,7 +90,8 @@ impl Wanted {
     }
 
     fn value<'a>(self, server: &Server, attr: &Attr, number: u32, out: &'a mut Writer) -> &'a mut Writer {
-        let (fid, space) = (attr.fid, self.space);
+        let fid = attr.fid;
+        let space = self.space;
         let time = |out: &'a mut Writer, time: Timestamp| out.u64(time.secs.cast_unsigned()).u32(time.nanos);
         match number {
             SUPPORTED_ATTRS => out.bitmap(SUPPORTED),
@@ -147,7 +149,9 @@ impl Wanted {
 
 /// Reads the attributes that a client sets, and which those are.
 pub(crate) fn changes(args: &mut Reader) -> Result<(SetAttr, u128)> {
-    let (bits, mut values, mut set) = (args.bitmap()?, Reader(args.opaque(MAX_MESSAGE)?), SetAttr::default());
+    let bits = args.bitmap()?;
+    let mut values = Reader(args.opaque(MAX_MESSAGE)?);
+    let mut set = SetAttr::default();
     Status::Attrnotsupp.unless(bits & !SUPPORTED == 0)?;
     Status::Inval.unless(bits & !WRITABLE == 0)?;
     let id = |values: &mut Reader| {
@@ -189,8 +193,9 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn attributes_match(&mut self) -> Result<bool> {
-        let (bits, values, mut ours) =
-            (self.args.bitmap()?, self.args.opaque(MAX_MESSAGE)?, Writer::default());
+        let bits = self.args.bitmap()?;
+        let values = self.args.opaque(MAX_MESSAGE)?;
+        let mut ours = Writer::default();
         Status::Attrnotsupp.unless(bits & !SUPPORTED == 0)?;
         Status::Inval.unless(bits & set(&[RDATTR_ERROR]) == 0)?;
         Wanted::new(self.server, bits).await?.write(self.server, &self.attr().await?, &mut ours);
@@ -198,8 +203,9 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn set_attributes(&mut self) -> Result<()> {
-        let (stateid, (mut set, bits), fid) =
-            (self.stateid()?, changes(&mut self.args)?, self.fid_to_change()?);
+        let stateid = self.stateid()?;
+        let (mut set, bits) = changes(&mut self.args)?;
+        let fid = self.fid_to_change()?;
         let through = match set.size {
             Some(_) if ![StateId::ANONYMOUS, StateId::BYPASS].contains(&stateid) => {
                 Some(self.opened_file(stateid, WRITE)?)
@@ -216,7 +222,9 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn access(&mut self) -> Result<()> {
-        let (asked, fid, namespace) = (self.args.u32()?, self.fid()?, self.namespace());
+        let asked = self.args.u32()?;
+        let fid = self.fid()?;
+        let namespace = self.namespace();
         let (kind, mut may) = namespace.permissions(fid).await?;
         if self.fid_to_change().is_err()
             && matches!(kind, FileKind::File | FileKind::Directory | FileKind::Symlink)

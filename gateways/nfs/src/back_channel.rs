@@ -28,7 +28,8 @@ pub(crate) struct BackChannel {
 impl Callee {
     /// There is none if the client takes no flavour that is spoken here.
     pub(crate) fn read(args: &mut Reader) -> Result<Option<Self>> {
-        let (program, mut who) = (args.u32()?, None);
+        let program = args.u32()?;
+        let mut who = None;
         for _ in 0..args.u32()? {
             match args.u32()? {
                 AUTH_NONE => who = who.or(Some(None)),
@@ -69,8 +70,10 @@ impl BackChannel {
 /// The status of the CB_SEQUENCE, and that of the whole call.
 fn statuses(mut reply: Reader) -> Result<(u32, u32)> {
     rpc::reply(&mut reply)?;
-    let (whole, _tag, _count, _operation) =
-        (reply.u32()?, reply.opaque(OPAQUE_LIMIT)?, reply.u32()?, reply.u32()?);
+    let whole = reply.u32()?;
+    let _tag = reply.opaque(OPAQUE_LIMIT)?;
+    let _count = reply.u32()?;
+    let _operation = reply.u32()?;
     Ok((reply.u32()?, whole))
 }
 
@@ -80,8 +83,9 @@ impl Server {
         let session =
             self.peers.lock().sessions_of(peer).find(|session| session.back.link().is_some())?.clone();
         let mut sequence = session.back.sequence.lock().await;
-        let (link, Callee(program, who), xid) =
-            (session.back.link()?, session.back.callee.lock().clone()?, self.env.random());
+        let link = session.back.link()?;
+        let Callee(program, who) = session.back.callee.lock().clone()?;
+        let xid = self.env.random();
         let mut call = rpc::compound_call(xid, (program, 1), who.as_ref());
         call.opaque(&[]).u32(1).u32(0).u32(2);
         call.u32(CB_SEQUENCE)

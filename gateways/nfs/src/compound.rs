@@ -138,7 +138,8 @@ impl Compound<'_> {
     }
 
     fn put_handle(&mut self) -> Result<()> {
-        let (handle, seals) = (Reader(self.args.opaque(MAX_HANDLE)?), &self.server.seals);
+        let handle = Reader(self.args.opaque(MAX_HANDLE)?);
+        let seals = &self.server.seals;
         match self.server.role {
             Role::Metadata => seals.open_handle(handle).map(|fid| self.go_to(fid)),
             Role::Data => seals.open_data_handle(handle, self.server.now()).map(|ticket| {
@@ -247,14 +248,19 @@ impl Compound<'_> {
 
     /// Writes the results, and returns how many there are and the last one's status, unless the call is a retry.
     async fn run(&mut self, request_bytes: usize) -> Result<(u32, Result<()>), Vec<u8>> {
-        let (mut count, mut outcome, mut repeated) = (0, Ok(()), false);
+        let mut count = 0;
+        let mut outcome = Ok(());
+        let mut repeated = false;
         while outcome.is_ok() && self.left > 0 {
-            (count, self.left, self.error_has_body) = (count + 1, self.left - 1, false);
+            count += 1;
+            self.left -= 1;
+            self.error_has_body = false;
             let operation = self
                 .args
                 .u32()
                 .and_then(|number| Status::OpIllegal.unless((3..=58).contains(&number)).map(|()| number));
-            let (status, body) = (self.out.u32(operation.unwrap_or(op::ILLEGAL)).reserve(), self.out.mark());
+            let status = self.out.u32(operation.unwrap_or(op::ILLEGAL)).reserve();
+            let body = self.out.mark();
             outcome = match operation {
                 Ok(op::SEQUENCE) if count == 1 => match self.sequence(request_bytes) {
                     Ok(Entered::Answered(reply)) => return Err(reply),
@@ -293,8 +299,10 @@ pub(crate) async fn answer(
     let (Ok(tag), Ok(minor_version), Ok(left)) = (args.opaque(OPAQUE_LIMIT), args.u32(), args.u32()) else {
         return (rpc::refused(xid, Refusal::Garbage), Permits::new());
     };
-    let (mut out, who) = (rpc::accepted(xid), link.export.squash(who));
-    let (status, count) = (out.reserve(), out.opaque(&tag).reserve());
+    let mut out = rpc::accepted(xid);
+    let who = link.export.squash(who);
+    let status = out.reserve();
+    let count = out.opaque(&tag).reserve();
     let (turn, current, saved, has_opened, error_has_body, memory) = Default::default();
     let mut compound = Compound {
         server,

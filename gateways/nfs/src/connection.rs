@@ -153,7 +153,8 @@ async fn receive(server: &Arc<Server>, link: &Arc<Link>, reader: impl AsyncRead 
             link.callbacks.lock().remove(&xid).map(|awaited| awaited.send(message));
             continue;
         }
-        let (own, link) = (server.clone(), link.clone());
+        let own = server.clone();
+        let link = link.clone();
         server.env.spawn(async move {
             let (reply, mut permits) = match rpc::call(&mut message) {
                 Ok(Procedure::Compound(who)) => {
@@ -210,8 +211,8 @@ pub(crate) async fn serve(
         }
     };
     let _place = connections.try_acquire().map_err(|_| complain("there are too many connections"))?;
-    let ((outgoing, queued), replies) =
-        (mpsc::unbounded_channel(), [Arc::new(Semaphore::new(CONNECTION_BYTES)), replies.clone()]);
+    let (outgoing, queued) = mpsc::unbounded_channel();
+    let replies = [Arc::new(Semaphore::new(CONNECTION_BYTES)), replies.clone()];
     let link = Arc::new(Link { export, outgoing, replies, callbacks: Mutex::default() });
     tokio::try_join!(receive(server, &link, reader), transmit(queued, writer)).map(drop)
 }

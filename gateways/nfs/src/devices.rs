@@ -48,8 +48,8 @@ fn address(stripes: &[Option<SocketAddr>]) -> Option<Vec<u8>> {
     }
     out.size(servers.len());
     for server in servers {
-        let ([high, low], network) =
-            (server.port().to_be_bytes(), if server.is_ipv4() { "tcp" } else { "tcp6" });
+        let [high, low] = server.port().to_be_bytes();
+        let network = if server.is_ipv4() { "tcp" } else { "tcp6" };
         out.u32(1).opaque(network.as_bytes()).opaque(format!("{}.{high}.{low}", server.ip()).as_bytes());
     }
     Some(out.to_vec())
@@ -75,7 +75,8 @@ impl Server {
         let lowest = (0..stripes.len()).min_by_key(|stripe| layout.osts()[*stripe])?;
         stripes.rotate_left(lowest);
         let address = address(&stripes)?;
-        let (id, mut known) = (*blake3::hash(&address).as_bytes().first_chunk()?, self.devices.known.lock());
+        let id = *blake3::hash(&address).as_bytes().first_chunk()?;
+        let mut known = self.devices.known.lock();
         if !known.0.contains_key(&id) {
             if known.1 > MAX_BYTES {
                 *known = Default::default();
@@ -89,8 +90,10 @@ impl Server {
 
 impl Compound<'_> {
     pub(crate) fn device_info(&mut self) -> Result<()> {
-        let (id, kind, limit, notices) =
-            (self.args.fixed()?, self.args.u32()?, self.args.size()?, self.args.bitmap()?);
+        let id = self.args.fixed()?;
+        let kind = self.args.u32()?;
+        let limit = self.args.size()?;
+        let notices = self.args.bitmap()?;
         Status::UnknownLayouttype.unless(kind == FILES_LAYOUT)?;
         let known = self.server.devices.known.lock();
         let address = known.0.get::<DeviceId>(&id).ok_or(Status::Noent)?;

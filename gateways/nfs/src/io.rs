@@ -19,7 +19,8 @@ const READ_OVERHEAD: usize = 12;
 
 impl Compound<'_> {
     async fn file_for(&self, stateid: StateId, access: u32) -> Result<Arc<File>> {
-        let (server, fid) = (self.server, self.fid()?);
+        let server = self.server;
+        let fid = self.fid()?;
         match (server.role, stateid) {
             (Role::Data, _) => server.seals.check_io(fid, stateid.other)?,
             (_, StateId::BYPASS) if access == READ => {}
@@ -34,7 +35,9 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn read(&mut self) -> Result<()> {
-        let (stateid, offset, asked) = (self.stateid()?, self.args.u64()?, self.args.size()?);
+        let stateid = self.stateid()?;
+        let offset = self.args.u64()?;
+        let asked = self.args.size()?;
         let file = self.file_for(stateid, READ).await?;
         let len = asked.min(MAX_IO).min(self.room().saturating_sub(READ_OVERHEAD));
         self.too_big().unless(len > 0 || asked == 0)?;
@@ -53,8 +56,10 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn write(&mut self) -> Result<()> {
-        let (stateid, offset, _stability, data) =
-            (self.stateid()?, self.args.u64()?, self.args.below(3)?, self.args.opaque(MAX_MESSAGE)?);
+        let stateid = self.stateid()?;
+        let offset = self.args.u64()?;
+        let _stability = self.args.below(3)?;
+        let data = self.args.opaque(MAX_MESSAGE)?;
         self.fid_to_change()?;
         let ticket = self.current.and_then(|place| place.ticket);
         Status::Openmode.unless(ticket.is_none_or(|ticket| ticket.writable))?;
@@ -72,7 +77,8 @@ impl Compound<'_> {
 
     /// No write is ever left to commit.
     pub(crate) async fn commit(&mut self) -> Result<()> {
-        let (offset, len) = (self.args.u64()?, self.args.u32()?);
+        let offset = self.args.u64()?;
+        let len = self.args.u32()?;
         offset.checked_add(len.into()).ok_or(Status::Inval)?;
         check_regular(&self.attr().await?)?;
         self.out.u64(self.server.verifier);

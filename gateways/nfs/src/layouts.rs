@@ -70,9 +70,12 @@ impl State {
 
 impl Server {
     pub(crate) fn recall_old_layouts(self: &Arc<Self>, peer: &Arc<Peer>) {
-        let (mut state, mut due, mut ended) = (peer.state.lock(), Vec::new(), Vec::new());
+        let mut state = peer.state.lock();
+        let mut due = Vec::new();
+        let mut ended = Vec::new();
         for entry in state.entries() {
-            let (fid, other) = (entry.key.0, entry.stateid.other);
+            let fid = entry.key.0;
+            let other = entry.stateid.other;
             let Some(grant) = entry.grant().filter(|grant| grant.given.elapsed() >= RECALL_AFTER) else {
                 continue;
             };
@@ -89,7 +92,8 @@ impl Server {
         }
         ended.into_iter().for_each(|other| drop(state.remove(other)));
         if !due.is_empty() {
-            let (server, client) = (self.clone(), peer.id);
+            let server = self.clone();
+            let client = peer.id;
             self.env.spawn(async move {
                 for (fid, stateid) in due {
                     server.recall(client, fid, stateid).await;
@@ -129,9 +133,16 @@ impl Server {
 impl Compound<'_> {
     pub(crate) async fn get_layout(&mut self) -> Result<()> {
         let args = &mut self.args;
-        let (_signal, kind, mode, offset, len, least) =
-            (args.bool()?, args.u32()?, args.u32()?, args.u64()?, args.u64()?, args.u64()?);
-        let (stateid, limit, fid, peer) = (self.stateid()?, self.args.size()?, self.fid()?, self.peer()?);
+        let _signal = args.bool()?;
+        let kind = args.u32()?;
+        let mode = args.u32()?;
+        let offset = args.u64()?;
+        let len = args.u64()?;
+        let least = args.u64()?;
+        let stateid = self.stateid()?;
+        let limit = self.args.size()?;
+        let fid = self.fid()?;
+        let peer = self.peer()?;
         Status::UnknownLayouttype.unless(kind == FILES_LAYOUT)?;
         Status::Badiomode.unless((1..ANY).contains(&mode))?;
         Status::Inval.unless(
@@ -139,7 +150,8 @@ impl Compound<'_> {
                 && [len, least].iter().all(|len| *len == u64::MAX || offset.checked_add(*len).is_some()),
         )?;
         Status::Toosmall.unless(limit >= LAYOUTGET_BYTES)?;
-        let (writable, given) = (mode == READ_WRITE, Instant::now());
+        let writable = mode == READ_WRITE;
+        let given = Instant::now();
         let file = {
             let mut state = peer.state.lock();
             state.may_get(stateid, fid)?;
@@ -162,7 +174,8 @@ impl Compound<'_> {
         let (device, first) = self.server.device_for(layout).await.ok_or(Status::Layoutunavailable)?;
 
         let mut state = peer.state.lock();
-        let (adds, key) = (state.may_get(stateid, fid)?, Key(fid, Owner::Layout));
+        let adds = state.may_get(stateid, fid)?;
+        let key = Key(fid, Owner::Layout);
         // A client that asks with an open has forgotten any layout, or is asking twice at once.
         let recalled = state
             .keyed(&key)
@@ -191,15 +204,17 @@ impl Compound<'_> {
 
     /// Sheen has the size and the mtime already.
     pub(crate) fn commit_layout(&mut self) -> Result<()> {
-        let (_offset, _len, reclaims, stateid) =
-            (self.args.u64()?, self.args.u64()?, self.args.bool()?, self.stateid()?);
+        let _offset = self.args.u64()?;
+        let _len = self.args.u64()?;
+        let reclaims = self.args.bool()?;
+        let stateid = self.stateid()?;
         let args = &mut self.args;
-        let (_last_byte, _mtime) = (
-            args.bool()?.then(|| args.u64()).transpose()?,
-            args.bool()?.then(|| args.fixed::<12>()).transpose()?,
-        );
-        let (kind, _update, fid, peer) =
-            (args.u32()?, args.opaque(MAX_MESSAGE)?, self.fid_to_change()?, self.peer()?);
+        let _last_byte = args.bool()?.then(|| args.u64()).transpose()?;
+        let _mtime = args.bool()?.then(|| args.fixed::<12>()).transpose()?;
+        let kind = args.u32()?;
+        let _update = args.opaque(MAX_MESSAGE)?;
+        let fid = self.fid_to_change()?;
+        let peer = self.peer()?;
         Status::UnknownLayouttype.unless(kind == FILES_LAYOUT)?;
         if reclaims {
             self.check_phase(true)?;
@@ -212,8 +227,11 @@ impl Compound<'_> {
     }
 
     pub(crate) fn return_layout(&mut self) -> Result<()> {
-        let (reclaims, kind, mode, scope, peer) =
-            (self.args.bool()?, self.args.u32()?, self.args.u32()?, self.args.below(4)?, self.peer()?);
+        let reclaims = self.args.bool()?;
+        let kind = self.args.u32()?;
+        let mode = self.args.u32()?;
+        let scope = self.args.below(4)?;
+        let peer = self.peer()?;
         Status::UnknownLayouttype.unless(kind == FILES_LAYOUT)?;
         Status::Inval.unless((1..=ANY).contains(&mode) && scope > 0)?;
         let one = match scope {

@@ -29,8 +29,11 @@ impl Compound<'_> {
 
     pub(crate) async fn list(&mut self) -> Result<()> {
         let args = &mut self.args;
-        let (cookie, _verifier, _name_bytes, limit, bits) =
-            (args.u64()?, args.u64()?, args.u32()?, args.size()?, args.bitmap()?);
+        let cookie = args.u64()?;
+        let _verifier = args.u64()?;
+        let _name_bytes = args.u32()?;
+        let limit = args.size()?;
+        let bits = args.bitmap()?;
         Status::BadCookie.unless(cookie == 0 || cookie > RESERVED)?;
         let wanted = Wanted::new(self.server, bits).await?;
         // The error names the limit that leaves no room for an entry: the session's, or the call's own.
@@ -38,9 +41,10 @@ impl Compound<'_> {
         let limit = limit.min(MAX_REPLY).min(self.room());
         no_room.unless(limit >= 8 + TRAILER)?;
         self.make_room(limit).await;
-        let (mut listing, mut cursor) =
-            (self.namespace().read_dir(self.fid()?).await?, cookie.saturating_sub(RESERVED));
-        let (end, mut any) = (self.out.byte_count() + limit - TRAILER, false);
+        let mut listing = self.namespace().read_dir(self.fid()?).await?;
+        let mut cursor = cookie.saturating_sub(RESERVED);
+        let end = self.out.byte_count() + limit - TRAILER;
+        let mut any = false;
         self.out.u64(0);
         while let entries = listing.after(cursor).await?
             && let Some(last) = entries.last()

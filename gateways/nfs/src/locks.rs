@@ -46,7 +46,8 @@ fn lock_type(args: &mut Reader) -> Result<(LockMode, bool)> {
 
 /// The first and the last byte.
 fn bytes(args: &mut Reader) -> Result<(u64, u64)> {
-    let (first, len) = (args.u64()?, args.u64()?);
+    let first = args.u64()?;
+    let len = args.u64()?;
     let end = if len == u64::MAX { Some(u64::MAX) } else { first.checked_add(len) };
     end.filter(|_| len > 0 && first <= MAX_FILE_SIZE)
         .map(|end| (first, (end - 1).min(MAX_FILE_SIZE)))
@@ -55,7 +56,8 @@ fn bytes(args: &mut Reader) -> Result<(u64, u64)> {
 
 fn record(id: u64, mode: LockMode, (first, last): (u64, u64)) -> Lock {
     let mut lock = Lock::new(LockOwner::Record(id), mode);
-    (lock.first, lock.last) = (first, last);
+    lock.first = first;
+    lock.last = last;
     lock
 }
 
@@ -140,12 +142,16 @@ impl Compound<'_> {
     /// Tells the client once the lock that it waits for is free. Left to itself, it would ask ever more rarely.
     fn watch(&self, peer: &Peer, owner: &[u8], file: &Arc<File>, lock: Lock) {
         let Ok(place) = peer.watches.clone().try_acquire_owned() else { return };
-        let (mut notice, server, file, client) =
-            (Writer::default(), self.server.clone(), Arc::downgrade(file), peer.id);
+        let mut notice = Writer::default();
+        let server = self.server.clone();
+        let file = Arc::downgrade(file);
+        let client = peer.id;
         let Ok(fid) = self.fid() else { return };
         notice.u32(CB_NOTIFY_LOCK).opaque(&server.seals.handle(fid)).u64(client).opaque(owner);
         self.server.env.spawn(async move {
-            let (_place, began, mut pause) = (place, Instant::now(), FIRST_LOOK);
+            let _place = place;
+            let began = Instant::now();
+            let mut pause = FIRST_LOOK;
             while began.elapsed() < WATCH {
                 sleep(pause).await;
                 pause = (pause * 2).min(LAST_LOOK);
@@ -161,18 +167,21 @@ impl Compound<'_> {
 
     /// Reads who is locking, and returns the key of that owner's stateid, which it makes if need be.
     fn locker(&mut self, peer: &Peer) -> Result<Key> {
-        let (is_new, fid) = (self.args.bool()?, self.fid()?);
+        let is_new = self.args.bool()?;
+        let fid = self.fid()?;
         if !is_new {
-            let (stateid, _seqid) = (self.stateid()?, self.args.u32()?);
+            let stateid = self.stateid()?;
+            let _seqid = self.args.u32()?;
             return Ok(peer.state.lock().named(stateid, Some(fid))?.key.clone());
         }
-        let (_seqid, stateid, _lock_seqid, _client) =
-            (self.args.u32()?, self.stateid()?, self.args.u32()?, self.args.u64()?);
-        let (owner, mut state) = (self.args.opaque(OPAQUE_LIMIT)?, peer.state.lock());
-        let (file, key) = (
-            state.named(stateid, Some(fid))?.open()?.file.clone(),
-            Key(fid, Owner::Lock(stateid.other, owner.to_vec())),
-        );
+        let _seqid = self.args.u32()?;
+        let stateid = self.stateid()?;
+        let _lock_seqid = self.args.u32()?;
+        let _client = self.args.u64()?;
+        let owner = self.args.opaque(OPAQUE_LIMIT)?;
+        let mut state = peer.state.lock();
+        let file = state.named(stateid, Some(fid))?.open()?.file.clone();
+        let key = Key(fid, Owner::Lock(stateid.other, owner.to_vec()));
         if state.keyed(&key).is_none() {
             let (held, turn) = Default::default();
             let locker = Locker { file, open: stateid.other, id: peer.name_for(&owner), held, turn };
@@ -215,8 +224,10 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn lock(&mut self) -> Result<()> {
-        let (kind, reclaims, bytes, peer) =
-            (lock_type(&mut self.args)?, self.args.bool()?, bytes(&mut self.args)?, self.peer()?);
+        let kind = lock_type(&mut self.args)?;
+        let reclaims = self.args.bool()?;
+        let bytes = bytes(&mut self.args)?;
+        let peer = self.peer()?;
         let key = self.locker(&peer)?;
         let taken = self.take_lock(&peer, &key, kind, reclaims, bytes).await;
         let mut state = peer.state.lock();
@@ -231,8 +242,10 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn unlock(&mut self) -> Result<()> {
-        let (_kind, _seqid, stateid, bytes) =
-            (self.args.u32()?, self.args.u32()?, self.stateid()?, bytes(&mut self.args)?);
+        let _kind = self.args.u32()?;
+        let _seqid = self.args.u32()?;
+        let stateid = self.stateid()?;
+        let bytes = bytes(&mut self.args)?;
         let peer = self.peer()?;
         let key = peer.state.lock().named(stateid, Some(self.fid()?))?.key.clone();
         let locker = Self::find_locker(&peer, &key)?;
@@ -243,9 +256,12 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn test_lock(&mut self) -> Result<()> {
-        let ((mode, _), bytes, _client) =
-            (lock_type(&mut self.args)?, bytes(&mut self.args)?, self.args.u64()?);
-        let (owner, peer, fid) = (self.args.opaque(OPAQUE_LIMIT)?, self.peer()?, self.fid()?);
+        let (mode, _) = lock_type(&mut self.args)?;
+        let bytes = bytes(&mut self.args)?;
+        let _client = self.args.u64()?;
+        let owner = self.args.opaque(OPAQUE_LIMIT)?;
+        let peer = self.peer()?;
+        let fid = self.fid()?;
         let open = peer.state.lock().opens_of(fid).next().map(|open| open.file.clone());
         let file = match open {
             Some(file) => file,

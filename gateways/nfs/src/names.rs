@@ -84,7 +84,8 @@ impl Compound<'_> {
         mut set: SetAttr,
         through: Option<&sheen_client::File>,
     ) -> Result<()> {
-        (set.mode, set.size) = (None, set.size.filter(|size| *size > 0));
+        set.size = set.size.filter(|size| *size > 0);
+        set.mode = None;
         if set != SetAttr::default() {
             self.namespace().set_attr(made.fid, set, through).await?;
         }
@@ -111,11 +112,12 @@ impl Compound<'_> {
             7 => (Node::Fifo, 0o600),
             _ => return Err(Status::Badtype),
         };
-        let (name, (set, bits), directory) =
-            (self.name()?, attributes::changes(&mut self.args)?, self.fid_to_change()?);
+        let name = self.name()?;
+        let (set, bits) = attributes::changes(&mut self.args)?;
+        let directory = self.fid_to_change()?;
         Status::Inval.unless(set.size.is_none())?;
-        let (before, mode) =
-            (self.version(directory).await?, set.mode.filter(|_| !matches!(node, Node::Symlink(_))));
+        let before = self.version(directory).await?;
+        let mode = set.mode.filter(|_| !matches!(node, Node::Symlink(_)));
         let made = self.namespace().make(directory, &name, mode.unwrap_or(usual_mode), node).await?;
         self.finish_making(&made, set, None).await?;
         self.report_change(directory, before).await;
@@ -129,7 +131,9 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn link(&mut self) -> Result<()> {
-        let (name, fid, directory) = (self.name()?, self.saved_fid()?, self.fid_to_change()?);
+        let name = self.name()?;
+        let fid = self.saved_fid()?;
+        let directory = self.fid_to_change()?;
         let before = self.version(directory).await?;
         match self.namespace().link(fid, directory, &name).await {
             Err(Error::NotPermitted) if self.version(fid).await.is_ok() => return Err(Status::Isdir),
@@ -140,7 +144,9 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn remove(&mut self) -> Result<()> {
-        let (name, directory, namespace) = (self.name()?, self.fid_to_change()?, self.namespace());
+        let name = self.name()?;
+        let directory = self.fid_to_change()?;
+        let namespace = self.namespace();
         let before = self.version(directory).await?;
         match namespace.unlink(directory, &name).await {
             Err(Error::IsDirectory) => namespace.remove_dir(directory, &name).await?,
@@ -151,7 +157,10 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn rename(&mut self) -> Result<()> {
-        let (old, new, from, to) = (self.name()?, self.name()?, self.saved_fid()?, self.fid_to_change()?);
+        let old = self.name()?;
+        let new = self.name()?;
+        let from = self.saved_fid()?;
+        let to = self.fid_to_change()?;
         let from_before = self.version(from).await?;
         let to_before = self.version(to).await?;
         match self.namespace().rename((from, &old), (to, &new), RenameMode::Replace).await {

@@ -46,10 +46,8 @@ pub(crate) async fn open_file(
     access: u32,
     owners: Owners,
 ) -> Result<File> {
-    let (namespace, options) = (
-        client.namespace_for(who.clone()),
-        OpenOptions::new().read(access & READ != 0).write(access & WRITE != 0),
-    );
+    let namespace = client.namespace_for(who.clone());
+    let options = OpenOptions::new().read(access & READ != 0).write(access & WRITE != 0);
     let mut opened = namespace.open(fid, &options).await;
     // A client has to read a program to run it.
     if access == READ && matches!(opened, Err(Error::Access)) {
@@ -120,14 +118,16 @@ impl Compound<'_> {
 
     /// The mode, and the kind of delegation that is wanted.
     fn share_mode(&mut self) -> Result<(Mode, u32)> {
-        let (access, deny) = (self.args.u32()?, self.args.u32()?);
+        let access = self.args.u32()?;
+        let deny = self.args.u32()?;
         Status::Inval.unless((1..=3).contains(&(access & !WANTS)) && deny <= 3)?;
         Ok((Mode { access: access & !WANTS, deny }, access & 0xff00))
     }
 
     fn making(&mut self) -> Result<Making> {
         let how = self.args.below(4)?;
-        let (verifier, peer) = ((how >= 2).then(|| self.args.u64()).transpose()?, self.peer()?);
+        let verifier = (how >= 2).then(|| self.args.u64()).transpose()?;
+        let peer = self.peer()?;
         let mark = verifier.map(|verifier| {
             (peer.name_for(&verifier.to_be_bytes()) % 1_000_000_000).try_into().expect("it fits")
         });
@@ -142,7 +142,8 @@ impl Compound<'_> {
         access: u32,
         making: Option<&Making>,
     ) -> Result<(File, Option<Attr>)> {
-        let (directory, namespace) = (self.fid()?, self.namespace());
+        let directory = self.fid()?;
+        let namespace = self.namespace();
         loop {
             let refusal = match making.map(|making| (making, self.fid_to_change())) {
                 Some((making, Ok(_))) => {
@@ -189,7 +190,8 @@ impl Compound<'_> {
 
     /// Adds to what the owner has open of the file.
     fn note_open(&self, owner: &[u8], file: &Arc<File>, mode: Mode) -> Result<StateId> {
-        let (peer, key) = (self.peer()?, Key(file.fid(), Owner::Open(owner.to_vec())));
+        let peer = self.peer()?;
+        let key = Key(file.fid(), Owner::Open(owner.to_vec()));
         let mut state = peer.state.lock();
         if let Some(entry) = state.keyed(&key) {
             let open = entry.open()?;
@@ -204,9 +206,11 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn open(&mut self) -> Result<()> {
-        let (_seqid, (mode, wanted), _client) = (self.args.u32()?, self.share_mode()?, self.args.u64()?);
-        let (owner, making) =
-            (self.args.opaque(OPAQUE_LIMIT)?, self.args.bool()?.then(|| self.making()).transpose()?);
+        let _seqid = self.args.u32()?;
+        let (mode, wanted) = self.share_mode()?;
+        let _client = self.args.u64()?;
+        let owner = self.args.opaque(OPAQUE_LIMIT)?;
+        let making = self.args.bool()?.then(|| self.making()).transpose()?;
         let (name, reclaims) = match self.args.below(7)? {
             0 => (Some(self.name()?), false),
             1 => self.args.u32().map(|_delegation| (None, true))?,
@@ -216,7 +220,8 @@ impl Compound<'_> {
             _ => return Err(Status::Notsupp),
         };
         self.check_phase(reclaims)?;
-        let (start, making) = (self.fid()?, making.filter(|_| !reclaims));
+        let start = self.fid()?;
+        let making = making.filter(|_| !reclaims);
         Status::Inval.unless(name.is_some() || making.is_none())?;
         let (before, (file, made)) = match &name {
             Some(name) => {
@@ -245,7 +250,8 @@ impl Compound<'_> {
                 Status::Inval.unless(file.is_writable())?;
                 Share::take(&self.server.shares, file.fid(), mode)?;
                 let mut empty = SetAttr::default();
-                (empty.size, empty.drop_privileges) = (Some(0), self.who.uid != 0);
+                empty.size = Some(0);
+                empty.drop_privileges = self.who.uid != 0;
                 self.namespace().set_attr(file.fid(), empty, Some(&file)).await.map(|_| set(&[SIZE]))?
             }
             _ => 0,
@@ -270,8 +276,10 @@ impl Compound<'_> {
     }
 
     pub(crate) fn downgrade(&mut self) -> Result<()> {
-        let (stateid, _seqid, (mode, _), peer) =
-            (self.stateid()?, self.args.u32()?, self.share_mode()?, self.peer()?);
+        let stateid = self.stateid()?;
+        let _seqid = self.args.u32()?;
+        let (mode, _) = self.share_mode()?;
+        let peer = self.peer()?;
         let mut state = peer.state.lock();
         let entry = state.named(stateid, Some(self.fid()?))?;
         let share = &mut entry.open()?.share;
@@ -283,7 +291,10 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn close(&mut self) -> Result<()> {
-        let (_seqid, stateid, fid, peer) = (self.args.u32()?, self.stateid()?, self.fid()?, self.peer()?);
+        let _seqid = self.args.u32()?;
+        let stateid = self.stateid()?;
+        let fid = self.fid()?;
+        let peer = self.peer()?;
         let held = {
             let mut state = peer.state.lock();
             state.named(stateid, Some(fid))?.open()?;
@@ -305,7 +316,8 @@ impl Compound<'_> {
     }
 
     pub(crate) fn test_stateids(&mut self) -> Result<()> {
-        let (count, peer) = (self.args.u32()?, self.peer()?);
+        let count = self.args.u32()?;
+        let peer = self.peer()?;
         self.too_big().unless(count < 1024)?;
         self.out.u32(count);
         for _ in 0..count {
@@ -316,7 +328,8 @@ impl Compound<'_> {
     }
 
     pub(crate) fn free_stateid(&mut self) -> Result<()> {
-        let (stateid, peer) = (self.stateid()?, self.peer()?);
+        let stateid = self.stateid()?;
+        let peer = self.peer()?;
         let mut state = peer.state.lock();
         Status::LocksHeld
             .unless(matches!(&state.named(stateid, None)?.held, Held::Lock(locker) if locker.is_idle()))?;

@@ -159,7 +159,8 @@ impl State {
 
 impl Peer {
     pub(crate) fn new(id: u64, name: Vec<u8>, verifier: u64, uid: u32) -> Arc<Self> {
-        let (renewed, watches) = (Mutex::new(Instant::now()), Arc::new(Semaphore::new(MAX_WATCHES)));
+        let renewed = Mutex::new(Instant::now());
+        let watches = Arc::new(Semaphore::new(MAX_WATCHES));
         Arc::new(Self { id, name, verifier, uid, renewed, state: Mutex::default(), watches })
     }
 

@@ -117,8 +117,10 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Probe<S> {
             );
             let (xid, rpc::CALL) = (reply.u32()?, reply.u32()?) else { return Ok(reply) };
             let _header = (reply.fixed::<20>()?, reply.opaque(400)?, reply.u32()?, reply.opaque(400)?);
-            let (_tag, _counts, slot, _rest) =
-                (reply.opaque(0)?, reply.fixed::<16>()?, reply.fixed::<24>()?, reply.fixed::<12>()?);
+            let _tag = reply.opaque(0)?;
+            let _counts = reply.fixed::<16>()?;
+            let slot = reply.fixed::<24>()?;
+            let _rest = reply.fixed::<12>()?;
             let mut answer = rpc::accepted(xid);
             answer
                 .u32(0)
@@ -160,9 +162,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Probe<S> {
         let mut reply = self.exchange(message).await?;
         rpc::reply(&mut reply)
             .map_err(|_| Failure::Other("the server refuses the call; see its log and its exports".into()))?;
-        let (status, _tag, _count) = (reply.u32()?, reply.opaque(MAX_MESSAGE)?, reply.u32()?);
+        let status = reply.u32()?;
+        let _tag = reply.opaque(MAX_MESSAGE)?;
+        let _count = reply.u32()?;
         if reply.clone().u64() == Ok(u64::from(op::SEQUENCE) << 32) {
-            let (_session, sequence, slot) = (next(&mut reply)?.fixed::<16>()?, reply.u32()?, reply.u32()?);
+            let _session = next(&mut reply)?.fixed::<16>()?;
+            let sequence = reply.u32()?;
+            let slot = reply.u32()?;
             self.sequence = if slot == 0 { sequence } else { self.sequence };
             reply.fixed::<12>()?;
         }
@@ -192,13 +198,16 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Probe<S> {
         let mut message = self.header(1);
         message.u32(op::EXCHANGE_ID).u64(0).opaque(name.as_bytes()).u32(0).u32(0).u32(0);
         let mut results = self.send(&message).await?;
-        let (client, sequence, mut message) = (next(&mut results)?.u64()?, results.u32()?, self.header(1));
+        let client = next(&mut results)?.u64()?;
+        let sequence = results.u32()?;
+        let mut message = self.header(1);
         message.u32(op::CREATE_SESSION).u64(client).u32(sequence).u32(2);
         for _direction in 0..2 {
             message.u32(0).size(MAX_MESSAGE).size(MAX_MESSAGE).u32(4096).u32(8).u32(4).u32(0);
         }
         message.u32(0x4000_0000).u32(1).u32(rpc::AUTH_NONE);
-        (self.session, self.sequence) = (next(&mut self.send(&message).await?)?.fixed()?, 0);
+        self.session = next(&mut self.send(&message).await?)?.fixed()?;
+        self.sequence = 0;
         Ok(client)
     }
 
@@ -230,8 +239,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Probe<S> {
                 out.u32(0).opaque(name.as_bytes()).u32(op::GETFH)
             })
             .await?;
-        let (stateid, _rest) =
-            (next(&mut results)?.fixed()?, (results.fixed::<24>()?, results.bitmap()?, results.u32()?));
+        let stateid = next(&mut results)?.fixed()?;
+        let _rest = (results.fixed::<24>()?, results.bitmap()?, results.u32()?);
         Ok(Opened { handle: next(&mut results)?.opaque(128)?, stateid })
     }
 
@@ -277,11 +286,15 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Probe<S> {
                 .u32(4096)
         });
         let mut results = get.await?;
-        let (_on_close, stateid, _range) =
-            (next(&mut results)?.bool()?, results.fixed()?, results.fixed::<28>()?);
+        let _on_close = next(&mut results)?.bool()?;
+        let stateid = results.fixed()?;
+        let _range = results.fixed::<28>()?;
         let mut body = Reader(results.opaque(MAX_MESSAGE)?);
-        let (device, unit, first, _rest, handle) =
-            (body.fixed::<16>()?, body.u32()?, body.size()?, body.fixed::<12>()?, body.opaque(128)?);
+        let device = body.fixed::<16>()?;
+        let unit = body.u32()?;
+        let first = body.size()?;
+        let _rest = body.fixed::<12>()?;
+        let handle = body.opaque(128)?;
 
         let mut results = self
             .call(&[], 1, |out| {
@@ -289,10 +302,12 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Probe<S> {
             })
             .await?;
         next(&mut results)?.u32()?;
-        let (mut body, mut addresses) = (Reader(results.opaque(MAX_MESSAGE)?), Vec::new());
+        let mut body = Reader(results.opaque(MAX_MESSAGE)?);
+        let mut addresses = Vec::new();
         let stripes = (0..body.u32()?).map(|_| body.size()).collect::<std::result::Result<Vec<_>, _>>()?;
         for _ in 0..body.u32()? {
-            let (_paths, _network) = (body.below(2)?, body.opaque(8)?);
+            let _paths = body.below(2)?;
+            let _network = body.opaque(8)?;
             addresses.push(socket_address(&body.opaque(64)?));
         }
         let server = |stripe: usize| *addresses.get(stripes[(first + stripe) % stripes.len()])?;

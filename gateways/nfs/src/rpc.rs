@@ -38,8 +38,8 @@ impl Fragment {
         stream: &mut (impl AsyncRead + Unpin),
         limit: usize,
     ) -> io::Result<(Bytes, usize)> {
-        let (mut kept, mut total) =
-            (Vec::with_capacity(if self.last { self.len.min(limit) } else { limit }), 0usize);
+        let mut kept = Vec::with_capacity(if self.last { self.len.min(limit) } else { limit });
+        let mut total = 0usize;
         loop {
             let keep = self.len.min(limit - kept.len());
             let mut room = (&mut kept).limit(keep);
@@ -67,7 +67,8 @@ pub(crate) async fn send(stream: &mut (impl AsyncWrite + Unpin), messages: &[&Wr
     let mark = |message: &&Writer| {
         (u32::try_from(message.byte_count()).expect("it is bounded") | LAST_FRAGMENT).to_be_bytes()
     };
-    let (marks, mut parts): (Vec<_>, _) = (messages.iter().map(mark).collect(), Vec::new());
+    let marks: Vec<_> = messages.iter().map(mark).collect();
+    let mut parts = Vec::new();
     for (mark, message) in marks.iter().zip(messages) {
         parts.extend([&mark[..]].into_iter().chain(message.parts()).map(IoSlice::new));
     }
@@ -101,7 +102,10 @@ pub(crate) enum Procedure {
 }
 
 pub(crate) fn system_credentials(body: &mut Reader) -> Result<Credentials> {
-    let (_stamp, _machine, uid, gid) = (body.u32()?, body.opaque(255)?, body.u32()?, body.u32()?);
+    let _stamp = body.u32()?;
+    let _machine = body.opaque(255)?;
+    let uid = body.u32()?;
+    let gid = body.u32()?;
     Ok(Credentials { uid, gid, groups: (0..body.below(17)?).map(|_| body.u32()).collect::<Result<_>>()? })
 }
 
@@ -111,7 +115,9 @@ pub(crate) fn call(message: &mut Reader) -> Result<Procedure, Refusal> {
     if word()? != 2 {
         return Err(Refusal::RpcVersion);
     }
-    let (program, version, procedure) = (word()?, word()?, word()?);
+    let program = word()?;
+    let version = word()?;
+    let procedure = word()?;
     let mut auth = || Result::<_>::Ok((message.u32()?, Reader(message.opaque(MAX_AUTH)?)));
     let ((flavour, mut body), _verifier) =
         auth().and_then(|credentials| Ok((credentials, auth()?))).map_err(|_| Refusal::BadCredentials)?;

@@ -76,7 +76,9 @@ impl Server {
             *blake3::keyed_hash(&key, b"fsid").as_bytes().first_chunk().expect("32 bytes"),
         );
         let (budgets, peers, shares, transient, devices, lock_recovery, stopped) = Default::default();
-        let (verifier, started, seals) = (env.random(), Instant::now(), Seals(key));
+        let verifier = env.random();
+        let started = Instant::now();
+        let seals = Seals(key);
         let server = Arc::new(Self {
             env,
             client,

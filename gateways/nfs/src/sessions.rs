@@ -71,8 +71,12 @@ impl Channel {
 
 impl Compound<'_> {
     pub(crate) fn exchange_id(&mut self) -> Result<()> {
-        let (server, args, uid) = (self.server, &mut self.args, self.who.uid);
-        let (verifier, name, flags) = (args.u64()?, args.opaque(OPAQUE_LIMIT)?, args.u32()?);
+        let server = self.server;
+        let args = &mut self.args;
+        let uid = self.who.uid;
+        let verifier = args.u64()?;
+        let name = args.opaque(OPAQUE_LIMIT)?;
+        let flags = args.u32()?;
         // Both kinds of state protection need RPCSEC_GSS.
         [Ok(()), Err(Status::Inval), Err(Status::EncrAlgUnsupp)][args.below(3)? as usize]?;
         if args.bool()? {
@@ -106,19 +110,22 @@ impl Compound<'_> {
                 (peer, 0)
             }
         };
-        let (role, next) = (
-            if server.role == Role::Data { USE_PNFS_DS } else { USE_PNFS_MDS },
-            peer.state.lock().created.0.wrapping_add(1),
-        );
+        let role = if server.role == Role::Data { USE_PNFS_DS } else { USE_PNFS_MDS };
+        let next = peer.state.lock().created.0.wrapping_add(1);
         self.out.u64(peer.id).u32(next).u32(role | confirmed).u32(0);
         self.out.u64(0).opaque(server.name.as_bytes()).opaque(server.name.as_bytes()).u32(0);
         Ok(())
     }
 
     pub(crate) fn create_session(&mut self) -> Result<()> {
-        let (server, args) = (self.server, &mut self.args);
-        let (client, sequence, flags) = (args.u64()?, args.u32()?, args.u32()?);
-        let (fore, back, callee) = (FORE.agree(args)?, BACK.agree(args)?, Callee::read(args)?);
+        let server = self.server;
+        let args = &mut self.args;
+        let client = args.u64()?;
+        let sequence = args.u32()?;
+        let flags = args.u32()?;
+        let fore = FORE.agree(args)?;
+        let back = BACK.agree(args)?;
+        let callee = Callee::read(args)?;
         let mut peers = server.peers.lock();
         let peer = peers.with_id(client)?;
         let mut state = peer.state.lock();
@@ -139,10 +146,8 @@ impl Compound<'_> {
         )?;
 
         let callee = callee.filter(|_| server.role == Role::Metadata && back.slots > 0);
-        let (id, channel) = (
-            (u128::from(client) << 64 | u128::from(server.env.random::<u64>())).to_be_bytes(),
-            BackChannel::new(callee),
-        );
+        let id = (u128::from(client) << 64 | u128::from(server.env.random::<u64>())).to_be_bytes();
+        let channel = BackChannel::new(callee);
         let calls_back = wants_callbacks && channel.bind(self.link);
         let mut result = Writer::default();
         result.fixed(&id).u32(sequence).u32(if calls_back { CONN_BACK_CHAN } else { 0 });
@@ -164,7 +169,8 @@ impl Compound<'_> {
     }
 
     pub(crate) fn destroy_client(&mut self) -> Result<()> {
-        let (id, mut peers) = (self.args.u64()?, self.server.peers.lock());
+        let id = self.args.u64()?;
+        let mut peers = self.server.peers.lock();
         let peer = peers.with_id(id)?;
         Status::ClientidBusy.unless(!peers.has_state(&peer))?;
         peers.remove(&peer);
@@ -173,7 +179,9 @@ impl Compound<'_> {
 
     /// Any connection may carry requests, so only the back channel needs binding.
     pub(crate) fn bind_connection(&mut self) -> Result<()> {
-        let (id, direction, _rdma) = (self.args.fixed()?, self.args.u32()?, self.args.bool()?);
+        let id = self.args.fixed()?;
+        let direction = self.args.u32()?;
+        let _rdma = self.args.bool()?;
         Status::NotOnlyOp.unless(self.turn.is_none())?;
         let session = self.server.peers.lock().session(id)?;
         let granted = match direction {

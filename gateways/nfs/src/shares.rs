@@ -67,7 +67,8 @@ impl Share {
 
     pub(crate) fn change(&mut self, mode: Mode) -> Result<()> {
         let mut shares = self.shares.0.lock();
-        let (all, ours) = (shares.get(&self.fid).copied().unwrap_or_default(), self.mode.counts());
+        let all = shares.get(&self.fid).copied().unwrap_or_default();
+        let ours = self.mode.counts();
         let others: [u32; 4] = std::array::from_fn(|at| all[at] - ours[at]);
         Status::ShareDenied.unless(mode.fits(others))?;
         match std::array::from_fn(|at| others[at] + mode.counts()[at]) {

@@ -90,7 +90,8 @@ impl Turn {
             .then(|| reply.to_vec().split_off(REPLY_HEADER));
         debug_assert!(kept.is_some() || self.limits.cached_bytes.is_none(), "a reply outgrew the cache");
         let slot = &mut self.session.slots.lock()[self.slot];
-        (slot.busy, slot.reply) = (false, kept);
+        slot.busy = false;
+        slot.reply = kept;
         self.session.peer.renew();
     }
 }
@@ -98,8 +99,11 @@ impl Turn {
 impl Compound<'_> {
     pub(crate) fn sequence(&mut self, request_bytes: usize) -> Result<Entered> {
         let args = &mut self.args;
-        let (id, sequence, slot, _highest, must_keep) =
-            (args.fixed()?, args.u32()?, args.size()?, args.u32()?, args.bool()?);
+        let id = args.fixed()?;
+        let sequence = args.u32()?;
+        let slot = args.size()?;
+        let _highest = args.u32()?;
+        let must_keep = args.bool()?;
         let session = self.server.peers.lock().session(id)?;
         Status::ReqTooBig.unless(request_bytes <= session.channel.request_bytes)?;
         Status::TooManyOps.unless((self.left as usize) < session.channel.operations)?;
@@ -115,8 +119,8 @@ impl Compound<'_> {
             .update(&self.args.0[..self.args.0.len().min(FINGERPRINT_BYTES)]);
         let entered = session.enter(slot, sequence, fingerprint.finalize())?;
         session.peer.renew();
-        let (highest, flags) =
-            (session.channel.slots - 1, if session.back.is_broken() { CB_PATH_DOWN_SESSION } else { 0 });
+        let highest = session.channel.slots - 1;
+        let flags = if session.back.is_broken() { CB_PATH_DOWN_SESSION } else { 0 };
         self.out.fixed(&id).u32(sequence).size(slot).size(highest).size(highest).u32(flags);
         if let Entered::New = entered {
             self.turn = Some(Turn { session, slot, limits });

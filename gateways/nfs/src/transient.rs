@@ -33,7 +33,8 @@ impl Transient {
         access: u32,
     ) -> Result<Arc<File>> {
         let place = {
-            let (mut files, key) = (self.0.lock(), (fid, access, who.uid, who.gid, who.groups.clone()));
+            let mut files = self.0.lock();
+            let key = (fid, access, who.uid, who.gid, who.groups.clone());
             Status::Delay.unless(files.len() < MAX_FILES || files.contains_key(&key))?;
             let (place, used) = files.entry(key).or_insert_with(|| (Place::default(), Instant::now()));
             if place.get().is_some_and(|file| file.check_session().is_err()) {

@@ -106,7 +106,8 @@ impl Writer {
 
     /// Opaque data that is itself XDR.
     pub fn nested(&mut self, fill: impl FnOnce(&mut Self)) -> &mut Self {
-        let (length, before) = (self.reserve(), self.bytes.len());
+        let length = self.reserve();
+        let before = self.bytes.len();
         fill(self);
         self.patch(length, u32::try_from(self.bytes.len() - before).unwrap_or(u32::MAX));
         self

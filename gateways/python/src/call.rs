@@ -74,7 +74,8 @@ impl<'a> Call<'a> {
         self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> PyResult<T> {
-        let (runtime, mut work) = (self.caller.runtime, work.boxed());
+        let runtime = self.caller.runtime;
+        let mut work = work.boxed();
         match self.py.detach(|| runtime.block_on(async { timeout(TICK, &mut work).await })) {
             Ok(outcome) => Ok(outcome),
             // It may hold locks that a signal's handler needs, so it must go on while that runs.
@@ -114,7 +115,8 @@ impl Drop for Call<'_> {
         if self.loans.is_empty() || self.caller.check().is_err() {
             return;
         }
-        let (Caller { runtime, client, .. }, loans) = (&**self.caller, &self.loans);
+        let Caller { runtime, client, .. } = &**self.caller;
+        let loans = &self.loans;
         loans.close();
         let returned = async {
             while timeout(2 * TICK, loans.wait()).await.is_err() {

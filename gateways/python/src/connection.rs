@@ -75,8 +75,8 @@ impl Connection {
     }
 
     fn shutdown(&self, py: Python<'_>, patience: Duration) -> PyResult<()> {
-        let (client, patience) =
-            (self.client(), Some(self.0.patience.map_or(patience, |own| own.min(patience))));
+        let client = self.client();
+        let patience = Some(self.0.patience.map_or(patience, |own| own.min(patience)));
         self.0.check()?;
         let caller = Own::new(Caller { patience, client: None, ..*self.0 });
         Call::new(py, &caller)?.run(async move { client.shutdown().await }).at(Path::new("/"))
@@ -95,8 +95,11 @@ impl Connection {
 
     fn list(&self, py: Python<'_>, path: PathBuf, stats: bool) -> PyResult<Vec<(OsString, Option<Stat>)>> {
         self.call(py, &path, |client, path, watchdog| async move {
-            let (directory, namespace) = (client.metadata(path).await?.fid, client.namespace());
-            let (mut listing, mut cursor, mut all) = (namespace.read_dir(directory).await?, 0, Vec::new());
+            let directory = client.metadata(path).await?.fid;
+            let namespace = client.namespace();
+            let mut listing = namespace.read_dir(directory).await?;
+            let mut cursor = 0;
+            let mut all = Vec::new();
             while let entries = listing.after(cursor).await?
                 && let Some(last) = entries.last()
             {
@@ -144,14 +147,16 @@ impl Connection {
     fn rename(&self, py: Python<'_>, source: PathBuf, target: PathBuf, replace: bool) -> PyResult<()> {
         let mode = if replace { RenameMode::Replace } else { RenameMode::NoReplace };
         self.call(py, &source, |client, source, _| async move {
-            let (from, to) = (client.parent_and_name(source).await?, client.parent_and_name(target).await?);
+            let from = client.parent_and_name(source).await?;
+            let to = client.parent_and_name(target).await?;
             client.namespace().rename((from.0, &from.1), (to.0, &to.1), mode).await
         })
     }
 
     fn readlink(&self, py: Python<'_>, path: PathBuf) -> PyResult<OsString> {
         self.call(py, &path, |client, path, _| async move {
-            let ((parent, name), namespace) = (client.parent_and_name(path).await?, client.namespace());
+            let (parent, name) = client.parent_and_name(path).await?;
+            let namespace = client.namespace();
             namespace.read_link(namespace.lookup(parent, &name).await?.fid).await.map(OsString::from_vec)
         })
     }
@@ -223,7 +228,8 @@ impl Connection {
             let into = views.as_ref().map(|views| views[index].buffer(&call)).transpose()?;
             wanted.push((path, Portion { offset, len, into }));
         }
-        let (client, watchdog) = (self.client(), call.watchdog());
+        let client = self.client();
+        let watchdog = call.watchdog();
         let outcomes =
             call.spawn(async move { client.read_many(wanted, &|| watchdog.beat()).await }.boxed())?;
         let convert = |(outcome, (path, ..)): (Result<Got>, &(PathBuf, _, _))| {

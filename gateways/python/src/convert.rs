@@ -73,8 +73,10 @@ pub(crate) fn spec(
         Some((_, Ok(count))) => Some(StripeCount::Exactly(count)),
         Some((count, _)) => return Err(Error::invalid(format!("{count} is no stripe count"))),
     };
-    (spec.size, spec.first_ost, spec.pool, spec.small_limit) =
-        (size, first_ost.map(OstIndex), pool, small_limit);
+    spec.size = size;
+    spec.first_ost = first_ost.map(OstIndex);
+    spec.pool = pool;
+    spec.small_limit = small_limit;
     spec.osts = osts.into_iter().map(OstIndex).collect();
     Ok(spec)
 }

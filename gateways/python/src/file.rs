@@ -45,7 +45,8 @@ async fn fill(file: Arc<File>, (offset, mut buffer): (u64, Buffer), watchdog: Wa
 
 impl Handle {
     pub(crate) fn new(caller: &Caller, file: File, path: PathBuf) -> Self {
-        let (fid, file) = (file.fid().to_string(), Own::new(Mutex::new(Some(Arc::new(file)))));
+        let fid = file.fid().to_string();
+        let file = Own::new(Mutex::new(Some(Arc::new(file))));
         Self { caller: Own::new(caller.clone()), file, path, changed: AtomicBool::new(false), fid }
     }
 
@@ -123,7 +124,8 @@ impl Handle {
     fn write(&self, py: Python<'_>, data: &Bound<'_, PyAny>, offset: u64) -> PyResult<()> {
         let view = View::of(data)?;
         let (call, file) = self.begin_change(py)?;
-        let (source, watchdog) = (view.source(&call), call.watchdog());
+        let source = view.source(&call);
+        let watchdog = call.watchdog();
         let write = async move {
             let mut at = offset;
             for step in source.as_ref().chunks(WRITE_STEP) {
@@ -139,7 +141,8 @@ impl Handle {
     fn append(&self, py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<u64> {
         let view = View::of(data)?;
         let (call, file) = self.begin_change(py)?;
-        let (source, watchdog) = (view.source(&call), call.watchdog());
+        let source = view.source(&call);
+        let watchdog = call.watchdog();
         let append = async move {
             let mut end = 0;
             let mut turn = AppendTurn::default();

@@ -58,8 +58,8 @@ impl View {
         if !export.is_c_contiguous() {
             return Err(PyValueError::new_err("the buffer is not contiguous"));
         }
-        let (start, len) =
-            (NonNull::new(export.buf_ptr().cast()).unwrap_or(NonNull::dangling()), export.len_bytes());
+        let start = NonNull::new(export.buf_ptr().cast()).unwrap_or(NonNull::dangling());
+        let len = export.len_bytes();
         Ok(Self { start, len, writable: !export.readonly(), _export: Some(export) })
     }
 

@@ -126,7 +126,8 @@ impl State {
             }
         }
         self.cache.clear();
-        (self.fuse, self.fail_next_flush) = (None, false);
+        self.fuse = None;
+        self.fail_next_flush = false;
         self.boot += 1;
     }
 

@@ -52,7 +52,8 @@ mod tests {
 
     #[test]
     fn a_flush_fails_with_one_beside_it_or_before_it() {
-        let (flushes, (judged, verdict)) = (Flushes::default(), mpsc::channel());
+        let flushes = Flushes::default();
+        let (judged, verdict) = mpsc::channel();
         flushes.judge(|| Ok(())).unwrap();
         std::thread::scope(|scope| {
             let slow = || {

@@ -40,7 +40,8 @@ async fn conforms(disk: Rc<dyn Disk>, arena: &Arena) {
 #[test]
 fn every_disk_conforms() {
     on_a_core(async |env| {
-        let (folder, arena) = (tempfile::tempdir().unwrap(), Arena::new(4 * MAX_BUFFER).unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let arena = Arena::new(4 * MAX_BUFFER).unwrap();
         let file = |name| Arc::new(FileDevice::create(&folder.path().join(name), SIZE).unwrap());
         conforms(Ring::new(&env, Some(&arena)).unwrap().attach(file("fixed")).unwrap(), &arena).await;
         conforms(Ring::new(&env, None).unwrap().attach(file("plain")).unwrap(), &arena).await;
@@ -52,7 +53,8 @@ fn every_disk_conforms() {
 #[test]
 fn a_busy_device_is_asked_again_a_bounded_number_of_times() {
     on_a_core(async |env| {
-        let (folder, ring) = (tempfile::tempdir().unwrap(), Ring::new(&env, None).unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let ring = Ring::new(&env, None).unwrap();
         let disk =
             ring.attach(Arc::new(FileDevice::create(&folder.path().join("disk"), SIZE).unwrap())).unwrap();
         let data: Vec<u8> = (0..8 * BLOCK).map(|at| (at / 61).to_le_bytes()[0] | 1).collect();
@@ -74,7 +76,8 @@ fn a_busy_device_is_asked_again_a_bounded_number_of_times() {
 #[test]
 fn a_cancelled_read_keeps_its_buffer_until_it_completes() {
     on_a_core(async |env| {
-        let (folder, arena) = (tempfile::tempdir().unwrap(), Arena::new(MAX_BUFFER).unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let arena = Arena::new(MAX_BUFFER).unwrap();
         let device = Arc::new(FileDevice::create(&folder.path().join("disk"), SIZE).unwrap());
         let disk = Ring::new(&env, Some(&arena)).unwrap().attach(device).unwrap();
         let whole = vec![Segment { buffer: 0..MAX_BUFFER, disk_offset: 0 }];
@@ -87,7 +90,8 @@ fn a_cancelled_read_keeps_its_buffer_until_it_completes() {
 #[test]
 fn a_threads_flush_ends_while_the_reactor_is_held_up_in_its_own() {
     on_a_core(async |env| {
-        let (folder, (flushed, outcome)) = (tempfile::tempdir().unwrap(), std::sync::mpsc::channel());
+        let folder = tempfile::tempdir().unwrap();
+        let (flushed, outcome) = std::sync::mpsc::channel();
         let device = Arc::new(FileDevice::create(&folder.path().join("disk"), SIZE).unwrap());
         let disk = Ring::new(&env, None).unwrap().attach(device.clone()).unwrap();
         let mut own = disk.flush();

@@ -90,7 +90,8 @@ fn millis(patience: Duration) -> i32 {
 impl Id {
     /// A new id, whose events the current runtime watches.
     pub fn new() -> io::Result<Self> {
-        let (events, mut id) = (Channel::new()?, ptr::null_mut());
+        let events = Channel::new()?;
+        let mut id = ptr::null_mut();
         // SAFETY: the channel is open, and is declared after the id and so outlives it.
         let id = unsafe {
             check(library().rdma_create_id(
@@ -144,8 +145,8 @@ impl Id {
 
     /// Shortens the wait for a lost packet. Before Linux 5.1 the fabric's own setting stays.
     pub(super) fn set_ack_timeout(&self) {
-        let (level, option) =
-            (sys::RDMA_OPTION_ID.cast_signed(), sys::RDMA_OPTION_ID_ACK_TIMEOUT.cast_signed());
+        let level = sys::RDMA_OPTION_ID.cast_signed();
+        let option = sys::RDMA_OPTION_ID_ACK_TIMEOUT.cast_signed();
         let mut value = ACK_TIMEOUT;
         // SAFETY: the id is alive and locked, and the option is one byte.
         unsafe { library().rdma_set_option(self.lock().as_ptr(), level, option, (&raw mut value).cast(), 1) };
@@ -221,7 +222,8 @@ impl Id {
     }
 
     fn take_event(&self) -> io::Result<Option<Event>> {
-        let (_locked, mut event) = (self.lock(), ptr::null_mut());
+        let _locked = self.lock();
+        let mut event = ptr::null_mut();
         // SAFETY: the channel is open. All that is needed is copied out before the event is freed.
         let (kind, status, id, offer) = unsafe {
             check(library().rdma_get_cm_event(self.events.channel.as_ptr(), &mut event))?;

@@ -60,7 +60,8 @@ impl Keys {
 impl Domain {
     /// A domain on the device of `id`.
     pub(super) fn new(id: &Id, counters: Arc<Counters>) -> io::Result<Arc<Self>> {
-        let (context, anchor) = (id.context()?, Id::new()?);
+        let context = id.context()?;
+        let anchor = Id::new()?;
         let local = id.local_address().ok_or(io::ErrorKind::AddrNotAvailable)?;
         anchor.bind(SocketAddr::new(local.ip(), 0))?;
         if anchor.context()? != context {
@@ -114,7 +115,8 @@ impl Domain {
         addresses: Range<usize>,
         access: u32,
     ) -> io::Result<Region> {
-        let (start, len) = (ptr::with_exposed_provenance_mut(addresses.start), addresses.len());
+        let start = ptr::with_exposed_provenance_mut(addresses.start);
+        let len = addresses.len();
         let what = format!("register {} KiB for RDMA", len.div_ceil(1024));
         self.counters.registrations.fetch_add(1, Relaxed);
         // SAFETY: the caller's promise; the region holds the domain, which is declared after it.
@@ -124,7 +126,8 @@ impl Domain {
                 library().ibv_reg_mr(self.pd(), start, len, access.cast_signed()),
                 library().ibv_dereg_mr,
             )?;
-            let (local, remote) = ((*mr.as_ptr()).lkey, (*mr.as_ptr()).rkey);
+            let local = (*mr.as_ptr()).lkey;
+            let remote = (*mr.as_ptr()).rkey;
             let keys = Keys { end: addresses.end, region: mr.as_ptr().expose_provenance(), local, remote };
             Ok(Region { _mr: mr, keys, domain: self.clone() })
         }

@@ -58,7 +58,8 @@ fn newest() -> Option<&'static Loaded> {
 
 /// Whether the RDMA libraries can be loaded. The error says what to install.
 pub fn check_library() -> io::Result<()> {
-    let (process, mut place) = (std::process::id(), &FIRST);
+    let process = std::process::id();
+    let mut place = &FIRST;
     loop {
         let Some(loaded) = place.get() else {
             // Before the cell is locked, which a fork could leave it.

@@ -89,7 +89,8 @@ impl Nic {
         let mut memory = IoBuf::zeroed(count as usize * FRAGMENT);
         let start = memory.as_mut_ptr().expose_provenance();
         let mut sizes = sys::ibv_srq_init_attr::default();
-        (sizes.attr.max_wr, sizes.attr.max_sge) = (count, 1);
+        sizes.attr.max_wr = count;
+        sizes.attr.max_sge = 1;
         // SAFETY: each object is new, and the order of the fields has it dropped before what it uses.
         let nic = unsafe {
             let region = domain.region(start..start + memory.len(), sys::IBV_ACCESS_LOCAL_WRITE)?;
@@ -154,7 +155,8 @@ impl Nic {
         if let Some(queue) = queues.iter().find(|queue| Arc::strong_count(queue) <= room as usize) {
             return Ok(queue.clone());
         }
-        let (context, entries) = (self.domain.context(), self.completion_entries().cast_signed());
+        let context = self.domain.context();
+        let entries = self.completion_entries().cast_signed();
         // SAFETY: the queue is new, and its other holders, the queue pairs, also hold this `Nic`.
         let queue = unsafe {
             let vector = rand::random_range(0..(*context).num_comp_vectors.max(1));
@@ -177,11 +179,13 @@ impl Nic {
         if slots.is_empty() {
             return Ok(());
         }
-        let (length, lkey) = (FRAGMENT.try_into().expect("a small constant"), self.slots.region.keys.local);
+        let length = FRAGMENT.try_into().expect("a small constant");
+        let lkey = self.slots.region.keys.local;
         let mut parts: Vec<_> =
             slots.iter().map(|slot| sys::ibv_sge { addr: self.slot_address(*slot), length, lkey }).collect();
         let mut chain = vec![sys::ibv_recv_wr::default(); slots.len()];
-        let (parts, first) = (parts.as_mut_ptr(), chain.as_mut_ptr());
+        let parts = parts.as_mut_ptr();
+        let first = chain.as_mut_ptr();
         // SAFETY: both vectors have an element for each slot and outlive the call, and a slot is
         // posted only when nothing reads it.
         unsafe {
@@ -202,7 +206,8 @@ impl Nic {
     /// Adds some of what has completed to `completions`, without waiting. What was received is
     /// copied out, so a slow consumer holds none of the buffers that all connections share.
     pub fn poll(&self, completions: &mut Vec<Completion>) -> io::Result<()> {
-        let (mut entries, mut emptied) = ([MaybeUninit::<sys::ibv_wc>::uninit(); POLL_BATCH], Vec::new());
+        let mut entries = [MaybeUninit::<sys::ibv_wc>::uninit(); POLL_BATCH];
+        let mut emptied = Vec::new();
         // SAFETY: the domain keeps the context open.
         let poll = unsafe { operations(self.domain.context()) }.poll_cq.ok_or(io::ErrorKind::Unsupported)?;
         for queue in self.completion_queues.lock().iter() {

@@ -47,7 +47,8 @@ impl Port {
         let folder = Path::new(CLASS).join(device);
         let port = folder.join(format!("ports/{number}"));
         let text = |name| attribute(&port.join(name)).unwrap_or_default();
-        let (gids, siblings) = (port.join("gid_attrs/ndevs"), folder.join("device/net"));
+        let gids = port.join("gid_attrs/ndevs");
+        let siblings = folder.join("device/net");
         let on_this_port = |name: &String| {
             attribute(&siblings.join(name).join("dev_port")) == Some(number.saturating_sub(1).to_string())
         };
@@ -113,7 +114,8 @@ impl Port {
 
 /// Every port of every device, in order.
 pub fn ports() -> Vec<Port> {
-    let (addresses, mut ports) = (topology::addresses(), Vec::new());
+    let addresses = topology::addresses();
+    let mut ports = Vec::new();
     for device in names(Path::new(CLASS)) {
         let numbers = numbered(&Path::new(CLASS).join(&device).join("ports"), "");
         ports.extend(numbers.into_iter().map(|number| Port::read(&device, number, &addresses)));

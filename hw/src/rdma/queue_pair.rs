@@ -91,7 +91,8 @@ fn failure(status: sys::ibv_wc_status) -> io::Error {
 impl QueuePair {
     /// Makes the queue pair of `id`, which must be on the device of `nic` and have none yet.
     pub fn new(nic: &Arc<Nic>, id: Arc<Id>) -> io::Result<Self> {
-        let (completions, depth) = (nic.completion_queue()?, nic.send_depth());
+        let completions = nic.completion_queue()?;
+        let depth = nic.send_depth();
         let mut sends = SendQueue::new(nic.domain.clone(), depth)?;
         id.set_ack_timeout();
         let locked = id.lock();
@@ -121,8 +122,8 @@ impl QueuePair {
         // SAFETY: the queue pair has just been made.
         let number = unsafe { (*(*locked.as_ptr()).qp).qp_num };
         drop(locked);
-        let (live, windows) =
-            (Some(Live { sends, id, _completions: completions }), Windows::new(nic.domain.clone()));
+        let live = Some(Live { sends, id, _completions: completions });
+        let windows = Windows::new(nic.domain.clone());
         Ok(Self { live, windows, phase: Phase::Connecting, number, nic: nic.clone() })
     }
 
@@ -172,8 +173,8 @@ impl QueuePair {
         range: Range<usize>,
         from: Remote,
     ) -> io::Result<oneshot::Receiver<IoBuf>> {
-        let (start, (done, filled)) =
-            (into[range.clone()].as_mut_ptr().expose_provenance(), oneshot::channel());
+        let start = into[range.clone()].as_mut_ptr().expose_provenance();
+        let (done, filled) = oneshot::channel();
         // SAFETY: the work drops its first field before its second.
         let local =
             unsafe { Local::new(&self.nic.domain, start..start + range.len(), sys::IBV_ACCESS_LOCAL_WRITE)? };

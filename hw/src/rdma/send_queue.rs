@@ -156,8 +156,9 @@ impl SendQueue {
         let Some(work) = self.waiting.front_mut().filter(|_| self.posted.len() < self.depth) else {
             return Ok(None);
         };
-        let (mut request, mut memory, counters) =
-            (sys::ibv_send_wr::default(), sys::ibv_sge::default(), &self.domain.counters);
+        let mut request = sys::ibv_send_wr::default();
+        let mut memory = sys::ibv_sge::default();
+        let counters = &self.domain.counters;
         let mut aim = |opcode, remote: &Remote| {
             request.opcode = opcode;
             request.wr.rdma = sys::ibv_send_wr__bindgen_ty_2__bindgen_ty_1 {
@@ -168,10 +169,11 @@ impl SendQueue {
         match work {
             Work::Send(message, close) => {
                 // A full fragment says that more follows, so the last one may be empty.
-                let (fragment, more) =
-                    (message.slice(..message.len().min(FRAGMENT)), message.len() >= FRAGMENT);
+                let fragment = message.slice(..message.len().min(FRAGMENT));
+                let more = message.len() >= FRAGMENT;
                 if fragment.len() <= self.max_inline {
-                    (memory, request.send_flags) = (part(&addresses(&fragment), 0), sys::IBV_SEND_INLINE);
+                    memory = part(&addresses(&fragment), 0);
+                    request.send_flags = sys::IBV_SEND_INLINE;
                     count(&counters.inline_sends, 1u8);
                 } else {
                     let Some(staged) = self.staging.stage(&fragment) else { return Ok(None) };
@@ -184,8 +186,8 @@ impl SendQueue {
                     return Ok(Some((request, memory, Work::Send(fragment, None))));
                 }
                 if let Some(key) = close {
-                    (request.opcode, request.__bindgen_anon_1.invalidate_rkey) =
-                        (sys::IBV_WR_SEND_WITH_INV, *key);
+                    request.opcode = sys::IBV_WR_SEND_WITH_INV;
+                    request.__bindgen_anon_1.invalidate_rkey = *key;
                 }
             }
             Work::Write(local, _, to) => {
@@ -204,7 +206,8 @@ impl SendQueue {
                 let binding = windows
                     .binding(*key)
                     .ok_or_else(|| io::Error::other("the peer closed a window before it was open"))?;
-                (request.opcode, request.__bindgen_anon_2.bind_mw) = (sys::IBV_WR_BIND_MW, binding);
+                request.opcode = sys::IBV_WR_BIND_MW;
+                request.__bindgen_anon_2.bind_mw = binding;
             }
             Work::Probe => request.opcode = sys::IBV_WR_RDMA_WRITE,
         }
@@ -216,7 +219,8 @@ impl SendQueue {
     /// # Safety
     /// `queue_pair` is this queue's, and is destroyed before this queue or `windows` is dropped.
     pub(super) unsafe fn post(&mut self, queue_pair: *mut sys::ibv_qp, windows: &Windows) -> io::Result<()> {
-        let (mut chain, mut parts) = (Vec::new(), Vec::new());
+        let mut chain = Vec::new();
+        let mut parts = Vec::new();
         while let Some((mut request, memory, work)) = self.next_request(windows)? {
             let staged_to = self.staging.used.end;
             self.unsignalled.0 += 1;
@@ -227,11 +231,12 @@ impl SendQueue {
                 || self.unsignalled.0 >= self.depth / 4
                 || staged_to - self.unsignalled.1 >= STAGING_BYTES / 4;
             if signalled {
-                (request.send_flags, self.unsignalled) =
-                    (request.send_flags | sys::IBV_SEND_SIGNALED, (0, staged_to));
+                request.send_flags |= sys::IBV_SEND_SIGNALED;
+                self.unsignalled = (0, staged_to);
                 count(&self.domain.counters.signalled, 1u8);
             }
-            (request.wr_id, self.next) = (self.tag | u64::from(self.next), self.next.wrapping_add(1));
+            request.wr_id = self.tag | u64::from(self.next);
+            self.next = self.next.wrapping_add(1);
             self.posted.push_back(Posted { id: request.wr_id, signalled, staged_to, work });
             chain.push(request);
             parts.push(memory);
@@ -253,15 +258,17 @@ impl SendQueue {
             return Ok(());
         }
         count(&self.domain.counters.posts, 1u8);
-        let (len, first, parts) = (chain.len(), chain.as_mut_ptr(), parts.as_mut_ptr());
+        let len = chain.len();
+        let first = chain.as_mut_ptr();
+        let parts = parts.as_mut_ptr();
         // SAFETY: the caller's promise, and every index is below `len`.
         unsafe {
             for at in 0..len {
                 let request = first.add(at);
                 (*request).next = if at + 1 < len { request.add(1) } else { ptr::null_mut() };
                 // Some devices take a length of 0 to mean 2 GiB.
-                ((*request).sg_list, (*request).num_sge) =
-                    (parts.add(at), i32::from((*parts.add(at)).length > 0));
+                (*request).sg_list = parts.add(at);
+                (*request).num_sge = i32::from((*parts.add(at)).length > 0);
             }
             let post = operations(self.domain.context()).post_send.ok_or(io::ErrorKind::Unsupported)?;
             check(post(queue_pair, first, &mut ptr::null_mut()))?;
@@ -284,7 +291,9 @@ impl SendQueue {
     /// # Safety
     /// `queue_pair` is this queue's, and alive.
     pub(super) unsafe fn post_last(&self, queue_pair: *mut sys::ibv_qp) -> io::Result<()> {
-        let (wr_id, opcode, send_flags) = (self.last_id(), sys::IBV_WR_RDMA_WRITE, sys::IBV_SEND_SIGNALED);
+        let wr_id = self.last_id();
+        let opcode = sys::IBV_WR_RDMA_WRITE;
+        let send_flags = sys::IBV_SEND_SIGNALED;
         let request = sys::ibv_send_wr { wr_id, opcode, send_flags, ..Default::default() };
         // SAFETY: the caller's promise, and the request points to no memory.
         unsafe { self.post_chain(queue_pair, &mut [request], &mut [sys::ibv_sge::default()]) }

@@ -81,7 +81,8 @@ impl Windows {
     /// The part of a work request that opens the window `key`.
     pub(super) fn binding(&self, key: u32) -> Option<sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1> {
         let Exposed { way: Way::Window(window, keys), bulk } = self.exposed.get(&key)? else { return None };
-        let (addr, length) = (bulk.as_ptr().addr() as u64, bulk.len() as u64);
+        let addr = bulk.as_ptr().addr() as u64;
+        let length = bulk.len() as u64;
         let bind_info =
             sys::ibv_mw_bind_info { mr: keys.region(), addr, length, mw_access_flags: access(bulk) };
         Some(sys::ibv_send_wr__bindgen_ty_4__bindgen_ty_1 { mw: window.as_ptr(), rkey: key, bind_info })

@@ -99,8 +99,8 @@ pub(super) fn link(
     writer: impl AsyncWrite + Unpin + Send + 'static,
     copied_bytes: Arc<AtomicU64>,
 ) -> Connected {
-    let (closed, writer) =
-        (CancellationToken::new(), Arc::new(tokio::sync::Mutex::new(writer)) as Arc<Writer>);
+    let closed = CancellationToken::new();
+    let writer = Arc::new(tokio::sync::Mutex::new(writer)) as Arc<Writer>;
     let shared = Arc::new(Shared {
         writer: Arc::downgrade(&writer),
         peer,
@@ -178,7 +178,8 @@ impl Shared {
             let group: Vec<_> = batch.by_ref().take(count).collect();
             let parts = group.iter().flat_map(|(frame, data)| [frame.as_bytes(), data]);
             let mut parts: Vec<_> = parts.map(IoSlice::new).collect();
-            let (mut parts, deadline) = (&mut parts[..], tokio::time::Instant::now() + STALL_LIMIT);
+            let mut parts = &mut parts[..];
+            let deadline = tokio::time::Instant::now() + STALL_LIMIT;
             IoSlice::advance_slices(&mut parts, std::mem::take(&mut begun));
             while !parts.is_empty() {
                 match tokio::time::timeout_at(deadline, writer.write_vectored(parts)).await?? {
@@ -217,7 +218,8 @@ impl Link for Shared {
     fn fetch(&self, window: Window, into: IoBuf, range: Range<usize>) -> BoxFuture<'_, Result<IoBuf, Error>> {
         Box::pin(async move {
             let (done, fetched) = oneshot::channel();
-            let (address, len) = (window.address.get(), range.len());
+            let address = window.address.get();
+            let len = range.len();
             self.state.lock().fetches.insert(address, Fetch { into, range, done });
             let asked = self.enqueue(Kind::Fetch, address, len, Bytes::new());
             asked.inspect_err(|_| self.state.lock().fetches.clear())?;
@@ -289,7 +291,8 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         const STRAY: Error = Error::Protocol("a transfer outside any buffer");
         loop {
             let frame = self.frame(shared).await?;
-            let (len, window) = (frame.len.get() as usize, frame.window.get());
+            let len = frame.len.get() as usize;
+            let window = frame.window.get();
             match frame.kind {
                 Kind::Message if len > limit => return Err(Error::Protocol("an oversized message")),
                 Kind::Message => {
@@ -328,7 +331,8 @@ impl<R: AsyncRead + Unpin> Reader<R> {
 impl<R: AsyncRead + Unpin + Send> Inbox for Receiver<R> {
     fn receive(&mut self, limit: usize) -> BoxFuture<'_, Result<Bytes, Error>> {
         Box::pin(async move {
-            let (shared, mut lent) = (&*self.shared, None);
+            let shared = &*self.shared;
+            let mut lent = None;
             let received = tokio::select! {
                 biased;
                 () = shared.closed.cancelled() => Err(Error::Closed),
@@ -352,7 +356,8 @@ impl<R> Drop for Receiver<R> {
 
 #[tokio::test(start_paused = true)]
 async fn a_message_that_left_in_part_is_finished_before_the_next() {
-    let (env, (near, far)) = (Env::simulated(1), tokio::io::duplex(20));
+    let env = Env::simulated(1);
+    let (near, far) = tokio::io::duplex(20);
     let [(sender, _unused), (_link, mut inbox)] = [near, far].map(|end| {
         let (reader, writer) = tokio::io::split(end);
         link(&env, (String::new(), None), reader, writer, Arc::default())

@@ -26,10 +26,13 @@ fn run(nid: &'static str, in_memory: bool, test: impl AsyncFnOnce(Rig) + Send + 
         return drop(writeln!(std::io::stderr(), "SKIPPED: o2ib needs the SoftRoCE guest; use tests/run"));
     }
     let main = async move |env: Env| {
-        let (network, any_port) = (MemoryNetwork::default(), nid.parse::<Nid>().unwrap());
+        let network = MemoryNetwork::default();
+        let any_port = nid.parse::<Nid>().unwrap();
         let host = || if in_memory { network.driver(&env, 0) } else { driver::host(&env) };
-        let (driver, server) = (host(), Served::start(&env, host(), &any_port.into()));
-        let (net, arena) = (caller(&env, &driver, Networks::Any), registered_arena(&*driver));
+        let driver = host();
+        let server = Served::start(&env, host(), &any_port.into());
+        let net = caller(&env, &driver, Networks::Any);
+        let arena = registered_arena(&*driver);
         let rig = Rig { env: env.clone(), driver, arena, net, any_port, server };
         timeout(Duration::from_secs(120), test(rig)).await.expect("the test ran out of time");
     };
@@ -76,7 +79,8 @@ impl Rig {
     async fn pair(&self) -> (Connected, Connected) {
         let mut listener = self.server.driver.listen(self.any_port).unwrap();
         let (near, far) = tokio::join!(self.driver.connect(listener.nid()), listener.accept());
-        let (mut near, mut far) = (near.unwrap(), far.unwrap());
+        let mut near = near.unwrap();
+        let mut far = far.unwrap();
         far.0.send("hello".into()).unwrap();
         near.1.receive(9).await.unwrap();
         near.0.send("hello".into()).unwrap();
@@ -92,7 +96,8 @@ async fn bulk_of_every_size_arrives_and_the_server_copies_none(rig: Rig) {
         let Some(Bulk::Sink(buffer)) = sink else { panic!("the buffer is gone") };
         assert!(buffer[..] == pattern(len));
         // From an odd address too: the pattern repeats every 251 bytes.
-        let (data, skip) = (buffer.freeze(), if turn % 3 == 0 && len > 251 { 251 } else { 0 });
+        let data = buffer.freeze();
+        let skip = if turn % 3 == 0 && len > 251 { 251 } else { 0 };
         let same = rig.bulk(&format!("w{}", len - skip), &mut Some(Bulk::Source(data.slice(skip..)))).await;
         assert_eq!(same.unwrap()[..], [1]);
     };
@@ -162,7 +167,8 @@ async fn a_peer_reaches_only_the_buffer_of_an_open_request(rig: Rig) {
             continue;
         }
         let ((near, mut inbox), (far, mut far_inbox)) = rig.pair().await;
-        let (buffer, neighbour) = (rig.buffer(4096, registered).await, rig.buffer(4096, registered).await);
+        let buffer = rig.buffer(4096, registered).await;
+        let neighbour = rig.buffer(4096, registered).await;
         let bulk = if misuse == "wrong way" { Bulk::Source(buffer.freeze()) } else { Bulk::Sink(buffer) };
         let window = near.expose(&mut Some(bulk)).unwrap();
         near.send("request".into()).unwrap();
@@ -183,7 +189,8 @@ async fn a_peer_reaches_only_the_buffer_of_an_open_request(rig: Rig) {
 }
 
 async fn a_stalled_or_dead_peer_costs_only_its_own_requests(rig: Rig) {
-    let (key, mut inboxes) = (node_key("node"), Vec::new());
+    let key = node_key("node");
+    let mut inboxes = Vec::new();
     let data = rig.buffer(MAX_BULK, true).await.freeze();
     // It asks for more than the server has memory for, on as many connections as two rails have, and never listens.
     for _ in 0..8 {

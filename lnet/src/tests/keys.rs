@@ -38,7 +38,8 @@ async fn dial(env: &Env, network: &MemoryNetwork) -> Connected {
 
 /// Sends `messages` and then a request, and returns all that comes back.
 async fn recite(env: &Env, network: &MemoryNetwork, messages: &[Bytes]) -> Vec<usize> {
-    let ((link, mut inbox), mut lengths) = (dial(env, network).await, Vec::new());
+    let (link, mut inbox) = dial(env, network).await;
+    let mut lengths = Vec::new();
     messages.iter().for_each(|message| link.send(message.clone()).unwrap());
     link.send(Header::new(Kind::Request, 1).with_body(b"")).unwrap();
     while let Ok(message) = inbox.receive(999).await {
@@ -53,10 +54,11 @@ fn no_key_a_replayed_handshake_and_a_changed_claim_are_refused() {
         let _server = serve(&env, &network, ConnectionLimits::default());
         // An honest handshake, through a listener that notes what the caller says.
         let mut tap = network.driver(&env, 2).listen("10.0.0.2:1@tcp".parse().unwrap()).unwrap();
-        let (driver, tapped) = (network.driver(&env, 1), tap.nid());
+        let driver = network.driver(&env, 1);
+        let tapped = tap.nid();
         let overhear = async {
-            let ((near, mut from_caller), (far, mut from_server)) =
-                (tap.accept().await.unwrap(), dial(&env, &network).await);
+            let (near, mut from_caller) = tap.accept().await.unwrap();
+            let (far, mut from_server) = dial(&env, &network).await;
             let mut said = Vec::new();
             for _ in 0..2 {
                 said.push(from_caller.receive(999).await.unwrap());
@@ -111,7 +113,8 @@ fn no_key_a_replayed_handshake_and_a_changed_claim_are_refused() {
 fn a_crowd_is_refused_while_others_get_in() {
     simulate(async |env, network| {
         let _server = serve(&env, &network, ConnectionLimits { pending: 8, per_host: 2, in_all: 3 });
-        let (mut idlers, began) = (Vec::new(), Instant::now());
+        let mut idlers = Vec::new();
+        let began = Instant::now();
         for _ in 0..24 {
             idlers.push(dial(&env, &network).await);
         }
@@ -137,7 +140,9 @@ fn a_crowd_is_refused_while_others_get_in() {
 
 #[test]
 fn only_its_recipient_can_unwrap_a_key_and_no_text_shows_a_secret() {
-    let (server, admin, new) = (server_key(), node_key("admin"), node_key("new"));
+    let server = server_key();
+    let admin = node_key("admin");
+    let new = node_key("new");
     let wrapped = server.wrap(new.claim().clone(), admin.claim()).unwrap();
     assert!(!new.to_text().contains(&hex::encode(wrapped.secret)));
     assert!(node_key("other").unwrap(wrapped.clone()).is_err());

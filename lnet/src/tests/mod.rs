@@ -67,8 +67,8 @@ async fn until(done: impl Fn() -> bool) {
 
 impl Service {
     async fn answer(&self, request: &Request) -> Result<Vec<u8>, Error> {
-        let (letter, len) =
-            (request.body()[0], str::from_utf8(&request.body()[1..]).unwrap().parse().unwrap_or(0));
+        let letter = request.body()[0];
+        let len = str::from_utf8(&request.body()[1..]).unwrap().parse().unwrap_or(0);
         if letter == b'h' {
             self.held.set(self.held.get() + 1);
             self.gate.acquire().await.unwrap().forget();
@@ -102,7 +102,8 @@ impl Served {
             held: Cell::new(0),
         });
         let server = Server::bind(env.clone(), driver.clone(), nids, server_key()).unwrap();
-        let (nids, shared) = (server.nids().clone(), (env.clone(), service.clone()));
+        let nids = server.nids().clone();
+        let shared = (env.clone(), service.clone());
         let _task = env.local_task(server.serve(move |request| {
             let (env, service) = shared.clone();
             env.spawn_local(async move {
@@ -122,9 +123,10 @@ impl Served {
 #[tokio::test]
 async fn a_port_that_speaks_something_else_is_named_as_such() {
     use tokio::io::AsyncWriteExt;
-    let (env, web) = (Env::real(), tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap());
-    let (nids, net) =
-        ([Nid::tcp(web.local_addr().unwrap())], caller(&env, &driver::host(&env), Networks::Any));
+    let env = Env::real();
+    let web = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let nids = [Nid::tcp(web.local_addr().unwrap())];
+    let net = caller(&env, &driver::host(&env), Networks::Any);
     let talk = async {
         let mut socket = web.accept().await.unwrap().0;
         socket.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n").await.unwrap();

@@ -23,8 +23,8 @@ pub(super) fn simulate(test: impl AsyncFnOnce(Env, MemoryNetwork)) {
 #[test]
 fn calls_spread_over_rdma_rails_fall_back_and_return() {
     simulate(async |env, network| {
-        let (nids, net): (Nids, _) =
-            (ALL.parse().unwrap(), caller(&env, &network.driver(&env, 0), Networks::Any));
+        let nids: Nids = ALL.parse().unwrap();
+        let net = caller(&env, &network.driver(&env, 0), Networks::Any);
         // A server for each rail, so that each can go on its own.
         let serve = |rail: usize| Some(Served::start(&env, network.driver(&env, 0), &nids[rail].into()));
         let mut rails = [0, 1, 2].map(serve);
@@ -53,7 +53,8 @@ fn calls_spread_over_rdma_rails_fall_back_and_return() {
         assert_eq!(strict.call(&nids, Lane::Bulk, b"echo", &mut None).await.unwrap_err().causes().count(), 2);
         assert_eq!(cause(strict.call(&nids[2..], Lane::Bulk, b"echo", &mut None).await), Error::TcpForbidden);
 
-        (rails[0], rails[1]) = (serve(0), serve(1));
+        rails[0] = serve(0);
+        rails[1] = serve(1);
         for _ in 0..2 {
             sleep(Duration::from_secs(5)).await;
             burst().await;
@@ -73,7 +74,8 @@ fn one_nid_of_a_server_tells_of_the_others() {
 
 /// Answers every request at `nid` with nothing, except while `silent` is set.
 fn fickle_rail(env: &Env, network: &MemoryNetwork, nid: Nid, silent: &Rc<Cell<bool>>) {
-    let (mut listener, shared) = (network.driver(env, 0).listen(nid).unwrap(), (env.clone(), silent.clone()));
+    let mut listener = network.driver(env, 0).listen(nid).unwrap();
+    let shared = (env.clone(), silent.clone());
     let converse = async |(env, silent): (Env, Rc<Cell<bool>>), (link, mut inbox): Connected| {
         let hush = async || {
             if silent.get() {
@@ -99,7 +101,8 @@ fn fickle_rail(env: &Env, network: &MemoryNetwork, nid: Nid, silent: &Rc<Cell<bo
 fn rails_that_fall_silent_together_are_left_within_a_lease() {
     simulate(async |env, network| {
         let nids: Nids = format!("10.0.3.1:1@o2ib,10.0.4.1:1@o2ib,{ALL}").parse().unwrap();
-        let (net, silent) = (caller(&env, &network.driver(&env, 0), Networks::Any), Rc::default());
+        let net = caller(&env, &network.driver(&env, 0), Networks::Any);
+        let silent = Rc::default();
         nids[..4].iter().for_each(|nid| fickle_rail(&env, &network, *nid, &silent));
         let _tcp = Served::start(&env, network.driver(&env, 0), &nids[4].into());
         let call = async || net.call(&nids, Lane::Urgent, b"echo", &mut None).await.unwrap();
@@ -115,7 +118,8 @@ fn rails_that_fall_silent_together_are_left_within_a_lease() {
 fn a_call_on_the_last_rail_moves_to_one_that_returns() {
     simulate(async |env, network| {
         let nids: Nids = ALL.parse().unwrap();
-        let (net, silent) = (caller(&env, &network.driver(&env, 0), Networks::Any), Rc::default());
+        let net = caller(&env, &network.driver(&env, 0), Networks::Any);
+        let silent = Rc::default();
         fickle_rail(&env, &network, nids[2], &silent);
         let call = async || net.call(&nids, Lane::Urgent, b"echo", &mut None).await.unwrap();
         assert_eq!(call().await, "");
@@ -132,15 +136,16 @@ fn a_call_on_the_last_rail_moves_to_one_that_returns() {
 #[test]
 fn a_rail_whose_server_hangs_up_on_every_transfer_is_left() {
     simulate(async |env, network| {
-        let (nids, net): (Nids, _) =
-            (ALL.parse().unwrap(), caller(&env, &network.driver(&env, 0), Networks::Any));
+        let nids: Nids = ALL.parse().unwrap();
+        let net = caller(&env, &network.driver(&env, 0), Networks::Any);
         let broken =
             Server::bind(env.clone(), network.driver(&env, 0), &nids[1].into(), server_key()).unwrap();
         let _servers = (
             env.local_task(broken.serve(drop)),
             Served::start(&env, network.driver(&env, 0), &nids[2].into()),
         );
-        let (mut sink, mut answered) = (Some(Bulk::Sink(sheen_hw::IoBuf::zeroed(9))), Vec::new());
+        let mut sink = Some(Bulk::Sink(sheen_hw::IoBuf::zeroed(9)));
+        let mut answered = Vec::new();
         for _ in 0..3 {
             answered.push(net.call(&nids[1..], Lane::Bulk, b"r9", &mut sink).await.is_ok());
         }

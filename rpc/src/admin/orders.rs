@@ -47,7 +47,8 @@ impl Cluster {
             .flatten()
             .filter(|health| health.condition == Condition::InSync)
             .collect();
-        let (needed, found) = (if let Target::Ost(_) = target { 1 } else { votes / 2 + 1 }, sound.len());
+        let needed = if let Target::Ost(_) = target { 1 } else { votes / 2 + 1 };
+        let found = sound.len();
         sound.pop().filter(|_| found >= needed).ok_or_else(|| {
             Error::invalid(format!(
                 "that takes {needed} of the other replicas to be up and in sync, and {found} are"

@@ -31,7 +31,8 @@ impl Cluster {
             }
             return step;
         }
-        let (replicas, count) = (self.replicas(target), self.replicas(target).len());
+        let replicas = self.replicas(target);
+        let count = self.replicas(target).len();
         let check = async |replica: ReplicaIndex| {
             let name = if count > 1 { format!("{target}.{}", replica.0) } else { target.to_string() };
             match self.replica_health(target, replica).await.map(|health| health.condition) {

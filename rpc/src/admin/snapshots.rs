@@ -39,7 +39,8 @@ impl Cluster {
             }
         };
         let asked: Vec<_> = map.targets.keys().map(|target| timeout(PATIENCE, ask(*target))).collect();
-        let (mut all, mut absent) = (Retained::new(), 0);
+        let mut all = Retained::new();
+        let mut absent = 0;
         for answer in join_all(asked).await {
             absent += usize::from(!matches!(answer, Ok(Ok(_))));
             // What a deleted snapshot holds passes to the one before it, unless it is freed.

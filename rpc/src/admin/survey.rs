@@ -51,8 +51,8 @@ impl Cluster {
             return self.replica_health(target, self.replicas(target).next().unwrap_or_default()).await;
         }
         self.watch(target);
-        let (deadline, mut outcome) =
-            (Instant::now() + FAILOVER, Err(Error::Io(format!("{target} has no leader"))));
+        let deadline = Instant::now() + FAILOVER;
+        let mut outcome = Err(Error::Io(format!("{target} has no leader")));
         for turn in (0..).take_while(|_| Instant::now() < deadline) {
             let front = self.router.front(target, turn);
             tokio::select! {

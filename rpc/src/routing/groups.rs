@@ -45,8 +45,8 @@ impl Router {
     async fn watch_endpoint(&self, target: Target, endpoint: ReplicaIndex) -> Infallible {
         loop {
             let known = self.view.borrow().leaders.get(&target).map_or(0, |(term, _)| *term);
-            let (to, request) =
-                ((target, endpoint, Addressee::Replica), replica::Request::<()>::AwaitLead(known));
+            let to = (target, endpoint, Addressee::Replica);
+            let request = replica::Request::<()>::AwaitLead(known);
             match self
                 .attempt(to, (Lane::Urgent, &request), &mut None, self.relocation(target, endpoint))
                 .await
@@ -72,8 +72,8 @@ impl Router {
             self.missed_mgs.notified().await;
             let endpoints = self.view.borrow().endpoints(Target::Mgt);
             let ask = |endpoint| async move {
-                let (to, request) =
-                    ((Target::Mgt, endpoint, Addressee::Replica), replica::Request::<()>::Members);
+                let to = (Target::Mgt, endpoint, Addressee::Replica);
+                let request = replica::Request::<()>::Members;
                 if let Ok(Ok(members)) =
                     self.attempt(to, (Lane::Urgent, &request), &mut None, sleep(PATIENCE)).await
                 {

@@ -114,7 +114,8 @@ impl Retry {
         }
         router.miss(target);
         sleep(self.pause.mul_f32(0.5 + router.env.random::<f32>())).await;
-        (self.count, self.pause) = (self.count + 1, LONGEST_PAUSE.min(self.pause * 2));
+        self.count += 1;
+        self.pause = LONGEST_PAUSE.min(self.pause * 2);
         // The map is watched as soon as any target has replicas.
         if target != Target::Mgt && !router.view.borrow().has_several_endpoints(target) {
             Box::pin(router.refresh()).await;
@@ -144,7 +145,8 @@ impl Router {
         bulk: &mut Option<Bulk>,
         give_up: impl Future<Output = ()>,
     ) -> Result<Result<R>, Unreachable> {
-        let (epoch, nids) = (self.epochs.known(), self.view.borrow().nids(target, replica));
+        let epoch = self.epochs.known();
+        let nids = self.view.borrow().nids(target, replica);
         if nids.is_empty() {
             return Err(Unreachable::Unknown(target));
         }
@@ -184,9 +186,11 @@ impl Router {
     }
 
     async fn fetch_map(&self, turn: usize, wait: bool) -> Result<Result<()>, Unreachable> {
-        let (target, member) = (Target::Mgt, self.front(Target::Mgt, turn));
+        let target = Target::Mgt;
+        let member = self.front(Target::Mgt, turn);
         let request = mgs::Request::Map { known_version: self.view.borrow().map.version, wait };
-        let (to, departure) = ((target, member, Addressee::Target), self.departure(target, member));
+        let to = (target, member, Addressee::Target);
+        let departure = self.departure(target, member);
         let answer = self.attempt(to, (Lane::Urgent, &request), &mut None, departure).await;
         let newer: Result<Option<ClusterMap>> = answer.inspect_err(|_| self.miss(target))?;
         self.lacks_mgs.store(false, Ordering::Relaxed);
@@ -417,11 +421,13 @@ impl Cluster {
         request: &impl Serialize,
         bulk: &mut Option<Bulk>,
     ) -> Result<R> {
-        let (router, mut retry) = (&*self.router, Retry::NEW);
+        let router = &*self.router;
+        let mut retry = Retry::NEW;
         loop {
             self.watch(target);
             let front = router.front(target, retry.count);
-            let (to, departure) = ((target, front, Addressee::Target), router.departure(target, front));
+            let to = (target, front, Addressee::Target);
+            let departure = router.departure(target, front);
             match router.attempt(to, (lane, request), bulk, departure).await {
                 Ok(answer) => return answer,
                 Err(failure) => retry.wait(router, target, &failure).await,
@@ -438,11 +444,13 @@ impl Cluster {
         request: &impl Serialize,
         bulk: &mut Option<Bulk>,
     ) -> Option<Result<R>> {
-        let (router, mut retry) = (&*self.router, Retry::NEW);
+        let router = &*self.router;
+        let mut retry = Retry::NEW;
         for turn in 0.. {
             self.watch(target);
             let replica = router.reader(target, spread, turn)?;
-            let (to, departure) = ((target, replica, Addressee::Target), router.departure(target, replica));
+            let to = (target, replica, Addressee::Target);
+            let departure = router.departure(target, replica);
             let failure = match router.attempt(to, (Lane::Bulk, request), bulk, departure).await {
                 Ok(answer) => {
                     spread.asked = replica;

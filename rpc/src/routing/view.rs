@@ -79,8 +79,8 @@ fn unite(seed: &[Nid], member: &[Nid]) -> Option<Vec<Nid>> {
 
 impl View {
     pub(crate) fn new(mgs: &MgsList) -> Self {
-        let (seeds, (map, mgt, mgs_endpoints, leaders)) =
-            (mgs.0.iter().map(|nids| nids.to_vec()).collect(), Default::default());
+        let seeds = mgs.0.iter().map(|nids| nids.to_vec()).collect();
+        let (map, mgt, mgs_endpoints, leaders) = Default::default();
         let mut view = Self { map, seeds, mgt, mgs_endpoints, leaders };
         view.set_mgt(Chain::default());
         view
@@ -136,8 +136,8 @@ impl View {
 
     /// The endpoints that the setting `mgs` has, and no member is known to.
     pub(crate) fn seed_endpoints(&self, member: ReplicaIndex) -> Vec<ReplicaIndex> {
-        let (seeds, known) =
-            (self.mgs_endpoints.range(ReplicaIndex(FIRST_SEED)..), self.nids(Target::Mgt, member));
+        let seeds = self.mgs_endpoints.range(ReplicaIndex(FIRST_SEED)..);
+        let known = self.nids(Target::Mgt, member);
         seeds.filter(|(_, nids)| **nids != known).map(|(endpoint, _)| *endpoint).collect()
     }
 

@@ -134,7 +134,8 @@ impl Collection {
     /// Listens in the place of the MGS for a few seconds, and adds what the running servers offer.
     pub async fn listen(self, node: &ServerContext, server: Server) -> Self {
         let collection = std::rc::Rc::new(RefCell::new(self));
-        let (own, node) = (collection.clone(), node.clone());
+        let own = collection.clone();
+        let node = node.clone();
         let answer = move |request: Request| {
             if node.receive(&request) != Ok((Target::Mgt, Addressee::Replica)) {
                 return reply::<()>(request, &Err(Error::NotReady));

@@ -57,7 +57,9 @@ impl Registration {
     }
 
     async fn register(&self, mark: u64, version: u64) -> Result<()> {
-        let (cluster, device, nids) = (self.node.identity.id, self.device, self.nids.clone());
+        let cluster = self.node.identity.id;
+        let device = self.device;
+        let nids = self.nids.clone();
         let request =
             mgs::Request::Register { cluster, device, nids, mark, version, backup: self.backup.version() };
         let mut has_complained = false;

@@ -88,8 +88,8 @@ impl ServerContext {
         let cluster = Arc::new(Cluster::new(env.clone(), net, &mgs));
         let epoch_keys = key.derive(&format!("sheen 1 epochs of {:x}", identity.id));
         cluster.router.epochs.keys.get_or_init(|| epoch_keys.into_iter().map(|(_, key)| key).collect());
-        let (signer, (data_servers, limits, all_target_stats)) =
-            (Signer::new(key.derive("sheen 1 capabilities")), Default::default());
+        let signer = Signer::new(key.derive("sheen 1 capabilities"));
+        let (data_servers, limits, all_target_stats) = Default::default();
         Self { env, driver, identity, cluster, signer, data_servers, limits, all_target_stats, key }
     }
 

@@ -79,10 +79,14 @@ impl TargetStats {
             return Err(Error::invalid("a replica can be watched for 100 ms to a minute"));
         }
         let before = self.health().await?;
-        let (watcher, began, earlier, under_way) =
-            (Watcher::new(self)?, Instant::now(), self.meter.tallies(), self.meter.in_flight());
+        let watcher = Watcher::new(self)?;
+        let began = Instant::now();
+        let earlier = self.meter.tallies();
+        let under_way = self.meter.in_flight();
         sleep(window).await;
-        let ([clients, jobs], elapsed, mut ops) = (watcher.finish(), began.elapsed(), self.meter.tallies());
+        let [clients, jobs] = watcher.finish();
+        let elapsed = began.elapsed();
+        let mut ops = self.meter.tallies();
         let in_flight = [under_way, self.meter.in_flight()];
         for (op, earlier) in earlier {
             ops.entry(op).and_modify(|tally| *tally = tally.zip(&earlier, u64::wrapping_sub));

@@ -5,7 +5,8 @@ use crate::simulated::{MDT, seeds};
 
 /// The arguments of a sound call of each operation.
 fn samples(file: &Opened, session: &[u8; 16], client: u64) -> Vec<Vec<u8>> {
-    let (id, new) = (&file.stateid[..], Writer::default);
+    let id = &file.stateid[..];
+    let new = Writer::default;
     let attributes = new()
         .bitmap(1 << 4 | 1 << 33 | 1 << 36 | 1 << 54)
         .nested(|out| _ = out.u64(9).u32(0o644).opaque(b"0").u32(1).u64(5).u32(5))
@@ -222,7 +223,8 @@ fn no_mangled_request_goes_unanswered_or_leaks() {
     for seed in seeds("0..4") {
         simulate(seed, async |world| {
             let gateway = Served::start(world, Role::Metadata, 1, OPEN).await;
-            let (mut statuses, mut caller) = (std::collections::BTreeSet::new(), gateway.connect());
+            let mut statuses = std::collections::BTreeSet::new();
+            let mut caller = gateway.connect();
             for round in 0..25 {
                 let client = caller.start(&format!("client {round}")).await.unwrap();
                 caller.settle().await.unwrap();
@@ -230,7 +232,8 @@ fn no_mangled_request_goes_unanswered_or_leaks() {
                 file.stateid[..4].fill(0);
                 let samples = samples(&file, &caller.session, client);
                 for _ in 0..200 {
-                    let (mut request, sample) = (caller.request(7), &samples[world.below(samples.len())]);
+                    let mut request = caller.request(7);
+                    let sample = &samples[world.below(samples.len())];
                     let head = request.u32(op::PUTFH).opaque(&file.handle).byte_count();
                     let mut bytes = request.fixed(sample).to_vec();
                     // The xid and the type stay, since without them there is no one to answer.

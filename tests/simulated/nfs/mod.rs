@@ -113,15 +113,18 @@ fn a_slot_carries_out_a_request_once() {
     simulate(1, async |world| {
         let gateway = Served::start(world, Role::Metadata, 1, OPEN).await;
         let mut caller = gateway.caller("a").await;
-        let (mut request, mut other) = (caller.request(2), caller.request(2));
+        let mut request = caller.request(2);
+        let mut other = caller.request(2);
         make_directory(request.u32(op::PUTROOTFH), b"d");
         make_directory(other.u32(op::PUTROOTFH), b"e");
         // The connection breaks while the MDS is out of reach, and the retries come on another.
         world.isolate(&gateway.host, &[super::MDS]);
         assert!(tokio::time::timeout(Duration::from_millis(200), caller.send(&request)).await.is_err());
-        let (session, sequence, mut caller) =
-            (caller.session, caller.sequence, (drop(caller), gateway.connect()).1);
-        (caller.session, caller.sequence) = (session, sequence);
+        let session = caller.session;
+        let sequence = caller.sequence;
+        let mut caller = (drop(caller), gateway.connect()).1;
+        caller.session = session;
+        caller.sequence = sequence;
         refused(caller.send(&request).await, Status::Delay);
         world.isolate(&gateway.host, &[]);
         sleep(Duration::from_secs(2)).await;
@@ -169,8 +172,10 @@ fn a_slot_carries_out_a_request_once() {
 fn what_is_malformed_forged_or_stale_gets_its_error() {
     simulate(1, async |world| {
         let gateway = Served::start(world, Role::Metadata, 1, OPEN).await;
-        let (mut caller, mut stranger) = (gateway.caller("a").await, gateway.caller("b").await);
-        let (file, other) = (caller.open("f", true).await.unwrap(), caller.open("g", true).await.unwrap());
+        let mut caller = gateway.caller("a").await;
+        let mut stranger = gateway.caller("b").await;
+        let file = caller.open("f", true).await.unwrap();
+        let other = caller.open("g", true).await.unwrap();
         type Fill = fn(&mut Writer) -> &mut Writer;
         let cases: [(Fill, Status); 12] = [
             (|out| out.u32(2), Status::OpIllegal),
@@ -212,7 +217,8 @@ fn what_is_malformed_forged_or_stale_gets_its_error() {
                 "word {word}"
             );
         }
-        let (mut stream, mut null) = (gateway.stream_from("10.0.0.9:701"), Writer::default());
+        let mut stream = gateway.stream_from("10.0.0.9:701");
+        let mut null = Writer::default();
         null.u32(8).u32(77).u32(0).u32(0).u32(1 << 31 | 32).u32(2).u32(100_003).u32(4).fixed(&[0; 20]);
         stream.write_all(&null.to_vec()).await.unwrap();
         assert_eq!(stream.read_u64().await.unwrap(), (1 << 31 | 24) << 32 | 77, "a call in three fragments");
@@ -244,21 +250,22 @@ fn what_is_malformed_forged_or_stale_gets_its_error() {
 #[test]
 fn a_data_server_takes_only_what_a_layout_allows_for_as_long_as_that_lasts() {
     simulate(1, async |world| {
-        let (gateway, data) = (
-            Served::start(world, Role::Metadata, 1, OPEN).await,
-            Served::start(world, Role::Data, 2, OPEN).await,
-        );
-        let (mut caller, mut direct, native) =
-            (gateway.caller("a").await, data.caller("a").await, world.host().await);
+        let gateway = Served::start(world, Role::Metadata, 1, OPEN).await;
+        let data = Served::start(world, Role::Data, 2, OPEN).await;
+        let mut caller = gateway.caller("a").await;
+        let mut direct = data.caller("a").await;
+        let native = world.host().await;
         let mut stripe = StripeSpec::default();
-        (stripe.first_ost, stripe.size, stripe.small_limit) =
-            (Some(sheen_client::OstIndex(1)), Some(128 << 10), Some(4096));
+        stripe.first_ost = Some(sheen_client::OstIndex(1));
+        stripe.size = Some(128 << 10);
+        stripe.small_limit = Some(4096);
         native.client.open("f", &small().stripe(stripe)).await.unwrap().close().await.unwrap();
-        let (file, other) = (caller.open("f", true).await.unwrap(), caller.open("g", true).await.unwrap());
+        let file = caller.open("f", true).await.unwrap();
+        let other = caller.open("g", true).await.unwrap();
         caller.write(&file, 0, "inline".into()).await.unwrap();
         refused(caller.layout(&file, false).await, Status::Layoutunavailable);
-        let (layout, reading) =
-            (caller.layout(&file, true).await.unwrap(), caller.layout(&file, false).await.unwrap());
+        let layout = caller.layout(&file, true).await.unwrap();
+        let reading = caller.layout(&file, false).await.unwrap();
         let ports: Vec<_> = layout.servers.iter().map(|server| server.port()).collect();
         assert_eq!((layout.unit, ports), (128 << 10, [1, 2, 0].map(|ost| DATA_PORTS[ost]).into()));
 
@@ -298,7 +305,8 @@ fn a_data_server_takes_only_what_a_layout_allows_for_as_long_as_that_lasts() {
 fn a_write_that_was_answered_survives_a_power_cut_of_everything() {
     for (seed, len) in [(1, 5000), (2, 300_000)] {
         simulate(seed, async |world| {
-            let (gateway, data) = (Served::start(world, Role::Metadata, 1, OPEN).await, noise(seed, len));
+            let gateway = Served::start(world, Role::Metadata, 1, OPEN).await;
+            let data = noise(seed, len);
             let mut caller = gateway.caller("a").await;
             let file = caller.open("f", true).await.unwrap();
             for (offset, half) in [0, len as u64 / 2].into_iter().zip(data.chunks(len / 2)) {
@@ -347,13 +355,13 @@ fn gateways_and_data_servers_each_enforce_their_exports() {
 #[test]
 fn locks_hold_between_gateways_and_native_clients_until_a_lease_ends() {
     simulate(1, async |world| {
-        let (one, two) = (
-            Served::start(world, Role::Metadata, 1, OPEN).await,
-            Served::start(world, Role::Metadata, 2, OPEN).await,
-        );
-        let (mut first, mut second, native) =
-            (one.caller("a").await, two.caller("b").await, world.host().await);
-        let (ours, theirs) = (first.open("f", true).await.unwrap(), second.open("f", true).await.unwrap());
+        let one = Served::start(world, Role::Metadata, 1, OPEN).await;
+        let two = Served::start(world, Role::Metadata, 2, OPEN).await;
+        let mut first = one.caller("a").await;
+        let mut second = two.caller("b").await;
+        let native = world.host().await;
+        let ours = first.open("f", true).await.unwrap();
+        let theirs = second.open("f", true).await.unwrap();
         let file = native.client.open("f", &OpenOptions::new()).await.unwrap();
         for owner in [LockOwner::Flock(1), LockOwner::Record(1)] {
             file.lock(Lock::new(owner, LockMode::Shared), async {}).await.unwrap();
@@ -393,9 +401,12 @@ fn locks_hold_between_gateways_and_native_clients_until_a_lease_ends() {
 fn a_restarted_gateway_gives_back_only_the_locks_that_were_never_free() {
     for (away, lost) in [(1, false), (12, false), (12, true)] {
         simulate(1, async |world| {
-            let (before, native) = (Served::start(world, Role::Metadata, 1, OPEN).await, world.host().await);
-            let (mut caller, mut gone) = (before.caller("a").await, before.caller("b").await);
-            let (file, other) = (caller.open("f", true).await.unwrap(), gone.open("g", true).await.unwrap());
+            let before = Served::start(world, Role::Metadata, 1, OPEN).await;
+            let native = world.host().await;
+            let mut caller = before.caller("a").await;
+            let mut gone = before.caller("b").await;
+            let file = caller.open("f", true).await.unwrap();
+            let other = gone.open("g", true).await.unwrap();
             lock(&mut caller, &file, (2, false), (0, 10)).await.unwrap();
             lock(&mut gone, &other, (2, false), WHOLE).await.unwrap();
             let is_free = async |name| {
@@ -435,7 +446,8 @@ fn a_restarted_gateway_gives_back_only_the_locks_that_were_never_free() {
 #[test]
 fn a_gateway_that_was_evicted_tells_its_clients_that_their_state_is_gone() {
     simulate(1, async |world| {
-        let (gateway, native) = (Served::start(world, Role::Metadata, 1, OPEN).await, world.host().await);
+        let gateway = Served::start(world, Role::Metadata, 1, OPEN).await;
+        let native = world.host().await;
         let mut caller = gateway.caller("a").await;
         let file = caller.open("f", true).await.unwrap();
         lock(&mut caller, &file, (2, false), WHOLE).await.unwrap();
@@ -482,16 +494,18 @@ fn an_exclusive_create_is_known_again_after_a_restart() {
 #[test]
 fn the_change_attribute_is_final_only_once_a_file_has_no_writer() {
     simulate(1, async |world| {
-        let (gateway, native) = (Served::start(world, Role::Metadata, 1, OPEN).await, world.host().await);
-        let (mut caller, writer) =
-            (gateway.caller("a").await, native.client.open("f", &super::writing()).await.unwrap());
+        let gateway = Served::start(world, Role::Metadata, 1, OPEN).await;
+        let native = world.host().await;
+        let mut caller = gateway.caller("a").await;
+        let writer = native.client.open("f", &super::writing()).await.unwrap();
         let file = caller.open("f", false).await.unwrap();
         let mut change =
             async || caller.call(&file.handle, 1, |out| out.u32(op::GETATTR).bitmap(1 << 3)).await.unwrap().0;
         writer.write_at(b"stamped, and perhaps not there yet", 0).await.unwrap();
         let meanwhile = change().await;
         writer.close().await.unwrap();
-        let (last, again) = (change().await, change().await);
+        let last = change().await;
+        let again = change().await;
         assert!(meanwhile != last && last == again);
     });
 }

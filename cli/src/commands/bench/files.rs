@@ -43,7 +43,8 @@ impl Place {
     /// Makes a file, or else opens one for reading.
     pub(super) fn open(&self, name: &str, new: bool) -> Result<Open> {
         let (Self::Kernel(top) | Self::Library(top, ..)) = self;
-        let (path, options) = (top.join(name), OpenOptions::new().write(new).create_new(new));
+        let path = top.join(name);
+        let options = OpenOptions::new().write(new).create_new(new);
         let open = || match self {
             Self::Kernel(_) => anyhow::Ok(Open::Kernel(
                 std::fs::File::options().read(true).write(new).create_new(new).open(&path)?,

@@ -76,7 +76,8 @@ struct Pass {
 impl Pass {
     /// Takes requests from the job's counter until there are none left.
     fn work(self, file: &Open, taken: &AtomicU64) -> Result<Latencies> {
-        let (mut block, mut latencies) = (vec![0; usize::try_from(self.block_size)?], Latencies::new());
+        let mut block = vec![0; usize::try_from(self.block_size)?];
+        let mut latencies = Latencies::new();
         rand::fill(&mut block[..]);
         while let number = taken.fetch_add(1, Ordering::Relaxed)
             && number < self.blocks
@@ -114,17 +115,20 @@ impl Pass {
 impl Io {
     fn measure(&self, reach: &Reach) -> Result<(Latencies, Duration)> {
         // The files have no names, so nothing is left behind however the run ends.
-        let (place, name) = (Place::new(reach, &self.cluster), scratch_name());
+        let place = Place::new(reach, &self.cluster);
+        let name = scratch_name();
         let nameless = |_| place.open(&name, true).and_then(|file| place.remove(&name).map(|()| file));
         let files = (0..self.jobs).map(nameless).collect::<Result<Vec<_>>>()?;
         if self.op == Operation::Read {
-            let (pattern, operation, blocks) =
-                (Pattern::Sequential, Operation::Write, self.size.0.div_ceil(1 << 20));
+            let pattern = Pattern::Sequential;
+            let operation = Operation::Write;
+            let blocks = self.size.0.div_ceil(1 << 20);
             Pass { pattern, operation, block_size: 1 << 20, blocks, depth: 1, deadline: None }
                 .run(&files)
                 .context("cannot write the files to read")?;
         }
-        let (began, blocks) = (Instant::now(), self.size.0 / self.block_size.0);
+        let began = Instant::now();
+        let blocks = self.size.0 / self.block_size.0;
         let deadline = began.checked_add(Duration::from_secs(self.seconds));
         let pass = Pass {
             pattern: self.pattern,
@@ -138,8 +142,10 @@ impl Io {
     }
 
     fn report(&self, through: &str, latencies: &Latencies, elapsed: Duration) -> Result<()> {
-        let (requests, seconds) = (latencies.count(), elapsed.as_secs_f64());
-        let (bytes, rate) = (requests * self.block_size.0, requests as f64 / seconds);
+        let requests = latencies.count();
+        let seconds = elapsed.as_secs_f64();
+        let bytes = requests * self.block_size.0;
+        let rate = requests as f64 / seconds;
         let report = json!({
             "through": through, "pattern": self.pattern, "op": self.op, "block_size": self.block_size.0, "depth": self.depth, "jobs": self.jobs,
             "bytes": bytes, "seconds": seconds, "bytes_per_second": bytes as f64 / seconds, "requests_per_second": rate,

@@ -111,7 +111,8 @@ impl Files {
     }
 
     async fn through_library(&self, client: &Client, phase: Phase, numbers: &[u64]) -> Result<()> {
-        let (namespace, directory) = (client.namespace(), client.metadata(&self.directory).await?.fid);
+        let namespace = client.namespace();
+        let directory = client.metadata(&self.directory).await?.fid;
         let names: Vec<_> = numbers.iter().map(|number| self.name(*number)).collect();
         let right: Vec<sheen_client::Result<bool>> = match phase {
             Phase::Create => {
@@ -211,7 +212,8 @@ impl Meta {
         kind: Directories,
         noise: &Arc<[u8]>,
     ) -> Result<Vec<Value>> {
-        let (shared, size) = (kind == Directories::Shared, usize::try_from(self.size.0)?);
+        let shared = kind == Directories::Shared;
+        let size = usize::try_from(self.size.0)?;
         let directories: Vec<_> = (0..if shared { 1 } else { self.jobs }).map(|_| scratch_name()).collect();
         for directory in &directories {
             let shards = if shared { self.shards.unwrap_or(ShardSpec::ALL) } else { 1 };
@@ -224,7 +226,8 @@ impl Meta {
             size,
         };
         let all: Vec<_> = (0..self.jobs).zip(directories.iter().cycle()).map(files).collect();
-        let (added, mut rows) = (|round: u64| (round * self.files..(round + 1) * self.files, 1), Vec::new());
+        let added = |round: u64| (round * self.files..(round + 1) * self.files, 1);
+        let mut rows = Vec::new();
         for round in 0..self.rounds {
             // Each round takes other files than the last, so that few are in a cache.
             let sample = (round..(round + 1) * self.files, round + 1);
@@ -263,14 +266,16 @@ impl Meta {
         };
         let mut noise = vec![0; usize::try_from(self.size.0 + PLACES)?];
         rand::fill(&mut noise[..]);
-        let (noise, mut rows) = (noise.into(), Vec::new());
+        let noise = noise.into();
+        let mut rows = Vec::new();
         let measured = async {
             for kind in &self.directories {
                 rows.extend(self.measure(&ways, *kind, &noise).await?);
             }
             anyhow::Ok(())
         };
-        let (measured, mut through) = (measured.await, "mount");
+        let measured = measured.await;
+        let mut through = "mount";
         for way in &ways {
             if let Way::Library(client) = way {
                 through = "library";

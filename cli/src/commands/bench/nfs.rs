@@ -45,7 +45,8 @@ async fn connect(address: SocketAddr) -> Result<Caller> {
     socket.set_zero_linger()?;
     let stream = socket.connect(address).await.with_context(|| format!("cannot reach {address}"))?;
     stream.set_nodelay(true)?;
-    let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let uid = rustix::process::geteuid().as_raw();
+    let gid = rustix::process::getegid().as_raw();
     let mut probe = Probe::new(stream, Credentials { uid, gid, groups: Vec::new() });
     let client = probe.start(&scratch_name()).await.with_context(|| address.to_string())?;
     probe.settle().await?;
@@ -62,7 +63,9 @@ impl Nfs {
     ) -> Result<f64> {
         let Striping { handle, unit, servers, .. } =
             gateway.layout(file, writes).await.context("cannot get a layout")?;
-        let (size, unit, count) = (self.size.0, u64::from(unit), servers.len() as u64 * self.depth);
+        let size = self.size.0;
+        let unit = u64::from(unit);
+        let count = servers.len() as u64 * self.depth;
         let callers = try_join_all(
             (0..)
                 .zip(servers.iter().cycle())
@@ -70,7 +73,8 @@ impl Nfs {
                 .map(async |(first, server)| anyhow::Ok((first, connect(*server).await?))),
         );
         let stream = |(first, (mut probe, client)): (u64, Caller)| {
-            let (file, pattern) = (Opened { handle: handle.clone(), stateid: file.stateid }, pattern.clone());
+            let file = Opened { handle: handle.clone(), stateid: file.stateid };
+            let pattern = pattern.clone();
             let work = tokio::spawn(async move {
                 for start in (first * unit..size).step_by((count * unit).try_into()?) {
                     for offset in (start..size.min(start + unit)).step_by(MAX_IO) {
@@ -89,7 +93,8 @@ impl Nfs {
             });
             async { work.await? }
         };
-        let (callers, began) = (callers.await?, Instant::now());
+        let callers = callers.await?;
+        let began = Instant::now();
         try_join_all(callers.into_iter().map(stream))
             .await
             .context("a data server failed, or a pass outlasted its layout's minute")?;
@@ -97,11 +102,12 @@ impl Nfs {
     }
 
     pub(super) async fn run(self) -> Result<()> {
-        let ((mut gateway, client), name, mut pattern) =
-            (connect(self.gateway).await?, scratch_name(), vec![0; MAX_IO + 4096]);
+        let (mut gateway, client) = connect(self.gateway).await?;
+        let name = scratch_name();
+        let mut pattern = vec![0; MAX_IO + 4096];
         rand::fill(&mut pattern[..]);
-        let (file, pattern) =
-            (gateway.open(&name, true).await.context("cannot make a file in the root")?, pattern.into());
+        let file = gateway.open(&name, true).await.context("cannot make a file in the root")?;
+        let pattern = pattern.into();
         // With no name, nothing is left behind however the run ends.
         gateway.remove(&name).await?;
         let write = self.pass((&mut gateway, &file), &pattern, true).await?;

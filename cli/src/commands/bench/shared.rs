@@ -155,7 +155,8 @@ impl Shared {
     }
 
     async fn open_in_library(&self, clients: &[Client]) -> Result<(Vec<Rank>, bool)> {
-        let (name, options) = (scratch_name(), OpenOptions::new().write(true));
+        let name = scratch_name();
+        let options = OpenOptions::new().write(true);
         let made = clients[0]
             .open(&name, &options.clone().create_new(true))
             .await
@@ -173,7 +174,8 @@ impl Shared {
     }
 
     async fn measure(&self, ranks: Vec<Rank>, records: &Arc<Records>) -> Result<Duration> {
-        let (ranks, began): (Vec<_>, _) = (ranks.into_iter().map(Arc::new).collect(), Instant::now());
+        let ranks: Vec<_> = ranks.into_iter().map(Arc::new).collect();
+        let began = Instant::now();
         let start = |(number, rank): (u64, &Arc<Rank>)| {
             tokio::spawn(rank.clone().write(records.clone(), (number, self.ranks), self.depth))
         };
@@ -211,11 +213,13 @@ impl Shared {
         };
         let measured = measured.await;
         let ended = try_join_all(clients.iter().map(Client::shutdown)).await;
-        let ((seconds, relaxed), _) = (measured?, ended?);
+        let (seconds, relaxed) = measured?;
+        let _ = ended?;
 
         let (through, depth) = if clients.is_empty() { ("mount", 1) } else { ("library", self.depth) };
         let bytes = records.count * record_size.0;
-        let (rate, record_rate) = (bytes as f64 / seconds, records.count as f64 / seconds);
+        let rate = bytes as f64 / seconds;
+        let record_rate = records.count as f64 / seconds;
         if self.json {
             return Ok(output::json(&json!({
                 "through": through, "ranks": ranks, "record_size": record_size.0, "depth": depth, "relaxed": relaxed,
@@ -227,7 +231,8 @@ impl Shared {
             "one {kind} file through the {through}: {ranks} ranks, records of {} bytes, depth {depth}",
             record_size.0
         )?;
-        let (bytes, mib) = (Size(bytes).rounded(), rate / f64::from(1 << 20));
+        let bytes = Size(bytes).rounded();
+        let mib = rate / f64::from(1 << 20);
         Ok(say!("{bytes} in {seconds:.2} s: {mib:.1} MiB/s, {record_rate:.0} records/s, verified")?)
     }
 }

@@ -150,8 +150,8 @@ fn is_reachable(address: SocketAddr) -> bool {
 fn check_hosts<'a>(source: &Source, list: &str, hosts: impl Iterator<Item = &'a String>) -> Result<()> {
     let mut seen = BTreeMap::new();
     for (at, host) in hosts.enumerate() {
-        let (key, plain) =
-            (format!("{list}.{at}.host"), |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+        let key = format!("{list}.{at}.host");
+        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
         let sound = host.len() <= 64 && host.starts_with(char::is_alphanumeric) && host.bytes().all(plain);
         require!(sound, source, key, "`host` must be 1 to 64 letters, digits, -, _ or ., such as node17.lab");
         let taken = list == "client" && host == super::ADMIN;

@@ -55,8 +55,8 @@ impl Folder {
     /// Nothing, if the folder is free for a new file system. It may hold the description.
     pub(super) fn state(&self, description: &Path) -> Result<Option<State>> {
         if self.join(STATE).try_exists()? {
-            let (state, file): (State, _) =
-                (sheen_cluster::read_config(&self.join(STATE))?, text(&self.join(STATE)));
+            let state: State = sheen_cluster::read_config(&self.join(STATE))?;
+            let file = text(&self.join(STATE));
             ensure!(
                 state.version == VERSION,
                 "{file} has version {}, and this program reads version {VERSION}",
@@ -69,10 +69,11 @@ impl Folder {
             return Ok(Some(state));
         }
         for entry in fs::read_dir(&self.path)? {
-            let (name, own) =
-                (entry?.file_name(), [SERVER_KEY, "server.key.new", "placement.toml.new", "lost+found"]);
+            let name = entry?.file_name();
+            let own = [SERVER_KEY, "server.key.new", "placement.toml.new", "lost+found"];
             if own.iter().all(|own| name != *own) && description.file_name() != Some(&name) {
-                let (folder, name) = (text(&self.path), text(name.as_ref()));
+                let folder = text(&self.path);
+                let name = text(name.as_ref());
                 bail!(
                     "{folder} holds other data ({name}) and no {STATE}, so it is left untouched; name a new or empty folder"
                 );
@@ -95,7 +96,8 @@ impl Folder {
 
     /// Replaces a file atomically and durably, and returns whether that has changed it.
     pub(super) fn write(&self, name: &str, mode: u32, contents: &str) -> Result<bool> {
-        let (path, new) = (self.join(name), self.join(&format!("{name}.new")));
+        let path = self.join(name);
+        let new = self.join(&format!("{name}.new"));
         if fs::read(&path).is_ok_and(|present| present == contents.as_bytes()) {
             return Ok(false);
         }

@@ -52,7 +52,8 @@ fn client_key(host: &str) -> String {
 
 /// Refuses a host's copy of the server key that has been rotated in place of the original, which is about to replace it.
 fn check_copy(folder: &Folder, host: &str, original: &Keyring) -> Result<()> {
-    let (path, original_path) = (folder.join(&format!("hosts/{host}/{SERVER_KEY}")), folder.join(SERVER_KEY));
+    let path = folder.join(&format!("hosts/{host}/{SERVER_KEY}"));
+    let original_path = folder.join(SERVER_KEY);
     let changed = |path: &Path| path.metadata().and_then(|found| found.modified()).ok();
     let Ok(copy) = Keyring::read(&path) else { return Ok(()) };
     let has_more = copy.fingerprints().iter().any(|secret| !original.fingerprints().contains(secret));
@@ -103,7 +104,8 @@ impl Plan {
             );
         }
         for (at, client) in description.client.iter().enumerate() {
-            let (host, file) = (&client.host, folder.join(&client_key(&client.host)));
+            let host = &client.host;
+            let file = folder.join(&client_key(&client.host));
             require!(
                 !file.try_exists()?
                     || Keyring::read(&file)?.claim().power == (Power::Node { squash: client.root_squash }),
@@ -182,13 +184,14 @@ impl Plan {
 
     /// Returns the hosts whose files have changed.
     fn write(&self, folder: &Folder) -> Result<BTreeSet<&str>> {
-        let (Description { server: servers, client: clients, .. }, key) =
-            (&self.description, self.key.to_text());
+        let Description { server: servers, client: clients, .. } = &self.description;
+        let key = self.key.to_text();
         folder.write(SERVER_KEY, 0o600, &key)?;
         folder.keep(&self.state)?;
         self.issue(folder, "admin.key", (ADMIN, Power::Admin))?;
         folder.write("admin.toml", 0o644, &self.client("admin.key")?)?;
-        let (mut changed, mut targets) = (BTreeSet::new(), Vec::new());
+        let mut changed = BTreeSet::new();
+        let mut targets = Vec::new();
         for (server, config) in servers.iter().filter_map(|server| Some((server, self.node(server)?))) {
             let host = &*server.host;
             let contents = HEADING.to_owned() + &toml::to_string(&config)?;
@@ -200,7 +203,8 @@ impl Plan {
             targets.push(json!({ "targets": [server.scraped_at()], "labels": { "host": host } }));
         }
         for client in clients {
-            let (host, power) = (&*client.host, Power::Node { squash: client.root_squash });
+            let host = &*client.host;
+            let power = Power::Node { squash: client.root_squash };
             let new_key = self.issue(folder, &client_key(host), (host, power))?;
             let new_file =
                 folder.write(&format!("hosts/{host}/client.toml"), 0o644, &self.client("client.key")?)?;
@@ -250,8 +254,9 @@ impl Plan {
         let rows: Vec<_> = rows.collect();
         if as_json {
             let device = |(host, path, replica, state): &_| json!({ "host": host, "path": path, "replica": replica, "state": state });
-            let (name, id, devices) =
-                (&self.state.name, &self.state.id, rows.iter().map(device).collect::<Vec<_>>());
+            let name = &self.state.name;
+            let id = &self.state.id;
+            let devices = rows.iter().map(device).collect::<Vec<_>>();
             let wasted: BTreeMap<_, _> =
                 self.waste().into_iter().map(|(target, waste)| (target.to_string(), waste.0)).collect();
             return Ok(output::json(

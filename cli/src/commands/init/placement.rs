@@ -74,7 +74,8 @@ fn is_listed(placed: &Placed, description: &Description) -> bool {
 /// The placement for `description` that keeps `earlier`. Devices that it leaves out are spare.
 pub(super) fn extend(earlier: &[Placed], description: &Description, source: &Source) -> Result<Vec<Placed>> {
     let earlier = renamed(earlier, description, source)?;
-    let (mut placed, mut free) = (earlier.clone(), Vec::new());
+    let mut placed = earlier.clone();
+    let mut free = Vec::new();
     for listed in description.devices() {
         let wish = listed.device.takes.as_ref().or(listed.device.joins.as_ref());
         match (earlier.iter().find(|placed| placed.is_on(&listed)), wish) {
@@ -106,8 +107,8 @@ pub(super) fn extend(earlier: &[Placed], description: &Description, source: &Sou
         let others = || kept.iter().filter(|other| other.target() == gone.target());
         let removed =
             description.removed.iter().any(|name| gone.is_called(name)) && others().next().is_some();
-        let (name, host) =
-            (gone.name(), description.server.iter().position(|server| server.host == gone.host));
+        let name = gone.name();
+        let host = description.server.iter().position(|server| server.host == gone.host);
         require!(
             removed || placed.iter().any(|other| other.relieves(&gone)),
             source,
@@ -164,7 +165,8 @@ fn join(
             found.with_context(|| format!("there is no target {name:?} to join"))?
         }
     };
-    let (target, takes) = (model.target(), device.takes.as_ref().map(|_| model.replica));
+    let target = model.target();
+    let takes = device.takes.as_ref().map(|_| model.replica);
     let siblings = || placed.iter().filter(|other| other.target() == target);
     if model.kind != *kind {
         bail!("{target} is not an {kind}");
@@ -263,7 +265,8 @@ fn deal<'a>(mut devices: Vec<Free<'a>>, hosts: usize, count: u8) -> (Vec<Vec<Fre
 fn pair<'a>(devices: &[Free<'a>], hosts: usize, count: u8) -> Vec<Vec<Free<'a>>> {
     let mut classes = BTreeMap::<_, Vec<_>>::new();
     devices.iter().for_each(|device| classes.entry(Reverse(size(device))).or_default().push(*device));
-    let (mut by_size, mut rest) = (Vec::new(), Vec::new());
+    let mut by_size = Vec::new();
+    let mut rest = Vec::new();
     for class in classes.into_values() {
         let (groups, left) = deal(class, hosts, count);
         by_size.extend(groups);
@@ -281,7 +284,8 @@ fn pair<'a>(devices: &[Free<'a>], hosts: usize, count: u8) -> Vec<Vec<Free<'a>>>
 
 /// Makes as many targets of `count` replicas as the free devices allow.
 fn form(placed: &mut Vec<Placed>, free: &[Listed<'_>], (kind, limit): (Kind, u16), count: u8) {
-    let (mut hosts, mut devices) = (Vec::new(), Vec::new());
+    let mut hosts = Vec::new();
+    let mut devices = Vec::new();
     for listed in free.iter().filter(|listed| listed.kind == kind) {
         if hosts.last() != Some(&listed.host) {
             hosts.push(listed.host);
@@ -300,7 +304,8 @@ fn form(placed: &mut Vec<Placed>, free: &[Listed<'_>], (kind, limit): (Kind, u16
     for ((index, mut group), order) in indexes.zip(groups).zip(orders) {
         group.sort_by_key(|(host, _)| order.iter().position(|other| other == host));
         for (replica, (_, listed)) in (0..).zip(group) {
-            let (host, path) = (listed.host.into(), listed.device.path.clone());
+            let host = listed.host.into();
+            let path = listed.device.path.clone();
             placed.push(Placed { host, path, kind, index, replica, replicas: Some(count), takes: None });
         }
     }
@@ -309,7 +314,8 @@ fn form(placed: &mut Vec<Placed>, free: &[Listed<'_>], (kind, limit): (Kind, u16
 /// Groups of `count` different hosts, each of which has `left` devices. The fullest hosts go first, which strands the
 /// fewest devices. Among equals go those that share the least, so that the work of a lost host falls on many.
 fn group(mut left: Vec<usize>, count: usize) -> Vec<Vec<usize>> {
-    let (mut groups, mut shared) = (Vec::new(), BTreeMap::<(usize, usize), usize>::new());
+    let mut groups = Vec::new();
+    let mut shared = BTreeMap::<(usize, usize), usize>::new();
     loop {
         let mut chosen: Vec<usize> = Vec::new();
         while chosen.len() < count {
@@ -331,9 +337,11 @@ fn group(mut left: Vec<usize>, count: usize) -> Vec<Vec<usize>> {
 fn choose_heads(groups: &mut [Vec<usize>], mut heads: Vec<usize>) {
     for new in 0..groups.len() {
         // A host can take one more and still have as many, if it hands one of its own to another member of that group.
-        let (mut reached, mut through) = (groups[new].clone(), vec![None; heads.len()]);
+        let mut reached = groups[new].clone();
+        let mut through = vec![None; heads.len()];
         reached.iter().for_each(|host| through[*host] = Some(new));
-        let (fewest, mut next) = (heads.iter().copied().min(), 0);
+        let fewest = heads.iter().copied().min();
+        let mut next = 0;
         while let Some(&host) = reached.get(next).filter(|host| Some(heads[**host]) != fewest) {
             for (at, group) in groups[..new].iter().enumerate().filter(|(_, group)| group[0] == host) {
                 for &member in group {
@@ -380,8 +388,8 @@ mod tests {
                     device,
                 })
             };
-            let (free, mut placed) =
-                (names.into_iter().zip(sizes).flat_map(listed).collect::<Vec<_>>(), Vec::new());
+            let free = names.into_iter().zip(sizes).flat_map(listed).collect::<Vec<_>>();
+            let mut placed = Vec::new();
             form(&mut placed, &free, (Kind::Ost, MAX_OSTS), count);
             // A host can give each target one device at most.
             let fits = |targets: &usize| {

@@ -85,7 +85,8 @@ fn to_json(report @ Report { survey, .. }: &Report) -> Value {
         }
     });
     let (bytes, inodes) = report.summary();
-    let (bytes, inodes) = (usage(bytes), usage(inodes));
+    let bytes = usage(bytes);
+    let inodes = usage(inodes);
     json!({ "name": survey.name, "mounted_on": survey.place, "targets": targets.collect::<Vec<_>>(), "bytes": bytes, "inodes": inodes, "snapshot_bytes": survey.count("snapshot_bytes") })
 }
 
@@ -113,7 +114,8 @@ fn print(report @ Report { survey, .. }: &Report, arguments: &Arguments) -> Resu
     line("UUID", heads, "Mounted on")?;
     for (uuid, Answer { target, closed, health, .. }) in rows(survey) {
         // `N` is the mark that `lfs df` has for an OST that makes no objects.
-        let ((kind, index), mark) = (kind_and_index(*target), if *closed { " N" } else { "" });
+        let (kind, index) = kind_and_index(*target);
+        let mark = if *closed { " N" } else { "" };
         match health {
             Ok(health) => {
                 row(&uuid, usage(health), &format!("{}[{}:{index}]{mark}", survey.place, kind.to_uppercase()))

@@ -58,8 +58,8 @@ impl Set {
     pub(super) fn run(&self) -> Result<()> {
         let count = u16::try_from(self.mdt_count).map_or(ShardSpec::ALL, |count| count.max(1));
         let spec = ShardSpec::new(count, u16::try_from(self.mdt_index).ok().map(MdtIndex));
-        let (modes, mut failures) =
-            (self.mode.map_or_else(|| (0o777, take_umask()), |mode| (mode, 0)), Failures::default());
+        let modes = self.mode.map_or_else(|| (0o777, take_umask()), |mode| (mode, 0));
+        let mut failures = Failures::default();
         // The mount can answer only with an error number, so the cause is found here first.
         let checked = |directory: &Path| {
             if let Some(mdt) = spec.first_mdt {
@@ -102,8 +102,8 @@ fn numbers(spec: ShardSpec) -> (i32, i32) {
 impl Get {
     fn report(&self, path: &Path) -> Result<Value> {
         let Sharding { shards, default, .. } = control::sharding(path)?;
-        let (count, first) =
-            (if shards.len() > 1 { shards.len().try_into()? } else { 0 }, shards[0].mdt().0.into());
+        let count = if shards.len() > 1 { shards.len().try_into()? } else { 0 };
+        let first = shards[0].mdt().0.into();
         if self.json {
             let shards: Value = shards
                 .iter()
@@ -136,7 +136,8 @@ impl Get {
     }
 
     pub(super) fn run(&self) -> Result<()> {
-        let (mut failures, mut reports) = (Failures::default(), Vec::new());
+        let mut failures = Failures::default();
+        let mut reports = Vec::new();
         for path in &self.directories {
             failures.note(self.report(path).map(|report| reports.push(report)).with_context(|| text(path)));
         }

@@ -70,7 +70,8 @@ impl PathToFid {
     }
 
     pub(super) async fn run(self) -> Result<()> {
-        let (mut failures, mut reports) = (Failures::default(), Vec::new());
+        let mut failures = Failures::default();
+        let mut reports = Vec::new();
         for path in &self.paths {
             failures
                 .note(self.report(path).await.map(|report| reports.push(report)).with_context(|| text(path)));
@@ -97,8 +98,9 @@ async fn paths_of(reach: &Reach, fid: Fid) -> Result<Vec<PathBuf>> {
 
 impl FidToPath {
     pub(super) async fn run(self) -> Result<()> {
-        let (reach, mut failures, mut reports) =
-            (Reach::new(&self.mount).await?, Failures::default(), Vec::new());
+        let reach = Reach::new(&self.mount).await?;
+        let mut failures = Failures::default();
+        let mut reports = Vec::new();
         for fid in &self.fids {
             let report = async {
                 let fid: Fid = fid.parse()?;

@@ -75,7 +75,8 @@ impl Printer {
 impl Finder {
     /// Prints a path that was named if it passes, and returns whether it is a directory. A symbolic link is followed.
     fn judge(&self, path: &Path) -> Result<bool> {
-        let (kind, filter) = (kind_of(rustix::fs::stat(path)?.st_mode), &self.filter);
+        let kind = kind_of(rustix::fs::stat(path)?.st_mode);
+        let filter = &self.filter;
         // Only a link is resolved, since that takes the right to search every directory above.
         let fid = if path.is_symlink() { control::fid(&path.canonicalize()?)? } else { control::fid(path)? };
         let name = path.file_name().unwrap_or(path.as_os_str());
@@ -103,7 +104,8 @@ impl Visitor for Finder {
     fn visit(&self, directory: &Directory<()>, entries: Vec<Entry>) -> Result<Vec<Entry>> {
         let mut hits = entries.iter().filter(|entry| entry.passes == Some(true)).peekable();
         if hits.peek().is_some() {
-            let (path, mut printer) = (directory.path(), self.printer.lock().expect("nothing panics"));
+            let path = directory.path();
+            let mut printer = self.printer.lock().expect("nothing panics");
             hits.try_for_each(|hit| printer.print(&path.join(&hit.name)))?;
         }
         let mut rest = Vec::new();
@@ -126,7 +128,8 @@ impl Visitor for Finder {
     }
 
     fn visit_alone(&self, directory: &Directory<()>, Entry { name, .. }: Entry) -> Result<()> {
-        let (path, filter) = (directory.handle.join(&name), &self.filter);
+        let path = directory.handle.join(&name);
+        let filter = &self.filter;
         let Attr { fid, kind, .. } = match control::attr(&path, Link::Keep) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
             attr => attr.context("it cannot be examined")?,
@@ -149,7 +152,8 @@ pub(crate) fn run(arguments: &Arguments) -> Result<()> {
     let Search { paths, filter, max_depth, form } =
         Search::parse(&arguments.words, Timestamp::from(SystemTime::now()).secs)?;
     let printer = Mutex::new(Printer { out: BufWriter::new(io::stdout()), form, any: false });
-    let (finder, walker) = (Finder { printer, filter, max_depth }, Walker::new(THREADS)?);
+    let finder = Finder { printer, filter, max_depth };
+    let walker = Walker::new(THREADS)?;
     for path in paths {
         let search = || {
             if finder.judge(&path)? && finder.lists(0) {

@@ -114,10 +114,8 @@ impl Report {
                         "raid0",
                     ),
                 };
-                let (small_limit, list) = (
-                    spec.small_up_to(),
-                    spec.osts.iter().map(|ost| ost.0.to_string()).collect::<Vec<_>>().join(","),
-                );
+                let small_limit = spec.small_up_to();
+                let list = spec.osts.iter().map(|ost| ost.0.to_string()).collect::<Vec<_>>().join(",");
                 // Any other setting implies a limit of 0.
                 let mut rest = spec.clone();
                 rest.small_limit = None;
@@ -228,7 +226,8 @@ impl Report {
 }
 
 pub(crate) fn run(arguments: &Arguments) -> Result<()> {
-    let (mut failures, mut reports) = (Failures::default(), Vec::new());
+    let mut failures = Failures::default();
+    let mut reports = Vec::new();
     let depth = if arguments.recursive { usize::MAX } else { usize::from(!arguments.directory) };
     for entry in arguments
         .paths

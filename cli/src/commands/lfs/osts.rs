@@ -27,10 +27,8 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
         }
         for Answer { target, health, closed, .. } in &survey.targets {
             let Target::Ost(index) = target else { continue };
-            let (uuid, state) = (
-                target_name(&survey.name, *target) + "_UUID",
-                if health.is_ok() { "ACTIVE" } else { "INACTIVE" },
-            );
+            let uuid = target_name(&survey.name, *target) + "_UUID";
+            let state = if health.is_ok() { "ACTIVE" } else { "INACTIVE" };
             match arguments.json {
                 true => {
                     rows.push(json!({ "index": index.0, "uuid": uuid, "state": state, "closed": closed }))

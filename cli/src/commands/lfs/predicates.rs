@@ -128,7 +128,9 @@ fn test(option: &str, value: &OsStr, now: i64) -> Result<Option<Test>> {
 impl Search {
     /// `now` is in seconds since 1970.
     pub(super) fn parse(words: &[OsString], now: i64) -> Result<Self> {
-        let (mut search, mut words, mut wanted) = (Self::default(), words.iter(), true);
+        let mut search = Self::default();
+        let mut words = words.iter();
+        let mut wanted = true;
         while let Some(word) = words.next() {
             let Some(option @ [_, ..]) = word.as_bytes().strip_prefix(b"-") else {
                 match word == "!" {
@@ -138,8 +140,8 @@ impl Search {
                 continue;
             };
             let mut halves = option.strip_prefix(b"-").unwrap_or(option).splitn(2, |byte| *byte == b'=');
-            let (option, shown) =
-                (String::from_utf8_lossy(halves.next().unwrap_or_default()), word.display());
+            let option = String::from_utf8_lossy(halves.next().unwrap_or_default());
+            let shown = word.display();
             let mut value =
                 || halves.next().map(OsStr::from_bytes).or_else(|| words.next().map(OsString::as_os_str));
             match &*option {

@@ -29,7 +29,8 @@ impl clap::FromArgMatches for Ordered {
             let given = matches.value_source(id) == Some(ValueSource::CommandLine);
             matches.indices_of(id).filter(|_| given).into_iter().flatten()
         };
-        let (arguments, second) = (Arguments::from_arg_matches(matches)?, places("component_end").nth(1));
+        let arguments = Arguments::from_arg_matches(matches)?;
+        let second = places("component_end").nth(1);
         let misplaced = second.is_some_and(|second| {
             FOR_OBJECTS.into_iter().flat_map(places).any(|place| place < second)
                 || places("layout").next().is_some_and(|place| place > second)
@@ -110,7 +111,8 @@ impl Arguments {
     }
 
     fn spec(&self) -> Result<StripeSpec> {
-        let ((small_limit, has_objects), size) = (self.components()?, bytes(&self.stripe_size)?);
+        let (small_limit, has_objects) = self.components()?;
+        let size = bytes(&self.stripe_size)?;
         let mut spec = StripeSpec::default();
         spec.size = Some(size).filter(|size| *size > 0);
         spec.count = u16::try_from(self.stripe_count)
@@ -147,7 +149,8 @@ fn bytes(text: &str) -> Result<u64> {
 }
 
 pub(crate) fn run(Ordered { arguments, misplaced }: &Ordered) -> Result<()> {
-    let (spec, mut failures) = (arguments.spec()?, Failures::default());
+    let spec = arguments.spec()?;
+    let mut failures = Failures::default();
     ensure!(!misplaced, "`-L mdt` goes before `-E -1`, and options for the OSTs go after it");
     let umask = take_umask();
     for path in &arguments.paths {
@@ -162,7 +165,8 @@ pub(crate) fn run(Ordered { arguments, misplaced }: &Ordered) -> Result<()> {
 fn apply(path: &Path, spec: &StripeSpec, umask: u16, delete: bool) -> Result<()> {
     // The mount can answer only with an error number, so the cause is found here first.
     let checked = |directory| {
-        let (targets, mut spec) = (control::targets(directory)?, spec.clone());
+        let targets = control::targets(directory)?;
+        let mut spec = spec.clone();
         spec.pool = spec.pool.map(|pool| crate::commands::pool::bare_name(&pool, &targets.name).into());
         spec.validate(&osts_of(&targets), &targets.pools)?;
         anyhow::Ok(spec)

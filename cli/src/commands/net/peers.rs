@@ -66,7 +66,8 @@ impl Arguments {
 
     async fn cluster(&self, path: &Path) -> Result<(Caller, Vec<Vec<Nid>>)> {
         ensure!(self.key_file.is_none(), "a client.toml names its own key; leave out --key-file");
-        let (config, env) = (Config::load(path)?, Env::real());
+        let config = Config::load(path)?;
+        let env = Env::real();
         let (mgs, key, networks) = if self.rdma_only { config.rdma_only() } else { config }.parts();
         let caller = Caller { key, networks };
         let cluster = Cluster::new(env.clone(), caller.net(&env, driver::host(&env)), &mgs);

@@ -35,8 +35,10 @@ async fn ping(net: &Net, nid: Nid) -> Result<Duration> {
 }
 
 pub(super) async fn run(arguments: Arguments) -> Result<()> {
-    let ((caller, servers), env) = (arguments.peers.resolve().await?, Env::real());
-    let (net, mut nids) = (caller.net(&env, driver::host(&env)), servers.concat());
+    let (caller, servers) = arguments.peers.resolve().await?;
+    let env = Env::real();
+    let net = caller.net(&env, driver::host(&env));
+    let mut nids = servers.concat();
     if let [given] = &servers[..] {
         let told = net.discover(given).await.map_err(peers::explain)?;
         nids.extend(told.iter().filter(|nid| !given.iter().any(|known| known.is_same_place(nid))));

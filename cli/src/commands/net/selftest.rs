@@ -94,9 +94,11 @@ impl Arguments {
         // Not timed: connecting, and the first use of each buffer.
         try_join_all(buffers.iter_mut().map(|bulk| net.test(nids, bulk))).await.map_err(peers::explain)?;
 
-        let (before, began) = (net.route(nids), Instant::now());
+        let before = net.route(nids);
+        let began = Instant::now();
         let work = async |bulk: &mut Option<Bulk>| {
-            let (mut latencies, mut sent) = (Latencies::new(), Instant::now());
+            let mut latencies = Latencies::new();
+            let mut sent = Instant::now();
             while sent - began < Duration::from_secs(self.seconds.into()) {
                 net.test(nids, bulk).await.map_err(peers::explain)?;
                 let answered = Instant::now();
@@ -112,9 +114,10 @@ impl Arguments {
         let paths = net.route(nids).paths.into_iter().zip(before.paths);
         let paths =
             paths.map(|(now, before)| Share { nid: now.nid, requests: now.requests - before.requests });
-        let (paths, requests_per_second) =
-            (paths.filter(|share| share.requests > 0).collect(), latency_us.count() as f64 / seconds);
-        let (block_size, bytes_per_second) = (len as u64, requests_per_second * len as f64);
+        let paths = paths.filter(|share| share.requests > 0).collect();
+        let requests_per_second = latency_us.count() as f64 / seconds;
+        let block_size = len as u64;
+        let bytes_per_second = requests_per_second * len as f64;
         Ok(Outcome {
             op,
             block_size,
@@ -129,9 +132,11 @@ impl Arguments {
 
     async fn test(&self, env: Env, caller: Caller, servers: Vec<Vec<Nid>>) -> Result<()> {
         let slot = usize::try_from(self.block_size.0)?.next_power_of_two().max(sheen_hw::BLOCK);
-        let (driver, arena) = (driver::host(&env), Arena::new(slot * usize::from(self.depth))?);
+        let driver = driver::host(&env);
+        let arena = Arena::new(slot * usize::from(self.depth))?;
         driver.register(arena.memory())?;
-        let (net, mut reports) = (caller.net(&env, driver), Vec::new());
+        let net = caller.net(&env, driver);
+        let mut reports = Vec::new();
         for nids in servers {
             let mut outcomes = Vec::new();
             for op in &self.op {
@@ -158,7 +163,8 @@ impl Outcome {
         } else {
             ""
         };
-        let (mib, gbit) = (bytes_per_second / f64::from(1 << 20), bytes_per_second * 8e-9);
+        let mib = bytes_per_second / f64::from(1 << 20);
+        let gbit = bytes_per_second * 8e-9;
         let rate = format!("{}, depth {depth}: {mib:.1} MiB/s, {gbit:.2} Gbit/s, ", Size(*block_size));
         let (name, rate) = match op {
             Test::Read => ("read", rate),

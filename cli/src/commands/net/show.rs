@@ -42,9 +42,11 @@ fn tcp_nids() -> impl Iterator<Item = (String, Nid)> {
 }
 
 async fn servers(cluster: &std::path::Path) -> Result<Vec<Server>> {
-    let (survey, mut servers) = (Reach::new(cluster).await?.survey_replicas().await?, Vec::<Server>::new());
+    let survey = Reach::new(cluster).await?.survey_replicas().await?;
+    let mut servers = Vec::<Server>::new();
     for answer in survey.targets {
-        let (name, Answer { route, .. }) = (answer.name(&survey.name), answer);
+        let name = answer.name(&survey.name);
+        let Answer { route, .. } = answer;
         let nids = || route.paths.iter().map(|path| path.nid);
         match servers.iter_mut().find(|server| server.paths.iter().map(|path| path.nid).eq(nids())) {
             Some(server) => server.targets.push(name),
@@ -74,10 +76,8 @@ fn print(servers: &[Server]) -> Result<()> {
     let ports = super::rdma_ports();
     say!("{:28} {:12} {:7} {:11} {:4} RATE", "NID", "DEVICE", "STATE", "LINK", "NUMA")?;
     for (port, nid) in &ports {
-        let (nid, node) = (
-            nid.map_or("-".into(), String::from),
-            port.numa_node.map_or("-".into(), |node| node.to_string()),
-        );
+        let nid = nid.map_or("-".into(), String::from);
+        let node = port.numa_node.map_or("-".into(), |node| node.to_string());
         let device = format!("{}/{}", port.device, port.number);
         say!("{nid:28} {device:12} {:7} {:11} {node:4} {}", port.state, port.link_layer, port.rate)?;
     }
@@ -92,7 +92,8 @@ fn print(servers: &[Server]) -> Result<()> {
     for Server { targets, paths } in servers {
         say!("\n{}", targets.join(", "))?;
         for path @ PathReport { nid, requests, bulk_bytes, outages, .. } in paths {
-            let ((state, cause), bytes) = (state(path), Size(*bulk_bytes).rounded());
+            let (state, cause) = state(path);
+            let bytes = Size(*bulk_bytes).rounded();
             let cause = cause.map(|cause| format!(": {cause}")).unwrap_or_default();
             say!(
                 "  {:28} {state:6} {requests} requests, {bytes}, {outages} outages{cause}",

@@ -110,7 +110,8 @@ impl Paths<'_> {
     /// The files with several names below `directories`.
     async fn shared_below(&self, directories: Vec<Fid>) -> Result<BTreeSet<Fid>> {
         let mut places: Vec<_> = directories.into_iter().map(|fid| (fid, 0, 0)).collect();
-        let (mut files, mut seen) = (BTreeSet::new(), BTreeSet::new());
+        let mut files = BTreeSet::new();
+        let mut seen = BTreeSet::new();
         while !places.is_empty() {
             let ask = async |place @ (fid, shard, cursor)| {
                 let found =
@@ -152,7 +153,8 @@ impl Paths<'_> {
 }
 
 async fn differences(reach: &Reach, mdt: MdtIndex, old: Epoch, new: Epoch) -> Result<Vec<Difference>> {
-    let (mut all, mut next) = (Vec::new(), Some(Vec::new()));
+    let mut all = Vec::new();
+    let mut next = Some(Vec::new());
     while let Some(from) = next {
         let page =
             reach.ask::<sheen_client::Result<Page>>(Question::Diff(mdt, Request { old, new, from })).await?;
@@ -182,8 +184,10 @@ async fn changes(reach: &Reach, (old, new): (Epoch, Epoch), arguments: &Argument
         targets.into_iter().filter_map(|target| if let Target::Mdt(mdt) = target { Some(mdt) } else { None });
     let found = try_join_all(mdts.map(|mdt| differences(reach, mdt, old, new))).await?;
     let within = |snapshot, at: &Name| Name { parent: at.parent.at(snapshot), name: at.name.clone() };
-    let (mut removed, mut added) = (BTreeMap::new(), BTreeMap::new());
-    let (mut modified, mut unnamed) = (BTreeSet::new(), BTreeSet::new());
+    let mut removed = BTreeMap::new();
+    let mut added = BTreeMap::new();
+    let mut modified = BTreeSet::new();
+    let mut unnamed = BTreeSet::new();
     for difference in found.into_iter().flatten() {
         match difference {
             Difference::Entry { at, old: Some(before), new: Some(after) }
@@ -288,7 +292,8 @@ pub(super) async fn run(arguments: Arguments) -> Result<()> {
             .map(|snapshot| snapshot.epoch)
             .with_context(|| format!("there is no snapshot named {}", shown(name.as_bytes())))
     };
-    let (old, new) = (epoch(&arguments.old)?, epoch(&arguments.new)?);
+    let old = epoch(&arguments.old)?;
+    let new = epoch(&arguments.new)?;
     ensure!(
         old <= new,
         "{} is the later snapshot; name the earlier one first",

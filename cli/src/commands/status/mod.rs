@@ -34,7 +34,8 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) async fn run(arguments: Arguments) -> Result<()> {
-    let (began, mut was_well) = (Instant::now(), false);
+    let began = Instant::now();
+    let mut was_well = false;
     let may_wait = || arguments.wait.is_some_and(|patience| began.elapsed() < patience);
     let reach = Reach::with(&arguments.cluster, Config::even_without_mgs).await?;
     let mut has_mgs_since = None;
@@ -70,9 +71,10 @@ fn judge(survey: &Survey, excused: &BTreeSet<Target>) -> Result<()> {
     let cause = fault.map(|error| format!(" ({error})")).unwrap_or_default();
     ensure!(!survey.name.is_empty(), "cannot reach the file system: no member of the MGT leads{cause}");
     let judged = || survey.targets.iter().filter(|answer| !excused.contains(&answer.target));
-    let (all, up) = (judged().count(), judged().flat_map(|answer| &answer.health));
-    let (down, behind) =
-        (all - up.clone().count(), up.filter(|health| health.condition != Condition::InSync).count());
+    let all = judged().count();
+    let up = judged().flat_map(|answer| &answer.health);
+    let down = all - up.clone().count();
+    let behind = up.filter(|health| health.condition != Condition::InSync).count();
     let what =
         if survey.targets.iter().any(|answer| answer.replica.is_some()) { "replicas" } else { "targets" };
     ensure!(down == 0, "{down} of {all} {what} are down");
@@ -91,7 +93,9 @@ fn role_and_state(health: &Health) -> (String, &'static str) {
 
 fn print_json(survey: &Survey, notes: &[String]) -> Result<()> {
     let targets = survey.targets.iter().map(|answer @ Answer { target, replica, closed, health, route }| {
-        let (name, (kind, index), replica) = (answer.name(&survey.name), kind_and_index(*target), replica.unwrap_or(0));
+        let name = answer.name(&survey.name);
+        let (kind, index) = kind_and_index(*target);
+        let replica = replica.unwrap_or(0);
         let health = match health {
             Ok(health) => health,
             Err(error) => return json!({ "name": name, "kind": kind, "index": index, "replica": replica, "closed": closed, "state": "down", "error": error.to_string() }),
@@ -127,8 +131,8 @@ fn print_table(survey: &Survey, notes: &[String]) -> Result<()> {
         "BYTES OUT"
     )?;
     for answer @ Answer { health, route, closed, .. } in &survey.targets {
-        let (name, (role, state)) =
-            (answer.name(&survey.name), health.as_ref().map_or(("-".into(), "down"), role_and_state));
+        let name = answer.name(&survey.name);
+        let (role, state) = health.as_ref().map_or(("-".into(), "down"), role_and_state);
         match health {
             Ok(Health { condition: now @ Condition::Resyncing { .. }, .. }) => {
                 say!("{name:width$}  {role:8} {}", condition(now))?
@@ -143,11 +147,10 @@ fn print_table(survey: &Survey, notes: &[String]) -> Result<()> {
                         .find_map(|name| health.counters.get(*name))
                         .map_or("-".into(), |bytes| Size(*bytes).rounded())
                 };
-                let (received, sent) = (
-                    counter(["data_written_bytes", "received_bytes"]),
-                    counter(["data_read_bytes", "sent_bytes"]),
-                );
-                let (used, size) = (Size(health.used_bytes).rounded(), Size(health.total_bytes).rounded());
+                let received = counter(["data_written_bytes", "received_bytes"]);
+                let sent = counter(["data_read_bytes", "sent_bytes"]);
+                let used = Size(health.used_bytes).rounded();
+                let size = Size(health.total_bytes).rounded();
                 let network = route.network().map_or("-".into(), |network| network.to_string());
                 let fallback =
                     if route.is_fallback() { "  (fallback to TCP: `sheen net show` says why)" } else { "" };

@@ -46,7 +46,8 @@ impl Replicas<'_> {
             |answer: &&Answer| !answer.health.as_ref().is_ok_and(|health| health.role == Role::Joining);
         let (reached, missed): (Vec<_>, Vec<_>) =
             self.all.iter().filter(is_voter).partition(|answer| answer.health.is_ok());
-        let (voters, missed) = (reached.len() + missed.len(), names(missed));
+        let voters = reached.len() + missed.len();
+        let missed = names(missed);
         let majority = voters / 2 + 1;
         Some(match reached.first() {
             None if missed.is_empty() => return None,

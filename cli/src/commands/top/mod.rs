@@ -82,7 +82,8 @@ async fn connect(cluster: &Path) -> Result<Client> {
 }
 
 async fn watch(client: &Client, arguments: &Arguments) -> Result<Report> {
-    let (targets, cluster) = (client.targets().await, client.cluster());
+    let targets = client.targets().await;
+    let cluster = client.cluster();
     let replicas = targets.targets.iter().flat_map(|&target| {
         let several = cluster.replicas(target).len() > 1;
         cluster.replicas(target).map(move |replica| async move {

@@ -156,7 +156,8 @@ fn senders(watched: &[Watched], ranking: fn(&Activity) -> &Ranking, order: Order
             row.written_bytes_per_second += rate(activity, usage.written_bytes);
             total.add(usage);
             if usage.weight() > *most {
-                (*most, row.busiest_target) = (usage.weight(), replica.name());
+                *most = usage.weight();
+                row.busiest_target = replica.name();
             }
         }
     }
@@ -181,9 +182,8 @@ fn senders(watched: &[Watched], ranking: fn(&Activity) -> &Ranking, order: Order
 
 impl Report {
     pub(super) fn new(name: String, interval: Duration, watched: &[Watched], order: Order) -> Self {
-        let (mut targets, latency) = (Vec::from_iter(watched.iter().map(Watched::row)), |row: &TargetRow| {
-            row.mean_seconds.unwrap_or(0.0)
-        });
+        let mut targets = Vec::from_iter(watched.iter().map(Watched::row));
+        let latency = |row: &TargetRow| row.mean_seconds.unwrap_or(0.0);
         targets.sort_by(|a, b| a.state.cmp(&b.state).then(latency(b).total_cmp(&latency(a))));
         Self {
             name,

@@ -173,7 +173,8 @@ impl Handle {
         let Attr { fid, kind, mode, uid, gid, size, allocated, atime, mtime, ctime, relaxed, shards, .. } =
             *attr;
         let id = InodeId { device: self.device, number: fid.inode_number(), snapshot: fid.ver };
-        let (nlink, rdev) = (attr.nlink.into(), attr.rdev.into());
+        let nlink = attr.nlink.into();
+        let rdev = attr.rdev.into();
         Status {
             kind,
             mode,

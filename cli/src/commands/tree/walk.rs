@@ -208,8 +208,8 @@ impl<'a, V: Visitor> Walk<'a, V> {
         let handle = &directory.handle;
         let unknown = |name| Entry { name, kind: FileKind::File, passes: None, status: None, original: None };
         // A name that the user has listed must be there. Any other may have gone since the listing.
-        let (is_listed, knows_kinds) =
-            (matches!(cursor, Cursor::Names(_)), matches!(cursor, Cursor::Shard(..)));
+        let is_listed = matches!(cursor, Cursor::Names(_));
+        let knows_kinds = matches!(cursor, Cursor::Shard(..));
         let mut entries: Vec<_> = match cursor {
             Cursor::Shard(at, end) => {
                 let found = control::find(&handle.path(), at, &self.filter, V::DEPTH);
@@ -263,9 +263,11 @@ impl<'a, V: Visitor> Walk<'a, V> {
                 if entry.kind != FileKind::Directory {
                     return self.visitor.visit_alone(parent, entry);
                 }
-                let (handle, name) = (parent.handle.child(&entry.name)?, entry.name.clone());
+                let handle = parent.handle.child(&entry.name)?;
+                let name = entry.name.clone();
                 let state = self.visitor.enter(parent, entry, &handle)?;
-                let (depth, parent) = (parent.depth + 1, Some(parent.clone()));
+                let depth = parent.depth + 1;
+                let parent = Some(parent.clone());
                 self.begin(scope, Directory { handle, name, parent, depth, state, has_failed: false.into() });
                 Ok(())
             });

@@ -59,9 +59,10 @@ impl Shape {
     /// The name of each server with its devices, the MGS first. Each OSS is the head of one OST.
     pub(super) fn servers(&self) -> Vec<(String, Vec<(Target, DeviceConfig)>)> {
         let device = |target, (replica, replicas): (u8, u8), size| {
-            let ((kind, index), suffix) =
-                (kind_and_index(target), if replica > 0 { format!(".{replica}") } else { String::new() });
-            let (path, several) = (format!("{kind}{index}{suffix}.img").into(), replicas > 1);
+            let (kind, index) = kind_and_index(target);
+            let suffix = if replica > 0 { format!(".{replica}") } else { String::new() };
+            let path = format!("{kind}{index}{suffix}.img").into();
+            let several = replicas > 1;
             (
                 target,
                 DeviceConfig {
@@ -172,7 +173,8 @@ impl Folder {
         if let Some(entry) =
             fs::read_dir(&self.path)?.flatten().find(|entry| entry.file_name() != "lost+found")
         {
-            let (folder, name) = (text(&self.path), text(Path::new(&entry.file_name())));
+            let folder = text(&self.path);
+            let name = text(Path::new(&entry.file_name()));
             bail!(
                 "{folder} holds other data ({name}) and is not a Sheen folder, so it is left untouched; name a new or empty one"
             );
@@ -218,12 +220,11 @@ impl Folder {
             "--nfs needs {count} more ports after its own, for the data servers"
         );
         let address = |after: u16| port.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port + after)));
-        let (read, export) = (
-            |file: &str| sheen_cluster::read_config::<NodeConfig>(&self.join(file)),
-            Vec::from_iter(port.map(|_| Export::loopback())),
-        );
+        let read = |file: &str| sheen_cluster::read_config::<NodeConfig>(&self.join(file));
+        let export = Vec::from_iter(port.map(|_| Export::loopback()));
         if port.is_some() {
-            let (nfs, pid_file) = (address(0), Some(format!("{GATEWAY}.pid").into()));
+            let nfs = address(0);
+            let pid_file = Some(format!("{GATEWAY}.pid").into());
             let config = NodeConfig {
                 nfs,
                 export: export.clone(),
@@ -288,7 +289,8 @@ impl Folder {
             shape.servers().into_iter().flat_map(|(_, devices)| devices).flat_map(|(_, device)| device.size);
         let needed = sizes.fold(0, |sum: u64, size| sum.saturating_add(size.0));
         let space = rustix::fs::fstatvfs(&self.lock)?;
-        let (needed, available) = (Size(needed), Size(space.f_bavail.saturating_mul(space.f_frsize)));
+        let needed = Size(needed);
+        let available = Size(space.f_bavail.saturating_mul(space.f_frsize));
         ensure!(
             needed.0 <= available.0,
             "too little space in {}: the targets need {}, and {} is available; lower --ost-size, --mdt-size or --osts",
@@ -301,8 +303,8 @@ impl Folder {
 
     fn fill(&self, shape: &Shape) -> Result<()> {
         self.write(UNFINISHED, 0o644, &toml::to_string(shape)?)?;
-        let (key, mgs) =
-            (Keyring::generate(rand::random()), mgs_list(&Wiring::loopback(), free_ports(shape.members())?)?);
+        let key = Keyring::generate(rand::random());
+        let mgs = mgs_list(&Wiring::loopback(), free_ports(shape.members())?)?;
         self.write("server.key", 0o600, &key.to_text())?;
         self.write("client.key", 0o600, &key.issue(Claim::new("admin", 1, Power::Admin)).to_text())?;
         self.write("client.toml", 0o644, &client_text(&mgs, "client.key", false)?)?;

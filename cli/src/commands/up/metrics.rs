@@ -32,7 +32,8 @@ pub(super) fn assign(folder: &Folder, shape: &Shape, arguments: &Arguments) -> R
         let too_high = || format!("--metrics needs a port for each of {} servers, up to 65535", places.len());
         let port =
             arguments.metrics.map(|first| first.checked_add(*place).with_context(too_high)).transpose()?;
-        let (file, metrics) = (format!("{name}.toml"), port.map(loopback));
+        let file = format!("{name}.toml");
+        let metrics = port.map(loopback);
         let config: NodeConfig = sheen_cluster::read_config(&folder.join(&file))?;
         if config.metrics != metrics {
             folder.replace(&file, &toml::to_string(&NodeConfig { metrics, ..config })?)?;
@@ -43,7 +44,8 @@ pub(super) fn assign(folder: &Folder, shape: &Shape, arguments: &Arguments) -> R
 
 pub(super) fn announce(shape: &Shape, arguments: &Arguments) -> Result<()> {
     let Some(first) = arguments.metrics else { return Ok(()) };
-    let (places, last_thread) = (places(shape, arguments), format!("oss{}", shape.replicas - 1));
+    let places = places(shape, arguments);
+    let last_thread = format!("oss{}", shape.replicas - 1);
     let last = places.iter().rfind(|(name, _)| arguments.processes || *name == last_thread);
     let last = first + last.map_or(0, |(_, place)| *place);
     Ok(say!("Metrics are at http://{}/metrics, and on each port up to {last}.", loopback(first))?)

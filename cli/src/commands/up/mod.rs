@@ -84,8 +84,8 @@ fn unchanged<T: PartialEq + Display>(flag: &str, asked: Option<T>, formatted: T)
 
 fn prepare(arguments: &Arguments, wiring: Option<&Wiring>, folder: &Folder) -> Result<(Shape, Vec<Member>)> {
     let found = folder.inspect()?;
-    let (ost_size, mdt_size) =
-        (arguments.ost_size.unwrap_or(Size(4 << 30)), arguments.mdt_size.unwrap_or(Size(4 << 30)));
+    let ost_size = arguments.ost_size.unwrap_or(Size(4 << 30));
+    let mdt_size = arguments.mdt_size.unwrap_or(Size(4 << 30));
     let shape = found.clone().unwrap_or_else(|| {
         Shape::new(
             (arguments.osts.unwrap_or(4), arguments.mdts.unwrap_or(1), arguments.replicas.unwrap_or(1)),

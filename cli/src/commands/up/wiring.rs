@@ -63,10 +63,8 @@ pub(super) fn check_host(nids: &Nids, shape: &Shape, arguments: &Arguments) -> R
     if let Some(faults) = rdma::ports().iter().map(rdma::Port::trial).collect::<Option<Vec<_>>>() {
         bail!("cannot use o2ib: {}", faults.join("; "));
     }
-    let (core, client) = (
-        memlock::oss_core(rails, shape.replicas > 1),
-        if arguments.no_mount { 0 } else { memlock::client(rails) },
-    );
+    let core = memlock::oss_core(rails, shape.replicas > 1);
+    let client = if arguments.no_mount { 0 } else { memlock::client(rails) };
     // The limit is on each process. The MGS, the MDS and `up` itself have queues too.
     let cores = |osts: u16| cores::available().min(osts.into()) as u64 * core;
     let needed = match arguments.processes {

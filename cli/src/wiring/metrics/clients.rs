@@ -31,7 +31,8 @@ const RECALLS: Metric = Metric::counter("client_recalls_total", "Leases that an 
 const EVICTIONS: Metric = Metric::counter("client_evictions_total", "Sessions lost to an eviction.");
 
 pub(super) fn add(page: &mut Page, gateway: &str, client: &Client) {
-    let (labels, meters) = (&[("gateway", gateway.into())], client.meters());
+    let labels = &[("gateway", gateway.into())];
+    let meters = client.meters();
     page.add_requests(&CALLS, labels, &meters.calls);
     for (metric, value) in [
         (READ, meters.read_bytes.load(Relaxed)),

@@ -20,7 +20,8 @@ pub(super) async fn serve<Page: Future<Output = String> + Send>(
     listener: TcpListener,
     scrape: impl Fn() -> Page + Send + Sync + 'static,
 ) {
-    let (scrape, mut open) = (Arc::new(scrape), VecDeque::<Task>::new());
+    let scrape = Arc::new(scrape);
+    let mut open = VecDeque::<Task>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(Duration::from_millis(100)).await;
@@ -38,7 +39,8 @@ async fn answer<Page: Future<Output = String>>(
     mut stream: TcpStream,
     scrape: &impl Fn() -> Page,
 ) -> io::Result<()> {
-    let (mut buffer, mut len) = (vec![0; MAX_REQUEST_BYTES], 0);
+    let mut buffer = vec![0; MAX_REQUEST_BYTES];
+    let mut len = 0;
     let refusal = loop {
         match stream.read(&mut buffer[len..]).await? {
             0 => return Ok(()),

@@ -87,7 +87,8 @@ impl Page {
 
     /// In Prometheus's own text format: `promtool` refuses the counters of OpenMetrics.
     pub(super) fn into_text(self) -> String {
-        let (mut registry, mut page) = (Registry::with_prefix("sheen"), String::new());
+        let mut registry = Registry::with_prefix("sheen");
+        let mut page = String::new();
         registry.register_collector(Box::new(self));
         prometheus_text::encode(&mut page, &registry).expect("a string takes anything");
         page
@@ -109,8 +110,8 @@ impl Collector for Page {
                     Value::Number(number) => sample.encode_gauge(number)?,
                     Value::Histogram(tally) => {
                         let bounds = BOUNDS.iter().map(|micros| *micros as f64 / 1e6).chain([f64::INFINITY]);
-                        let (seconds, buckets) =
-                            (tally.nanos as f64 / 1e9, Vec::from_iter(bounds.zip(tally.buckets)));
+                        let seconds = tally.nanos as f64 / 1e9;
+                        let buckets = Vec::from_iter(bounds.zip(tally.buckets));
                         sample.encode_histogram::<NoLabelSet>(seconds, tally.count(), &buckets, None)?;
                     }
                 }

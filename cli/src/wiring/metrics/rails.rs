@@ -26,7 +26,8 @@ struct Server {
 pub(super) fn add<'a>(page: &mut Page, callers: impl Iterator<Item = &'a Cluster>) {
     let mut servers = BTreeMap::<Nid, Server>::new();
     for cluster in callers {
-        let (map, mut seen) = (cluster.map(), BTreeSet::new());
+        let map = cluster.map();
+        let mut seen = BTreeSet::new();
         for (target, replica) in
             map.targets.keys().flat_map(|target| cluster.replicas(*target).map(|replica| (*target, replica)))
         {

@@ -38,7 +38,8 @@ impl Service {
             return Err(Error::NoSpace);
         }
         let makes_one = matches!(change, KeyChange::Issue(_) | KeyChange::Rotate);
-        let (issuer, now) = (self.node.key.claim().issuer, self.node.now());
+        let issuer = self.node.key.claim().issuer;
+        let now = self.node.now();
         self.order(nonce, Order::Key(keys::Order { name: name.clone(), change, issuer, now })).await?;
         let newest = keys::record(self.group.rows(), &name)?.filter(|_| makes_one);
         Ok(newest.and_then(|record| self.node.key.wrap(record.claim, caller)))

@@ -45,7 +45,8 @@ impl Leases {
     pub(super) fn hear(&mut self, who: (Target, ReplicaIndex), now: Instant) {
         let holder = self.holders.entry(who).or_insert(self.unheard);
         holder.heard_since = holder.heard_since.filter(|_| now < holder.heard + STEADY).or(Some(now));
-        (holder.heard, holder.parted) = (now, None);
+        holder.heard = now;
+        holder.parted = None;
     }
 
     /// Whether this leader has just heard the replica.
@@ -57,7 +58,8 @@ impl Leases {
     /// The replica has given up its lease, and will ask for no other.
     pub(super) fn part(&mut self, who: (Target, ReplicaIndex), now: Instant) {
         let holder = self.holders.entry(who).or_insert(self.unheard);
-        (holder.may_hold_until, holder.parted) = (now, Some(now));
+        holder.may_hold_until = now;
+        holder.parted = Some(now);
     }
 
     /// Whether a replica that is out of `chain` may still be serving.
@@ -115,7 +117,8 @@ mod tests {
 
     #[test]
     fn a_chain_waits_for_the_lease_of_a_replica_that_has_left_it() {
-        let (ost, start) = (Target::Ost(OstIndex(0)), Instant::now());
+        let ost = Target::Ost(OstIndex(0));
+        let start = Instant::now();
         let chain = |version, second| {
             let replicas =
                 [true, second].map(|in_sync| Replica { volume: Some(1), in_sync, ..Replica::default() });
@@ -124,7 +127,9 @@ mod tests {
         let renew = |leases: &mut Leases, chain: &Chain, replica, version, millis| {
             leases.renew((ost, chain), ReplicaIndex(replica), version, start + Duration::from_millis(millis))
         };
-        let (both, one, leases) = (chain(1, true), chain(2, false), &mut Leases::new(start));
+        let both = chain(1, true);
+        let one = chain(2, false);
+        let leases = &mut Leases::new(start);
         assert!(!renew(leases, &one, 0, 2, 100), "a new leader does not know what the last one granted");
         assert!(renew(leases, &both, 1, 1, 5000));
         assert!(!renew(leases, &one, 1, 1, 5100) && !renew(leases, &one, 0, 2, 7399));

@@ -95,8 +95,8 @@ impl Mgs {
         stop: LocalBoxFuture<'_, ()>,
     ) -> Result<()> {
         let start = async |node: ServerContext, group| {
-            let (env, (map, marks, marked, rescheduled, snapshotting, retention_changed)) =
-                (node.env.clone(), Default::default());
+            let env = node.env.clone();
+            let (map, marks, marked, rescheduled, snapshotting, retention_changed) = Default::default();
             let leases = RefCell::new(leases::Leases::new(env.lease_clock()));
             let service = Rc::new(Service {
                 node,
@@ -197,7 +197,8 @@ impl Service {
     /// Waits until the replicas that `device` is to outlive can hold no lease. It fails if they keep renewing theirs.
     async fn outwait(&self, device: &DeviceId) -> Result<()> {
         let is_heard = || {
-            let (map, now) = (self.map(), self.node.env.lease_clock());
+            let map = self.map();
+            let now = self.node.env.lease_clock();
             let chain = map.targets.get(&device.target).filter(|_| matches!(device.target, Target::Ost(_)));
             chain.is_some_and(|chain| self.leases.borrow().may_serve((device.target, chain), now))
         };
@@ -212,7 +213,8 @@ impl Service {
 
     /// With fewer replicas than `min_replicas`, every write to an OST would wait.
     fn check_enough_remain(&self, target: Target, leaver: ReplicaIndex) -> Result<()> {
-        let (map, least) = (self.map(), self.node.limits.min_replicas);
+        let map = self.map();
+        let least = self.node.limits.min_replicas;
         let chain = map.targets.get(&target).filter(|_| matches!(target, Target::Ost(_)) && least > 1);
         let settled: Vec<_> =
             chain.into_iter().flat_map(Chain::settled).map(|(replica, _)| replica).collect();
@@ -271,7 +273,8 @@ impl Service {
             Request::Close { nonce, osts, closed } => self.order(nonce, Order::Close(osts, closed)).await,
             Request::Register { cluster, device, nids, mark, version, backup } => {
                 self.vet(cluster, &device, mark)?;
-                let (map, is_used) = (self.map(), backup > 0 || (1..Registration::UNCHECKED).contains(&mark));
+                let map = self.map();
+                let is_used = backup > 0 || (1..Registration::UNCHECKED).contains(&mark);
                 let is_unknown = device.target != Target::Mgt && !map.targets.contains_key(&device.target);
                 let fork = mgt::backup::fork(self.group.rows())?.filter(|fork| !fork.has_diverged);
                 let knows_more =
@@ -295,7 +298,8 @@ impl Service {
                 if parting { self.store_marks().await.map(ok) } else { Ok(ok(())) }
             }
             Request::Renew { device, version } => {
-                let (map, now) = (self.map(), self.node.env.lease_clock());
+                let map = self.map();
+                let now = self.node.env.lease_clock();
                 let chain = map.place_of(&device).and(map.targets.get(&device.target));
                 Ok(ok(chain.is_some_and(|chain| {
                     self.leases.borrow_mut().renew((device.target, chain), device.replica, version, now)
@@ -385,7 +389,8 @@ impl Service {
             && let Some(chain) = map.targets.get(&new.target).filter(|_| map.place_of(new).is_none())
         {
             if chain.in_sync().any(|replica| replica == new.replica) && chain.in_sync().count() > 1 {
-                let (target, version) = (new.target, chain.version);
+                let target = new.target;
+                let version = chain.version;
                 self.change::<()>(Command::Reshape {
                     target,
                     version,
@@ -411,7 +416,8 @@ impl Service {
             let _ =
                 self.map.subscribe().wait_for(|map| map.targets.iter().any(|entry| is_chain(&entry))).await;
             sleep(WATCH_INTERVAL).await;
-            let (map, now) = (self.map(), self.node.env.lease_clock());
+            let map = self.map();
+            let now = self.node.env.lease_clock();
             let changes = map.targets.iter().filter(is_chain).filter_map(|(&target, chain)| {
                 let leases = self.leases.borrow();
                 let (replica, change) = if let Some(replica) = leases.silent((target, chain), now) {

@@ -56,7 +56,8 @@ impl Service {
         }
         let (first, mut from, mut findings) =
             scrubs.running.clone().unwrap_or((Target::Mgt, None, Findings::default()));
-        let (map, mut stored) = (self.map(), None::<Instant>);
+        let map = self.map();
+        let mut stored = None::<Instant>;
         self.node.cluster.map_where(|known| known.version >= map.version).await;
         for (&target, _) in map.targets.range(first..) {
             loop {

@@ -33,7 +33,8 @@ impl Service {
         let Some((Snapshot { epoch, name, .. }, _)) = snapshots::pending(self.group.rows())? else {
             return Ok(());
         };
-        let (deadline, map) = (Instant::now() + SEAL_TIME, self.map());
+        let deadline = Instant::now() + SEAL_TIME;
+        let map = self.map();
         let seal = async |&target: &Target| match target {
             Target::Mgt => Ok(()),
             Target::Mdt(_) => self.tell(target, &mds::Request::Seal, deadline).await,
@@ -71,7 +72,8 @@ impl Service {
         let doomed = snapshots::named(self.group.rows(), &name)?.map(|(epoch, _)| epoch);
         self.order(nonce, Order::Snapshot(Command::Delete(name, None))).await?;
         if let Some(snapshot) = doomed.filter(|snapshot| self.map().snapshots.is_deleted(*snapshot)) {
-            let (root, hide) = (Target::Mdt(Fid::ROOT.mdt()), mds::Request::HideSnapshot(snapshot));
+            let root = Target::Mdt(Fid::ROOT.mdt());
+            let hide = mds::Request::HideSnapshot(snapshot);
             let _ = self.tell(root, &hide, Instant::now() + HIDE_PATIENCE).await;
         }
         Ok(())
@@ -102,7 +104,8 @@ impl Service {
             SystemTime::from(time).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
         };
         let period = |time| since_1970(time).as_nanos() / retention.every.as_nanos().max(1);
-        let (time, mut outcome) = (self.node.now(), Ok(()));
+        let time = self.node.now();
+        let mut outcome = Ok(());
         if last.map(period) != Some(period(time)) {
             let name = format!("auto-{}", time.date()).replace(':', "-").into();
             let begin = Command::Begin { nonce: 0, name, time, scheduled: true };

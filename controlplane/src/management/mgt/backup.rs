@@ -66,7 +66,8 @@ fn copied_rows(rows: &Rows) -> Result<Changes> {
 }
 
 pub(crate) fn make(rows: &Rows, time: Timestamp) -> Result<Backup> {
-    let (mut copied, mut map) = (copied_rows(rows)?, map(rows)?);
+    let mut copied = copied_rows(rows)?;
+    let mut map = map(rows)?;
     let mut encoded = encode(&copied);
     if encoded.len() > MAX_BACKUP {
         // Servers register their addresses again, and keys work without being listed.

@@ -42,7 +42,8 @@ pub(super) fn meet(rows: &Rows, met: &Record) -> Result<()> {
 }
 
 pub(super) fn carry_out(rows: &Rows, Order { name, change, issuer, now }: Order) -> Result<()> {
-    let (known, revoked) = (record(rows, &name)?, map(rows)?.revoked);
+    let known = record(rows, &name)?;
+    let revoked = map(rows)?.revoked;
     let (oldest, newest) = known.map(|record| (record.oldest, record.claim)).unzip();
     // Serial 1 is left to keys that are made without the MGS.
     let next = newest.as_ref().map_or(1, |claim| claim.serial).saturating_add(1);

@@ -69,7 +69,8 @@ pub(super) fn register(
         };
         return Err(Error::invalid(format!("{device} already lives on another device{remedy}")));
     }
-    (place.nids, place.in_sync) = (nids, place.in_sync || first);
+    place.nids = nids;
+    place.in_sync = place.in_sync || first;
     Ok(())
 }
 
@@ -87,11 +88,13 @@ pub(super) fn reshape(
         }
         (Reshape::Drop | Reshape::Distrust, ..) => changed.in_sync = false,
         (Reshape::Promote, phase, _) => {
-            (changed.in_sync, changed.phase) = (true, Phase::Settled);
+            changed.in_sync = true;
+            changed.phase = Phase::Settled;
             // In the same step, since a chain has at most three links.
             if let Phase::Joining { succeeds: Some(old) } = phase {
                 let old = place(chain, target, old)?;
-                (old.in_sync, old.phase) = (false, Phase::Leaving);
+                old.in_sync = false;
+                old.phase = Phase::Leaving;
             }
         }
     }
@@ -99,7 +102,8 @@ pub(super) fn reshape(
 }
 
 pub(super) fn join(chain: &mut Chain, device: DeviceId, succeeds: Option<ReplicaIndex>) -> Result<()> {
-    let (target, phase) = (device.target, Phase::Joining { succeeds });
+    let target = device.target;
+    let phase = Phase::Joining { succeeds };
     let refuse = |cause: String| Err(Error::invalid(cause));
     check_formed(chain, target)?;
     // A command that was interrupted before it formatted its device has left a place that nothing will take.
@@ -114,8 +118,8 @@ pub(super) fn join(chain: &mut Chain, device: DeviceId, succeeds: Option<Replica
     if chain.replicas.len() >= MAX_PLACES {
         return refuse(format!("too many replicas of {target} are joining or leaving; wait for them"));
     }
-    let ([.., most], rivals) =
-        (target.replica_counts(), chain.iter().filter(|(_, place)| place.phase == phase).count());
+    let [.., most] = target.replica_counts();
+    let rivals = chain.iter().filter(|(_, place)| place.phase == phase).count();
     match succeeds {
         Some(old) if place(chain, target, old)?.phase != Phase::Settled || rivals > 0 => {
             return refuse(format!("{target}.{} is being added, moved or removed already", old.0));
@@ -134,7 +138,8 @@ pub(super) fn join(chain: &mut Chain, device: DeviceId, succeeds: Option<Replica
 pub(super) fn remove(chain: &mut Chain, (target, replica): (Target, ReplicaIndex)) -> Result<()> {
     check_formed(chain, target)?;
     let leaver = place(chain, target, replica)?;
-    (leaver.in_sync, leaver.phase) = (false, Phase::Leaving);
+    leaver.in_sync = false;
+    leaver.phase = Phase::Leaving;
     cancel_succession(chain, replica);
     // A group's leader takes a vote away only when the others can do without it.
     match chain.settled().any(|(_, other)| other.in_sync || !matches!(target, Target::Ost(_))) {
@@ -172,7 +177,8 @@ fn cancel_succession(chain: &mut Chain, replica: ReplicaIndex) {
 
 /// Returns the volume that has lost its place, if one has.
 pub(super) fn replace(chain: &mut Chain, device: DeviceId) -> Result<Option<u128>> {
-    let (alone, copies) = (chain.replicas.len() == 1, chain.settled().count());
+    let alone = chain.replicas.len() == 1;
+    let copies = chain.settled().count();
     let old = place(chain, device.target, device.replica)?;
     if old.phase == Phase::Leaving {
         return Err(Error::Retired);
@@ -187,6 +193,7 @@ pub(super) fn replace(chain: &mut Chain, device: DeviceId) -> Result<Option<u128
             "{device} is the only complete copy, so nothing could fill a new device"
         )));
     }
-    (old.nids, old.in_sync) = (Vec::new(), alone);
+    old.nids = Vec::new();
+    old.in_sync = alone;
     Ok(old.volume.replace(device.volume))
 }

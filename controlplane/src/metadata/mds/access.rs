@@ -85,10 +85,11 @@ impl fmt::Display for Holder {
 /// Whether a key may have the file open at all. A capability for writing also reads, and its holder
 /// need not clear the file's privileges. So it gets one only for privileges that it could give back.
 fn may_hold(power: &Power, inode: &Inode, access: Access) -> bool {
-    let (attr, bits) = (&inode.attr, if access == Access::Write { MAY_READ | MAY_WRITE } else { MAY_READ });
+    let attr = &inode.attr;
+    let bits = if access == Access::Write { MAY_READ | MAY_WRITE } else { MAY_READ };
     let allows = |who: &Credentials| {
-        let (owns, set_id) =
-            (who.uid == attr.uid, attr.mode & !attr.mode_without_privileges(&Credentials::default()));
+        let owns = who.uid == attr.uid;
+        let set_id = attr.mode & !attr.mode_without_privileges(&Credentials::default());
         let could_set = set_id == 0 || (owns && (set_id & SETGID == 0 || who.in_group(attr.gid)));
         (owns || inode.check(who, bits).is_ok())
             && (access == Access::Read || (could_set && !inode.has_capabilities))
@@ -121,7 +122,8 @@ impl Service {
     }
 
     pub(super) fn check_room_for_session(&self, id: SessionId, caller: &Caller) -> Result<()> {
-        let (sessions, limit) = (self.sessions.borrow(), self.node.limits.sessions);
+        let sessions = self.sessions.borrow();
+        let limit = self.node.limits.sessions;
         let others = sessions.iter().filter(|(other, _)| **other != id);
         let callers = others.filter_map(|(_, session)| session.holder.caller.as_ref());
         if callers.filter(|other| other.host == caller.host && other.claim.name == caller.claim.name).count()
@@ -181,7 +183,8 @@ impl Service {
         locks: &[(Fid, Lock)],
     ) -> Result<()> {
         let Some(caller) = self.confined(session)? else { return Ok(()) };
-        let (power, limits) = (&caller.claim.power, self.node.limits);
+        let power = &caller.claim.power;
+        let limits = self.node.limits;
         // Twice the limits, since a repeated request counts again.
         let mut fits = self.leases.borrow().files_of(session) + claims.len() <= 2 * limits.open_files
             && self.with_session(session, |session| session.locks)? + locks.len() <= 2 * limits.locks;
@@ -255,8 +258,10 @@ impl Service {
         let is_reached =
             |step: &Step| self.with_session(session, |session| session.holder.reached().contains(&step.fid));
         // Each step comes with how many lie below it on its way.
-        let (mut open, mut seen, mut way, mut refusal) =
-            (vec![(first, 0)], BTreeSet::new(), Vec::new(), Error::Stale);
+        let mut open = vec![(first, 0)];
+        let mut seen = BTreeSet::new();
+        let mut way = Vec::new();
+        let mut refusal = Error::Stale;
         while let Some((step, depth)) = open.pop() {
             way.truncate(depth);
             let above = match step.fid.mdt() {

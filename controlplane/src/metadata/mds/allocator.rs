@@ -87,8 +87,8 @@ impl Allocator {
     }
 
     pub(super) fn place(&mut self, spec: &StripeSpec, map: &ClusterMap) -> Result<Placement> {
-        let (stripe_size, pool) =
-            (spec.validate(&map.osts().collect::<Vec<_>>(), &map.pools)?, spec.pool.clone());
+        let stripe_size = spec.validate(&map.osts().collect::<Vec<_>>(), &map.pools)?;
+        let pool = spec.pool.clone();
         let all = Some(map.osts_for(spec)).filter(|all| !all.is_empty()).ok_or(Error::NoSpace)?;
         if !spec.osts.is_empty() {
             return Ok(Placement { stripe_size, osts: all, pool });
@@ -146,7 +146,8 @@ mod tests {
 
     /// The OSTs of many files, where each OST has 100 GiB and this many are available.
     fn placements(available: &[u64], count: Option<u16>) -> Vec<Vec<OstIndex>> {
-        let (mut allocator, mut map) = (Allocator::default(), ClusterMap::default());
+        let mut allocator = Allocator::default();
+        let mut map = ClusterMap::default();
         for (ost, gib) in (0..).map(|index| Target::Ost(OstIndex(index))).zip(available) {
             allocator.report(ost, Room { available_bytes: gib << 30, is_half_empty: *gib > 50 });
             map.targets.insert(ost, Default::default());

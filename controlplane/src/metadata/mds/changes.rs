@@ -85,7 +85,8 @@ impl Service {
             // That may be this member's own fault, and then another is about to take over.
             Err(fault @ (Error::Io(_) | Error::Suspended)) => Err(fault),
             Err(refusal) => {
-                let (answer, now) = (vec![Some(Err(refusal))], self.node.now());
+                let answer = vec![Some(Err(refusal))];
+                let now = self.node.now();
                 let command = Command::Change {
                     effects: Vec::new(),
                     answer: Some((id, answer.clone())),

@@ -35,7 +35,8 @@ impl Service {
     /// An MDT that the map does not have yet will ask for it.
     pub(super) async fn spread_root_default(&self) -> Result<()> {
         let (version, spec) = self.versioned_root_default()?;
-        let (map, tell) = (self.node.cluster.current_map().await, Peer::SetRootDefault(version, spec));
+        let map = self.node.cluster.current_map().await;
+        let tell = Peer::SetRootDefault(version, spec);
         try_join_all(
             map.mdts().filter(|mdt| *mdt != self.fids.mdt).map(|mdt| self.call_peer::<()>(mdt, &tell)),
         )

@@ -100,14 +100,16 @@ impl Service {
         right: Right<'_>,
     ) -> Result<Opened> {
         self.until_sure(|item| *item == Item::Inode(fid)).await;
-        let (locked, session) = (self.lock(fid).await?, id.session);
+        let locked = self.lock(fid).await?;
+        let session = id.session;
         self.check_session(session)?;
         // It would come between the file's buffered writes and their lease.
         if self.absences.borrow().may_have(session, fid) {
             return Err(Error::Suspended);
         }
         self.check_order(id)?;
-        let (inode, before) = (self.tables().inode(fid)?, self.leases.borrow().opener(fid, session));
+        let inode = self.tables().inode(fid)?;
+        let before = self.leases.borrow().opener(fid, session);
         inode.check_regular()?;
         if intent != OpenIntent::Read && fid.is_read_only() {
             return Err(Error::ReadOnly);
@@ -127,7 +129,9 @@ impl Service {
         // Nobody would close what a late copy opens. A request by name cannot be one, and a creator asks again.
         if !matches!(right, Right::Name(..)) && self.is_closed_since(id, fid)? {
             let storage = Storage::Inode { contents: Default::default(), limit: 0 };
-            let (stamp, access, lease) = (inode.stat().stamp, intent.access(), Lease::None);
+            let stamp = inode.stat().stamp;
+            let access = intent.access();
+            let lease = Lease::None;
             return Ok(Opened { attr: inode.attr, storage, stamp, access, lease, shared: false, serial: 0 });
         }
         let arrival = match right {
@@ -191,7 +195,8 @@ impl Service {
             least_stamp = self.admit_writer(locked, session, arrival).await?;
         }
         let mut inode = self.tables().inode(fid)?;
-        let (write_state, in_objects) = (inode.write_state(), inode.layout().is_some());
+        let write_state = inode.write_state();
+        let in_objects = inode.layout().is_some();
         if self.is_unsettled(&inode) && arrival != Arrival::Created {
             self.fenced(inode.layout().map_or(&[], Layout::osts)).await?;
             if lease.caches() {
@@ -214,7 +219,8 @@ impl Service {
             let _changing = self.before_change(trusted.into_iter().collect()).await;
             self.propose(&Command::OpenForWriting(fid)).await?;
         }
-        let (storage, stamp) = (self.storage(session, fid)?, inode.stat().stamp.max(least_stamp));
+        let storage = self.storage(session, fid)?;
+        let stamp = inode.stat().stamp.max(least_stamp);
         self.leases.borrow_mut().set_lease(fid, session, lease);
         Ok(Opened { attr: inode.attr, storage, stamp, access, lease, shared, serial: self.next_serial() })
     }
@@ -278,8 +284,8 @@ impl Service {
     pub(super) fn storage(&self, session: SessionId, fid: Fid) -> Result<Storage> {
         let identity = self.identity(session)?;
         let absent = if self.in_grace.get() { Error::NotReady } else { Error::BadHandle };
-        let (opener, inode) =
-            (self.leases.borrow().opener(fid, session).ok_or(absent)?, self.tables().inode(fid)?);
+        let opener = self.leases.borrow().opener(fid, session).ok_or(absent)?;
+        let inode = self.tables().inode(fid)?;
         let Some(layout) = inode.layout() else {
             let limit = inode.small().map_or(0, |small| small.spec.small_up_to());
             return Ok(Storage::Inode { contents: self.tables().contents(&inode)?, limit });
@@ -435,11 +441,13 @@ impl Service {
     /// Cuts every object. No capability of the new generation exists until this is done, and each
     /// object refuses older ones from when it is cut, so afterwards the size is exact.
     pub(super) async fn finish_truncate(&self, locked: &Locked<'_>) -> Result<()> {
-        let (file, mut inode) = (locked.key, self.tables().inode(locked.key)?);
+        let file = locked.key;
+        let mut inode = self.tables().inode(locked.key)?;
         if inode.write_state() != WriteState::Truncating {
             return Ok(());
         }
-        let (size, layout) = (inode.attr.size, &inode.file()?.layout);
+        let size = inode.attr.size;
+        let layout = &inode.file()?.layout;
         let cut = |stripe| oss::Request::Truncate {
             object: layout.object(stripe).1,
             parent: layout.parent(file, stripe),

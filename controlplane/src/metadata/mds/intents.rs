@@ -73,7 +73,8 @@ impl Service {
         intent: TransactionIntent,
         new: Option<(Seen, Instant)>,
     ) -> Result<Option<u64>> {
-        let (service, (answer, answered)) = (self.clone(), oneshot::channel());
+        let service = self.clone();
+        let (answer, answered) = oneshot::channel();
         self.node.env.spawn_local(async move {
             let patience = if new.is_some() { LOCK_PATIENCE } else { Duration::MAX };
             let Ok(_guards) = timeout(patience, service.busy_items.take_all(&intent.locks)).await else {
@@ -85,7 +86,8 @@ impl Service {
             }
             let _changing = service.before_effects(&intent.effects, Terms::default()).await;
             let sole = intent.locks.iter().filter(|(_, mode)| **mode == Mode::Sole);
-            let (transaction, ended) = (intent.transaction, CancellationToken::new());
+            let transaction = intent.transaction;
+            let ended = CancellationToken::new();
             let prepared = PreparedTransaction {
                 transaction,
                 changes: sole.map(|(item, _)| item.clone()).collect(),

@@ -112,7 +112,8 @@ impl Leases {
 
     /// Sets or removes an opener.
     pub(super) fn set(&mut self, fid: Fid, session: SessionId, opener: Option<Opener>) {
-        let (openers, files) = (self.openers.entry(fid).or_default(), self.files.entry(session).or_default());
+        let openers = self.openers.entry(fid).or_default();
+        let files = self.files.entry(session).or_default();
         if let Some(opener) = opener {
             openers.insert(session, opener);
             files.insert(fid);
@@ -209,7 +210,9 @@ mod tests {
 
     #[tokio::test]
     async fn no_order_of_opens_and_closes_leaves_conflicting_leases() {
-        let (env, mut leases, fid) = (Env::simulated(1), Leases::default(), Fid::ROOT);
+        let env = Env::simulated(1);
+        let mut leases = Leases::default();
+        let fid = Fid::ROOT;
         let mut seen = Vec::new();
         for _ in 0..20_000 {
             let session = SessionId(env.below(3).into());

@@ -100,7 +100,8 @@ impl Service {
         (shard, cursor): (&Inode, u64),
         depth: Depth,
     ) -> Result<()> {
-        let (fid, session) = (shard.attr.fid, grantor.session);
+        let fid = shard.attr.fid;
+        let session = grantor.session;
         if shard.check(who, MAY_READ | MAY_EXECUTE).is_ok()
             && let Some((after, count)) =
                 self.with_walks(session, |walks| walks.observe((fid, depth), cursor))?
@@ -187,15 +188,19 @@ impl Service {
         let mut sifted = Sifted { newest: shard.directory()?.last_cursor, ..Sifted::default() };
         let needs_inodes = filter.needs_inode() || depth > Depth::Entry;
         shard.check(who, if needs_inodes { MAY_READ | MAY_EXECUTE } else { MAY_READ })?;
-        let (mut bytes, mut seen, mut last) = (0, 0, cursor);
+        let mut bytes = 0;
+        let mut seen = 0;
+        let mut last = cursor;
         // Few files with their data fill an answer, so the listing is read in growing steps.
         let mut step = if depth == Depth::Contents { PAGE / 64 } else { PAGE / 4 };
         while seen < PAGE {
             let entries = self.tables().listing(fid, last, step)?;
             let is_end = entries.len() < step;
-            (seen, step) = (seen + entries.len(), (2 * step).min(PAGE / 4));
+            seen += entries.len();
+            step = (2 * step).min(PAGE / 4);
             for entry in entries {
-                let (child, cursor) = (entry.child(), entry.cursor);
+                let child = entry.child();
+                let cursor = entry.cursor;
                 let mut hit =
                     Hit { name: entry.name, child, passes: Some(false), attr: None, original: None };
                 if filter.passes_entry(&hit.name, child, sheen_hw::fits_pattern) {

@@ -54,7 +54,8 @@ impl Service {
         lock: Lock,
         waits: bool,
     ) -> Result<u64> {
-        let (session, takes) = (id.session, lock.mode != LockMode::Unlocked);
+        let session = id.session;
+        let takes = lock.mode != LockMode::Unlocked;
         let conflict = self.conflict(session, fid, lock).await?;
         self.check_session(session)?;
         let opener = self.leases.borrow().opener(fid, session).ok_or(Error::BadHandle)?;
@@ -132,7 +133,8 @@ impl Service {
     fn change_locks(&self, session: SessionId, fid: Fid, change: impl FnOnce(&mut Table<SessionId>) -> bool) {
         let mut all = self.locks.borrow_mut();
         let Some(locks) = all.get_mut(&fid) else { return };
-        let (before, frees) = (locks.table.count(), change(&mut locks.table));
+        let before = locks.table.count();
+        let frees = change(&mut locks.table);
         let _ = self.with_session(session, |own| {
             own.locks = (own.locks + locks.table.count()).saturating_sub(before)
         });
@@ -149,8 +151,8 @@ impl Service {
     /// Gives `heir` the locks of `session`, with no moment at which they are free.
     pub(super) fn transfer_locks(&self, session: SessionId, heir: SessionId) {
         for (fid, FileLocks { table, .. }) in self.locks.borrow_mut().iter_mut() {
-            let (locks, mut leases): (Vec<_>, _) =
-                (table.locks_of(session).collect(), self.leases.borrow_mut());
+            let locks: Vec<_> = table.locks_of(session).collect();
+            let mut leases = self.leases.borrow_mut();
             if !locks.is_empty() && leases.opener(*fid, heir).is_none() {
                 leases.set(*fid, heir, Some(Opener::NEW));
             }
@@ -165,7 +167,8 @@ impl Service {
     }
 
     pub(super) fn held_locks(&self, session: SessionId, after: Option<(Fid, Lock)>) -> Vec<(Fid, Lock)> {
-        let (all, place) = (self.locks.borrow(), |(fid, lock): (Fid, Lock)| (fid, lock.owner, lock.last));
+        let all = self.locks.borrow();
+        let place = |(fid, lock): (Fid, Lock)| (fid, lock.owner, lock.last);
         let files = all.range(after.map_or(Fid::ROOT, |(fid, _)| fid)..);
         let locks = files.flat_map(|(fid, locks)| locks.table.locks_of(session).map(|lock| (*fid, lock)));
         locks.filter(|held| Some(place(*held)) > after.map(place)).take(BATCH).collect()

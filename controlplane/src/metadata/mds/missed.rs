@@ -55,7 +55,8 @@ impl Service {
         }
         if !objects.is_empty() && !self.takes_data() {
             for (_, object, missed) in &mut objects {
-                (*object, missed.written) = (Missed::EVERY_OBJECT, version);
+                *object = Missed::EVERY_OBJECT;
+                missed.written = version;
             }
         }
         for some in objects.chunks(BATCH) {

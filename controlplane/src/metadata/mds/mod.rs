@@ -205,8 +205,8 @@ impl Service {
         node.cluster.adopt(Tables(group.rows()).clock()?.epoch);
         let start = (node.cluster.epoch(), Command::Start { index, root_owner, now: node.now() });
         let incarnation = group.propose(&start).await?;
-        let (env, fids) =
-            (node.env.clone(), Fids::new(index, &Tables(group.rows()).counters()?.ok_or(Error::NotReady)?));
+        let env = node.env.clone();
+        let fids = Fids::new(index, &Tables(group.rows()).counters()?.ok_or(Error::NotReady)?);
         let doubts = RefCell::new(mdt::survivor::doubts(group.rows())?);
         let service = Rc::new(Service {
             node,
@@ -344,8 +344,8 @@ impl Service {
             }
             Request::Change { id, credentials, changes, aware } => {
                 let asked = Asked { id, who: &credentials, aware: &aware, will_write: false };
-                let (outcomes, mut grantor) =
-                    (Box::pin(self.change(asked, &changes)).await?, self.grantor(id.session));
+                let outcomes = Box::pin(self.change(asked, &changes)).await?;
+                let mut grantor = self.grantor(id.session);
                 if paths == Paths::Allowed {
                     self.tell_changed(&mut grantor, &changes, &outcomes);
                 }

@@ -51,8 +51,9 @@ impl Service {
             survey.wake.notified().await;
             let targets = targets(&self.node.cluster.map());
             let ask = |target: Target| {
-                let (service, awaited, (done, answered)) =
-                    (self.clone(), survey.awaited.clone(), oneshot::channel());
+                let service = self.clone();
+                let awaited = survey.awaited.clone();
+                let (done, answered) = oneshot::channel();
                 self.node.env.spawn_local(async move {
                     let health = service.node.cluster.health(target).await;
                     service.allocator.borrow_mut().report(target, health.map(Room::of).unwrap_or_default());

@@ -106,7 +106,8 @@ impl Service {
         let shard = self.tables().inode(at.parent)?;
         let above = shard.directory()?.parent;
         shard.check(who, MAY_EXECUTE)?;
-        let (watched, kind) = (grantor.inode(&shard), FileKind::Directory);
+        let watched = grantor.inode(&shard);
+        let kind = FileKind::Directory;
         let entry = match &at.name[..] {
             b"." => return Ok(Some(Child { fid: at.parent, kind })),
             b".." => return Ok(Some(Child { fid: above, kind })),
@@ -162,7 +163,8 @@ impl Service {
     }
 
     async fn many(&self, asker: (SessionId, &Credentials), names: &[Name], depth: Depth) -> Gathered {
-        let (mut gathered, mut bytes) = (Gathered::new(), 0);
+        let mut gathered = Gathered::new();
+        let mut bytes = 0;
         for siblings in names[..names.len().min(MAX_AT_ONCE)].chunk_by(|one, next| one.parent == next.parent)
         {
             let shard = self.sure_inode(siblings[0].parent).await.and_then(|shard| {

@@ -117,7 +117,9 @@ impl Service {
     /// Returns whether every orphan that is closed is gone.
     async fn reap_orphans(&self, refused: &Refused) -> Result<bool> {
         self.lingering.borrow_mut().retain(|_, (ends, _)| *ends > Instant::now());
-        let (mut after, absent, mut all_gone) = (None, RefCell::new(BTreeSet::new()), true);
+        let mut after = None;
+        let absent = RefCell::new(BTreeSet::new());
+        let mut all_gone = true;
         while let page = self.tables().fids(ORPHANS, after, PAGE)?
             && !page.is_empty()
         {

@@ -62,7 +62,8 @@ impl Service {
         if inode.attr.nlink == 0 || answers.iter().any(|object_listing| object_listing.lost) {
             return Ok(());
         }
-        let (write_state, size) = (file.write_state, inode.attr.size);
+        let write_state = file.write_state;
+        let size = inode.attr.size;
         let has_last_byte = |stripe| layout.file_size(stripe, layout.object_size(stripe, size)) == size;
         let must_exist = |stripe| {
             stripe < file.made || (write_state != WriteState::Truncating && size > 0 && has_last_byte(stripe))
@@ -92,7 +93,8 @@ impl Service {
         inode = self.tables().inode(fid)?;
         inode.absorb(found);
         let file = inode.file()?;
-        (file.write_state, file.has_objects) = (WriteState::Truncating, true);
+        file.write_state = WriteState::Truncating;
+        file.has_objects = true;
         file.layout = layout.in_generation(generation.saturating_add(1));
         let effects = vec![Effect::Rewrite { inode: Box::new(inode), sets_mtime: false }];
         self.propose(&Command::Change { effects, answer: None, decision: None, now: self.node.now() })

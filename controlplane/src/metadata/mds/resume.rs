@@ -108,7 +108,8 @@ impl Service {
     /// Returns whether another session may have written meanwhile.
     async fn restore_open(&self, locked: &Locked<'_>, asked: &Reopening<'_>) -> Result<bool> {
         let Reopening { id, claim, unfinished, .. } = *asked;
-        let (fid, session) = (claim.fid, id.session);
+        let fid = claim.fid;
+        let session = id.session;
         let inode = self.tables().inode(fid)?;
         inode.check_regular()?;
         let writes = claim.access == Access::Write;
@@ -157,7 +158,8 @@ impl Service {
     }
 
     async fn restore_locks(&self, asked: &Reopening<'_>) -> Result<()> {
-        let (fid, session) = (asked.claim.fid, asked.id.session);
+        let fid = asked.claim.fid;
+        let session = asked.id.session;
         for &lock in asked.locks {
             if self.tables().forfeit(session, fid)?.locks || lock.mode == LockMode::Unlocked {
                 return Err(Error::invalid("another client has locked it"));

@@ -264,7 +264,8 @@ impl Service {
             return Err(crowded);
         }
         let (phase, replaced) = {
-            let (mut sessions, now) = (self.sessions.borrow_mut(), self.node.env.lease_clock());
+            let mut sessions = self.sessions.borrow_mut();
+            let now = self.node.env.lease_clock();
             let session = sessions.entry(id).or_insert_with(|| Session::new(row, Phase::Live, now));
             session.holder.hear(caller)?;
             let phase = session.phase;
@@ -534,7 +535,8 @@ impl Service {
                 .extract_if(.., |_, ends| now > *ends)
                 .for_each(|(orphan_holder, _)| self.close_all(orphan_holder));
             self.waits.borrow_mut().expire(now);
-            let (mut lapsed, mut abandoned) = (Vec::new(), Vec::new());
+            let mut lapsed = Vec::new();
+            let mut abandoned = Vec::new();
             for (&id, session) in self.sessions.borrow_mut().iter_mut() {
                 session.lease_ends += stalled;
                 session.lapsed = now > session.lease_ends;

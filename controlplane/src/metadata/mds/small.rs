@@ -70,7 +70,8 @@ impl Service {
             self.check_order(id)?;
             let opener = self.leases.borrow().opener(fid, id.session);
             opener.filter(|opener| opener.lease == Lease::Exclusive).ok_or(Error::BadHandle)?;
-            let (mut inode, size) = (plan.inode(fid)?, contents.data().len() as u64);
+            let mut inode = plan.inode(fid)?;
+            let size = contents.data().len() as u64;
             let limit = inode.small().ok_or(Error::Outgrown)?.spec.small_up_to();
             // A snapshot may keep the old data.
             let takes_room = || Result::<_>::Ok(size > inode.attr.size || self.tables().clock()?.bytes > 0);
@@ -119,7 +120,8 @@ impl Service {
                         } else {
                             WriteState::Clear
                         };
-                        let (stamp, made) = (inode.stat().stamp, u16::from(inode.attr.size > 0));
+                        let stamp = inode.stat().stamp;
+                        let made = u16::from(inode.attr.size > 0);
                         inode.body = Body::File(File {
                             layout: layout.clone(),
                             write_state,
@@ -150,8 +152,8 @@ impl Service {
     /// No inode holds more than a first stripe does.
     async fn copy(&self, inode: &Inode, layout: &Layout, data: Bytes) -> Result<()> {
         let ticket = self.copies.take();
-        let (id, parts) =
-            (ticket.id(), vec![Part { bytes: 0..data.len(), checksums: Checksums::of(0, &data) }]);
+        let id = ticket.id();
+        let parts = vec![Part { bytes: 0..data.len(), checksums: Checksums::of(0, &data) }];
         let capability =
             self.node.signer.issue(id.session, inode.attr.fid, layout, 0, Access::Write, self.node.now());
         let (inline, mut bulk) =
@@ -167,7 +169,8 @@ impl Service {
             buffered_bytes: 0,
             inline,
         };
-        let (target, request) = (Target::Ost(layout.object(0).0), oss::Request::Write(write));
+        let target = Target::Ost(layout.object(0).0);
+        let request = oss::Request::Write(write);
         self.node.cluster.call_with::<WriteReply>(target, Lane::Bulk, &request, &mut bulk).await.map(drop)
     }
 }

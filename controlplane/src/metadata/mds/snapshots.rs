@@ -77,7 +77,8 @@ impl Service {
 
     pub(super) async fn show(self: &Rc<Self>, name: Vec<u8>, snapshot: Epoch) -> Result<()> {
         self.after_grace().await;
-        let (at, root) = (Name { parent: Fid::SNAPSHOTS, name }, Fid::ROOT.at(snapshot));
+        let at = Name { parent: Fid::SNAPSHOTS, name };
+        let root = Fid::ROOT.at(snapshot);
         let show = |plan: &Planner<'_>| {
             let old = plan.entry(&at)?.map(|entry| entry.child.fid);
             if old < Some(root) && !self.node.cluster.map().snapshots.is_deleted(snapshot) {
@@ -101,8 +102,8 @@ impl Service {
     }
 
     async fn prune_deleted(self: &Rc<Self>) -> Result<()> {
-        let (snapshots, mut requests) =
-            (self.node.cluster.map().snapshots.clone(), self.counters.requests.get());
+        let snapshots = self.node.cluster.map().snapshots.clone();
+        let mut requests = self.counters.requests.get();
         for entry in self.tables().listing(Fid::SNAPSHOTS, 0, usize::MAX)? {
             if snapshots.is_deleted(Epoch(entry.fid.ver)) {
                 self.hide(Epoch(entry.fid.ver)).await?;

@@ -69,7 +69,8 @@ impl Drop for Open<'_> {
     fn drop(&mut self) {
         self.service.undecided.borrow_mut().remove(&self.serial);
         for (mdt, serial) in self.intents.drain(..) {
-            let (service, abort) = (self.service.clone(), Peer::Resolve { serial, commit: None });
+            let service = self.service.clone();
+            let abort = Peer::Resolve { serial, commit: None };
             // One that does not hear of it asks.
             self.service.node.env.spawn_local(async move {
                 drop(timeout(PATIENCE, service.call_peer::<()>(mdt, &abort)).await)
@@ -109,10 +110,12 @@ impl Service {
         terms: Terms<'_>,
         decide: impl Fn(&Planner<'_>) -> Result<T>,
     ) -> Result<Held<'a, T>> {
-        let (mut pause_millis, mut patience) = (1, PATIENCE);
+        let mut pause_millis = 1;
+        let mut patience = PATIENCE;
         loop {
             let (plan, fetched) = self.draft(&decide).await?;
-            let (version, own) = (self.tables().0.version(), plan.local_locks());
+            let version = self.tables().0.version();
+            let own = plan.local_locks();
             let Some(own) = own else {
                 let locks = plan.locks();
                 let (mdt, silent) = match Box::pin(self.hold_across(terms, plan, patience)).await? {
@@ -121,8 +124,8 @@ impl Service {
                     Err(Setback::Silent(mdt)) => (mdt, true),
                 };
                 // It waits for an absent MDT, or for an absent coordinator's intent, with no lock held.
-                let (began, items) =
-                    (Instant::now(), locks.get(&mdt).into_iter().flat_map(Locks::keys).cloned().collect());
+                let began = Instant::now();
+                let items = locks.get(&mdt).into_iter().flat_map(Locks::keys).cloned().collect();
                 let sure = Peer::Sure(items);
                 while !self.call_peer::<bool>(mdt, &sure).await? {}
                 if silent && began.elapsed() < LOCK_PATIENCE {
@@ -160,8 +163,10 @@ impl Service {
         plan: Plan<T>,
         patience: Duration,
     ) -> Result<Result<Held<'a, T>, Setback>> {
-        let (here, mut all) = (self.fids.mdt, plan.locks());
-        let (Plan { outcome, mut reads, mut effects, .. }, mut own) = (plan, None);
+        let here = self.fids.mdt;
+        let mut all = plan.locks();
+        let Plan { outcome, mut reads, mut effects, .. } = plan;
+        let mut own = None;
         let mut open = Open { service: self, serial: self.next_serial(), intents: Vec::new() };
         self.undecided.borrow_mut().insert(open.serial);
         self.counters.transactions.update(|count| count + 1);
@@ -255,8 +260,9 @@ impl Service {
         for (key, decision) in
             self.tables().0.scan::<Decision>(Key::new(DECISIONS).and_extensions(), usize::MAX)?
         {
-            let (service, serial, (taken, holds)) =
-                (self.clone(), key.fields().u64()?, tokio::sync::oneshot::channel());
+            let service = self.clone();
+            let serial = key.fields().u64()?;
+            let (taken, holds) = tokio::sync::oneshot::channel();
             self.node.env.spawn_local(async move {
                 let _guard =
                     service.busy_requests.take(decision.request.unwrap_or((SessionId(0), serial))).await;
@@ -283,10 +289,13 @@ impl<T> Held<'_, T> {
     /// Commits the effects everywhere, with the `answer` to a client's request. The outer error says that it did not.
     pub(super) async fn commit(self, answer: Option<(RequestId, Outcomes)>) -> Result<Result<T>> {
         let Self { outcome, effects, locks, mut open } = self;
-        let (service, request) = (open.service, answer.as_ref().map(|(id, _)| (id.session, id.number)));
+        let service = open.service;
+        let request = answer.as_ref().map(|(id, _)| (id.session, id.number));
         let decision = (outcome.is_ok() && !open.intents.is_empty())
             .then(|| (open.serial, Decision { request, intents: open.intents.clone(), epoch: Epoch(0) }));
-        let (removals, now, decides) = (removals(&effects), service.node.now(), decision.is_some());
+        let removals = removals(&effects);
+        let now = service.node.now();
+        let decides = decision.is_some();
         service
             .apply(removals, &Command::Change { effects, answer, decision, now })
             .await

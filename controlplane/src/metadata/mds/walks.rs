@@ -56,12 +56,15 @@ mod tests {
 
     /// How many requests it takes, and how many names they are told ahead.
     fn cost(cursors: impl Iterator<Item = u64>) -> (usize, usize) {
-        let (mut walks, mut known, mut cost) = (Walks::default(), 0..0, (0, 0));
+        let mut walks = Walks::default();
+        let mut known = 0..0;
+        let mut cost = (0, 0);
         for cursor in cursors {
             if !known.contains(&cursor) {
                 let (after, count) = walks.observe((Fid::ROOT, Depth::Inode), cursor).unwrap_or((cursor, 0));
                 walks.told(after + count as u64);
-                (known, cost) = (after + 1..after + 1 + count as u64, (cost.0 + 1, cost.1 + count));
+                known = after + 1..after + 1 + count as u64;
+                cost = (cost.0 + 1, cost.1 + count);
             }
         }
         cost

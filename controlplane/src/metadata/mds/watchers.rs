@@ -124,7 +124,8 @@ pub(super) struct Grantor<'a> {
 impl Grantor<'_> {
     /// Returns whether the session now watches the inode.
     pub(super) fn inode(&mut self, inode: &Inode) -> bool {
-        let (service, session) = (self.service, self.session);
+        let service = self.service;
+        let session = self.session;
         let mut watchers = service.watchers.borrow_mut();
         let acl_entries = self.acl_entries + inode.acls.entries();
         let told = inode.attr.nlink > 0

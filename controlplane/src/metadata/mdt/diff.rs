@@ -89,7 +89,8 @@ impl Tables<'_> {
                     let entry = if self.may_hold(at.parent)? { self.entry(&at)? } else { None };
                     Result::<_>::Ok(entry.map(|entry| Child { fid: entry.child.fid.live(), ..entry.child }))
                 };
-                let (old, new) = (child_in(old)?, child_in(new)?);
+                let old = child_in(old)?;
+                let new = child_in(new)?;
                 Ok((old != new).then_some(Difference::Entry { at, old, new }))
             }
             _ => Ok(None),

@@ -94,8 +94,8 @@ impl Tables<'_> {
             Effect::Make(inode) => {
                 let after = Fid { oid: inode.attr.fid.oid + 1, ..inode.attr.fid };
                 self.count(|counters| {
-                    (counters.inodes, counters.next_file) =
-                        (counters.inodes + 1, counters.next_file.max(after));
+                    counters.inodes += 1;
+                    counters.next_file = counters.next_file.max(after);
                 })?;
                 self.store(&inode)?;
             }
@@ -145,7 +145,8 @@ impl Tables<'_> {
 
     /// The rows that have outlived the inode say how many names it has, where, and which extended attributes.
     fn restore(self, mut inode: Inode) -> Result<()> {
-        let (fid, is_whole) = (inode.attr.fid, inode.whole() == inode.attr.fid);
+        let fid = inode.attr.fid;
+        let is_whole = inode.whole() == inode.attr.fid;
         let names = self.links(fid, None, usize::MAX)?;
         match (&mut inode.body, names.first()) {
             (Body::Directory(directory), Some(at)) if is_whole => directory.parent = at.parent,
@@ -174,7 +175,8 @@ impl Tables<'_> {
 
     /// A name that is replaced keeps its cursor, so that a listing in progress sees it exactly once.
     fn set_entry(self, at: &Name, child: Option<Child>, now: Timestamp) -> Result<()> {
-        let (old, mut parent) = (self.entry(at)?, self.inode(at.parent)?);
+        let old = self.entry(at)?;
+        let mut parent = self.inode(at.parent)?;
         match (child, old) {
             (Some(child), _) => {
                 let directory = parent.directory_mut()?;
@@ -199,7 +201,8 @@ impl Tables<'_> {
             .saturating_add(directories(child))
             .saturating_sub(directories(old.map(|old| old.child)))
             .max(1);
-        (attr.mtime, attr.ctime) = (now, now);
+        attr.mtime = now;
+        attr.ctime = now;
         self.put_inode(&parent);
         Ok(())
     }

@@ -141,7 +141,8 @@ impl Tables<'_> {
         if snapshot == Epoch(0) {
             return self.0.scan(range, limit);
         }
-        let (mut found, step) = (Vec::new(), limit.clamp(1, STEP));
+        let mut found = Vec::new();
+        let step = limit.clamp(1, STEP);
         while found.len() < limit {
             let live: Vec<_> =
                 self.0.scan::<()>(range.clone(), step)?.into_iter().map(|(key, ())| key).collect();
@@ -169,7 +170,8 @@ impl Tables<'_> {
             let next_file = self.counters()?.map_or(Fid::ROOT, |counters| counters.next_file);
             self.0
                 .put(kept_key(epoch), &Kept { previous: clock.newest, next_file, bytes: 0, deleted: false });
-            (clock.epoch, clock.newest) = (epoch, epoch);
+            clock.epoch = epoch;
+            clock.newest = epoch;
             self.0.put(Key::new(CLOCK), &clock);
         }
         Ok(clock)
@@ -191,8 +193,8 @@ impl Tables<'_> {
     fn charge(self, snapshot: Epoch, mut kept: Kept, bytes: i64) -> Result<()> {
         if bytes != 0 {
             let mut clock = self.clock()?;
-            (kept.bytes, clock.bytes) =
-                (kept.bytes.saturating_add_signed(bytes), clock.bytes.saturating_add_signed(bytes));
+            kept.bytes = kept.bytes.saturating_add_signed(bytes);
+            clock.bytes = clock.bytes.saturating_add_signed(bytes);
             self.0.put(kept_key(snapshot), &kept);
             self.0.put(Key::new(CLOCK), &clock);
         }
@@ -202,14 +204,17 @@ impl Tables<'_> {
     /// Runs `change`, and returns what it has written instead of keeping that.
     fn apart(self, given: Changes, change: impl FnOnce() -> Result<()>) -> Result<Changes> {
         let earlier = self.0.swap_staged(given);
-        let (outcome, changes) = (change(), self.0.swap_staged(earlier));
+        let outcome = change();
+        let changes = self.0.swap_staged(earlier);
         outcome.map(|()| changes)
     }
 
     /// Ends a command: saves for the snapshot `newest` the rows that it is the first to change.
     pub(super) fn preserve(self, newest: Epoch) -> Result<()> {
         let Some(mut kept) = self.kept(newest)? else { return Ok(()) };
-        let (mut snapshot, mut changes, mut bytes) = (newest, self.0.staged(|row| kept.covers(row)), 0);
+        let mut snapshot = newest;
+        let mut changes = self.0.staged(|row| kept.covers(row));
+        let mut bytes = 0;
         // One that is being pruned takes no more. What it has yet to pass on is older than these rows.
         while kept.deleted {
             let Some(heir) = self.kept(kept.previous)? else { return Ok(()) };
@@ -217,7 +222,8 @@ impl Tables<'_> {
                 changes
                     .extend(self.0.get::<()>(&saved_key(&change.0, snapshot))?.is_none().then_some(change));
             }
-            (snapshot, kept) = (kept.previous, heir);
+            snapshot = kept.previous;
+            kept = heir;
         }
         for (row, value) in changes {
             match self.0.get::<Saved>(&saved_key(&row, snapshot))? {
@@ -277,17 +283,19 @@ impl Tables<'_> {
     /// Passes some of a deleted snapshot's rows to the one before it, unless that has no need of them.
     pub(super) fn prune(self, snapshot: Epoch) -> Result<()> {
         let Some(mut kept) = self.kept(snapshot)? else { return Ok(()) };
-        let (previous, heir) = (kept.previous, self.kept(kept.previous)?);
-        let (rows, mut freed, mut passed) =
-            (self.0.scan::<()>(saved_for(snapshot).and_extensions(), PRUNED_ROWS)?, 0, 0);
+        let previous = kept.previous;
+        let heir = self.kept(kept.previous)?;
+        let rows = self.0.scan::<()>(saved_for(snapshot).and_extensions(), PRUNED_ROWS)?;
+        let mut freed = 0;
+        let mut passed = 0;
         for (key, ()) in &rows {
             let (_, row) = split(key)?;
             let value: Option<Saved> = self.0.get(&saved_key(&row, snapshot))?;
             freed += self.save(&row, snapshot, (value.as_ref(), None));
             if heir.as_ref().is_some_and(|heir| heir.covers(&row)) {
                 // It needs no value that it would find without, such as the absence of a name that has come and gone.
-                let (own, later) =
-                    (self.0.get::<Saved>(&saved_key(&row, previous))?, self.value_in(&row, snapshot)?);
+                let own = self.0.get::<Saved>(&saved_key(&row, previous))?;
+                let later = self.value_in(&row, snapshot)?;
                 let needed = own.as_ref().or(value.as_ref()).filter(|value| **value != later);
                 if needed != own.as_ref() {
                     passed += self.save(&row, previous, (own.as_ref(), needed));

@@ -113,7 +113,8 @@ impl Inode {
                 file.layout.move_to(snapshot);
                 // Its size holds, whatever that of its objects, so these are not to be asked.
                 if file.write_state == WriteState::Truncating {
-                    (file.write_state, file.has_objects) = (WriteState::Clear, false);
+                    file.write_state = WriteState::Clear;
+                    file.has_objects = false;
                 }
             }
             _ => {}
@@ -228,6 +229,7 @@ impl Inode {
 
     /// Gives a small file the size of its data.
     pub(crate) fn hold(&mut self, data: &[u8]) {
-        (self.attr.size, self.attr.allocated) = (data.len() as u64, whole_checksum_blocks(data.len() as u64));
+        self.attr.size = data.len() as u64;
+        self.attr.allocated = whole_checksum_blocks(data.len() as u64);
     }
 }

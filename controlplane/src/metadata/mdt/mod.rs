@@ -123,7 +123,8 @@ pub(crate) struct Decision {
 }
 
 pub(crate) fn apply(rows: &Rows, entry: &[u8]) -> Result<Vec<u8>> {
-    let (tables, (epoch, command)) = (Tables(rows), decode(entry)?);
+    let tables = Tables(rows);
+    let (epoch, command) = decode(entry)?;
     let clock = tables.enter(epoch)?;
     let outcome = carry_out(tables, command, &clock)?;
     tables.preserve(clock.newest).map(|()| outcome)
@@ -151,7 +152,8 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
             for (ost, object, more) in objects {
                 let key = missed_of(ost).fid(object);
                 let Missed { written, destroyed, .. } = rows.get(&key)?.unwrap_or(more);
-                let (written, destroyed) = (written.max(more.written), destroyed.max(more.destroyed));
+                let written = written.max(more.written);
+                let destroyed = destroyed.max(more.destroyed);
                 rows.put(key, &Missed { written, destroyed, ..more });
             }
         }
@@ -206,7 +208,8 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
         Command::OpenForWriting(fid) => {
             let mut inode = tables.inode(fid)?;
             let file = inode.file()?;
-            (file.write_state, file.has_objects) = (WriteState::Open, true);
+            file.write_state = WriteState::Open;
+            file.has_objects = true;
             tables.put_inode(&inode);
         }
         Command::Settle { fid, written, write_state, made } => {
@@ -251,7 +254,8 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
 
 fn start(tables: Tables<'_>, index: MdtIndex, root_owner: (u32, u32), now: Timestamp) -> Result<u64> {
     if tables.counters()?.is_none() {
-        let (next_file, next_object) = (Fid::first_file(index), Fid::first_object(index));
+        let next_file = Fid::first_file(index);
+        let next_object = Fid::first_object(index);
         let holds_root = Fid::ROOT.mdt() == index;
         tables.put_counters(&Counters { incarnation: 0, inodes: holds_root.into(), next_file, next_object });
         if holds_root {

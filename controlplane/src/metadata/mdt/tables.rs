@@ -283,7 +283,8 @@ impl Tables<'_> {
     }
 
     pub(crate) fn xattr_names(self, inode: &Inode) -> Result<Vec<Vec<u8>>> {
-        let (all, limit) = (xattr_key(inode.attr.fid, b"").and_extensions(), inode.xattr_bytes.0);
+        let all = xattr_key(inode.attr.fid, b"").and_extensions();
+        let limit = inode.xattr_bytes.0;
         self.scan_in::<()>(all, limit, Epoch(inode.attr.fid.ver))?
             .iter()
             .map(|(key, ())| Ok(name_in(key.fields())?.name))

@@ -26,8 +26,11 @@ impl Call<'_> {
     }
 
     pub(super) fn set_attr(&self, fid: Fid, set: &SetAttr) -> Result<Attr> {
-        let (mut inode, who, now) = (self.subject(fid)?, self.who, self.plan.now);
-        let (before, writable) = (inode.attr.clone(), inode.check(who, MAY_WRITE));
+        let mut inode = self.subject(fid)?;
+        let who = self.who;
+        let now = self.plan.now;
+        let before = inode.attr.clone();
+        let writable = inode.check(who, MAY_WRITE);
         let may_write = || if self.prepared.writer.is_some() { Ok(()) } else { writable.clone() };
         self.prepared.written.into_iter().for_each(|written| inode.absorb(written));
 
@@ -38,7 +41,8 @@ impl Call<'_> {
         }
         let attr = &mut inode.attr;
         if set.uid.is_some() || set.gid.is_some() {
-            (attr.uid, attr.gid) = (set.uid.unwrap_or(attr.uid), set.gid.unwrap_or(attr.gid));
+            attr.uid = set.uid.unwrap_or(attr.uid);
+            attr.gid = set.gid.unwrap_or(attr.gid);
             let own_group = attr.gid == before.gid || who.in_group(attr.gid);
             require(who.uid == 0 || (who.uid == before.uid && attr.uid == before.uid && own_group))?;
             attr.mode = before.mode_without_privileges(who);
@@ -84,7 +88,8 @@ impl Call<'_> {
         let answer = inode.attr.clone();
         if inode.small().is_some() && set.size.is_none() {
             // What its writer has buffered counts for the times, but is not here yet.
-            (inode.attr.size, inode.attr.allocated) = (before.size, before.allocated);
+            inode.attr.size = before.size;
+            inode.attr.allocated = before.allocated;
         }
         self.save(&inode, set.mtime.is_some());
         Ok(answer)
@@ -99,7 +104,8 @@ impl Call<'_> {
         match &mut inode.body {
             _ if unchanged => {}
             Body::File(file) => {
-                (file.write_state, file.has_objects) = (WriteState::Truncating, true);
+                file.write_state = WriteState::Truncating;
+                file.has_objects = true;
                 file.layout.advance_generation()?;
             }
             Body::Small(small)
@@ -115,7 +121,8 @@ impl Call<'_> {
             }
             _ => return Err(Error::Outgrown),
         }
-        (inode.attr.size, inode.attr.mtime) = (size, self.plan.now);
+        inode.attr.size = size;
+        inode.attr.mtime = self.plan.now;
         Ok(())
     }
 

@@ -110,8 +110,10 @@ impl Value {
         match &mut self {
             Self::Inode(inode) => {
                 let attr = &mut inode.attr;
-                (attr.size, attr.allocated, attr.mtime, attr.ctime) =
-                    (0, 0, Timestamp::default(), Timestamp::default());
+                attr.size = 0;
+                attr.allocated = 0;
+                attr.mtime = Timestamp::default();
+                attr.ctime = Timestamp::default();
                 match &mut inode.body {
                     Body::Directory(directory) => (directory.last_cursor, attr.nlink) = (0, 0),
                     body => *body = Body::Special,

@@ -143,7 +143,8 @@ impl Call<'_> {
 
     /// Does to a new inode what its maker could do next with `setxattr`, `chown`, `chmod` and `utimensat`.
     fn liken(&self, inode: &mut Inode, mode: u16, like: &Likeness) -> Result<()> {
-        let (who, kind) = (self.who, inode.attr.kind);
+        let who = self.who;
+        let kind = inode.attr.kind;
         if kind == FileKind::Directory || like.atime.nanos.max(like.mtime.nanos) >= 1_000_000_000 {
             return Err(Error::invalid("a copy cannot be made like that"));
         }
@@ -163,7 +164,8 @@ impl Call<'_> {
             if attr.uid == like.uid { 0 } else { SETUID } | if attr.gid == like.gid { 0 } else { SETGID };
         attr.mode =
             if kind == FileKind::Symlink { 0o777 } else { allowed_mode(who, attr.gid, mode & !forfeited) };
-        (attr.atime, attr.mtime) = (like.atime, like.mtime);
+        attr.atime = like.atime;
+        attr.mtime = like.mtime;
         attr.relaxed = kind == FileKind::File && like.relaxed.unwrap_or(attr.relaxed);
         inode.acls.access = inode.acls.access.take().and_then(|acl| acl.with_mode(attr.mode));
         Ok(())
@@ -185,10 +187,8 @@ impl Call<'_> {
         match self.prepared.home.as_ref().ok_or(Error::NoSpace)? {
             Home::Inode(spec) => Ok(Body::Small(Small { spec: spec.clone(), stamp })),
             Home::Objects(placement) => {
-                let (layout, write_state) = (
-                    self.plan.fids.layout(placement.clone())?,
-                    self.prepared.writer.map_or(WriteState::Clear, WriteState::Creator),
-                );
+                let layout = self.plan.fids.layout(placement.clone())?;
+                let write_state = self.prepared.writer.map_or(WriteState::Clear, WriteState::Creator);
                 Ok(Body::File(File {
                     layout,
                     write_state,

@@ -188,7 +188,10 @@ impl Call<'_> {
     pub(crate) fn change(&self, change: &Change) -> Result<Option<Attr>> {
         match change {
             Change::Make { at, mode, umask, node, contents, atime_nanos, like } => {
-                let (mode, umask, atime_nanos, like) = (*mode, *umask, *atime_nanos, like.as_deref());
+                let mode = *mode;
+                let umask = *umask;
+                let atime_nanos = *atime_nanos;
+                let like = like.as_deref();
                 return self.make(at, Blueprint { mode, umask, node, contents, atime_nanos, like });
             }
             Change::MakeUnnamed { parent, mode, umask, .. } => self.make_unnamed(*parent, *mode, *umask),
@@ -213,7 +216,9 @@ impl Call<'_> {
     /// Decides on each change by itself. It leaves out those that need another MDT, that repeat a name, or that the
     /// command has no room for.
     pub(crate) fn batch(&self, changes: &[Change]) -> Result<Outcomes> {
-        let (plan, mut names, mut outcomes) = (self.plan, BTreeSet::new(), Vec::new());
+        let plan = self.plan;
+        let mut names = BTreeSet::new();
+        let mut outcomes = Vec::new();
         let mut room = (MAX_RECORD - 1024).saturating_sub(changes.len() * ANSWER_BYTES);
         for change in changes {
             let before = plan.effects.borrow().len();

@@ -130,7 +130,8 @@ impl Call<'_> {
         if moved.attr.kind != FileKind::Directory || from == to {
             return Ok(());
         }
-        let (mut ancestor, mut seen) = (to, BTreeSet::new());
+        let mut ancestor = to;
+        let mut seen = BTreeSet::new();
         while ancestor != Fid::ROOT && ancestor != from {
             if ancestor == moved.attr.fid || !seen.insert(ancestor) {
                 return Err(Error::invalid("a directory cannot be moved into itself"));

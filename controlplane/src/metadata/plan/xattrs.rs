@@ -38,7 +38,8 @@ impl Call<'_> {
         mode: XattrMode,
     ) -> Result<()> {
         let kind = xattr::check(name, (&inode.attr, &inode.acls), self.who, MAY_WRITE)?;
-        let (attr, acl) = (&mut inode.attr, || Acl::parse(value.unwrap_or_default()));
+        let attr = &mut inode.attr;
+        let acl = || Acl::parse(value.unwrap_or_default());
         match kind {
             Kind::AccessAcl => {
                 let acl = acl()?;
@@ -72,7 +73,9 @@ impl Call<'_> {
             _ => {}
         }
         let cost = |value: Option<&[u8]>| value.map_or((0, 0), |value| (name.len() + 1, value.len()));
-        let ((names, values), before, after) = (inode.xattr_bytes, cost(old.as_deref()), cost(value));
+        let (names, values) = inode.xattr_bytes;
+        let before = cost(old.as_deref());
+        let after = cost(value);
         inode.xattr_bytes =
             ((names + after.0).saturating_sub(before.0), (values + after.1).saturating_sub(before.1));
         if inode.xattr_bytes.0 > MAX_NAME_BYTES || inode.xattr_bytes.1 > MAX_VALUE_BYTES {

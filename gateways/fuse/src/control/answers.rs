@@ -14,7 +14,8 @@ use super::{Asker, Get, Order, Question, Set, Shared, unknown};
 impl Question {
     /// The encoded answer.
     pub async fn answer(self, client: &Client) -> Vec<u8> {
-        let (cluster, root) = (client.cluster(), client.namespace_for(Credentials::default()));
+        let cluster = client.cluster();
+        let root = client.namespace_for(Credentials::default());
         match self {
             Self::Targets => encode(&client.targets().await),
             Self::Health(target) => encode(&(client.health(target).await, client.route(target))),
@@ -99,7 +100,8 @@ fn censor(sifted: &mut Sifted, asker: Asker, directory: Fid, filter: &Filter) {
     for hit in &mut sifted.hits {
         // A mount of a subdirectory shows other inodes under the names of snapshots.
         if directory == Fid::SNAPSHOTS || covered.may_include(&hit.name) {
-            (hit.attr, hit.original) = (None, None);
+            hit.attr = None;
+            hit.original = None;
             hit.passes.take_if(|_| filter.needs_inode());
         }
         hit.original.take_if(|_| hides_originals);

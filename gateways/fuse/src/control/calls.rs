@@ -43,7 +43,8 @@ fn get<T: DeserializeOwned>(path: &Path, asked: &Get) -> io::Result<T> {
 }
 
 fn get_of<T: DeserializeOwned>(path: &Path, link: Link, asked: &Get) -> io::Result<T> {
-    let (question, token) = (encode(asked), rand::random::<u64>());
+    let question = encode(asked);
+    let token = rand::random::<u64>();
     let mut sent = 0;
     if asked.changes() {
         for piece in question.chunks(MAX_VALUE) {

@@ -47,7 +47,9 @@ impl Device {
 }
 
 async fn poll(nic: &Nic, links: &Links) -> io::Result<Infallible> {
-    let (mut completions, mut busy_at, mut armed) = (Vec::new(), Instant::now(), false);
+    let mut completions = Vec::new();
+    let mut busy_at = Instant::now();
+    let mut armed = false;
     loop {
         nic.poll(&mut completions)?;
         if !completions.is_empty() {
@@ -57,7 +59,8 @@ async fn poll(nic: &Nic, links: &Links) -> io::Result<Infallible> {
                     link.complete(completion);
                 }
             }
-            (busy_at, armed) = (Instant::now(), false);
+            busy_at = Instant::now();
+            armed = false;
         } else if armed {
             nic.sleep().await?;
             armed = false;

@@ -69,7 +69,8 @@ pub(super) fn start(
     begin: impl FnOnce() -> io::Result<()>,
 ) -> Result<Connected, Error> {
     let queue_pair = QueuePair::new(&device.nic, id.clone())?;
-    let (number, longest) = (queue_pair.number(), if let Side::Caller = side { MAX_REPLY } else { 0 });
+    let number = queue_pair.number();
+    let longest = if let Side::Caller = side { MAX_REPLY } else { 0 };
     let state = State {
         queue_pair,
         established: false,
@@ -291,7 +292,8 @@ impl Link for RdmaLink {
 impl Inbox for Receiver {
     fn receive(&mut self, limit: usize) -> BoxFuture<'_, Result<Bytes, Error>> {
         Box::pin(async move {
-            let (link, mut message) = (&*self.0, Vec::new());
+            let link = &*self.0;
+            let mut message = Vec::new();
             loop {
                 let destroyed = link.destroyed.is_cancelled();
                 match link.gather(&mut message, limit) {

@@ -80,7 +80,8 @@ impl Rdma {
 
     /// The device of `id`, with all memory registered. The first use pins that, and so blocks.
     fn device(&self, id: &Id) -> io::Result<Arc<Device>> {
-        let (key, mut state) = (id.device()?, self.0.state.lock());
+        let key = id.device()?;
+        let mut state = self.0.state.lock();
         state.devices.retain(|_, device| device.works());
         if let Some(device) = state.devices.get(&key) {
             return Ok(device.clone());
@@ -117,7 +118,8 @@ impl Rdma {
     }
 
     fn accept(&self, id: &Arc<Id>, theirs: &Offer) -> Result<Connected, Error> {
-        let (peer_closes, device) = (closes_windows(theirs)?, self.device(id)?);
+        let peer_closes = closes_windows(theirs)?;
+        let device = self.device(id)?;
         let ours = offer(&device.nic, theirs.reads);
         link::start(&self.0.env, device, id.clone(), link::Side::Listener { peer_closes }, || {
             id.accept(&ours)

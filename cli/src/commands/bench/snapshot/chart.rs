@@ -45,7 +45,8 @@ const PANELS: [(&str, &[Line]); 6] = [
 ];
 
 pub(super) fn draw(Report { windows, snapshots, timeline }: &Report) -> Result<String> {
-    let (mut picture, end) = (String::new(), timeline.last().map_or(1.0, |last| last.end_s));
+    let mut picture = String::new();
+    let end = timeline.last().map_or(1.0, |last| last.end_s);
     let whole = SVGBackend::with_string(&mut picture, (WIDTH, PANEL_HEIGHT * u32::try_from(PANELS.len())?))
         .into_drawing_area();
     whole.fill(&WHITE)?;

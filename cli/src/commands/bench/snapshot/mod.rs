@@ -113,7 +113,8 @@ impl Bench<'_> {
     }
 
     async fn take(&self, events: &mut Vec<Event>) -> Result<()> {
-        let (name, began) = (format!("{}.{}", self.name, events.len()), Instant::now());
+        let name = format!("{}.{}", self.name, events.len());
+        let began = Instant::now();
         self.snapshots.borrow_mut().push_back(name.clone());
         self.reach.order(Order::TakeSnapshot(name.into())).await.context("cannot take a snapshot")?;
         events.push(Event { kind: "create", during: began..Instant::now() });
@@ -136,7 +137,8 @@ impl Bench<'_> {
 
     /// What the window does with snapshots. Returns that, and the bytes that a backup has read.
     async fn operate(&self, window: Window, began: Instant, length: Duration) -> Result<(Vec<Event>, u64)> {
-        let (mut events, mut next) = (Vec::new(), began + (length / 4).min(self.arguments.every / 2));
+        let mut events = Vec::new();
+        let mut next = began + (length / 4).min(self.arguments.every / 2);
         match window {
             Window::None | Window::Backup => {}
             Window::One => sleep_until((began + length / 4).into()).await,
@@ -154,22 +156,24 @@ impl Bench<'_> {
         }
         let backup = self.snapshots.borrow().back().filter(|_| window == Window::Backup).map(|name| {
             let root = Place::new(self.reach, self.reach.top());
-            let (place, stop) =
-                (root.join(Path::new(".snapshots").join(name).join(&self.path)), self.stop.clone());
-            let (jobs, size, rate) =
-                (self.arguments.jobs, self.arguments.size.0, self.arguments.backup_rate.0);
+            let place = root.join(Path::new(".snapshots").join(name).join(&self.path));
+            let stop = self.stop.clone();
+            let jobs = self.arguments.jobs;
+            let size = self.arguments.size.0;
+            let rate = self.arguments.backup_rate.0;
             spawn_blocking(move || workload::back_up(&place, (jobs, size), rate, &stop))
         });
         Ok((events, OptionFuture::from(backup).await.transpose()?.transpose()?.unwrap_or(0)))
     }
 
     async fn measure(&self, jobs: &[Arc<Job>], (workload, window): (Workload, Window)) -> Result<Measured> {
-        let (length, mut gauges) =
-            (Duration::from_secs(self.arguments.seconds.into()), vec![self.gauges().await?]);
+        let length = Duration::from_secs(self.arguments.seconds.into());
+        let mut gauges = vec![self.gauges().await?];
         self.stop.store(false, Ordering::Relaxed);
         let began = Instant::now();
         let start = |job: &Arc<Job>| {
-            let (job, stop) = (job.clone(), self.stop.clone());
+            let job = job.clone();
+            let stop = self.stop.clone();
             spawn_blocking(move || job.run(workload, &stop))
         };
         let threads = try_join_all(jobs.iter().map(start));
@@ -186,8 +190,8 @@ impl Bench<'_> {
             outcome
         };
         let (calls, sampled, operated) = tokio::join!(threads, sample, self.operate(window, began, length));
-        let (calls, (events, backup_bytes)) =
-            (calls?.into_iter().collect::<Result<Vec<_>>>()?.concat(), sampled.and(operated)?);
+        let calls = calls?.into_iter().collect::<Result<Vec<_>>>()?.concat();
+        let (events, backup_bytes) = sampled.and(operated)?;
         self.prune(0, &mut Vec::new()).await?;
         while self.gauges().await?.prunable_bytes > 0 && began.elapsed() < length + CLEAN_UP {
             sleep(TICK / 5).await;
@@ -196,11 +200,13 @@ impl Bench<'_> {
     }
 
     async fn measure_all(&self, place: &Arc<Place>) -> Result<Report> {
-        let (Arguments { workloads, windows, rounds, jobs, size, .. }, mut report) =
-            (self.arguments, Report::default());
+        let Arguments { workloads, windows, rounds, jobs, size, .. } = self.arguments;
+        let mut report = Report::default();
         progress("writing the files");
         let prepare = |number| {
-            let (place, size, stop) = (place.clone(), size.0, self.stop.clone());
+            let place = place.clone();
+            let size = size.0;
+            let stop = self.stop.clone();
             spawn_blocking(move || Job::prepare(place, number, size, &stop).map(Arc::new))
         };
         let jobs = try_join_all((0..*jobs).map(prepare)).await?.into_iter().collect::<Result<Vec<_>>>()?;
@@ -241,8 +247,9 @@ pub(super) async fn run(arguments: Arguments) -> Result<()> {
             text(file)
         );
     }
-    let (reach, name, mut interrupt) =
-        (Reach::new(&arguments.cluster).await?, scratch_name(), Stop::listen()?);
+    let reach = Reach::new(&arguments.cluster).await?;
+    let name = scratch_name();
+    let mut interrupt = Stop::listen()?;
     let path = match &reach {
         Reach::Mount(mount) => arguments.cluster.canonicalize()?.strip_prefix(mount)?.join(&name),
         Reach::Library(_) => PathBuf::from(&name),

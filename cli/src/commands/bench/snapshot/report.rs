@@ -115,7 +115,8 @@ fn quantile(values: impl Iterator<Item = f64>, percent: usize) -> Option<f64> {
 
 /// `calls` are those that ended between the first of `gauges` and the last.
 fn stretch(calls: &[Call], gauges: &[Gauges], clock: impl Fn(Instant) -> f64) -> Stretch {
-    let (first, last) = (&gauges[0], &gauges[gauges.len() - 1]);
+    let first = &gauges[0];
+    let last = &gauges[gauges.len() - 1];
     let seconds = (last.at - first.at).max(Duration::from_micros(1)).as_secs_f64();
     let risen = |counter: fn(&Gauges) -> u64| counter(last).saturating_sub(counter(first));
     let highest = |level: fn(&Gauges) -> u64| gauges[1..].iter().map(level).max().unwrap_or(0);
@@ -162,7 +163,8 @@ impl Report {
         };
         self.snapshots.extend(events.iter().map(marker));
         let creates = events.iter().filter(|event| event.kind == "create").map(|event| millis(&event.during));
-        let (whole, longest_create_ms) = (stretch(&calls, &gauges, clock), quantile(creates, 100));
+        let whole = stretch(&calls, &gauges, clock);
+        let longest_create_ms = quantile(creates, 100);
         self.windows.push(Summary { workload, window, whole, backup_bytes, longest_create_ms });
     }
 

@@ -43,7 +43,8 @@ fn blocks(size: u64) -> impl Iterator<Item = u64> {
 
 impl Job {
     pub(super) fn prepare(place: Arc<Place>, number: u64, size: u64, stop: &AtomicBool) -> Result<Self> {
-        let (file, mut noise) = (place.open(&name(number), true)?, vec![0; BLOCK]);
+        let file = place.open(&name(number), true)?;
+        let mut noise = vec![0; BLOCK];
         rand::fill(&mut noise[..]);
         blocks(size)
             .take_while(|_| !stop.load(Ordering::Relaxed))
@@ -73,11 +74,12 @@ impl Job {
     }
 
     pub(super) fn run(&self, workload: Workload, stop: &AtomicBool) -> Result<Vec<Call>> {
-        let (mut random, mut calls, mut buffer) =
-            (SmallRng::seed_from_u64(self.number), Vec::new(), vec![0; READ_BYTES]);
+        let mut random = SmallRng::seed_from_u64(self.number);
+        let mut calls = Vec::new();
+        let mut buffer = vec![0; READ_BYTES];
         while !stop.load(Ordering::Relaxed) {
-            let (kind, began) =
-                (if workload == Workload::Read { 0 } else { random.random_range(0..4) }, Instant::now());
+            let kind = if workload == Workload::Read { 0 } else { random.random_range(0..4) };
+            let began = Instant::now();
             match kind {
                 0 => self.file.read(&mut buffer, self.offset(READ_BYTES, &mut random)),
                 1 => self.temporary_file(),
@@ -97,7 +99,9 @@ pub(super) fn back_up(
     stop: &AtomicBool,
 ) -> Result<u64> {
     let began = Instant::now();
-    let (mut buffer, mut bytes, running) = (vec![0; BLOCK], 0, || !stop.load(Ordering::Relaxed));
+    let mut buffer = vec![0; BLOCK];
+    let mut bytes = 0;
+    let running = || !stop.load(Ordering::Relaxed);
     for job in (0..jobs).cycle().take_while(|_| running()) {
         let file = place.open(&name(job), false)?;
         for offset in blocks(size).take_while(|_| running()) {

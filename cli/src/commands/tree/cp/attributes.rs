@@ -80,12 +80,14 @@ impl Layouts {
     pub(super) fn read(path: &Path, status: &Status) -> io::Result<Self> {
         let Status { shards, relaxed, .. } = *status;
         if status.kind == FileKind::Directory {
-            let (stripe, shard_default) = (control::own_default(path)?, control::sharding(path)?.default);
+            let stripe = control::own_default(path)?;
+            let shard_default = control::sharding(path)?.default;
             return Ok(Self { stripe, shards, shard_default, relaxed });
         }
         let stripe = match control::striping(path)?.1 {
             Striping::File(layout) => {
-                let (mut stripe, count) = (StripeSpec::default(), layout.stripe_count());
+                let mut stripe = StripeSpec::default();
+                let count = layout.stripe_count();
                 let is_overstriped = layout.osts().iter().collect::<BTreeSet<_>>().len() < count.into();
                 stripe.count = Some(if is_overstriped {
                     StripeCount::Overstriped(count)
@@ -121,7 +123,8 @@ impl Layouts {
         if let Ok(named @ 1..) = u16::try_from(std::mem::take(osts).len()) {
             *count = Some(StripeCount::Exactly(named));
         }
-        (*first_ost, *pool) = (None, None);
+        *first_ost = None;
+        *pool = None;
         portable.shard_default.iter_mut().for_each(|spec| spec.first_mdt = None);
         match make(self) {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput && portable != *self => {
@@ -203,7 +206,8 @@ fn set_owner(path: &Path, now: &Status, wanted: &Status) -> io::Result<u16> {
 
 /// Makes the attributes of `path` those `wanted`. Unless they were, it returns those that it has failed at.
 fn set_xattrs(path: &Path, now: &Status, extras: &Extras) -> io::Result<Option<BTreeMap<Vec<u8>, Errno>>> {
-    let (mut present, wanted) = (read_xattrs(path)?, &extras.xattrs);
+    let mut present = read_xattrs(path)?;
+    let wanted = &extras.xattrs;
     if extras.keeps_saved_layouts && !wanted.contains_key(SAVED_LAYOUTS) {
         present.remove(SAVED_LAYOUTS);
     }
@@ -230,12 +234,14 @@ pub(super) fn apply(
     wanted: &Status,
     extras: &Extras,
 ) -> Result<Result<()>> {
-    let (path, now) = (path_of(&copy), directory.status_of(&copy)?);
+    let path = path_of(&copy);
+    let now = directory.status_of(&copy)?;
     // First, since it clears set-id bits and capabilities.
     let forfeited = set_owner(&path, &now, wanted).context("cannot set its owner")?;
     let mut mode = wanted.mode & !forfeited;
     let failures = set_xattrs(&path, &now, extras)?;
-    let (has_changed, failures) = (failures.is_some(), failures.unwrap_or_default());
+    let has_changed = failures.is_some();
+    let failures = failures.unwrap_or_default();
     if failures.contains_key(ACCESS_ACL) {
         // They are the ACL's mask, and may be more than the group had.
         mode &= !GROUP_BITS;

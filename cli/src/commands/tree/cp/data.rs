@@ -109,10 +109,11 @@ impl Transfer<'_> {
     }
 
     fn run_lane(&self, partial: &File, lanes: &Lanes, position: &AtomicU64) -> io::Result<()> {
-        let (source, size) = (open(self.source, File::options().read(true))?, self.status.size);
+        let source = open(self.source, File::options().read(true))?;
+        let size = self.status.size;
         // A buffer that starts within a page has one page more than a FUSE request takes, and so needs two.
-        let (len, page) =
-            (size.min(BUFFER_BYTES).try_into().expect("at most 1 MiB"), rustix::param::page_size());
+        let len = size.min(BUFFER_BYTES).try_into().expect("at most 1 MiB");
+        let page = rustix::param::page_size();
         let mut memory = vec![0u8; len + page];
         let skipped = memory.as_ptr().addr().wrapping_neg() % page;
         let buffer = &mut memory[skipped..][..len];

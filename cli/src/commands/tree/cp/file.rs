@@ -58,7 +58,8 @@ pub(super) struct FirstCopy {
 impl FirstCopy {
     /// It is reached a name at a time, since the path may be too long for one call.
     fn hold(&self, directory: &Handle) -> Result<OwnedFd> {
-        let (mut names, mut held) = (self.path.iter().peekable(), None::<OwnedFd>);
+        let mut names = self.path.iter().peekable();
+        let mut held = None::<OwnedFd>;
         while let Some(name) = names.next() {
             let last = if names.peek().is_none() { OFlags::NOFOLLOW } else { OFlags::empty() };
             let above = held.as_ref().map_or(CWD, std::os::fd::AsFd::as_fd);
@@ -118,10 +119,8 @@ pub(super) fn copy_small_files(
             .clone()
             .filter(|status| status.kind == FileKind::File && status.nlink == 1)
             .and_then(|status| {
-                let (from, to) = (
-                    Place { directory: source, name: &entry.name },
-                    Place { directory: destination, name: &entry.name },
-                );
+                let from = Place { directory: source, name: &entry.name };
+                let to = Place { directory: destination, name: &entry.name };
                 let job = Job {
                     copier,
                     from,
@@ -161,7 +160,8 @@ struct Batch {
 impl Batch {
     /// Returns the entries that have not been copied.
     fn send(&mut self, copier: &Copier<'_>, destination: &Handle) -> Vec<Entry> {
-        let (files, mut entries) = (std::mem::take(&mut self.files), std::mem::take(&mut self.entries));
+        let files = std::mem::take(&mut self.files);
+        let mut entries = std::mem::take(&mut self.entries);
         self.bytes = 0;
         if !files.is_empty() {
             let mut made = make_whole(copier, destination, self.node.clone(), files).into_iter();
@@ -257,7 +257,8 @@ impl Job<'_> {
     }
 
     fn link(&self, first: &FirstCopy) -> Result<()> {
-        let (existing, copy) = (self.existing()?, first.hold(self.to.directory)?);
+        let existing = self.existing()?;
+        let copy = first.hold(self.to.directory)?;
         let link = |at: Place<'_>| {
             rustix::fs::linkat(CWD, path_of(&copy), at.directory, at.name, AtFlags::SYMLINK_FOLLOW)
         };
@@ -293,7 +294,8 @@ impl Job<'_> {
             self.status = self.from.directory.status(self.from.name)?;
         }
         self.check_replaceable(existing.as_ref())?;
-        let (extras, directory) = (self.extras()?, self.to.directory);
+        let extras = self.extras()?;
+        let directory = self.to.directory;
         if let Some(existing) = existing.as_ref().filter(|existing| self.is_up_to_date(existing)) {
             let copy = directory.hold(self.to.name)?;
             ensure!(directory.status_of(&copy)?.id == existing.id, SWAPPED);
@@ -394,7 +396,8 @@ impl Job<'_> {
 
     /// Makes the file `temporary`, which must not exist.
     fn create(&self, temporary: Place<'_>, extras: &Extras) -> io::Result<File> {
-        let (path, mut options) = (temporary.path(), File::options());
+        let path = temporary.path();
+        let mut options = File::options();
         match extras.layouts.as_ref().filter(|layouts| layouts.stripe != StripeSpec::default()) {
             Some(layouts) => layouts.attempt(&self.copier.progress, |layouts| {
                 control::make(
@@ -438,7 +441,9 @@ impl Job<'_> {
 
     /// Fills `temporary`. It stays locked for as long as the result lives.
     fn write(&self, temporary: Place<'_>, extras: &Extras, replaces: bool) -> Result<File> {
-        let (source, partial, progress) = (&self.from.path(), &temporary.path(), &self.copier.progress);
+        let source = &self.from.path();
+        let partial = &temporary.path();
+        let progress = &self.copier.progress;
         let transfer = Transfer { source, status: &self.status, progress };
         let (file, is_left) = self.open_temporary(temporary, extras)?;
         let fill = || {

@@ -114,7 +114,9 @@ fn check_meant_to_merge(source: &Path, destination: &Path) -> Result<()> {
     for entry in destination.read_dir()? {
         let name = entry?.file_name();
         if !file::is_temporary(&name) && source.join(&name).symlink_metadata().is_err() {
-            let (source, destination, name) = (text(source), text(destination), text(name.as_ref()));
+            let source = text(source);
+            let destination = text(destination);
+            let name = text(name.as_ref());
             bail!(
                 "{destination} holds other files, such as {name}; write {destination}/ to copy into it, or {source}/ to merge the two"
             );
@@ -129,7 +131,8 @@ fn check_apart(source: &Handle, parent: &Handle, name: &OsStr) -> Result<()> {
         Ok(attr) => Some((Some((attr.fid, attr.btime)), None)),
         Err(_) => path.metadata().ok().map(|found| (None, Some((found.dev(), found.ino())))),
     };
-    let (own, inside) = (id(&source.path()), fs::read_link(parent.path())?.join(name));
+    let own = id(&source.path());
+    let inside = fs::read_link(parent.path())?.join(name);
     ensure!(
         inside.ancestors().all(|above| id(above) != own),
         "a directory cannot be copied onto or into itself"
@@ -157,8 +160,8 @@ impl Copier<'_> {
             locate(destination)
         };
         let (new_parent, new_name) = located.with_context(|| format!("cannot make {}", text(destination)))?;
-        let (from, to) =
-            (Place { directory: &parent, name: &name }, Place { directory: &new_parent, name: &new_name });
+        let from = Place { directory: &parent, name: &name };
+        let to = Place { directory: &new_parent, name: &new_name };
         if is_directory {
             let handle = parent.child(&name)?;
             check_apart(&handle, &new_parent, &new_name)?;
@@ -263,7 +266,8 @@ impl Visitor for Tree<'_> {
 
     fn enter(&self, parent: &Directory<Counterpart>, entry: Entry, _: &Handle) -> Result<Counterpart> {
         let Entry { name, status, original, .. } = entry;
-        let (status, above) = (status.context("it cannot be examined")?, &parent.state);
+        let status = status.context("it cannot be examined")?;
+        let above = &parent.state;
         let from = Place { directory: &parent.handle, name: &name };
         let extras = Extras::read((from, &above.handle), &status, original.as_ref(), self.copier.arguments)?;
         let to = Place { directory: &above.handle, name: &name };

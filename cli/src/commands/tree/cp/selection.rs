@@ -28,7 +28,8 @@ impl Selection {
         }
         let mut top = Self::default();
         for written in list.split(|byte| *byte == 0).filter(|written| !written.is_empty()) {
-            let (path, mut selection) = (Path::new(OsStr::from_bytes(written)), &mut top);
+            let path = Path::new(OsStr::from_bytes(written));
+            let mut selection = &mut top;
             for component in path.components() {
                 match component {
                     Component::Normal(name) => {

@@ -19,7 +19,8 @@ const LOST_AND_FOUND: &[u8] = b"lost+found";
 
 pub(super) fn small_size(plan: &Planner<'_>, fid: Fid) -> Verdict {
     let Some(mut inode) = plan.find(fid)?.filter(|inode| inode.small().is_some()) else { return Ok(None) };
-    let (size, contents) = (inode.attr.size, plan.tables.stored_contents(fid)?);
+    let size = inode.attr.size;
+    let contents = plan.tables.stored_contents(fid)?;
     if size == contents.data().len() as u64 {
         return Ok(None);
     }
@@ -66,7 +67,8 @@ fn shared_part(Inode { attr, acls, body, .. }: &Inode) -> Option<Vec<u8>> {
 
 pub(super) fn shards(plan: &Planner<'_>, fid: Fid) -> Verdict {
     let Some(mut inode) = plan.find(fid)?.filter(|inode| inode.shards().len() > 1) else { return Ok(None) };
-    let (first, all) = (inode.whole(), inode.shards().to_vec());
+    let first = inode.whole();
+    let all = inode.shards().to_vec();
     // The first shard checks the others, and each of them checks that the first is there.
     for &other in if fid == first { &all[1..] } else { &all[..1] } {
         let Some(theirs) = plan.find(other)? else {
@@ -76,7 +78,8 @@ pub(super) fn shards(plan: &Planner<'_>, fid: Fid) -> Verdict {
             return found(Damage::MissingShard, first, format!("its shard {other} has no inode"));
         };
         if fid != first && !theirs.shards().contains(&fid) {
-            (inode.directory_mut()?.shards, inode.attr.shards) = (Vec::new(), 1);
+            inode.directory_mut()?.shards = Vec::new();
+            inode.attr.shards = 1;
             plan.rewrite(inode);
             return found(
                 Damage::WrongShard,
@@ -98,7 +101,8 @@ pub(super) fn links(plan: &Planner<'_>, fid: Fid) -> Verdict {
     let Some(inode) = plan.find(fid)?.filter(|inode| fid != Fid::ROOT && inode.whole() == fid) else {
         return Ok(None);
     };
-    let (nlink, is_directory) = (inode.attr.nlink, inode.directory().is_ok());
+    let nlink = inode.attr.nlink;
+    let is_directory = inode.directory().is_ok();
     let recount =
         |count: u32| plan.add(Effect::Count { fid, by: i64::from(count) - i64::from(nlink), lingers: false });
     match plan.links(fid)? {
@@ -121,7 +125,8 @@ pub(super) fn links(plan: &Planner<'_>, fid: Fid) -> Verdict {
 }
 
 fn is_its_own_ancestor(plan: &Planner<'_>, inode: &Inode) -> Result<bool> {
-    let (mut ancestor, mut seen) = (inode.directory()?.parent, BTreeSet::new());
+    let mut ancestor = inode.directory()?.parent;
+    let mut seen = BTreeSet::new();
     while ancestor != Fid::ROOT && ancestor != inode.attr.fid && seen.insert(ancestor) {
         let Some(Inode { body: Body::Directory(above), .. }) = plan.find(ancestor)? else { return Ok(false) };
         ancestor = above.parent;

@@ -61,7 +61,8 @@ fn later_cursor(plan: &Planner<'_>) -> u64 {
 
 /// The check of the row at `key`, in `snapshot` or with epoch 0 as it is.
 fn check_row(plan: &Planner<'_>, pass: Pass, key: &Key, snapshot: Epoch) -> Verdict {
-    let (mut fields, fid) = (key.fields(), key.fields().fid()?);
+    let mut fields = key.fields();
+    let fid = key.fields().fid()?;
     let name_in = |fields| name_in(fields).map(|at| Name { parent: at.parent.at(snapshot), ..at });
     if fid.is_read_only() {
         return Ok(None);
@@ -102,7 +103,8 @@ impl Service {
         let suspects: Vec<_> = stream::iter(&keys).map(screen).buffered(AT_ONCE).collect().await;
         let mut step = Step::default();
         for (key, suspect) in keys.iter().zip(suspects) {
-            let (suspect, fid) = (suspect?, key.fields().fid()?);
+            let suspect = suspect?;
+            let fid = key.fields().fid()?;
             if suspect {
                 self.examine(repair, |plan| check_row(plan, pass, key, Epoch(0)), &mut step.findings).await?;
             }
@@ -157,15 +159,16 @@ impl Service {
         let Some(inode) = self.tables().find(fid)?.filter(|inode| inode.directory().is_ok()) else {
             return Ok(None);
         };
-        let (all, is_directory) =
-            (Key::new(NAMES).fid(fid).and_extensions(), |kind| u32::from(kind == FileKind::Directory));
+        let all = Key::new(NAMES).fid(fid).and_extensions();
+        let is_directory = |kind| u32::from(kind == FileKind::Directory);
         let few = self.tables().0.scan::<Entry>(all.clone(), 8 * PAGE)?;
         let subdirectories = if few.len() < 8 * PAGE {
             few.iter().map(|(_, entry)| is_directory(entry.child.kind)).sum()
         } else {
             let frozen = self.tables().0.freeze()?;
             let count = move || {
-                let (mut count, mut next) = (0u32, Some(all.start));
+                let mut count = 0u32;
+                let mut next = Some(all.start);
                 while let Some(from) = next.take().filter(|from| *from < all.end) {
                     let rows;
                     (rows, next) = frozen.page(from, 1 << 20)?;
@@ -178,7 +181,8 @@ impl Service {
             };
             self.node.env.blocking(count).await?
         };
-        let (stored, counted) = (inode.attr.nlink, subdirectories.saturating_add(2));
+        let stored = inode.attr.nlink;
+        let counted = subdirectories.saturating_add(2);
         if stored == counted {
             return Ok(None);
         }

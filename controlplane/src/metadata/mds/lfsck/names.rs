@@ -15,7 +15,8 @@ fn shown(at: &Name) -> String {
 
 pub(super) fn entry(plan: &Planner<'_>, at: &Name) -> Verdict {
     let Some(entry) = plan.entry(at)? else { return Ok(None) };
-    let (fid, name) = (entry.child.fid, shown(at));
+    let fid = entry.child.fid;
+    let name = shown(at);
     let Some(shard) = plan.find(at.parent)? else {
         stand_in(plan, at.parent, FileKind::Directory)
             .into_iter()
@@ -76,7 +77,9 @@ pub(super) fn link(plan: &Planner<'_>, fid: Fid, at: &Name) -> Verdict {
     if !plan.holds(Item::Link(fid, at.clone()))? {
         return Ok(None);
     }
-    let (inode, entry, name) = (plan.find(fid)?, plan.entry(at)?, shown(at));
+    let inode = plan.find(fid)?;
+    let entry = plan.entry(at)?;
+    let name = shown(at);
     let named = entry.is_some_and(|entry| entry.child.fid == fid);
     let stale = || {
         plan.add(Effect::Link { fid, at: at.clone(), present: false });

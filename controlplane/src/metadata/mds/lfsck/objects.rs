@@ -96,10 +96,8 @@ impl Service {
             Ok(Some(Mismatch { finding: Finding { damage, fid, detail, repaired: false }, remedy }))
         };
         for (stripe, object) in (0..).zip(&objects) {
-            let (ost, place) = (
-                layout.object(stripe).0,
-                format!("stripe {stripe} on {}", Target::Ost(layout.object(stripe).0)),
-            );
+            let ost = layout.object(stripe).0;
+            let place = format!("stripe {stripe} on {}", Target::Ost(layout.object(stripe).0));
             match object {
                 Some(object) if object.parent != layout.parent(fid, stripe) => {
                     let disputed = object.parent.file != fid
@@ -154,8 +152,8 @@ impl Service {
             let truncate = |plan: &Planner<'_>| {
                 let mut inode = plan.inode(fid)?;
                 let file = inode.file()?;
-                (file.write_state, file.layout) =
-                    (WriteState::Truncating, file.layout.clone().in_generation(generation));
+                file.write_state = WriteState::Truncating;
+                file.layout = file.layout.clone().in_generation(generation);
                 inode.attr.size = size;
                 plan.rewrite(inode);
                 Ok(())
@@ -172,7 +170,8 @@ impl Service {
         let all = Fid::first_object(self.fids.mdt)..Fid::first_object(MdtIndex(self.fids.mdt.0 + 1));
         let (ost, start): (OstIndex, Fid) =
             if from.is_empty() { (OstIndex(0), all.start) } else { decode(from)? };
-        let (map, mut step) = (self.node.cluster.refresh().await, Step::default());
+        let map = self.node.cluster.refresh().await;
+        let mut step = Step::default();
         let Some(ost) = map.osts().find(|known| *known >= ost) else { return Ok(step) };
         let ObjectListing { objects, mut next, .. } =
             self.object_listing(ost, start.max(all.start)..all.end, PAGE).await?;
@@ -208,13 +207,15 @@ impl Service {
             return Ok(finding);
         };
 
-        let (first, osts) = (Fid { oid, ..fid }, self.node.cluster.map().osts().collect::<Vec<_>>());
-        let (range, count) =
-            (first..Fid { oid: oid.saturating_add(stripe_count.into()), ..fid }, usize::from(stripe_count));
+        let first = Fid { oid, ..fid };
+        let osts = self.node.cluster.map().osts().collect::<Vec<_>>();
+        let range = first..Fid { oid: oid.saturating_add(stripe_count.into()), ..fid };
+        let count = usize::from(stripe_count);
         let answers =
             try_join_all(osts.iter().map(|ost| self.object_listing(*ost, range.clone(), count))).await?;
         // A stripe that was never written can be anywhere.
-        let (mut places, mut objects) = (vec![ost; count], vec![None; count]);
+        let mut places = vec![ost; count];
+        let mut objects = vec![None; count];
         for (ost, sibling) in osts.iter().zip(answers).flat_map(|(ost, object_listing)| {
             object_listing.objects.into_iter().map(move |sibling| (*ost, sibling))
         }) {
@@ -222,7 +223,8 @@ impl Service {
             if stripe >= stripe_count || sibling.parent != (Parent { stripe, ..object.parent }) {
                 return Ok(finding);
             }
-            (places[usize::from(stripe)], objects[usize::from(stripe)]) = (ost, Some(sibling));
+            places[usize::from(stripe)] = ost;
+            objects[usize::from(stripe)] = Some(sibling);
         }
         let Ok(layout) = Layout::new(stripe_size, places, first) else { return Ok(finding) };
         let (size, generation) = summary(&layout, &objects);

@@ -33,7 +33,8 @@ impl Service {
     }
 
     pub(super) async fn check_snapshots(&self, from: &[u8]) -> Result<Step> {
-        let (mut step, mut known) = (Step::default(), None);
+        let mut step = Step::default();
+        let mut known = None;
         for (snapshot, row, next) in self.tables().saved_rows(from, PAGE / 4)? {
             let shown = match known {
                 Some((asked, shown)) if asked == snapshot => shown,
@@ -48,7 +49,8 @@ impl Service {
                     repaired: false,
                 }));
             }
-            (step.checked, step.next) = (step.checked + 1, Some(next));
+            step.checked += 1;
+            step.next = Some(next);
             if step.findings.len() >= MAX_FINDINGS {
                 break;
             }

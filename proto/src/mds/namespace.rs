@@ -1,0 +1,236 @@
+//! What can be asked about names and inodes, and what can be changed.
+
+use serde::{Deserialize, Serialize};
+
+use super::Opened;
+use crate::Fid;
+use crate::copy::Likeness;
+use crate::find::Filter;
+use crate::inode::{Attr, Child, RenameMode, SetAttr};
+use crate::layout::{Layout, StripeSpec};
+use crate::shards::ShardSpec;
+use crate::small::Contents;
+use crate::xattr::XattrMode;
+
+/// A name in a directory.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Name {
+    /// The directory or, if it is striped, the shard that the name hashes to.
+    pub parent: Fid,
+    /// The name.
+    pub name: Vec<u8>,
+}
+
+impl Name {
+    /// Whether it is that of `/.snapshots`.
+    pub fn is_snapshots(&self) -> bool {
+        self.parent == Fid::ROOT && self.name == crate::snapshot::FOLDER
+    }
+
+    /// The name of `/.snapshots`.
+    pub fn snapshots() -> Self {
+        Self { parent: Fid::ROOT, name: crate::snapshot::FOLDER.into() }
+    }
+}
+
+/// A request that commits nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant explains its fields")]
+pub enum Query {
+    /// Answered by a [`Found`], if there is such a name. It may be `.` or `..`.
+    Lookup { at: Name, depth: Depth },
+    /// Answered by the [`Attr`] as a lookup gives it: the stored one, if the objects cannot be asked.
+    Inode { fid: Fid, depth: Depth },
+    /// Looks up names of one MDT. Nothing of it may be cached. Answered by a [`Gathered`].
+    Many { names: Vec<Name>, depth: Depth },
+    /// Answered by the [`Attr`], if the caller has the permission bits `check`.
+    GetAttr { fid: Fid, check: u16 },
+    /// Answered by a [`Listing`](crate::inode::Listing) of what comes after `cursor` in one shard.
+    ReadDir { fid: Fid, cursor: u64 },
+    /// Answered by a [`Sifted`](crate::find::Sifted) of the same, with each hit to that `depth`.
+    Find { fid: Fid, cursor: u64, filter: Filter, depth: Depth },
+    /// Answered by a directory's [`Sharding`](crate::shards::Sharding).
+    Sharding(Fid),
+    /// Answered by the target's bytes.
+    ReadLink(Fid),
+    /// Answered by a [`Striping`].
+    Striping(Fid),
+    /// Answered by the value, if there is one.
+    GetXattr { fid: Fid, name: Vec<u8> },
+    /// Answered by the names.
+    ListXattrs(Fid),
+    /// For root only. Answered by the inode's [`Links`] after the one given.
+    Links { fid: Fid, after: Option<Name> },
+    /// Answered by a directory's [`StripeSpec`], without what the root's default adds to it.
+    OwnDefault(Fid),
+}
+
+/// How much a lookup is to find out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Depth {
+    /// What the name stands for.
+    Entry,
+    /// Its attributes too.
+    Inode,
+    /// Also a small file's data.
+    Contents,
+}
+
+/// What a name has led to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Found {
+    /// The inode.
+    pub child: Child,
+    /// Its attributes, if they were asked for and it is on this MDT. Of a striped directory, they count one shard.
+    pub attr: Option<Attr>,
+}
+
+/// The answer to [`Request::OpenAt`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reached {
+    /// The file is open.
+    Opened(Box<Opened>),
+    /// An earlier copy of the request may have opened this file.
+    Repeated(Fid),
+    /// Nothing was opened: there is no such name, it is no regular file of this MDT, or its data is among the cache grants.
+    Named(Option<Child>),
+}
+
+/// Part of a linkEA.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Links {
+    /// The inode, or the directory that it is a shard of.
+    pub of: Fid,
+    /// Up to [`MAX_AT_ONCE`] names, in order. A shard has none.
+    pub names: Vec<Name>,
+}
+
+/// A change to the namespace.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "these are the system calls of the same names")]
+pub enum Change {
+    Make {
+        at: Name,
+        mode: u16,
+        umask: u16,
+        node: Node,
+        /// What a regular file starts with.
+        contents: Contents,
+        /// Gives the atime these nanoseconds, by which its maker can know the inode again.
+        atime_nanos: Option<u32>,
+        /// What it takes over, if it is a copy of something other than a directory.
+        like: Option<Box<Likeness>>,
+    },
+    /// A regular file with no name, as `parent` would have it. Only [`Request::Create`] makes one.
+    MakeUnnamed {
+        parent: Fid,
+        mode: u16,
+        umask: u16,
+        stripe: StripeSpec,
+    },
+    /// With `unnamed`, it may be the first name of such a file, which the sender has open.
+    Link {
+        fid: Fid,
+        at: Name,
+        unnamed: bool,
+    },
+    Unlink(Name),
+    RemoveDir(Name),
+    /// With `whiteout`, a character device numbered 0 takes the old name.
+    Rename {
+        from: Name,
+        to: Name,
+        mode: RenameMode,
+        whiteout: bool,
+    },
+    /// With `through_handle`, the session's open file gives the right to truncate.
+    SetAttr {
+        fid: Fid,
+        set: SetAttr,
+        through_handle: bool,
+    },
+    /// Sets a directory's default layout. An empty one drops it.
+    SetDefault {
+        fid: Fid,
+        stripe: StripeSpec,
+    },
+    /// Sets or drops the default for a directory's subdirectories.
+    SetShardDefault {
+        fid: Fid,
+        spec: Option<ShardSpec>,
+    },
+    /// Without a value, it removes the attribute.
+    SetXattr {
+        fid: Fid,
+        name: Vec<u8>,
+        value: Option<Vec<u8>>,
+        mode: XattrMode,
+    },
+}
+
+impl Change {
+    /// The names that it adds, removes or moves.
+    pub fn names(&self) -> Vec<&Name> {
+        match self {
+            Self::Make { at, .. } | Self::Link { at, .. } | Self::Unlink(at) | Self::RemoveDir(at) => {
+                vec![at]
+            }
+            Self::Rename { from, to, .. } => vec![from, to],
+            _ => Vec::new(),
+        }
+    }
+
+    /// The inode whose attributes it sets.
+    pub fn subject(&self) -> Option<Fid> {
+        match self {
+            Self::SetAttr { fid, .. }
+            | Self::SetDefault { fid, .. }
+            | Self::SetShardDefault { fid, .. }
+            | Self::SetXattr { fid, .. } => Some(*fid),
+            _ => None,
+        }
+    }
+
+    /// The inodes that it changes, apart from those that its names stand for.
+    pub fn inodes(&self) -> Vec<Fid> {
+        let own = match self {
+            Self::Link { fid, .. } | Self::MakeUnnamed { parent: fid, .. } => Some(*fid),
+            _ => self.subject(),
+        };
+        self.names().iter().map(|at| at.parent).chain(own).collect()
+    }
+}
+
+/// What to make.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Node {
+    /// An empty regular file.
+    File(StripeSpec),
+    /// A directory, where its parent's default puts it. Without one it stays on its parent's MDT, except in the root.
+    Directory,
+    /// A directory on these MDTs.
+    PlacedDirectory(ShardSpec),
+    /// A symbolic link to these bytes.
+    Symlink(Vec<u8>),
+    /// A named pipe.
+    Fifo,
+    /// A socket.
+    Socket,
+    /// A character device with this number.
+    CharDevice(u32),
+    /// A block device with this number.
+    BlockDevice(u32),
+}
+
+/// How a file is striped, or how a directory's new files will be.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Striping {
+    /// A file's layout.
+    File(Layout),
+    /// A file that lives in its inode, and the layout that it will ask for when it leaves that.
+    Small(StripeSpec),
+    /// A directory's default, completed from the root's.
+    Directory(StripeSpec),
+}
