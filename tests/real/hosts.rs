@@ -132,3 +132,16 @@ fn one_process_serves_every_role_on_block_devices() {
     assert_eq!(lab.status("ost", "/sector_size"), [512, 4096]);
     [mount, server].into_iter().for_each(super::Running::stop);
 }
+
+#[test]
+fn a_first_cluster_takes_at_most_half_of_a_small_disk_and_says_so() {
+    if !is_root() {
+        return;
+    }
+    let lab = Lab::new();
+    let script = "mkdir disk; mount -t tmpfs -o size=1G tmpfs disk; exec sheen up disk/c --no-mount";
+    let up = lab.start(&format!("unshare --mount sh -ec '{script}'"), "Ctrl-C stops it");
+    let said = "It takes 352.0M of the 1.0G that were free: 64M for each OST, and 64M for each MDT.";
+    assert!(up.log().contains(said), "{}", up.log());
+    up.stop();
+}

@@ -17,6 +17,7 @@ use sheen_nfs::Export;
 use sheen_proto::{MdtIndex, OstIndex, Target};
 use sheen_volume::MIN_SIZE;
 
+use super::Arguments;
 use super::wiring::Wiring;
 use crate::config::size::Size;
 use crate::config::{DeviceConfig, NodeConfig, client_text};
@@ -25,6 +26,8 @@ use crate::output::{kind_and_index, text};
 const SHAPE: &str = "up.toml";
 const UNFINISHED: &str = "up.toml.new";
 const VERSION: u32 = 1;
+/// Of an OST or an MDT, where there is room.
+const USUAL_SIZE: u64 = 4 << 30;
 /// The name of the NFS metadata gateway.
 pub(super) const GATEWAY: &str = "nfs0";
 
@@ -47,8 +50,27 @@ pub(super) struct Folder {
 }
 
 impl Shape {
-    pub(super) fn new((osts, mdts, replicas): (u16, u16, u8), ost_size: Size, mdt_size: Size) -> Self {
-        Self { version: VERSION, osts, mdts, replicas, ost_size, mdt_size }
+    /// A size that is not given is the largest power of two, up to the usual one, with which all fits in half of `available`.
+    pub(super) fn new(arguments: &Arguments, available: Size) -> Self {
+        let with = |size: u64| Self {
+            version: VERSION,
+            osts: arguments.osts.unwrap_or(4),
+            mdts: arguments.mdts.unwrap_or(1),
+            replicas: arguments.replicas.unwrap_or(1),
+            ost_size: arguments.ost_size.unwrap_or(Size(size)),
+            mdt_size: arguments.mdt_size.unwrap_or(Size(size)),
+        };
+        let mut size = USUAL_SIZE;
+        while size > MIN_SIZE && with(size).total().0 > available.0 / 2 {
+            size /= 2;
+        }
+        with(size)
+    }
+
+    /// What all its devices take.
+    pub(super) fn total(&self) -> Size {
+        let devices = self.servers().into_iter().flat_map(|(_, devices)| devices);
+        Size(devices.flat_map(|(_, device)| device.size).fold(0, |sum, size| sum.saturating_add(size.0)))
     }
 
     /// How many replicas the MGT and each MDT have.
@@ -276,6 +298,12 @@ impl Folder {
         Ok(self.lock.sync_all()?)
     }
 
+    /// The free space of its file system.
+    pub(super) fn available(&self) -> Result<Size> {
+        let space = rustix::fs::fstatvfs(&self.lock)?;
+        Ok(Size(space.f_bavail.saturating_mul(space.f_frsize)))
+    }
+
     /// Formats the folder, or leaves it as it was.
     pub(super) fn format(&self, shape: &Shape) -> Result<()> {
         for (flag, size) in [("--ost-size", shape.ost_size), ("--mdt-size", shape.mdt_size)] {
@@ -285,12 +313,8 @@ impl Folder {
                 Size(MIN_SIZE)
             );
         }
-        let sizes =
-            shape.servers().into_iter().flat_map(|(_, devices)| devices).flat_map(|(_, device)| device.size);
-        let needed = sizes.fold(0, |sum: u64, size| sum.saturating_add(size.0));
-        let space = rustix::fs::fstatvfs(&self.lock)?;
-        let needed = Size(needed);
-        let available = Size(space.f_bavail.saturating_mul(space.f_frsize));
+        let needed = shape.total();
+        let available = self.available()?;
         ensure!(
             needed.0 <= available.0,
             "too little space in {}: the targets need {}, and {} is available; lower --ost-size, --mdt-size or --osts",

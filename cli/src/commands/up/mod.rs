@@ -42,10 +42,10 @@ pub(crate) struct Arguments {
     /// How many OSTs [default: 4]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..=256))]
     osts: Option<u16>,
-    /// The size of each OST [default: 4G]
+    /// The size of each OST [default: 4G, or less so that all take at most half of the free space]
     #[arg(long, value_name = "SIZE")]
     ost_size: Option<Size>,
-    /// The size of each MDT [default: 4G]
+    /// The size of each MDT [default: likewise]
     #[arg(long, value_name = "SIZE")]
     mdt_size: Option<Size>,
     /// How many MDTs [default: 1]
@@ -84,15 +84,8 @@ fn unchanged<T: PartialEq + Display>(flag: &str, asked: Option<T>, formatted: T)
 
 fn prepare(arguments: &Arguments, wiring: Option<&Wiring>, folder: &Folder) -> Result<(Shape, Vec<Member>)> {
     let found = folder.inspect()?;
-    let ost_size = arguments.ost_size.unwrap_or(Size(4 << 30));
-    let mdt_size = arguments.mdt_size.unwrap_or(Size(4 << 30));
-    let shape = found.clone().unwrap_or_else(|| {
-        Shape::new(
-            (arguments.osts.unwrap_or(4), arguments.mdts.unwrap_or(1), arguments.replicas.unwrap_or(1)),
-            ost_size,
-            mdt_size,
-        )
-    });
+    let available = folder.available()?;
+    let shape = found.clone().unwrap_or_else(|| Shape::new(arguments, available));
     let nids = match (wiring, &found) {
         (Some(wiring), _) => wiring.nids(0)?,
         (None, Some(_)) => NodeConfig::load(&folder.join("mgs0.toml"))?.listener(0)?,
@@ -101,6 +94,14 @@ fn prepare(arguments: &Arguments, wiring: Option<&Wiring>, folder: &Folder) -> R
     wiring::check_host(&nids, &shape, arguments)?;
     if found.is_none() {
         folder.format(&shape)?;
+        let _ = say!(
+            "Formatted {}. It takes {} of the {} that were free: {} for each OST, and {} for each MDT.",
+            text(&arguments.dir),
+            shape.total().rounded(),
+            available.rounded(),
+            shape.ost_size,
+            shape.mdt_size
+        );
     }
     unchanged("--osts", arguments.osts, shape.osts)?;
     unchanged("--mdts", arguments.mdts, shape.mdts)?;
