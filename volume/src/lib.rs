@@ -14,6 +14,7 @@ mod journal;
 mod key;
 mod overlay;
 mod superblock;
+mod watchdog;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -27,6 +28,7 @@ use sheen_hw::Env;
 use sheen_hw::disk::Disk;
 use sheen_proto::{Error, Result};
 pub use superblock::{Geometry, Label, MIN_SIZE, Refusal, Superblock, format, holds, wipe};
+pub use watchdog::{Awaited, Watchdog};
 
 /// An opened device.
 pub struct Volume {

@@ -19,13 +19,12 @@ use openraft::type_config::alias::{
 };
 use openraft::{EntryPayload, LogState, RaftLogReader, RaftSnapshotBuilder};
 use sheen_proto::{Error, Result, encode};
-use sheen_volume::{Batch, Change, Flushed, Key, Owner};
+use sheen_volume::{Awaited, Batch, Change, Flushed, Key, Owner, Watchdog};
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::DropGuard;
 
 use super::snapshot::Contents;
 use super::stored::{Applied, Entry, EntryId, Record, Vote};
-use super::watchdog::Watchdog;
 use super::{Apply, Proposal, Rows, Types};
 
 /// This member's vote and log. Each checkpoint writes it, so one that comes with a snapshot is replaced.
@@ -247,7 +246,7 @@ impl Member {
         }
         self.log.borrow_mut().take(&record);
         self.queue.borrow_mut().push_back((record, on_flushed));
-        self.watchdog.awaits_record();
+        self.watchdog.begin(Awaited::Record);
         self.wake.notify_one();
     }
 
@@ -272,7 +271,7 @@ impl Owner for Member {
     async fn committed(&self, pending: Self::Pending, proof: Flushed) -> Result<()> {
         self.mark.set(proof.batch());
         self.commits.update(|count| count + 1);
-        self.watchdog.has_stored(pending.len());
+        self.watchdog.finish(Awaited::Record, pending.len());
         for (record, on_flushed) in pending {
             self.durable.borrow_mut().take(&record);
             on_flushed.into_iter().for_each(|call| call());
@@ -289,7 +288,7 @@ impl Owner for Member {
     }
 
     fn capture(&self) -> Vec<Change> {
-        self.watchdog.awaits_checkpoint();
+        self.watchdog.begin(Awaited::Checkpoint);
         if let Some(snapshot) = self.adopting.take() {
             self.rows.adopt_staged();
             self.applied.replace(snapshot);
@@ -304,7 +303,7 @@ impl Owner for Member {
     }
 
     fn checkpointed(&self) {
-        self.watchdog.has_checkpointed();
+        self.watchdog.finish(Awaited::Checkpoint, 1);
         self.rows.checkpointed();
         self.waiting.borrow_mut()[1].drain(..).for_each(|done| done.send(()).unwrap_or(()));
     }

@@ -204,7 +204,7 @@ impl Ost {
                 continue;
             }
             sleep_until(asked + RENEW_INTERVAL).await;
-            store.watchdog().tick();
+            store.watchdog().tick(RENEW_INTERVAL);
         }
     }
 

@@ -21,7 +21,6 @@ mod snapshot_versions;
 mod space;
 mod table;
 mod tail;
-mod watchdog;
 mod write;
 
 use std::cell::{Cell, RefCell};
@@ -121,7 +120,7 @@ impl Store {
         self.tail.borrow().floor()
     }
 
-    pub(crate) fn watchdog(&self) -> &watchdog::Watchdog {
+    pub(crate) fn watchdog(&self) -> &sheen_volume::Watchdog {
         &self.backing.watchdog
     }
 

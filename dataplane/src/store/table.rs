@@ -57,7 +57,7 @@ pub(crate) struct Backing {
     pub(crate) env: Env,
     pub(crate) index: Arc<Index>,
     pub(crate) block_count: u64,
-    pub(crate) watchdog: Rc<super::watchdog::Watchdog>,
+    pub(crate) watchdog: Rc<sheen_volume::Watchdog>,
 }
 
 impl Backing {
