@@ -95,7 +95,7 @@ impl Oss {
         let opened = Store::open(&node.env, disk, superblock).await;
         let marks = opened
             .as_ref()
-            .map_or((Registration::UNCHECKED, 0), |(store, _)| (store.mark.get(), store.floor().term));
+            .map_or((Registration::UNCHECKED, 0), |(store, _)| (store.last_batch(), store.floor().term));
         let registration = tokio::select! {
             biased;
             () = &mut stop => return Ok(()),
@@ -108,7 +108,7 @@ impl Oss {
             let store = &ost.site.store;
             let target_stats = node.target_stats(device.target);
             let refused = async {
-                store.fail(registration.keep(|| store.mark.get()).await);
+                store.fail(registration.keep(|| store.last_batch()).await);
                 std::future::pending().await
             };
             let parted = Notify::new();
@@ -130,7 +130,7 @@ impl Oss {
                 never = target_stats.attend(async || self.core.health(&ost, device.target)) => match never {},
             };
             ost.end();
-            outcome.map(|()| store.mark.get())
+            outcome.map(|()| store.last_batch())
         };
         let failure = match outcome.await {
             Ok(mark) => {
@@ -269,7 +269,7 @@ impl Core {
             }
             Scrub { from } => term.scrub(from).await.map(ok),
             Retained => Ok(ok(store.retained())),
-            Losses => Ok(ok(&store.lost_below)),
+            Losses => Ok(ok(store.lost_below())),
             Seal => term.seal().await.map(ok),
             Inspect { object } => {
                 let stat = store.stat(None, object).await?;

@@ -130,7 +130,7 @@ impl Promotion {
         let chain = &map.targets[&device.target];
         let (store, committer) = Store::open(&node.env, disk, superblock).await?;
         let better =
-            check_best(node, chain, device, departure(node, device, store.mark.get()).await?).await?;
+            check_best(node, chain, device, departure(node, device, store.last_batch()).await?).await?;
         Ok(Self {
             node: node.clone(),
             device,
@@ -146,7 +146,7 @@ impl Promotion {
     pub async fn gap(&self) -> Result<Gap> {
         let node = &self.node;
         let ost = self.ost;
-        let known = departure(node, self.device, self.store.mark.get()).await?;
+        let known = departure(node, self.device, self.store.last_batch()).await?;
         let mut gap =
             Gap { is_total: known.is_none(), departure: known.unwrap_or_default(), ..Gap::default() };
         gap.is_torn = self.store.floor().term >= gap.departure.chain;
@@ -186,7 +186,7 @@ impl Promotion {
     /// Has the replica serve from its next start, and returns what it has missed.
     pub async fn carry_out(self) -> Result<Gap> {
         let device = self.device;
-        let mark = self.store.mark.get();
+        let mark = self.store.last_batch();
         // Nothing is given up unless every MDT answers.
         self.gap().await?;
         self.node.cluster.order::<()>(|nonce| mgs::Request::Outlive { nonce, device, mark }).await?;
@@ -218,7 +218,7 @@ async fn amend(node: &ServerContext, store: &Store, gap: &Gap) -> Result<()> {
     let snapshots = node.cluster.current_map().await.snapshots.clone();
     let epoch = node.cluster.epoch();
     let epoch_stamp = EpochStamp { epoch, newest: snapshots.newest(epoch) };
-    store.snapshots.send_replace(snapshots);
+    store.set_snapshots(snapshots);
     let perform = async |op: Op, epoch_stamp| {
         store.perform(&op, (epoch_stamp, None), Bytes::new(), store.make_room(&op, Taker::Chain).await?).await
     };

@@ -92,7 +92,7 @@ pub(crate) async fn receive(
     let mut buffer = arena.alloc(payload.end.next_multiple_of(CHECKSUM_BLOCK)).await;
     if inline.len() == payload.len() && inline.len() < INLINE_BELOW {
         buffer[payload].copy_from_slice(inline);
-        store.counters.copied_bytes.update(|count| count + inline.len() as u64);
+        store.count_copied(inline.len());
     } else {
         buffer = request.fetch(buffer, payload).await.map_err(transfer_failed)?;
     }

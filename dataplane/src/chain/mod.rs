@@ -115,7 +115,7 @@ impl Site {
         loop {
             let map = self.node.cluster.map_where(|map| map.version > version).await;
             version = map.version;
-            self.store.snapshots.send_replace(map.snapshots.clone());
+            self.store.set_snapshots(map.snapshots.clone());
         }
     }
 

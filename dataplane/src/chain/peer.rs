@@ -149,12 +149,12 @@ impl Term {
     }
     pub(super) async fn standing(&self, floor: Version) -> Result<Standing> {
         let store = &self.site.store;
-        let dropped = self.site.store.tail.borrow().dropped;
+        let dropped = self.site.store.tail().dropped;
 
         self.settle(floor);
         let _idle = self.site.busy.write().await;
         store.check_healthy().map_err(|_| Error::NotReady)?;
-        let tail = store.tail.borrow();
+        let tail = store.tail();
         Ok(Standing {
             floor: tail.floor(),
             logged_ops: tail.logged_ops(),
@@ -166,7 +166,7 @@ impl Term {
     }
 
     pub(super) fn logged_op(&self, version: Version) -> Result<(Step, Op)> {
-        self.site.store.tail.borrow().logged_op(version).ok_or(Error::NotReady)
+        self.site.store.tail().logged_op(version).ok_or(Error::NotReady)
     }
 
     /// Makes an operation that the head has decided on, once however often it comes.
@@ -178,7 +178,7 @@ impl Term {
             self.during(site.ran.notified()).await?;
         }
         self.check_alive()?;
-        if store.tail.borrow().has(step.version) {
+        if store.tail().has(step.version) {
             return Ok(());
         }
         site.running.borrow_mut().insert(step.version);

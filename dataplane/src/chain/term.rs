@@ -136,7 +136,7 @@ impl Term {
     pub(super) fn finish_reconciling(&self) {
         let floor = Version { term: self.chain.version, number: 0 };
         if self.is_alone() {
-            self.site.store.tail.borrow_mut().settle_if_used(floor);
+            self.site.store.settle_if_used(floor);
             self.reconciled_alone.set(true);
         }
         self.settle(floor);
@@ -170,7 +170,7 @@ impl Term {
     /// Notes that everything up to `floor` is settled. A head passes that on.
     pub(super) fn settle(&self, floor: Version) {
         if !self.is_alone() {
-            self.site.store.tail.borrow_mut().settle(floor);
+            self.site.store.settle(floor);
         }
         self.changed.notify_waiters();
         self.links.values().filter(|_| self.is_head()).for_each(|link| link.wake.notify_one());

@@ -63,6 +63,13 @@ pub(crate) struct References {
     pub(crate) departed: u64,
 }
 
+/// What a batch did to the data region.
+#[derive(Default)]
+pub(super) struct Effects {
+    pub(super) written: Vec<Blocks>,
+    pub(super) references: References,
+}
+
 /// A snapshot version, which takes what is replaced if that is older than this snapshot.
 pub(crate) type Heir<'a> = Option<(&'a mut Chunk, Epoch)>;
 

@@ -91,17 +91,14 @@ impl Image {
 impl Store {
     pub(crate) async fn row(&self, object: Fid) -> Result<Object> {
         self.check_healthy()?;
-        Ok(self.objects.load(object_key(object)).await?.row().clone())
+        Ok(self.objects.load(object).await?.row().clone())
     }
 
-    pub(super) async fn with_chunk<T>(
-        &self,
-        (fid, number): Cursor,
-        see: impl FnOnce(&Chunk) -> T,
-    ) -> Result<T> {
+    pub(super) async fn with_chunk<T>(&self, at: Cursor, see: impl FnOnce(&Chunk) -> T) -> Result<T> {
         self.check_healthy()?;
-        let object = self.objects.load(object_key(fid)).await?;
-        Ok(see(&self.load_chunk(&object, fid, number).await?.row()))
+        let (fid, number) = at;
+        let object = self.objects.load(fid).await?;
+        Ok(see(&self.objects.load_chunk(&object, fid, number).await?.row()))
     }
 
     pub(crate) async fn runs(&self, chunk: Cursor) -> Result<Vec<Run>> {
@@ -156,8 +153,9 @@ impl Store {
         Ok(Image { runs: joined(runs), start: bytes.start, data: data.into() })
     }
 
-    pub(crate) async fn page(&self, listed: Listed, (object, chunk): Cursor) -> Result<Page> {
+    pub(crate) async fn page(&self, listed: Listed, from: Cursor) -> Result<Page> {
         self.check_healthy()?;
+        let (object, chunk) = from;
         let (table, start) = match listed {
             Listed::Objects => (OBJECTS, object_key(object.live())),
             Listed::Chunks => (CHUNKS, chunk_key(object.live(), chunk)),
@@ -167,10 +165,10 @@ impl Store {
         let keys = start..Key::new(table).and_extensions().end;
         let (rows, next) = if let Listed::Objects | Listed::ObjectVersions = listed {
             let see = |row: &Object| (runs::digest([sheen_proto::encode(&row.comparable())]), 0);
-            self.objects.page(keys, PAGE, see).await?
+            self.objects.page_of_objects(keys, PAGE, see).await?
         } else {
             let bytes = |row: &Chunk| row.extents().iter().map(|extent| extent.live.len() as u64).sum();
-            self.chunks.page(keys, PAGE, |row| (runs::digest_of(&row.runs()), bytes(row))).await?
+            self.objects.page_of_chunks(keys, PAGE, |row| (runs::digest_of(&row.runs()), bytes(row))).await?
         };
         let rows = rows.into_iter().map(|(key, seen)| Ok((cursor_of(&key)?, seen))).collect::<Result<_>>()?;
         Ok(Page { rows, next: next.as_ref().map(cursor_of).transpose()? })
@@ -189,7 +187,7 @@ impl Store {
         self.check_healthy()?;
         let (rows, next) = if range.start.ver == 0 {
             let keys = object_key(range.start)..Key::new(OBJECTS).fid(range.end.max(range.start));
-            self.objects.page(keys, limit, Object::clone).await?
+            self.objects.page_of_objects(keys, limit, Object::clone).await?
         } else {
             (vec![(object_key(range.start), self.view_of_object(range.start).await?)], None)
         };

@@ -11,9 +11,12 @@ use sheen_volume::{Key, Order};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Store;
-use super::commit::Record;
+use super::chunk::Chunk;
+use super::objects::Objects;
 use super::op::EpochStamp;
+use super::record::Record;
 use super::rows::{CHUNK_VERSIONS, pinned_key};
+use super::table::{Backing, Held};
 
 /// One record takes at most this many snapshot versions, and no more once they have this many extents.
 const VERSIONS: usize = 64;
@@ -34,65 +37,80 @@ pub(super) struct Walk {
     next: Option<Key>,
 }
 
-impl Store {
-    /// The deleted snapshots that still have snapshot versions, and the blocks of those.
-    pub(super) fn prunable(&self) -> Vec<(Epoch, u64)> {
-        let snapshots = self.snapshots.borrow();
-        let tallies = self.tallies.borrow();
-        let all = tallies.by_pinning_snapshot.iter().map(|(pinned_by, (_, blocks))| (*pinned_by, *blocks));
-        all.filter(|(pinned_by, _)| snapshots.is_deleted(*pinned_by)).collect()
-    }
+/// One record's worth of snapshot versions.
+struct Found {
+    snapshot_versions: Vec<Key>,
+    /// The rows stay cached until the record has them.
+    _rows: Vec<Held<Chunk>>,
+}
 
-    async fn refill(&self, walk: &mut Walk) -> Result<()> {
-        while walk.found.is_empty()
-            && let Some(from) = walk.next.take()
+impl Walk {
+    async fn refill(&mut self, backing: &Backing) -> Result<()> {
+        while self.found.is_empty()
+            && let Some(from) = self.next.take()
         {
-            let page = self
-                .backing
-                .scan(from..pinned_key(walk.pinned_by).and_extensions().end, Order::Ascending, PAGE)
+            let page = backing
+                .scan(from..pinned_key(self.pinned_by).and_extensions().end, Order::Ascending, PAGE)
                 .await?;
-            walk.next = page.get(PAGE - 1).map(|(last, _)| last.clone().bytes(&[0]));
+            self.next = page.get(PAGE - 1).map(|(last, _)| last.clone().bytes(&[0]));
             for (key, _) in page.iter().rev() {
                 let mut fields = key.fields();
-                walk.found.push(fields.u64().map(|_| fields.key(0))?);
+                self.found.push(fields.u64().map(|_| fields.key(0))?);
             }
         }
         Ok(())
     }
 
-    /// Prunes some snapshot versions, and returns whether there were any.
-    pub(super) async fn prune_some(&self) -> Result<bool> {
-        let walk = &mut *self.pruner.lock().await;
-        // The rows stay cached until the record has them.
+    /// Goes on, or starts anew with one of the `prunable` snapshots. All that it finds has the same pinning snapshot.
+    async fn advance(
+        &mut self,
+        backing: &Backing,
+        objects: &Objects,
+        prunable: impl Fn() -> Vec<(Epoch, u64)>,
+    ) -> Result<Found> {
         let mut snapshot_versions = Vec::new();
         let mut rows = Vec::new();
         let mut extents = 0;
         let mut pinning_snapshots = None;
         while snapshot_versions.len() < VERSIONS && extents < EXTENTS {
-            self.refill(walk).await?;
-            let Some(key) = walk.found.pop() else {
-                let next = pinning_snapshots.get_or_insert_with(|| self.prunable().into_iter()).next();
+            self.refill(backing).await?;
+            let Some(key) = self.found.pop() else {
+                let next = pinning_snapshots.get_or_insert_with(|| prunable().into_iter()).next();
                 let (Some((pinned_by, _)), true) = (next, snapshot_versions.is_empty()) else { break };
                 // What is not in the index yet is pruned without ever getting there.
-                let mut found = self.objects.unstored(|row| row.pinned_by == pinned_by);
-                found.extend(self.chunks.unstored(|row| row.pinned_by == pinned_by));
-                *walk = Walk { pinned_by, found, next: Some(pinned_key(pinned_by)) };
+                let found = objects.unstored_versions(pinned_by);
+                *self = Self { pinned_by, found, next: Some(pinned_key(pinned_by)) };
                 continue;
             };
             let pinned_by = if key.table() == CHUNK_VERSIONS {
-                let row = self.chunks.load(key.clone()).await?;
-                extents += if row.row().pinned_by == walk.pinned_by { row.row().extents().len() } else { 0 };
+                let row = objects.load_chunk_version(key.clone()).await?;
+                extents += if row.row().pinned_by == self.pinned_by { row.row().extents().len() } else { 0 };
                 rows.push(row.clone());
                 row.row().pinned_by
             } else {
-                self.objects.load(key.clone()).await?.row().pinned_by
+                objects.load_object_version(key.clone()).await?.row().pinned_by
             };
-            if pinned_by == walk.pinned_by {
+            if pinned_by == self.pinned_by {
                 snapshot_versions.push(key);
             } else {
                 rows.pop_if(|row| row.key == key);
             }
         }
+        Ok(Found { snapshot_versions, _rows: rows })
+    }
+}
+
+impl Store {
+    /// The deleted snapshots that still have snapshot versions, and the blocks of those.
+    pub(super) fn prunable(&self) -> Vec<(Epoch, u64)> {
+        self.objects.versions().prunable(&self.snapshots.borrow())
+    }
+
+    /// Prunes some snapshot versions, and returns whether there were any.
+    pub(super) async fn prune_some(&self) -> Result<bool> {
+        let walk = &mut *self.pruner.lock().await;
+        let Found { snapshot_versions, _rows } =
+            walk.advance(&self.backing, &self.objects, || self.prunable()).await?;
         if snapshot_versions.is_empty() {
             return Ok(false);
         }
@@ -104,15 +122,6 @@ impl Store {
         .map(|()| true)
     }
 
-    /// From 1 while the target is empty, to 0 once it is nearly full.
-    fn slack(&self) -> f64 {
-        let (blocks, row_bytes) = self.usable.get();
-        let free = self.space.free_blocks().saturating_sub(self.reserved_blocks());
-        let share =
-            (free as f64 / blocks.max(1) as f64).min(self.index_room() as f64 / row_bytes.max(1) as f64);
-        ((share - 0.125) / 0.875).clamp(0.0, 1.0)
-    }
-
     pub(super) async fn prune(&self) -> Infallible {
         let mut changes = self.snapshots.subscribe();
         let mut traffic = self.traffic();
@@ -121,7 +130,8 @@ impl Store {
             match self.prune_some().await {
                 // A step takes longer the busier the device is, and so does the rest.
                 Ok(true) if std::mem::replace(&mut traffic, self.traffic()) != traffic => {
-                    sleep(began.elapsed().mul_f64(MAX_REST * self.slack()).min(LOOK_AGAIN)).await;
+                    let slack = self.admission.slack(self.usage());
+                    sleep(began.elapsed().mul_f64(MAX_REST * slack).min(LOOK_AGAIN)).await;
                 }
                 Ok(true) => {}
                 Ok(false) => drop(timeout(LOOK_AGAIN, changes.changed()).await),

@@ -9,15 +9,16 @@ use futures_util::FutureExt;
 use futures_util::future::join;
 use sheen_hw::IoBuf;
 use sheen_hw::disk::Segment;
-use sheen_proto::checksum_block::{CHECKSUM_BLOCK, Checksums, Span, checksum_blocks, crc, part};
-use sheen_proto::oss::{ObjectStat, ReadReply};
+use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, Checksums, Span, checksum_blocks, crc, part};
+use sheen_proto::oss::{ObjectStat, ReadReply, Seek, Sought};
 use sheen_proto::{Error, Fid, Result, SessionId};
 use sheen_volume::device_error;
 
 use super::Store;
 use super::chunk::Extent;
+use super::objects::CHUNKS_PER_STEP;
 use super::op::{Footprint, Version};
-use super::rows::{Object, object_key};
+use super::rows::Object;
 use super::runs::Tag;
 use super::table::Held;
 
@@ -28,13 +29,24 @@ impl Store {
     pub(super) async fn readable(&self, session: Option<SessionId>, object: Fid) -> Result<Held<Object>> {
         self.check_healthy().and_then(|()| self.check_not_lost(object))?;
         session.map_or(Ok(()), |session| self.sessions.borrow().check_not_fenced(session))?;
-        let live = self.objects.load(object_key(object.live())).await?;
+        let live = self.objects.load(object.live()).await?;
         let destroyed = object.ver == 0 && live.row().destroyed_until.is_some();
         if destroyed {
             return Err(Error::Stale);
         }
         live.row().check_whole(object)?;
         Ok(live)
+    }
+
+    /// The row of an object, as it is or as its snapshot has it.
+    pub(crate) async fn view_of_object(&self, object: Fid) -> Result<Object> {
+        self.check_healthy()?;
+        self.objects.view_of_object(object).await
+    }
+
+    /// The FIDs of an object's rows: its snapshot versions, and the live one.
+    pub(crate) async fn versions_of(&self, object: Fid) -> Result<Vec<Fid>> {
+        self.objects.versions_of(object).await
     }
 
     /// As [`Store::view_of_object`], unless that may lack writes.
@@ -76,11 +88,15 @@ impl Store {
         let object = self.readable(Some(session), fid).await?;
         let _reading = fid.snapshot().map(|_| self.space.begin_reading());
         let (extents, object_size, generation) = if fid.ver == 0 {
-            let chunk = self.load_chunk(&object, fid, span.chunk).await?;
+            let chunk = self.objects.load_chunk(&object, fid, span.chunk).await?;
             (chunk.row().within(&span.bytes), object.row().stat.size, object.row().generation)
         } else {
             let size = Box::pin(self.whole_view(fid)).await?.stat.size;
-            (Box::pin(self.view_of_chunk(fid, span.chunk, &span.bytes)).await?.within(&span.bytes), size, 0)
+            (
+                Box::pin(self.objects.view_of_chunk(fid, span.chunk, &span.bytes)).await?.within(&span.bytes),
+                size,
+                0,
+            )
         };
         let bytes = span.bytes.start..extents.last().map_or(span.bytes.start, |last| last.live.end);
         // A short read also shows the size, which a write anywhere may have changed. Any read shows that its bytes are no
@@ -92,6 +108,42 @@ impl Store {
         let (buffer, checksums) = self.gather(&bytes, &extents, buffer).await?;
         self.counters.read_bytes.update(|count| count + bytes.len() as u64);
         Ok((buffer, ReadReply { len: bytes.len(), checksums, object_size, generation }, seen))
+    }
+
+    /// Where the next data, or the next hole, begins. It looks at a bounded number of chunks.
+    pub(crate) async fn seek(&self, session: SessionId, fid: Fid, from: u64, what: Seek) -> Result<Sought> {
+        let object = self.readable(Some(session), fid).await?;
+        let first = from / CHUNK as u64;
+        let (numbers, last) = match what {
+            Seek::Data => self.objects.candidates(fid, from).await?,
+            Seek::Hole => {
+                ((first..).take(CHUNKS_PER_STEP).collect(), Some(first + CHUNKS_PER_STEP as u64 - 1))
+            }
+        };
+        for number in numbers {
+            let base = number * CHUNK as u64;
+            let start = Span::starting_at(from.max(base), 1).bytes.start;
+            let found = match fid.ver {
+                0 => self
+                    .objects
+                    .load_chunk(&object, fid, number)
+                    .await?
+                    .row()
+                    .find(start / CHECKSUM_BLOCK, what),
+                _ => self
+                    .objects
+                    .view_of_chunk(fid, number, &(0..CHUNK))
+                    .await?
+                    .find(start / CHECKSUM_BLOCK, what),
+            };
+            if let Some(checksum_block) = found {
+                return Ok(Sought {
+                    offset: base + start.max(checksum_block * CHECKSUM_BLOCK) as u64,
+                    found: true,
+                });
+            }
+        }
+        Ok(Sought { offset: last.map_or(u64::MAX, |last| (last + 1) * CHUNK as u64), found: false })
     }
 
     /// Assembles `bytes` of a chunk, whose first checksum block starts the buffer. `extents` must be clipped

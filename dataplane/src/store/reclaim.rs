@@ -6,7 +6,6 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,13 +17,13 @@ use sheen_volume::{Key, Order};
 use tokio::time::{Instant, sleep};
 
 use super::Store;
+use super::admission::Taker;
 use super::chunk::Extent;
-use super::commit::Record;
 use super::op::{EpochStamp, Source};
-use super::rows::{Object, TOMBSTONES, UNTIDY, object_key, tombstones_before};
+use super::record::Record;
+use super::rows::{TOMBSTONES, UNTIDY, tombstones_before};
 use super::runs::{Run, Tag, digest_of, joined};
 use super::space::Room;
-use super::write::Taker;
 
 const TIDY_INTERVAL: Duration = Duration::from_secs(5);
 /// How many chunks, or tombstones, one pass looks at.
@@ -32,30 +31,57 @@ const PASS: usize = 64;
 /// The background makes no more passes before it sees to the tombstones again.
 const PASSES: usize = 64;
 
-/// The chunks that could not be improved, each with the epoch of its last change, and the snapshots at the time.
-pub(super) type Hopeless = (BTreeMap<Key, Epoch>, Arc<Snapshots>);
+/// The chunks that a rewrite could not improve. They are passed over until a snapshot that may be the cause is deleted.
+#[derive(Default)]
+pub(super) struct Hopeless {
+    /// Each with the epoch of its last change.
+    chunks: BTreeMap<Key, Epoch>,
+    snapshots: Arc<Snapshots>,
+}
+
+impl Hopeless {
+    /// Takes the newest `snapshots`, and gives another chance to the chunks that a deleted one may have kept untidy.
+    fn follow(&mut self, snapshots: Arc<Snapshots>) {
+        let earlier = std::mem::replace(&mut self.snapshots, snapshots);
+        if let Some(deleted) = earlier.kept.difference(&self.snapshots.kept).next() {
+            self.chunks.retain(|_, changed| *changed < *deleted);
+        }
+    }
+
+    fn may_blame_snapshots(&self) -> bool {
+        !self.snapshots.kept.is_empty()
+    }
+
+    fn len(&self) -> usize {
+        self.chunks.len()
+    }
+
+    fn contains(&self, key: &Key) -> bool {
+        self.chunks.contains_key(key)
+    }
+
+    fn insert(&mut self, key: Key, changed: Epoch) {
+        self.chunks.insert(key, changed);
+    }
+}
 
 impl Store {
     /// Allocates `count` blocks. It fails only when nothing in flight and nothing that could be
     /// reclaimed would make room.
     pub(super) async fn admit(&self, taker: Taker, count: u64) -> Result<Room<'_>> {
-        let fits = || match taker {
-            Taker::Client(session) => count <= self.available_to(session) && self.index_room() > 0,
-            Taker::Chain => count + self.headroom() / 2 <= self.space.free_blocks(),
-        };
-        // While one write waits here nothing else is admitted, so what is in flight drains.
-        let _turn = self.admission.lock().await;
+        let fits = || self.admission.fits(taker, count, self.usage());
+        let _turn = self.admission.turn().await;
         let mut exhausted = false;
         loop {
             self.check_healthy()?;
             if fits() {
                 return self.space.allocate(count).await;
             }
-            self.grants.borrow_mut().expire(Instant::now());
+            self.admission.expire_grants(Instant::now());
             if fits() {
                 continue;
             } else if self.space.held_blocks() > 0 {
-                self.space.settled.notified().await;
+                self.space.settled().await;
             } else if exhausted {
                 return Err(Error::NoSpace);
             } else {
@@ -65,31 +91,11 @@ impl Store {
         }
     }
 
-    /// Returns once everything applied so far is in the index.
-    pub(super) async fn checkpoint(&self) -> Result<()> {
-        let idle = self.checkpoints_begun.get() == self.counters.checkpoints.get();
-        if idle && self.objects.dirty_pages() + self.chunks.dirty_pages() == 0 {
-            return Ok(());
-        }
-        let wanted = self.checkpoints_begun.get() + 1;
-        self.checkpoints_wanted.set(wanted);
-        self.wake_committer.notify_one();
-        while self.counters.checkpoints.get() < wanted {
-            let done = pin!(self.checkpoint_done.notified());
-            self.check_healthy()?;
-            done.await;
-        }
-        Ok(())
-    }
-
     /// Rewrites the most wasteful chunks, `pause` apart. Returns whether that, or anything else,
     /// made progress against `short`.
     async fn reclaim(&self, short: impl Fn() -> bool, pause: Duration) -> Result<bool> {
-        let (hopeless, snapshots) = &mut *self.reclaimer.lock().await;
-        let earlier = std::mem::replace(snapshots, self.snapshots.borrow().clone());
-        if let Some(deleted) = earlier.kept.difference(&snapshots.kept).next() {
-            hopeless.retain(|_, changed| *changed < *deleted);
-        }
+        let hopeless = &mut *self.reclaimer.lock().await;
+        hopeless.follow(self.snapshots.borrow().clone());
         if short() {
             self.checkpoint().await?;
         }
@@ -104,13 +110,13 @@ impl Store {
             let _ = fields.u64()?;
             let object = fields.fid()?;
             let chunk = fields.u64()?;
-            if hopeless.contains_key(&key) {
+            if hopeless.contains(&key) {
                 continue;
             }
             match self.rewrite(object, chunk).await {
                 Ok(true) => gained = true,
                 // Snapshots keep its extents apart.
-                Ok(false) if !snapshots.kept.is_empty() => {
+                Ok(false) if hopeless.may_blame_snapshots() => {
                     hopeless.insert(key, self.with_chunk((object, chunk), |chunk| chunk.changed).await?);
                     gained = true;
                 }
@@ -131,9 +137,9 @@ impl Store {
 
     /// Rewrites each untidy stretch of a chunk, and returns whether the chunk is better for it.
     pub(super) async fn rewrite(&self, fid: Fid, number: u64) -> Result<bool> {
-        let object = self.objects.load(object_key(fid)).await?;
+        let object = self.objects.load(fid).await?;
         let _exclusive = object.lock.write().await;
-        let chunk = self.load_chunk(&object, fid, number).await?;
+        let chunk = self.objects.load_chunk(&object, fid, number).await?;
         let snapshots = self.snapshots.borrow().clone();
         let changed = object.row().changed;
         // Each snapshot must hold both or neither. A hole between them may hide older data that a snapshot holds.
@@ -202,13 +208,9 @@ impl Store {
             expired.start = last.clone().bytes(&[0]);
             for (key, _) in rows {
                 let mut fields = key.fields();
-                let object = self.objects.load(object_key(fields.u64().and_then(|_| fields.fid())?)).await?;
-                // One that still has data awaits the MDS's retry.
-                let spent = object.row().end() == 0
-                    && object.row().destroyed_until.is_some_and(|until| until < cutoff);
-                if spent {
-                    self.objects.update(&object, |object| *object = Object::default());
-                    self.wake_committer.notify_one();
+                let object = self.objects.load(fields.u64().and_then(|_| fields.fid())?).await?;
+                if self.objects.forget_if_spent(&object, cutoff) {
+                    self.queue.wake_committer();
                 }
             }
         }
@@ -216,13 +218,10 @@ impl Store {
     }
 
     pub(super) async fn tidy(&self) -> Infallible {
-        let short = || {
-            self.space.free_blocks() < self.headroom() + self.backing.block_count / 16
-                || self.index_room() < self.usable.get().1 / 8
-        };
+        let short = || self.admission.is_short(self.usage());
         loop {
             sleep(TIDY_INTERVAL).await;
-            self.grants.borrow_mut().expire(Instant::now());
+            self.admission.expire_grants(Instant::now());
             self.sessions.borrow_mut().forget_old(self.now());
             let round = async {
                 self.forget_tombstones().await?;
@@ -237,5 +236,28 @@ impl Store {
                 tracing::warn!("cannot reclaim space: {error}");
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn deleting_a_snapshot_gives_the_chunks_changed_since_another_chance() {
+        let kept = |epochs: &[u32]| {
+            let mut snapshots = Snapshots::default();
+            snapshots.kept.extend(epochs.iter().copied().map(Epoch));
+            Arc::new(snapshots)
+        };
+        let key = |number| Key::new(UNTIDY).u64(number);
+        let mut hopeless = Hopeless::default();
+        hopeless.follow(kept(&[2, 5]));
+        hopeless.insert(key(1), Epoch(4));
+        hopeless.insert(key(2), Epoch(5));
+        hopeless.follow(kept(&[2, 5, 7]));
+        assert_eq!(hopeless.len(), 2);
+        hopeless.follow(kept(&[2, 7]));
+        assert!(hopeless.contains(&key(1)) && !hopeless.contains(&key(2)));
     }
 }

@@ -1,6 +1,6 @@
 //! Opening a store: the last checkpoint, then the journal.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use sheen_hw::Env;
@@ -10,15 +10,17 @@ use sheen_proto::{Error, Result, decode};
 use sheen_volume::{Batch, Committer, Key, Order, Superblock, Volume, device_error};
 
 use super::Store;
-use super::commit::{Effects, Entry, Record};
+use super::admission::Admission;
+use super::chunk::Effects;
+use super::objects::Objects;
+use super::queue::Queue;
+use super::record::{Entry, Record};
 use super::rows::{OBJECT_COUNT, SESSIONS, TAIL, TALLIES};
 use super::sessions::Sessions;
 use super::space::Space;
-use super::table::{Backing, Table};
+use super::table::Backing;
 
 const PAGE_CACHE_BYTES: usize = 8 << 20;
-const OBJECT_CACHE_BYTES: usize = 4 << 20;
-const CHUNK_CACHE_BYTES: usize = 16 << 20;
 
 impl Store {
     pub(crate) async fn open(
@@ -37,32 +39,23 @@ impl Store {
         };
         let all =
             async |table| backing.scan(Key::new(table).and_extensions(), Order::Ascending, usize::MAX).await;
+        let object_count = all(OBJECT_COUNT).await?.first().map_or(Ok(0), |(_, row)| decode(row))?;
+        let space = Space::open(&backing).await?;
+        let sessions = Sessions::from_rows(all(SESSIONS).await?)?;
+        let tail = all(TAIL).await?.first().map_or(Ok(Default::default()), |(_, row)| decode(row))?;
+        let tallies = all(TALLIES).await?.first().map_or(Ok(Default::default()), |(_, row)| decode(row))?;
         let store = Self {
             disk,
             data_offset: data.start,
             lost_below: superblock.label.lost_below.clone(),
-            objects: Table::new(backing.clone(), OBJECT_CACHE_BYTES),
-            chunks: Table::new(backing.clone(), CHUNK_CACHE_BYTES),
-            object_count: Cell::new(all(OBJECT_COUNT).await?.first().map_or(Ok(0), |(_, row)| decode(row))?),
-            space: Space::open(&backing).await?,
-            sessions: RefCell::new(Sessions::from_rows(all(SESSIONS).await?)?),
-            tail: RefCell::new(
-                all(TAIL).await?.first().map_or(Ok(Default::default()), |(_, row)| decode(row))?,
-            ),
-            tallies: RefCell::new(
-                all(TALLIES).await?.first().map_or(Ok(Default::default()), |(_, row)| decode(row))?,
-            ),
-            mark: Cell::new(last_batch),
-            usable: Cell::new((backing.block_count, backing.index.limit_bytes())),
+            objects: Objects::new(&backing, object_count, tallies),
+            space,
+            admission: Admission::new(backing.block_count, backing.index.limit_bytes()),
+            sessions: RefCell::new(sessions),
+            tail: RefCell::new(tail),
+            queue: Queue::after(last_batch),
             backing,
-            failed: Default::default(),
-            grants: Default::default(),
-            queue: Default::default(),
-            wake_committer: Default::default(),
-            checkpoints_begun: Default::default(),
-            checkpoints_wanted: Default::default(),
-            checkpoint_done: Default::default(),
-            admission: Default::default(),
+            checkpoints: Default::default(),
             reclaimer: Default::default(),
             pruner: Default::default(),
             snapshots: Default::default(),
@@ -107,7 +100,7 @@ impl Store {
                 tracing::info!(
                     "dropping the last batch of the journal, whose data was not written before the crash"
                 );
-                self.mark.set(batch.number - 1);
+                self.queue.note_dropped(batch.number);
                 entries.iter().flat_map(|(.., note)| note).for_each(|note| self.tail.borrow_mut().lose(note));
                 return Ok(());
             }
@@ -117,7 +110,8 @@ impl Store {
         for entry in entries {
             self.apply(self.load(entry).await?, batch.number, &mut effects);
         }
-        let freed: Vec<_> = self.account(effects).await?.into_iter().map(|freed| freed.blocks).collect();
+        let freed: Vec<_> =
+            self.space.account(effects).await?.into_iter().map(|freed| freed.blocks).collect();
         self.space.release(&freed);
         Ok(())
     }

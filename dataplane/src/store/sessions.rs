@@ -1,14 +1,11 @@
-//! What an OST remembers of each client: which writes it has had, whether it is fenced, and how
-//! much space it has been promised. No I/O.
+//! What an OST remembers of each client: which writes it has had, and whether it is fenced. No I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sheen_proto::oss::GRANT_LIFETIME;
 use sheen_proto::{Error, RequestId, Result, SessionId, Timestamp, capability, decode, encode};
 use sheen_volume::{Change, Key};
-use tokio::time::Instant;
 
 use super::rows::SESSIONS;
 
@@ -117,33 +114,5 @@ impl Sessions {
     pub(super) fn capture(&mut self, changes: &mut Vec<Change>) {
         let dirty = std::mem::take(&mut self.dirty).into_iter();
         changes.extend(dirty.map(|id| (Key::new(SESSIONS).u128(id.0), self.sessions.get(&id).map(encode))));
-    }
-}
-
-/// Space set aside for data that clients hold in write-behind. It is not stored: after a restart
-/// each client's next request renews its share.
-#[derive(Default)]
-pub(super) struct Grants {
-    grants: BTreeMap<SessionId, (u64, Instant)>,
-    total_blocks: u64,
-}
-
-impl Grants {
-    pub(super) fn of(&self, session: SessionId) -> u64 {
-        self.grants.get(&session).map_or(0, |(blocks, _)| *blocks)
-    }
-
-    pub(super) fn of_others(&self, session: SessionId) -> u64 {
-        self.total_blocks - self.of(session)
-    }
-
-    pub(super) fn set(&mut self, session: SessionId, blocks: u64, now: Instant) {
-        self.total_blocks = self.of_others(session) + blocks;
-        self.grants.insert(session, (blocks, now + GRANT_LIFETIME));
-    }
-
-    pub(super) fn expire(&mut self, now: Instant) {
-        let expired = self.grants.extract_if(.., |_, (_, ends)| *ends <= now);
-        self.total_blocks -= expired.map(|(_, (blocks, _))| blocks).sum::<u64>();
     }
 }

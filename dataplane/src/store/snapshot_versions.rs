@@ -1,26 +1,41 @@
-//! What only snapshots hold, and reading a snapshot.
+//! What only snapshots hold, and how much of it each pins.
 //!
 //! What a change replaces moves to the *snapshot version* of its row for the newest snapshot, unless it is younger than that. No
 //! data moves. So snapshot *s* is what is older than *s* in the live row, and in the snapshot versions from *s* on.
+//! Every change of a snapshot version goes through here, so that the tallies match the rows.
 
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use sheen_proto::checksum_block::CHECKSUM_BLOCK;
-use sheen_proto::snapshot::Retained;
-use sheen_proto::{Epoch, Fid, Result};
-use sheen_volume::{Key, Order};
+use sheen_proto::snapshot::{Retained, Snapshots};
+use sheen_proto::{Epoch, Fid, Result, encode};
 
-use super::Store;
 use super::chunk::{Chunk, Heir, References};
-use super::commit::Versioned;
 use super::op::EpochStamp;
-use super::rows::{CHUNK_VERSIONS, OBJECT_VERSIONS, Object, chunk_key, cursor_of, object_key, version_key};
-use super::table::Held;
+use super::rows::{Object, chunk_key, object_key};
+use super::table::{Held, Table};
 
-/// How many keys of snapshot versions a reader asks the index for at a time.
-const STEP: usize = 32;
+/// A row, and the snapshot version that takes what a snapshot holds of it, if that may be anything.
+pub(super) struct Versioned<R> {
+    pub(super) row: Held<R>,
+    pub(super) snapshot_version: Option<Held<R>>,
+}
+
+/// What one snapshot version adds to the tallies.
+#[derive(Clone, Copy)]
+struct Pin {
+    /// 0 is none.
+    snapshot: Epoch,
+    blocks: u64,
+}
+
+impl Pin {
+    fn of(chunk: &Chunk) -> Self {
+        Self { snapshot: chunk.pinned_by, blocks: chunk.block_count() }
+    }
+}
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Tallies {
@@ -31,41 +46,73 @@ pub(super) struct Tallies {
 }
 
 impl Tallies {
-    /// Notes that a snapshot version has changed its pinning snapshot, where 0 is none, or its number of blocks.
-    fn transfer(&mut self, (old, lost): (Epoch, u64), (new, gained): (Epoch, u64)) {
-        if new > Epoch(0) {
-            let (rows, blocks) = self.by_pinning_snapshot.entry(new).or_default();
+    /// Notes that a snapshot version has changed its pinning snapshot or its number of blocks.
+    fn transfer(&mut self, old: Pin, new: Pin) {
+        if new.snapshot > Epoch(0) {
+            let (rows, blocks) = self.by_pinning_snapshot.entry(new.snapshot).or_default();
             *rows += 1;
-            *blocks += gained;
+            *blocks += new.blocks;
         }
-        if let Some((rows, blocks)) = self.by_pinning_snapshot.get_mut(&old) {
+        if let Some((rows, blocks)) = self.by_pinning_snapshot.get_mut(&old.snapshot) {
             *rows = rows.saturating_sub(1);
-            *blocks = blocks.saturating_sub(lost);
+            *blocks = blocks.saturating_sub(old.blocks);
             if *rows == 0 {
-                self.by_pinning_snapshot.remove(&old);
+                self.by_pinning_snapshot.remove(&old.snapshot);
             }
         }
     }
 }
 
-/// The keys of one row's snapshot versions, from the snapshot of `object` on.
-fn versions_from(table: u8, object: Fid, chunk: u64) -> Range<Key> {
-    version_key(table, object, chunk)..Key::new(table).fid(object.live()).u64(chunk).and_extensions().end
+pub(super) struct SnapshotVersions {
+    tallies: RefCell<Tallies>,
+    /// Moved to snapshot versions, and freed from them, since the store was opened.
+    preserved_bytes: Cell<u64>,
+    pruned_bytes: Cell<u64>,
 }
 
-impl Store {
-    pub(crate) fn retained(&self) -> Retained {
-        self.tallies
-            .borrow()
-            .by_pinning_snapshot
-            .iter()
-            .map(|(pinned_by, (_, blocks))| (*pinned_by, blocks * CHECKSUM_BLOCK as u64))
-            .collect()
+impl SnapshotVersions {
+    pub(super) fn new(tallies: Tallies) -> Self {
+        Self { tallies: RefCell::new(tallies), preserved_bytes: Cell::new(0), pruned_bytes: Cell::new(0) }
+    }
+
+    pub(super) fn encode_tallies(&self) -> Vec<u8> {
+        encode(&*self.tallies.borrow())
+    }
+
+    pub(super) fn count(&self) -> u64 {
+        self.tallies.borrow().by_pinning_snapshot.values().map(|(rows, _)| rows).sum()
+    }
+
+    pub(super) fn preserved_bytes(&self) -> u64 {
+        self.preserved_bytes.get()
+    }
+
+    pub(super) fn pruned_bytes(&self) -> u64 {
+        self.pruned_bytes.get()
+    }
+
+    pub(super) fn retained(&self) -> Retained {
+        let tallies = self.tallies.borrow();
+        let all = tallies.by_pinning_snapshot.iter();
+        all.map(|(pinned_by, (_, blocks))| (*pinned_by, blocks * CHECKSUM_BLOCK as u64)).collect()
+    }
+
+    /// The deleted snapshots that still have snapshot versions, and the blocks of those.
+    pub(super) fn prunable(&self, snapshots: &Snapshots) -> Vec<(Epoch, u64)> {
+        let tallies = self.tallies.borrow();
+        let all = tallies.by_pinning_snapshot.iter().map(|(pinned_by, (_, blocks))| (*pinned_by, *blocks));
+        all.filter(|(pinned_by, _)| snapshots.is_deleted(*pinned_by)).collect()
+    }
+
+    /// No snapshot version of the live `chunk` is newer than this.
+    pub(super) fn newest_possible(&self, chunk: &Chunk) -> Epoch {
+        chunk.changed.max(self.tallies.borrow().copied)
     }
 
     /// The snapshot version of `chunk` for the snapshot of `object`, if the chunk has anything that old.
     pub(super) async fn chunk_heir(
         &self,
+        table: &Table<Chunk>,
         chunk: &Held<Chunk>,
         object: Fid,
         number: u64,
@@ -75,81 +122,90 @@ impl Store {
             return Ok(None);
         }
         // This spares the first overwrite after a snapshot a read of the index.
-        let is_first = snapshot > chunk.row().changed.max(self.tallies.borrow().copied);
+        let is_first = snapshot > self.newest_possible(&chunk.row());
         let key = chunk_key(object, number);
-        Ok(Some(if is_first { self.chunks.load_empty(key).await } else { self.chunks.load(key).await? }))
+        Ok(Some(if is_first { table.load_empty(key).await } else { table.load(key).await? }))
     }
 
     /// The snapshot version of `row` for the snapshot of `object`, if the row is that old.
-    pub(super) async fn object_heir(&self, row: &Held<Object>, object: Fid) -> Result<Option<Held<Object>>> {
+    pub(super) async fn object_heir(
+        table: &Table<Object>,
+        row: &Held<Object>,
+        object: Fid,
+    ) -> Result<Option<Held<Object>>> {
         let is_old = row.row().changed < Epoch(object.ver) && *row.row() != Object::default();
-        Ok(if is_old { Some(self.objects.load(object_key(object)).await?) } else { None })
+        Ok(if is_old { Some(table.load(object_key(object)).await?) } else { None })
     }
 
-    pub(super) fn preserve_object(
-        &self,
-        (row, snapshot_version): &Versioned<Object>,
-        epoch_stamp: EpochStamp,
-    ) {
-        if let Some(snapshot_version) =
-            snapshot_version.as_ref().filter(|_| row.row().changed < epoch_stamp.newest)
-        {
-            self.set_object_version(snapshot_version, row.row().clone(), epoch_stamp.newest);
+    pub(super) fn preserve_object(&self, table: &Table<Object>, object: &Versioned<Object>, newest: Epoch) {
+        let Versioned { row, snapshot_version } = object;
+        if let Some(snapshot_version) = snapshot_version.as_ref().filter(|_| row.row().changed < newest) {
+            self.set_object(table, snapshot_version, row.row().clone(), newest);
         }
     }
 
-    pub(super) fn set_object_version(&self, snapshot_version: &Held<Object>, row: Object, pinned_by: Epoch) {
+    pub(super) fn set_object(
+        &self,
+        table: &Table<Object>,
+        snapshot_version: &Held<Object>,
+        row: Object,
+        pinned_by: Epoch,
+    ) {
         let pinned_by = if row.comparable() == Object::default() { Epoch(0) } else { pinned_by };
         let row = if pinned_by == Epoch(0) { Object::default() } else { Object { pinned_by, ..row } };
-        let old = self
-            .objects
-            .update(snapshot_version, |snapshot_version| std::mem::replace(snapshot_version, row));
-        self.tallies.borrow_mut().transfer((old.pinned_by, 0), (pinned_by, 0));
+        let old = table.update(snapshot_version, |snapshot_version| std::mem::replace(snapshot_version, row));
+        let pin = |snapshot| Pin { snapshot, blocks: 0 };
+        self.tallies.borrow_mut().transfer(pin(old.pinned_by), pin(pinned_by));
     }
 
     /// Returns by how many blocks the snapshot version has grown.
     fn change_version(
         &self,
+        table: &Table<Chunk>,
         snapshot_version: &Held<Chunk>,
         pinned_by: Epoch,
         change: impl FnOnce(&mut Chunk),
     ) -> i64 {
-        self.chunks.update(snapshot_version, |snapshot_version| {
-            let old = (snapshot_version.pinned_by, snapshot_version.block_count());
+        table.update(snapshot_version, |snapshot_version| {
+            let old = Pin::of(snapshot_version);
             change(snapshot_version);
             snapshot_version.pinned_by =
                 if snapshot_version.extents().is_empty() { Epoch(0) } else { pinned_by };
-            let new = (snapshot_version.pinned_by, snapshot_version.block_count());
+            let new = Pin::of(snapshot_version);
             self.tallies.borrow_mut().transfer(old, new);
-            new.1.cast_signed() - old.1.cast_signed()
+            new.blocks.cast_signed() - old.blocks.cast_signed()
         })
     }
 
     /// Changes a snapshot version as another replica has it.
-    pub(super) fn mend_version(
+    pub(super) fn mend_chunk(
         &self,
+        table: &Table<Chunk>,
         snapshot_version: &Held<Chunk>,
         snapshot: Epoch,
         change: impl FnOnce(&mut Chunk),
     ) {
-        self.change_version(snapshot_version, snapshot, change);
+        self.change_version(table, snapshot_version, snapshot, change);
         let copied = &mut self.tallies.borrow_mut().copied;
         *copied = snapshot.max(*copied);
     }
 
+    /// Changes a live chunk, whose snapshot version takes what a snapshot still holds.
     pub(super) fn change_chunk(
         &self,
-        (chunk, snapshot_version): &Versioned<Chunk>,
-        EpochStamp { epoch, newest }: EpochStamp,
+        table: &Table<Chunk>,
+        chunk: &Versioned<Chunk>,
+        epoch_stamp: EpochStamp,
         change: impl FnOnce(&mut Chunk, Heir<'_>),
     ) {
-        self.chunks.update(chunk, |chunk| {
+        let Versioned { row, snapshot_version } = chunk;
+        let EpochStamp { epoch, newest } = epoch_stamp;
+        table.update(row, |chunk| {
             if let Some(snapshot_version) = snapshot_version {
-                let grown = self.change_version(snapshot_version, newest, |snapshot_version| {
+                let grown = self.change_version(table, snapshot_version, newest, |snapshot_version| {
                     change(chunk, Some((snapshot_version, newest)))
                 });
-                self.counters
-                    .preserved_bytes
+                self.preserved_bytes
                     .update(|count| count.saturating_add_signed(grown * CHECKSUM_BLOCK as i64));
             } else {
                 change(chunk, None);
@@ -158,89 +214,41 @@ impl Store {
         });
     }
 
-    pub(super) fn apply_prune(
+    /// Drops a snapshot version, unless the snapshot `heir` holds it.
+    pub(super) fn prune_object(&self, table: &Table<Object>, snapshot_version: &Held<Object>, heir: Epoch) {
+        let row = snapshot_version.row().clone();
+        let pinned_by = if row.changed < heir { heir } else { Epoch(0) };
+        self.set_object(table, snapshot_version, row, pinned_by);
+    }
+
+    /// Leaves in a snapshot version only what the snapshot `heir` holds.
+    pub(super) fn prune_chunk(
         &self,
+        table: &Table<Chunk>,
+        snapshot_version: &Held<Chunk>,
         heir: Epoch,
-        (objects, chunks): (&[Versioned<Object>], &[Versioned<Chunk>]),
         references: &mut References,
     ) {
-        for (snapshot_version, _) in objects {
-            let row = snapshot_version.row().clone();
-            let pinned_by = if row.changed < heir { heir } else { Epoch(0) };
-            self.set_object_version(snapshot_version, row, pinned_by);
-        }
-        for (snapshot_version, _) in chunks {
-            let grown = self.change_version(snapshot_version, heir, |snapshot_version| {
-                snapshot_version.keep_for(heir, references)
-            });
-            self.counters.pruned_bytes.update(|count| count + grown.unsigned_abs() * CHECKSUM_BLOCK as u64);
-        }
+        let grown = self.change_version(table, snapshot_version, heir, |snapshot_version| {
+            snapshot_version.keep_for(heir, references)
+        });
+        self.pruned_bytes.update(|count| count + grown.unsigned_abs() * CHECKSUM_BLOCK as u64);
     }
+}
 
-    /// The FIDs of an object's rows: its snapshot versions, and the live one.
-    pub(crate) async fn versions_of(&self, object: Fid) -> Result<Vec<Fid>> {
-        let keys = self
-            .objects
-            .keys(versions_from(OBJECT_VERSIONS, object, 0), Order::Ascending, usize::MAX)
-            .await?;
-        keys.iter().map(|key| Ok(cursor_of(key)?.0)).chain([Ok(object)]).collect()
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    /// The row of an object, as it is or as its snapshot has it.
-    pub(crate) async fn view_of_object(&self, object: Fid) -> Result<Object> {
-        let live = self.row(object.live()).await?;
-        let Some(snapshot) =
-            object.snapshot().filter(|snapshot| live.changed >= *snapshot || live == Object::default())
-        else {
-            return Ok(live);
-        };
-        let mut rest = versions_from(OBJECT_VERSIONS, object, 0);
-        while let Some(key) = self.objects.keys(rest.clone(), Order::Ascending, 1).await?.pop() {
-            rest.start = key.clone().bytes(&[0]);
-            let snapshot_version = self.objects.load(key).await?.row().clone();
-            if snapshot_version != Object::default() {
-                return Ok(if snapshot_version.changed < snapshot {
-                    snapshot_version
-                } else {
-                    Object::default()
-                });
-            }
-        }
-        Ok(Object::default())
-    }
-
-    /// The part `bytes` of a chunk of a snapshot. Its blocks last only if the caller was reading already.
-    pub(super) async fn view_of_chunk(
-        &self,
-        object: Fid,
-        number: u64,
-        bytes: &Range<usize>,
-    ) -> Result<Chunk> {
-        let mut view = Chunk::default();
-        let mut add = |row: &Chunk| {
-            // An extent that moves meanwhile is seen twice.
-            for extent in row.within(bytes).into_iter().filter(|extent| extent.epoch < Epoch(object.ver)) {
-                view.overwrite(extent, None, &mut References::default());
-            }
-            view.extents().iter().map(|extent| extent.live.len()).sum::<usize>() == bytes.len()
-        };
-        let live = self.objects.load(object_key(object.live())).await?;
-        let live = self.load_chunk(&live, object.live(), number).await?;
-        let unchanged = !live.row().extents().is_empty()
-            && live.row().changed.max(self.tallies.borrow().copied) < Epoch(object.ver);
-        let mut whole = add(&live.row()) || unchanged;
-        let mut rest = versions_from(CHUNK_VERSIONS, object, number);
-        while !whole {
-            let keys = self.chunks.keys(rest.clone(), Order::Ascending, STEP).await?;
-            whole = keys.len() < STEP;
-            for key in keys {
-                rest.start = key.clone().bytes(&[0]);
-                if add(&self.chunks.load(key).await?.row()) {
-                    whole = true;
-                    break;
-                }
-            }
-        }
-        Ok(view)
+    #[test]
+    fn a_snapshot_leaves_the_tallies_with_its_last_version() {
+        let pin = |snapshot, blocks| Pin { snapshot: Epoch(snapshot), blocks };
+        let mut tallies = Tallies::default();
+        tallies.transfer(pin(0, 0), pin(5, 3));
+        tallies.transfer(pin(0, 0), pin(5, 4));
+        tallies.transfer(pin(5, 3), pin(2, 1));
+        assert_eq!(tallies.by_pinning_snapshot, [(Epoch(2), (1, 1)), (Epoch(5), (1, 4))].into());
+        tallies.transfer(pin(5, 4), pin(0, 0));
+        assert_eq!(tallies.by_pinning_snapshot, [(Epoch(2), (1, 1))].into());
     }
 }

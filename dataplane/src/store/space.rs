@@ -7,15 +7,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use sheen_proto::{Error, Result};
-use sheen_volume::{Key, Order};
+use sheen_volume::{Change, Key, Order};
 use tokio::sync::Notify;
 
-use super::chunk::Blocks;
+use super::chunk::{Blocks, Effects, Freed};
+use super::readers::{Era, Readers};
 use super::rows::{GROUP_COUNTS, GROUPS};
 use super::table::{Backing, Row, Table};
 
@@ -96,14 +97,15 @@ fn by_group(blocks: &Blocks) -> impl Iterator<Item = (u64, Range<u64>)> {
 }
 
 pub(super) struct Space {
-    pub(super) bitmaps: Table<Bitmap>,
+    bitmaps: Table<Bitmap>,
     /// Signalled when held blocks become used or free.
-    pub(super) settled: Notify,
+    settled: Notify,
     block_count: u64,
     used: Cell<u64>,
     /// Held blocks, and those that an allocation in progress is about to hold.
     held: Cell<u64>,
     state: RefCell<State>,
+    readers: RefCell<Readers>,
 }
 
 #[derive(Default)]
@@ -113,16 +115,12 @@ struct State {
     roomiest: BTreeSet<(Reverse<u64>, u64)>,
     current: u64,
     held: BTreeMap<u64, Bitmap>,
-    /// How many readers began in each era. An era ends whenever blocks are retired.
-    readers: BTreeMap<u64, usize>,
-    era: u64,
-    retired: VecDeque<(u64, Vec<Blocks>)>,
 }
 
 /// While it lives, no block that was used when it was made is handed out again.
 pub(super) struct Reading<'a> {
     space: &'a Space,
-    era: u64,
+    era: Era,
 }
 
 /// Held blocks, which are freed again unless they are kept.
@@ -190,7 +188,36 @@ impl Space {
         let used = Cell::new(used);
         let held = Cell::new(0);
         let state = RefCell::new(state);
-        Ok(Self { bitmaps, settled: Notify::new(), block_count, used, held, state })
+        Ok(Self {
+            bitmaps,
+            settled: Notify::new(),
+            block_count,
+            used,
+            held,
+            state,
+            readers: RefCell::default(),
+        })
+    }
+
+    /// Waits until held blocks have become used or free, or [`Space::wake_waiters`] is called.
+    pub(super) fn settled(&self) -> impl Future<Output = ()> {
+        self.settled.notified()
+    }
+
+    pub(super) fn wake_waiters(&self) {
+        self.settled.notify_waiters();
+    }
+
+    pub(super) fn dirty_pages(&self) -> usize {
+        self.bitmaps.dirty_pages()
+    }
+
+    pub(super) fn capture(&self, changes: &mut Vec<Change>) {
+        self.bitmaps.capture(changes);
+    }
+
+    pub(super) fn checkpointed(&self) {
+        self.bitmaps.checkpointed();
     }
 
     pub(super) fn used_blocks(&self) -> u64 {
@@ -260,8 +287,23 @@ impl Space {
         self.held.update(|held| held + (blocks.end - blocks.start));
     }
 
+    /// Brings the space map in line with `effects`. The freed blocks are left held, and returned.
+    pub(super) async fn account(&self, effects: Effects) -> Result<Vec<Freed>> {
+        for blocks in &effects.written {
+            self.set_used(blocks, true).await?;
+        }
+        for block in effects.references.shared {
+            self.share(block).await?;
+        }
+        let mut unused = Vec::new();
+        for Freed { blocks, version } in effects.references.dropped {
+            unused.extend(self.drop_reference(&blocks).await?.map(|blocks| Freed { blocks, version }));
+        }
+        Ok(unused)
+    }
+
     /// Makes held blocks used, or used blocks held.
-    pub(super) async fn set_used(&self, blocks: &Blocks, used: bool) -> Result<()> {
+    async fn set_used(&self, blocks: &Blocks, used: bool) -> Result<()> {
         for (group, bits) in by_group(blocks) {
             let bitmap = self.bitmaps.load(Key::new(GROUPS).u64(group)).await?;
             if !self.bitmaps.update(&bitmap, |bitmap| bitmap.flip(bits.clone(), used)) {
@@ -276,14 +318,14 @@ impl Space {
     }
 
     /// Notes that a further row refers to a used block.
-    pub(super) async fn share(&self, block: u64) -> Result<()> {
+    async fn share(&self, block: u64) -> Result<()> {
         let bitmap = self.bitmaps.load(Key::new(GROUPS).u64(block / GROUP_BLOCKS)).await?;
         self.bitmaps.update(&bitmap, |bitmap| *bitmap.1.entry(block % GROUP_BLOCKS).or_default() += 1);
         Ok(())
     }
 
     /// Notes that a row refers to `blocks` no more. Those that no other row does are made held, and returned.
-    pub(super) async fn drop_reference(&self, blocks: &Blocks) -> Result<Option<Blocks>> {
+    async fn drop_reference(&self, blocks: &Blocks) -> Result<Option<Blocks>> {
         // Only the first or last block of an extent can be shared, and those are dropped one by one.
         if blocks.end - blocks.start == 1 {
             let key = Key::new(GROUPS).u64(blocks.start / GROUP_BLOCKS);
@@ -314,40 +356,26 @@ impl Space {
 
     /// Frees held blocks once every reader that is reading now has finished.
     pub(super) fn retire(&self, runs: Vec<Blocks>) {
-        let mut state = self.state.borrow_mut();
-        let era = state.era;
-        state.retired.push_back((era, runs));
-        state.era += 1;
-        drop(state);
+        self.readers.borrow_mut().retire(runs);
         self.release_retired();
     }
 
     fn release_retired(&self) {
         loop {
-            let mut state = self.state.borrow_mut();
-            let oldest_reader = state.readers.first_key_value().map_or(u64::MAX, |(era, _)| *era);
-            let Some((_, runs)) = state.retired.pop_front_if(|(era, _)| *era < oldest_reader) else { return };
-            drop(state);
+            let Some(runs) = self.readers.borrow_mut().pop_unread() else { return };
             self.release(&runs);
         }
     }
 
     pub(super) fn begin_reading(&self) -> Reading<'_> {
-        let mut state = self.state.borrow_mut();
-        let era = state.era;
-        *state.readers.entry(era).or_default() += 1;
-        Reading { space: self, era }
+        Reading { space: self, era: self.readers.borrow_mut().begin() }
     }
 }
 
 impl Drop for Reading<'_> {
     fn drop(&mut self) {
-        let mut state = self.space.state.borrow_mut();
-        let readers = state.readers.get_mut(&self.era).expect("counted when it began");
-        *readers -= 1;
-        if *readers == 0 {
-            state.readers.remove(&self.era);
-            drop(state);
+        let was_last = self.space.readers.borrow_mut().end(self.era);
+        if was_last {
             self.space.release_retired();
         }
     }

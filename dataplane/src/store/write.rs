@@ -3,6 +3,8 @@
 //! A write holds its object's lock shared, from after its data is on the disk until it is applied.
 //! Truncate, punch, destroy and reclaim hold it exclusively, and so see no chunk change under them.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use sheen_hw::disk::Segment;
 use sheen_proto::checksum_block::CHECKSUM_BLOCK;
@@ -12,10 +14,12 @@ use sheen_volume::device_error;
 use tokio::time::Instant;
 
 use super::Store;
+use super::admission::Taker;
 use super::chunk::Extent;
-use super::commit::{Entry, Loaded, Record};
+use super::commit::Loaded;
 use super::op::{EpochStamp, Op, Step};
-use super::rows::{Object, object_key};
+use super::record::{Entry, Record};
+use super::rows::Object;
 use super::space::Room;
 use super::table::Held;
 use super::tail::Note;
@@ -24,16 +28,6 @@ use super::tail::Note;
 const MAX_EXTENTS: usize = 1024;
 /// Snapshots can keep a rewrite from joining extents. With this many, the head writes the chunk anew.
 const SHREDDED: usize = 2 * MAX_EXTENTS;
-/// The most that one client may hold in write-behind for one OST.
-const MAX_GRANT_BLOCKS: u64 = (64 << 20) / CHECKSUM_BLOCK as u64;
-
-/// Who needs room.
-#[derive(Clone, Copy)]
-pub(crate) enum Taker {
-    Client(SessionId),
-    /// An operation that the head has already let in.
-    Chain,
-}
 
 impl Store {
     /// Whether the request behind `op` has yet to be applied, and its session may still write.
@@ -64,8 +58,9 @@ impl Store {
             _ if !self.is_new(op)? => Ok(false),
             // Under a snapshot even deleting takes rows, and the index must keep the room to prune.
             _ if epoch_stamp.newest > Epoch(0) && !absent && self.is_overfull().await? => Err(Error::NoSpace),
-            // The tombstone of an object that is not here frees nothing, so it must not crowd out writers.
-            Op::Destroy { until, .. } if absent && self.index_room() < self.usable.get().1 / 2 => {
+            Op::Destroy { until, .. }
+                if absent && !self.admission.has_room_for_bare_tombstone(self.usage()) =>
+            {
                 if *until < self.tombstone_cutoff() { Ok(false) } else { Err(Error::NoSpace) }
             }
             Op::Destroy { .. } => Ok(true),
@@ -89,7 +84,7 @@ impl Store {
     }
 
     async fn is_overfull(&self) -> Result<bool> {
-        let over = || self.backing.index.used_bytes() + self.unstored_bytes() > self.usable.get().1 * 5 / 4;
+        let over = || self.admission.is_overfull(self.usage());
         if over() {
             // What is not stored yet is only an upper estimate.
             Box::pin(self.checkpoint()).await?;
@@ -98,10 +93,7 @@ impl Store {
     }
 
     /// The bytes from a chunk's first extent to its last, if it has too many.
-    pub(crate) async fn shreds(
-        &self,
-        at: sheen_proto::scrub::Cursor,
-    ) -> Result<Option<std::ops::Range<usize>>> {
+    pub(crate) async fn shreds(&self, at: sheen_proto::scrub::Cursor) -> Result<Option<Range<usize>>> {
         self.with_chunk(at, |chunk| match chunk.extents() {
             all @ [first, .., last] if all.len() > SHREDDED => Some(first.live.start..last.live.end),
             _ => None,
@@ -114,8 +106,10 @@ impl Store {
         let &Op::Write { object: fid, chunk: number, ref pieces, .. } = op else {
             return self.space.allocate(0).await;
         };
-        let object = self.objects.load(object_key(fid)).await?;
-        if fid.ver == 0 && self.load_chunk(&object, fid, number).await?.row().extents().len() > MAX_EXTENTS {
+        let object = self.objects.load(fid).await?;
+        if fid.ver == 0
+            && self.objects.load_chunk(&object, fid, number).await?.row().extents().len() > MAX_EXTENTS
+        {
             // Whole checksum blocks add few extents, and may be what replaces the damage. So may another replica.
             let harmless = self.floor().term > 0
                 || pieces
@@ -144,7 +138,7 @@ impl Store {
             if op.is_repair() { EpochStamp { newest: Epoch(0), ..epoch_stamp } } else { epoch_stamp };
         let commit =
             async |record, whole| self.commit(self.load((record, epoch_stamp, note(whole))).await?).await;
-        let load = |object| self.objects.load(object_key(object));
+        let load = |object| self.objects.load(object);
         match *op {
             Op::Write { object, chunk, ref pieces, ref holes, source } => {
                 let mut unused = room.runs().into();
@@ -186,19 +180,19 @@ impl Store {
             Op::Truncate { object, parent, size, generation } => {
                 let held = load(object).await?;
                 let _exclusive = held.lock.write().await;
-                self.cut((object, &held), size, Some((parent, generation)), &commit).await
+                self.cut(object, &held, size, Some((parent, generation)), &commit).await
             }
             Op::Cut { object, size, .. } => {
                 let held = load(object).await?;
                 let _exclusive = held.lock.write().await;
-                self.cut((object, &held), size, None, &commit).await
+                self.cut(object, &held, size, None, &commit).await
             }
             Op::Destroy { object, until } => commit(Record::Destroy { object, until }, true).await,
             Op::Restore { object, ref row } => {
                 let held = load(object).await?;
                 let _exclusive = held.lock.write().await;
                 if object.ver == 0 && held.row().end() > row.end() {
-                    self.cut((object, &held), row.end(), None, async |record, _| commit(record, false).await)
+                    self.cut(object, &held, row.end(), None, async |record, _| commit(record, false).await)
                         .await?;
                 }
                 commit(Record::Restore { object, row: row.clone() }, true).await
@@ -225,7 +219,8 @@ impl Store {
     /// object at some size in between, and the MDS asks again.
     async fn cut(
         &self,
-        (object, held): (Fid, &Held<Object>),
+        object: Fid,
+        held: &Held<Object>,
         size: u64,
         completes: Option<(Parent, u32)>,
         commit: impl AsyncFn(Record, bool) -> Result<()>,
@@ -241,23 +236,15 @@ impl Store {
         }
     }
 
-    /// Blocks that `session` may take without touching the headroom or another's grant.
-    pub(super) fn available_to(&self, session: SessionId) -> u64 {
-        self.space
-            .free_blocks()
-            .saturating_sub(self.reserved_blocks() + self.grants.borrow().of_others(session))
+    /// The chunks of the last step's worth of `bytes`, and where that step starts.
+    pub(crate) async fn last_step(&self, fid: Fid, bytes: &Range<u64>) -> Result<(Vec<u64>, u64)> {
+        self.objects.last_step(fid, bytes).await
     }
 
-    /// Renews `session`'s grant, and returns it in bytes. What it has `buffered_bytes` under an
-    /// earlier, larger grant stays covered.
+    /// Renews `session`'s grant, and returns it in bytes.
     pub(crate) fn grant(&self, session: SessionId, buffered_bytes: u64) -> Result<u64> {
         self.sessions.borrow().check_not_fenced(session)?;
-        let tight = self.index_room() < self.usable.get().1 / 16;
-        let blocks = if tight { 0 } else { MAX_GRANT_BLOCKS.min(self.available_to(session) / 16) };
-        let mut grants = self.grants.borrow_mut();
-        let covered = grants.of(session).min(buffered_bytes.div_ceil(CHECKSUM_BLOCK as u64));
-        grants.set(session, blocks.max(covered), Instant::now());
-        Ok(blocks * CHECKSUM_BLOCK as u64)
+        Ok(self.admission.grant(session, buffered_bytes, self.usage(), Instant::now()))
     }
 
     /// The operations that give another replica all that this one knows of sessions. There is at least one.
