@@ -35,7 +35,7 @@ impl Engine {
         let pieces = vec![(run, Checksums::of(0, &data))];
         let op = Op::Write { object: self.object, chunk, pieces, holes: Vec::new(), source: Source::Repair };
         let room = self.store.make_room(&op, Taker::Chain).await?;
-        self.store.perform(&op, (EpochStamp::default(), None), data.freeze(), room).await
+        self.store.perform(&op, EpochStamp::default(), None, data.freeze(), room).await
     }
 
     /// Reads `span` into `buffer`, which has a block for each of its checksum blocks.

@@ -210,7 +210,7 @@ impl Core {
     async fn answer(&self, call: &Request, ost: &Ost, request: oss::Request) -> Result<Vec<u8>> {
         match request {
             oss::Request::Read { capability, stripe, span } => {
-                self.read(call, ost, (&capability, stripe), &span).await.map(ok)
+                self.read(call, ost, &capability, stripe, &span).await.map(ok)
             }
             oss::Request::Write(write) => self.write(call, ost, &write).await.map(ok),
             other => Box::pin(self.answer_without_data(ost, other)).await,
@@ -308,7 +308,8 @@ impl Core {
         &self,
         request: &Request,
         ost: &Ost,
-        (capability, stripe): (&Capability, u16),
+        capability: &Capability,
+        stripe: u16,
         span: &Span,
     ) -> Result<ReadReply> {
         let object = self.node.signer.verify(capability, stripe, Access::Read, self.node.now())?;
@@ -362,7 +363,7 @@ impl Core {
         let store = &ost.site.store;
         let permit = request.reserve(op.payload().end).await;
         let _share = ost.site.shares.clients.take(op.payload().end).await;
-        let data = receive(request, (&op, inline), &self.buffers.clients, store).await?;
+        let data = receive(request, &op, inline, &self.buffers.clients, store).await?;
         // From here on the buffer waits only for servers, never for the client.
         drop(permit);
         // The waits may have been long, and the MDS counts on an expired capability being useless.

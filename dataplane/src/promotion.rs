@@ -220,7 +220,7 @@ async fn amend(node: &ServerContext, store: &Store, gap: &Gap) -> Result<()> {
     let epoch_stamp = EpochStamp { epoch, newest: snapshots.newest(epoch) };
     store.set_snapshots(snapshots);
     let perform = async |op: Op, epoch_stamp| {
-        store.perform(&op, (epoch_stamp, None), Bytes::new(), store.make_room(&op, Taker::Chain).await?).await
+        store.perform(&op, epoch_stamp, None, Bytes::new(), store.make_room(&op, Taker::Chain).await?).await
     };
     let mut doubtful: BTreeSet<_> = gap.written.keys().copied().collect();
     doubtful.extend(gap.destroyed.iter().filter(|_| gap.is_torn));

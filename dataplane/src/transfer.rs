@@ -81,7 +81,8 @@ pub(crate) fn transfer_failed(error: sheen_lnet::Error) -> Error {
 /// The verified buffer of a sound `op`, whose data is `inline` or else in the request's bulk buffer.
 pub(crate) async fn receive(
     request: &Request,
-    (op, inline): (&Op, &[u8]),
+    op: &Op,
+    inline: &[u8],
     arena: &Arena,
     store: &Store,
 ) -> Result<Bytes> {

@@ -77,13 +77,12 @@ fn by_page(
 
 impl Backend {
     pub(crate) fn empty(device: Arc<dyn Device>, superblock: &Superblock) -> Self {
-        let (pending, sums, ahead) = Default::default();
         let state = State {
             root: Root { len: 0, first_page: vec![0; BLOCK] },
             root_changed: false,
-            pending,
-            sums,
-            ahead,
+            pending: Default::default(),
+            sums: Default::default(),
+            ahead: Default::default(),
         };
         Self { device, superblock: superblock.clone(), writer: Mutex::new(()), state: Mutex::new(state) }
     }

@@ -154,19 +154,26 @@ fn attempt<T>(work: impl FnOnce() -> Result<T, redb::Error>) -> Result<T> {
 impl Index {
     fn on(
         backend: Backend,
-        (device, superblock): (Arc<dyn Device>, &Superblock),
+        device: Arc<dyn Device>,
+        superblock: &Superblock,
         cache_bytes: usize,
     ) -> Result<Self> {
         let limit_bytes = row_limit(backend.capacity());
         let database =
             attempt(|| Ok(Database::builder().set_cache_size(cache_bytes).create_with_backend(backend)?))?;
         let superblock = superblock.clone();
-        let (used_bytes, staging) = Default::default();
-        Ok(Self { database, device, superblock, used_bytes, limit_bytes, staging })
+        Ok(Self {
+            database,
+            device,
+            superblock,
+            used_bytes: Default::default(),
+            limit_bytes,
+            staging: Default::default(),
+        })
     }
 
     pub(crate) fn create(device: Arc<dyn Device>, superblock: &Superblock) -> Result<()> {
-        let index = Self::on(Backend::empty(device.clone(), superblock), (device, superblock), 1 << 20)?;
+        let index = Self::on(Backend::empty(device.clone(), superblock), device, superblock, 1 << 20)?;
         index.commit(Vec::new(), 1)
     }
 
@@ -177,7 +184,7 @@ impl Index {
         cache_bytes: usize,
     ) -> Result<(Self, u64)> {
         let backend = Backend::open(device.clone(), superblock).map_err(device_error)?;
-        let index = Self::on(backend, (device, superblock), cache_bytes)?;
+        let index = Self::on(backend, device, superblock, cache_bytes)?;
         let row = attempt(|| {
             Ok(index.database.begin_read()?.open_table(CHECKPOINT)?.get(())?.map(|row| row.value()))
         })?;

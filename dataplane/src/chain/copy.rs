@@ -62,10 +62,13 @@ impl Term {
     /// The operation that writes `runs` of `image`, which take at most a chunk's worth of blocks, and its buffer.
     pub(super) async fn write_of(
         &self,
-        ((object, chunk), image): (Cursor, &Image),
-        (runs, holes): (Vec<Run>, Vec<Range<usize>>),
+        at: Cursor,
+        image: &Image,
+        runs: Vec<Run>,
+        holes: Vec<Range<usize>>,
         source: Source,
     ) -> (Op, Bytes) {
+        let (object, chunk) = at;
         let pieces =
             runs.into_iter().map(|run| (run.clone(), Checksums::of(run.bytes.start, image.data(&run.bytes))));
         let op = Op::Write { object, chunk, pieces: pieces.collect(), holes, source };
@@ -79,10 +82,10 @@ impl Term {
         (op, data)
     }
 
-    pub(super) async fn give(&self, to: Place<'_>, work: (Step, &Rc<Op>, &Bytes)) -> Result<()> {
+    pub(super) async fn give(&self, to: Place<'_>, step: Step, op: &Rc<Op>, data: &Bytes) -> Result<()> {
         match to {
-            Some(link) => self.pass(link, Hop::Last, work).await,
-            None => self.follow(work).await,
+            Some(link) => self.pass(link, Hop::Last, step, op, data).await,
+            None => self.follow(step, op, data).await,
         }
     }
 
@@ -91,7 +94,7 @@ impl Term {
         self.within_window().await?;
         let step =
             self.open_step(EpochStamp { epoch: self.site.node.cluster.epoch(), ..EpochStamp::default() });
-        let outcome = self.give(to, (step, &Rc::new(op), &data)).await;
+        let outcome = self.give(to, step, &Rc::new(op), &data).await;
         self.close_step(step).and(outcome)
     }
 
@@ -99,10 +102,11 @@ impl Term {
     pub(super) async fn copy(
         &self,
         to: Place<'_>,
-        source: (Cursor, &Image),
+        at: Cursor,
+        image: &Image,
         ranges: &[Range<usize>],
     ) -> Result<()> {
-        let mut runs: Vec<_> = ranges.iter().flat_map(|bytes| within(&source.1.runs, bytes)).collect();
+        let mut runs: Vec<_> = ranges.iter().flat_map(|bytes| within(&image.runs, bytes)).collect();
         let wanted =
             |bytes: &Range<usize>| Run { bytes: bytes.clone(), tag: Tag::LOST, epoch: Default::default() };
         let mut holes = select(&ranges.iter().map(wanted).collect::<Vec<_>>(), &runs, |_, tag| tag.is_none());
@@ -112,8 +116,9 @@ impl Term {
                 Some(*blocks)
             });
             let count = blocks.take_while(|blocks| *blocks <= CHUNK / CHECKSUM_BLOCK).count();
-            let part = (runs.drain(..count).collect(), holes.drain(..holes.len().min(MAX_HOLES)).collect());
-            let (op, data) = self.write_of(source, part, Source::Repair).await;
+            let some_runs = runs.drain(..count).collect();
+            let some_holes = holes.drain(..holes.len().min(MAX_HOLES)).collect();
+            let (op, data) = self.write_of(at, image, some_runs, some_holes, Source::Repair).await;
             self.repair(to, op, data).await?;
         }
         Ok(())
@@ -127,7 +132,8 @@ impl Term {
     }
 
     /// Writes a chunk over with its own data, in one extent, if it has too many. The snapshots keep the old ones.
-    async fn consolidate(&self, at @ (object, chunk): Cursor) -> Result<()> {
+    async fn consolidate(&self, at: Cursor) -> Result<()> {
+        let (object, chunk) = at;
         let store = &self.site.store;
         let lock_range = self.lock_range(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await;
         let (Some(bytes), row) = (store.shreds(at).await?, store.row(object).await?) else { return Ok(()) };
@@ -137,8 +143,8 @@ impl Term {
         let origin = Origin { id: ticket.id(), parent, generation: u32::MAX, stamp: row.stat.stamp };
         let run =
             Run { bytes, tag: Tag::new(self.site.node.env.random()), epoch: lock_range.epoch_stamp.epoch };
-        let write = self.write_of((at, &image), (vec![run], Vec::new()), Source::Staged(origin)).await;
-        match self.decide(write, lock_range.epoch_stamp, || Ok(())).await {
+        let (op, data) = self.write_of(at, &image, vec![run], Vec::new(), Source::Staged(origin)).await;
+        match self.decide(op, data, lock_range.epoch_stamp, || Ok(())).await {
             // The client's own write may have a grant.
             Err(Error::NoSpace) => Ok(()),
             outcome => outcome.map(drop),
@@ -165,8 +171,8 @@ impl Term {
             return Err(Error::Corrupt("in data that no replica had intact".into()));
         }
         image.overlay(&data[op.payload()], mask);
-        let write = self.write_of((at, &image), (vec![run.clone()], Vec::new()), source).await;
-        self.decide(write, lock_range.epoch_stamp, allowed).await
+        let (merged, merged_data) = self.write_of(at, &image, vec![run.clone()], Vec::new(), source).await;
+        self.decide(merged, merged_data, lock_range.epoch_stamp, allowed).await
     }
 
     /// Runs background `work`, and rests as long afterwards if clients were busy meanwhile.

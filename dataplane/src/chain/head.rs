@@ -71,14 +71,14 @@ impl Term {
     }
 
     /// Makes `op` on this replica. The caller shares `busy`.
-    pub(super) async fn perform(&self, (step, op, data): (Step, &Op, &Bytes), room: Room<'_>) -> Result<()> {
+    pub(super) async fn perform(&self, step: Step, op: &Op, data: &Bytes, room: Room<'_>) -> Result<()> {
         let site = &self.site;
         site.running.borrow_mut().insert(step.version);
         site.needed_map.update(|version| version.max(step.map));
         // A replica that is alone must still note that it has finished what an earlier term began.
         let noted = !self.is_alone() || step.version.term < self.chain.version;
         let outcome =
-            site.store.perform(op, (step.epoch_stamp, noted.then_some(step)), data.clone(), room).await;
+            site.store.perform(op, step.epoch_stamp, noted.then_some(step), data.clone(), room).await;
         site.end_run(step.version);
         outcome.map_err(|cause| site.give_up(cause))
     }
@@ -110,7 +110,8 @@ impl Term {
         }
         let lock_range = OptionFuture::from(op.footprint().map(|footprint| self.lock_range(footprint))).await;
         self.decide(
-            (op, data),
+            op,
+            data,
             lock_range.as_ref().map(|lock_range| lock_range.epoch_stamp).unwrap_or_default(),
             allowed,
         )
@@ -120,7 +121,8 @@ impl Term {
     /// As [`Term::submit`], for an operation that the caller has claimed.
     pub(super) async fn decide(
         &self,
-        (mut op, data): (Op, Bytes),
+        mut op: Op,
+        data: Bytes,
         epoch_stamp: EpochStamp,
         allowed: impl Fn() -> Result<()>,
     ) -> Result<bool> {
@@ -146,7 +148,7 @@ impl Term {
         let step = self.open_step(epoch_stamp);
         let joiner = self.joiner.borrow().clone();
         let here = async {
-            let outcome = self.perform((step, &op, &data), room).await;
+            let outcome = self.perform(step, &op, &data, room).await;
             drop(busy);
             outcome
         };
@@ -155,7 +157,7 @@ impl Term {
             let _ = self.close_step(step);
             return outcome.map(|()| true);
         }
-        let pass = |link, hop| self.pass(link, hop, (step, &op, &data));
+        let pass = |link, hop| self.pass(link, hop, step, &op, &data);
         let onward =
             OptionFuture::from(self.links.values().next().map(|link| Box::pin(pass(link, Hop::Second))));
         let aside = OptionFuture::from(joiner.as_ref().map(|link| Box::pin(pass(link, Hop::Last))));

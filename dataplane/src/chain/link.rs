@@ -38,15 +38,14 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn new(replica: ReplicaIndex, ended: &CancellationToken) -> Rc<Self> {
-        let (wake, calls, broken, last_fault) = Default::default();
         Rc::new(Self {
             replica,
             over: ended.child_token(),
             binding: Cell::new(true),
-            wake,
-            calls,
-            broken,
-            last_fault,
+            wake: Default::default(),
+            calls: Default::default(),
+            broken: Default::default(),
+            last_fault: Default::default(),
         })
     }
 
@@ -107,7 +106,9 @@ impl Term {
         &self,
         link: &Link,
         hop: Hop,
-        (step, op, data): (Step, &Rc<Op>, &Bytes),
+        step: Step,
+        op: &Rc<Op>,
+        data: &Bytes,
     ) -> Result<()> {
         let payload = data.slice(op.payload());
         let (inline, bulk) = if payload.len() < INLINE_BELOW {

@@ -129,19 +129,18 @@ impl Ost {
     /// The device must have been registered.
     pub(crate) fn new(node: &ServerContext, device: DeviceId, store: Store, buffers: Buffers) -> Self {
         let shares = Shares::new(&buffers);
-        let (alone, busy, running, ran, needed_map, rejoined) = Default::default();
         let site = Rc::new(Site {
             node: node.clone(),
             device,
-            alone,
+            alone: Default::default(),
             store,
             buffers,
             shares,
-            busy,
-            running,
-            ran,
-            needed_map,
-            rejoined,
+            busy: Default::default(),
+            running: Default::default(),
+            ran: Default::default(),
+            needed_map: Default::default(),
+            rejoined: Default::default(),
         });
         let term = Term::begin(site.clone(), site.chain(&node.cluster.map()).cloned().unwrap_or_default());
         Self { site, term: watch::Sender::new(term) }

@@ -90,7 +90,7 @@ impl Ost {
                 let take = async {
                     (
                         share.take(op.payload().end).await,
-                        receive(&request, (&op, &inline), &share.arena, store).await,
+                        receive(&request, &op, &inline, &share.arena, store).await,
                     )
                 };
                 // Dropping the request closes the connection, which gets the buffer back from a stopped sender.
@@ -98,14 +98,15 @@ impl Ost {
                     return;
                 };
                 let follow = async {
-                    let work = (step, &op, &received?);
+                    let data = &received?;
                     let next = term
                         .links
                         .values()
                         .next()
                         .filter(|_| hop == Hop::Second && step.version > store.floor());
-                    let onward = OptionFuture::from(next.map(|link| term.pass(link, Hop::Last, work)));
-                    let (onward, here) = tokio::join!(biased; onward, term.follow(work));
+                    let onward =
+                        OptionFuture::from(next.map(|link| term.pass(link, Hop::Last, step, &op, data)));
+                    let (onward, here) = tokio::join!(biased; onward, term.follow(step, &op, data));
                     here.and(onward.unwrap_or(Ok(())))
                 };
                 reply(request, &follow.await);
@@ -170,7 +171,7 @@ impl Term {
     }
 
     /// Makes an operation that the head has decided on, once however often it comes.
-    pub(super) async fn follow(&self, (step, op, data): (Step, &Rc<Op>, &Bytes)) -> Result<()> {
+    pub(super) async fn follow(&self, step: Step, op: &Rc<Op>, data: &Bytes) -> Result<()> {
         let site = &self.site;
         let store = &self.site.store;
         let _busy = site.busy.read().await;
@@ -183,7 +184,7 @@ impl Term {
         }
         site.running.borrow_mut().insert(step.version);
         match store.make_room(op, Taker::Chain).await {
-            Ok(room) => self.perform((step, op, data), room).await,
+            Ok(room) => self.perform(step, op, data, room).await,
             Err(cause) => {
                 site.end_run(step.version);
                 Err(match cause {

@@ -53,7 +53,7 @@ impl Term {
                 standings().flat_map(|standing| standing.logged_ops.keys().copied()).collect();
             let unsettled: Vec<_> = versions.into_iter().filter(|version| *version > floor).collect();
             for some in unsettled.chunks(AT_ONCE) {
-                join_all(some.iter().map(|version| self.roll_forward((*version, floor), &all)))
+                join_all(some.iter().map(|version| self.roll_forward(*version, floor, &all)))
                     .await
                     .into_iter()
                     .collect::<Result<()>>()?;
@@ -69,7 +69,8 @@ impl Term {
 
     async fn roll_forward(
         &self,
-        (version, floor): (Version, Version),
+        version: Version,
+        floor: Version,
         all: &[(Place<'_>, Standing)],
     ) -> Result<()> {
         let has = |(_, standing): &&(Place<'_>, Standing)| standing.logged_ops.get(&version).copied();
@@ -96,12 +97,12 @@ impl Term {
                 let holders = all.iter().filter(|member| has(member).is_some()).map(|(place, _)| *place);
                 let image = self.best_image(holders, (object, chunk), &hull).await?;
                 let runs = ranges().flat_map(|bytes| within(&image.runs, bytes)).collect();
-                self.write_of(((object, chunk), &image), (runs, Vec::new()), source).await
+                self.write_of((object, chunk), &image, runs, Vec::new(), source).await
             }
             other => (other, Bytes::new()),
         };
         let op = Rc::new(op);
-        join_all(lacking.iter().map(|(place, _)| self.give(*place, (step, &op, &data))))
+        join_all(lacking.iter().map(|(place, _)| self.give(*place, step, &op, &data)))
             .await
             .into_iter()
             .collect()

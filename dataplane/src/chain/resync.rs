@@ -38,6 +38,18 @@ enum Pass {
     Data,
 }
 
+/// How much of the data has been compared.
+struct Progress {
+    done_bytes: u64,
+    total_bytes: u64,
+}
+
+impl Progress {
+    fn percent(&self) -> Option<u8> {
+        u8::try_from((self.done_bytes * 100).checked_div(self.total_bytes).unwrap_or(0).min(99)).ok()
+    }
+}
+
 impl Term {
     /// Resyncs one of the replicas that are out of the chain, as soon as one answers.
     pub(super) async fn bring_back(self: &Rc<Self>) -> Result<()> {
@@ -100,28 +112,23 @@ impl Term {
             return Err(Error::invalid("its device is too small for the data"));
         }
         self.repair(Some(link), Op::ClearSessions, Bytes::new()).await?;
-        let mut progress = (0, used_bytes);
-        self.compare(link, (Pass::Holes, Listed::Chunks), &mut progress).await?;
+        let mut progress = Progress { done_bytes: 0, total_bytes: used_bytes };
+        self.compare(link, Pass::Holes, Listed::Chunks, &mut progress).await?;
         self.joiner.replace(Some(link.clone()));
         self.drain().await?;
         for op in store.export_sessions() {
             self.repair(Some(link), op, Bytes::new()).await?;
         }
-        self.compare(link, (Pass::Objects, Listed::Objects), &mut progress).await?;
-        self.compare(link, (Pass::Data, Listed::Chunks), &mut progress).await?;
+        self.compare(link, Pass::Objects, Listed::Objects, &mut progress).await?;
+        self.compare(link, Pass::Data, Listed::Chunks, &mut progress).await?;
         self.drain().await?;
-        self.compare(link, (Pass::Objects, Listed::ObjectVersions), &mut progress).await?;
-        self.compare(link, (Pass::Data, Listed::ChunkVersions), &mut progress).await?;
+        self.compare(link, Pass::Objects, Listed::ObjectVersions, &mut progress).await?;
+        self.compare(link, Pass::Data, Listed::ChunkVersions, &mut progress).await?;
         // What was compared or exported may show operations that are still on their way.
         self.drain().await
     }
 
-    async fn compare(
-        &self,
-        link: &Link,
-        (pass, listed): (Pass, Listed),
-        (done_bytes, total_bytes): &mut (u64, u64),
-    ) -> Result<()> {
+    async fn compare(&self, link: &Link, pass: Pass, listed: Listed, progress: &mut Progress) -> Result<()> {
         let mut next = Some(START);
         let at_once = if pass == Pass::Data { 8 } else { 64 };
         let order = |(object, chunk): &Cursor| (object.live(), *chunk, object.ver);
@@ -144,18 +151,17 @@ impl Term {
                 let mends = join_all(group.iter().map(|(at, _)| self.align(link, pass, *at)));
                 self.paced(async { mends.await.into_iter().collect::<Result<()>>() }).await?;
                 if pass == Pass::Data {
-                    *done_bytes +=
+                    progress.done_bytes +=
                         if group.is_empty() { &same } else { group }.iter().map(bytes).sum::<u64>();
                 }
-                self.progress.set(
-                    u8::try_from((*done_bytes * 100).checked_div(*total_bytes).unwrap_or(0).min(99)).ok(),
-                );
+                self.progress.set(progress.percent());
             }
         }
         Ok(())
     }
 
-    async fn align(&self, link: &Link, pass: Pass, at @ (object, chunk): Cursor) -> Result<()> {
+    async fn align(&self, link: &Link, pass: Pass, at: Cursor) -> Result<()> {
+        let (object, chunk) = at;
         let store = &self.site.store;
         let blame = |cause| self.site.unreadable(cause);
         if pass == Pass::Objects {
@@ -191,6 +197,6 @@ impl Term {
                 "no replica of {target} can read all of chunk {chunk} of {object}; `sheen scrub` names its file"
             );
         }
-        self.copy(Some(link), (at, &image), &ranges).await
+        self.copy(Some(link), at, &image, &ranges).await
     }
 }

@@ -48,7 +48,8 @@ impl Term {
         Ok(step)
     }
 
-    async fn mend(&self, at @ (object, chunk): Cursor, findings: &mut Findings) -> Result<()> {
+    async fn mend(&self, at: Cursor, findings: &mut Findings) -> Result<()> {
+        let (object, chunk) = at;
         let _range_lock = self.lock_range(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await;
         let images = join_all(self.members().map(|place| self.image(place, at, &(0..CHUNK)))).await;
         let images = images.into_iter().collect::<Result<Vec<_>>>()?;
@@ -56,7 +57,7 @@ impl Term {
         images[1..].iter().for_each(|other| best.patch(other));
         for (place, image) in self.members().zip(&images) {
             let ranges = select(&image.runs, &best.runs, |own, best| own == Some(Tag::LOST) && best != own);
-            self.copy(place, (at, &best), &ranges).await?;
+            self.copy(place, at, &best, &ranges).await?;
             findings.repaired_bytes += ranges.iter().map(|bytes| bytes.len() as u64).sum::<u64>();
         }
         if best.is_damaged() {

@@ -59,23 +59,21 @@ impl Term {
         let ended = CancellationToken::new();
         let after = chain.in_sync().filter(|replica| position.is_some() && *replica > site.device.replica);
         let links = after.map(|replica| (replica, Link::new(replica, &ended))).collect();
-        let (joiner, progress, range_locks, last_number, open, lease, reconciled_alone, changed) =
-            Default::default();
         let term = Rc::new(Self {
             own_writes: Numbers::new(SessionId(site.node.env.random())),
             site,
             chain,
             position,
             links,
-            joiner,
-            progress,
-            range_locks,
-            last_number,
-            open,
-            lease,
-            reconciled_alone,
+            joiner: Default::default(),
+            progress: Default::default(),
+            range_locks: Default::default(),
+            last_number: Default::default(),
+            open: Default::default(),
+            lease: Default::default(),
+            reconciled_alone: Default::default(),
             ended,
-            changed,
+            changed: Default::default(),
         });
         term.site.alone.set(term.is_alone());
         term.links.values().for_each(|link| term.watch(link));

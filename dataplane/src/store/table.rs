@@ -87,8 +87,16 @@ pub(crate) struct Table<R> {
 
 impl<R: Row> Table<R> {
     pub(crate) fn new(backing: Backing, budget_bytes: usize) -> Self {
-        let (entries, dirty, being_stored, dirty_pages, growth, added_bytes) = Default::default();
-        Self { backing, entries, dirty, being_stored, dirty_pages, growth, budget_bytes, added_bytes }
+        Self {
+            backing,
+            entries: Default::default(),
+            dirty: Default::default(),
+            being_stored: Default::default(),
+            dirty_pages: Default::default(),
+            growth: Default::default(),
+            budget_bytes,
+            added_bytes: Default::default(),
+        }
     }
 
     fn decode(&self, bytes: &[u8]) -> Result<R> {
@@ -131,14 +139,13 @@ impl<R: Row> Table<R> {
         if self.added_bytes.get() > self.budget_bytes / 4 {
             self.sweep();
         }
-        let (lock, row, loaded, stored_finder, dirty) = Default::default();
         let entry = Rc::new(Entry {
             key: key.clone(),
-            lock,
-            row,
-            loaded,
-            stored_finder,
-            dirty,
+            lock: Default::default(),
+            row: Default::default(),
+            loaded: Default::default(),
+            stored_finder: Default::default(),
+            dirty: Default::default(),
             used: Cell::new(true),
         });
         self.entries.borrow_mut().insert(key, entry.clone());

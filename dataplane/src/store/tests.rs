@@ -104,7 +104,7 @@ impl Rig {
             return Ok(());
         }
         let room = self.store.make_room(&op, Taker::Client(SESSION)).await?;
-        self.store.perform(&op, (EpochStamp::default(), None), buffer.freeze(), room).await
+        self.store.perform(&op, EpochStamp::default(), None, buffer.freeze(), room).await
     }
 
     async fn truncate(

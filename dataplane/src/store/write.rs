@@ -128,7 +128,8 @@ impl Store {
     pub(crate) async fn perform(
         &self,
         op: &Op,
-        (epoch_stamp, step): (EpochStamp, Option<Step>),
+        epoch_stamp: EpochStamp,
+        step: Option<Step>,
         data: Bytes,
         room: Room<'_>,
     ) -> Result<()> {
