@@ -1,15 +1,18 @@
-//! Who may take space: the limits of the device and of its replicas, and the clients' grants. No I/O.
+//! Which operations are let in, given the limits of the device and of its replicas, and the clients' grants. No I/O.
 //!
 //! A client never gets the headroom, another's grant, or more than the smallest replica could hold.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
-use sheen_proto::SessionId;
 use sheen_proto::checksum_block::CHECKSUM_BLOCK;
 use sheen_proto::oss::GRANT_LIFETIME;
+use sheen_proto::{Error, Result, SessionId, Timestamp};
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::time::Instant;
+
+use super::op::Op;
+use super::rows::Object;
 
 /// The most that one client may hold in write-behind for one OST.
 const MAX_GRANT_BLOCKS: u64 = (64 << 20) / CHECKSUM_BLOCK as u64;
@@ -115,8 +118,43 @@ impl Admission {
     }
 
     /// The tombstone of an object that is not here frees nothing, so it must not crowd out writers.
-    pub(super) fn has_room_for_bare_tombstone(&self, usage: Usage) -> bool {
+    fn has_room_for_bare_tombstone(&self, usage: Usage) -> bool {
         self.index_room(usage) >= self.usable_row_bytes.get() / 2
+    }
+
+    /// Whether `op` is to be made on the object with that `row`, rather than refused or taken for done.
+    pub(super) fn is_due(
+        &self,
+        op: &Op,
+        row: &Object,
+        usage: Usage,
+        tombstone_cutoff: impl FnOnce() -> Timestamp,
+    ) -> Result<bool> {
+        let absent = *row == Object::default();
+        match op {
+            Op::Destroy { until, .. } if absent && !self.has_room_for_bare_tombstone(usage) => {
+                if *until < tombstone_cutoff() { Ok(false) } else { Err(Error::NoSpace) }
+            }
+            Op::Destroy { .. } => Ok(true),
+            Op::Cut { size, generation, .. } => {
+                let wanted = generation
+                    .map_or(row.destroyed_until.is_some(), |generation| generation > row.generation);
+                Ok(wanted && *size < row.end())
+            }
+            Op::Truncate { generation, .. }
+                if *generation <= row.generation || row.destroyed_until.is_some() =>
+            {
+                Ok(false)
+            }
+            _ if row.destroyed_until.is_some() => Err(Error::Stale),
+            _ if op.origin().is_some_and(|origin| origin.generation < row.generation) => {
+                Err(Error::StaleCapability)
+            }
+            Op::Truncate { .. } | Op::Punch { .. } if absent && self.index_room(usage) == 0 => {
+                Err(Error::NoSpace)
+            }
+            _ => Ok(true),
+        }
     }
 
     /// From 1 while the target is empty, to 0 once it is nearly full.
@@ -224,6 +262,21 @@ mod tests {
             assert_eq!(admission.grant(ONE, buffered_bytes, tight, now), 0);
             assert_eq!(most(&admission, OTHER, EMPTY), Some(1570));
         }
+    }
+
+    #[test]
+    fn a_full_index_takes_a_tombstone_only_if_that_frees_something() {
+        let admission = admission();
+        let full = Usage { row_bytes: ROW_BYTES, ..EMPTY };
+        let until = Timestamp::default();
+        let later = until.plus(GRANT_LIFETIME);
+        let destroy = Op::Destroy { object: sheen_proto::Fid::ROOT, until };
+        let absent = Object::default();
+        let present = Object { generation: 1, ..Object::default() };
+        assert_eq!(admission.is_due(&destroy, &absent, EMPTY, || until), Ok(true));
+        assert_eq!(admission.is_due(&destroy, &present, full, || until), Ok(true));
+        assert_eq!(admission.is_due(&destroy, &absent, full, || until), Err(Error::NoSpace));
+        assert_eq!(admission.is_due(&destroy, &absent, full, || later), Ok(false));
     }
 
     #[test]

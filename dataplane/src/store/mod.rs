@@ -6,7 +6,7 @@
 //! |---|---|
 //! | `objects`, `snapshot_versions` | the rows, what each record does to them, and what snapshots pin |
 //! | `space`, `readers` | which blocks are used or held, and who may still be reading freed ones |
-//! | `admission` | the limits, and the clients' grants |
+//! | `admission` | the limits and the clients' grants, and so which operations are let in |
 //! | `queue`, `checkpoints` | the records that wait for the journal, and those who wait for the index |
 //! | `sessions`, `tail` | the requests that were answered, and the operations that are not settled |
 //! | `failure` | why the store has stopped |
@@ -204,10 +204,6 @@ impl Store {
         }
     }
 
-    fn index_room(&self) -> u64 {
-        self.admission.index_room(self.usage())
-    }
-
     pub(crate) fn health(&self) -> Result<Health> {
         self.check_healthy()?;
         let Counters {
@@ -224,7 +220,7 @@ impl Store {
         health.used_bytes = self.space.used_blocks() * CHECKSUM_BLOCK as u64;
         health.available_bytes = health.total_bytes.saturating_sub(health.used_bytes);
         health.inodes = self.objects.count();
-        health.free_inodes = self.index_room() / BYTES_PER_OBJECT;
+        health.free_inodes = self.admission.index_room(self.usage()) / BYTES_PER_OBJECT;
         health.engine = self.disk.engine().into();
         health.sector_size = self.disk.device().sector_size();
         let micros =

@@ -58,28 +58,7 @@ impl Store {
             _ if !self.is_new(op)? => Ok(false),
             // Under a snapshot even deleting takes rows, and the index must keep the room to prune.
             _ if epoch_stamp.newest > Epoch(0) && !absent && self.is_overfull().await? => Err(Error::NoSpace),
-            Op::Destroy { until, .. }
-                if absent && !self.admission.has_room_for_bare_tombstone(self.usage()) =>
-            {
-                if *until < self.tombstone_cutoff() { Ok(false) } else { Err(Error::NoSpace) }
-            }
-            Op::Destroy { .. } => Ok(true),
-            Op::Cut { size, generation, .. } => {
-                let wanted = generation
-                    .map_or(row.destroyed_until.is_some(), |generation| generation > row.generation);
-                Ok(wanted && *size < row.end())
-            }
-            Op::Truncate { generation, .. }
-                if *generation <= row.generation || row.destroyed_until.is_some() =>
-            {
-                Ok(false)
-            }
-            _ if row.destroyed_until.is_some() => Err(Error::Stale),
-            _ if op.origin().is_some_and(|origin| origin.generation < row.generation) => {
-                Err(Error::StaleCapability)
-            }
-            Op::Truncate { .. } | Op::Punch { .. } if absent && self.index_room() == 0 => Err(Error::NoSpace),
-            _ => Ok(true),
+            _ => self.admission.is_due(op, &row, self.usage(), || self.tombstone_cutoff()),
         }
     }
 

@@ -438,3 +438,6 @@ impl Objects {
         self.chunks.checkpointed();
     }
 }
+
+#[cfg(test)]
+mod tests;
