@@ -75,7 +75,7 @@ impl Committer {
             let env = self.env.clone();
             let index = self.index.clone();
             let changes = owner.capture();
-            let at = self.journal.head;
+            let at = self.journal.head();
             let commit = move || index.commit(changes, at.next_batch).map(|()| at);
             self.running = Some(Box::pin(async move { env.blocking(commit).await }));
         }
@@ -86,7 +86,7 @@ impl Committer {
         let Some(running) = &mut self.running else { return std::future::pending().await };
         let finished = running.await;
         self.running = None;
-        self.journal.tail = finished?;
+        self.journal.release_to(finished?);
         owner.checkpointed();
         Ok(())
     }
@@ -121,8 +121,7 @@ impl Committer {
             {
                 self.begin_checkpoint(owner);
             }
-            let behind =
-                self.journal.head.next_batch > self.journal.tail.next_batch || owner.dirty_pages() > 0;
+            let behind = self.journal.has_uncovered() || owner.dirty_pages() > 0;
             tokio::select! {
                 biased;
                 finished = self.finish_checkpoint(owner) => finished?,

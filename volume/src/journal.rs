@@ -65,12 +65,18 @@ pub(crate) struct Position {
     bytes: u64,
 }
 
+impl Position {
+    fn is_at_or_before(self, other: Self) -> bool {
+        self.next_batch <= other.next_batch && self.bytes <= other.bytes
+    }
+}
+
 pub(crate) struct Journal {
     disk: Rc<dyn Disk>,
     superblock: Superblock,
-    pub(crate) head: Position,
+    head: Position,
     /// What the last checkpoint covers.
-    pub(crate) tail: Position,
+    tail: Position,
     flushed: watch::Sender<u64>,
     _marker: Task,
 }
@@ -112,6 +118,22 @@ impl Journal {
         let head = Position { next_batch, bytes: 0 };
         let tail = Position { next_batch: first, bytes: 0 };
         Ok((Self { disk, superblock: superblock.clone(), head, tail, flushed, _marker }, batches.collect()))
+    }
+
+    pub(crate) fn head(&self) -> Position {
+        self.head
+    }
+
+    /// Whether it has batches that no checkpoint covers.
+    pub(crate) fn has_uncovered(&self) -> bool {
+        self.head.next_batch > self.tail.next_batch
+    }
+
+    /// Frees the space before `covered`, an earlier head that a durable checkpoint has reached.
+    pub(crate) fn release_to(&mut self, covered: Position) {
+        assert!(self.tail.is_at_or_before(covered), "a checkpoint went back");
+        assert!(covered.is_at_or_before(self.head), "a checkpoint covers batches that were never written");
+        self.tail = covered;
     }
 
     fn capacity(&self) -> u64 {

@@ -58,7 +58,7 @@ impl Volume {
         let (index, next_batch) = env.blocking(open).await?;
         let index = Arc::new(index);
         let (journal, batches) = journal::Journal::recover(env, disk, superblock, next_batch).await?;
-        let last_batch = journal.head.next_batch - 1;
+        let last_batch = journal.head().next_batch - 1;
         Ok(Self {
             last_batch,
             committer: Committer::new(env.clone(), journal, index.clone()),

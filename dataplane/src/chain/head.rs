@@ -48,6 +48,7 @@ impl Term {
         let floor = self.floor();
         self.last_number.update(|number| number + 1);
         self.open.borrow_mut().insert(self.last_number.get());
+        assert!(self.floor() == floor, "the floor passed a step that is open");
         Step {
             version: Version { number: self.last_number.get(), ..floor },
             floor,
@@ -59,7 +60,10 @@ impl Term {
     /// Notes that the operation is on every replica that it was meant for, unless the term has ended.
     pub(super) fn close_step(&self, step: Step) -> Result<()> {
         self.check_alive()?;
-        self.open.borrow_mut().remove(&step.version.number);
+        let floor = self.floor();
+        let was_open = self.open.borrow_mut().remove(&step.version.number);
+        assert!(was_open, "a step was closed twice");
+        assert!(self.floor() >= floor, "the head's floor fell");
         self.settle(self.floor());
         Ok(())
     }

@@ -171,6 +171,10 @@ impl Admission {
         let tight = self.index_room(usage) < self.usable_row_bytes.get() / 16;
         let blocks = if tight { 0 } else { MAX_GRANT_BLOCKS.min(self.available_to(session, usage) / 16) };
         let mut grants = self.grants.borrow_mut();
+        assert!(
+            blocks == 0 || grants.of_others(session) + blocks <= usage.free_blocks,
+            "granted more than is free"
+        );
         let covered = grants.of(session).min(buffered_bytes.div_ceil(CHECKSUM_BLOCK as u64));
         grants.set(session, blocks.max(covered), now);
         blocks * CHECKSUM_BLOCK as u64
@@ -210,6 +214,11 @@ impl Grants {
     fn expire(&mut self, now: Instant) {
         let expired = self.grants.extract_if(.., |_, (_, ends)| *ends <= now);
         self.total_blocks -= expired.map(|(_, (blocks, _))| blocks).sum::<u64>();
+        debug_assert_eq!(
+            self.total_blocks,
+            self.grants.values().map(|(blocks, _)| blocks).sum::<u64>(),
+            "the grants do not add up to their total"
+        );
     }
 }
 

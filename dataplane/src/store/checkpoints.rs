@@ -37,10 +37,12 @@ impl Checkpoints {
     }
 
     pub(super) fn begin(&self) {
+        assert!(self.is_idle(), "a checkpoint began while another was under way");
         self.begun.update(|count| count + 1);
     }
 
     pub(super) fn finish(&self) {
+        assert!(!self.is_idle(), "a checkpoint ended that had not begun");
         self.finished.update(|count| count + 1);
         self.changed.notify_waiters();
     }

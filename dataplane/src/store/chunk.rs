@@ -219,8 +219,20 @@ impl Chunk {
         (whole + partial.len()) as u64
     }
 
+    /// Whether to check that a change of `bytes` leaves the extents in order. That takes a walk, so only debug
+    /// builds do. A damaged journal can bring a range that runs backwards, and that is no fault of this module.
+    fn must_stay_ordered(&self, bytes: &Range<usize>) -> bool {
+        cfg!(debug_assertions) && !bytes.is_empty() && self.is_ordered()
+    }
+
+    fn is_ordered(&self) -> bool {
+        self.extents.iter().all(|extent| !extent.live.is_empty())
+            && self.extents.is_sorted_by(|a, b| a.live.end <= b.live.start)
+    }
+
     /// Makes `bytes` a hole.
     pub(crate) fn punch(&mut self, bytes: &Range<usize>, mut heir: Heir<'_>, references: &mut References) {
+        let checked = self.must_stay_ordered(bytes);
         let hit = self.overlap(bytes);
         let ends = [0..bytes.start, bytes.end..CHUNK];
         let left = self.extents[hit.clone()]
@@ -228,6 +240,10 @@ impl Chunk {
             .flat_map(|extent| ends.iter().filter_map(|end| extent.clip(end)));
         let left: Vec<_> = left.collect();
         let gone: Vec<_> = self.extents.splice(hit, left).filter_map(|extent| extent.clip(bytes)).collect();
+        assert!(
+            !checked || (self.is_ordered() && self.overlap(bytes).is_empty()),
+            "a punch left data, or disorder"
+        );
         let snapshot = heir.as_ref().map_or(Epoch(0), |(_, snapshot)| *snapshot);
 
         // The block of a first or last checksum block may also hold other pieces of the same write.
@@ -281,8 +297,10 @@ impl Chunk {
     }
 
     pub(crate) fn overwrite(&mut self, extent: Extent, heir: Heir<'_>, references: &mut References) {
+        let checked = self.must_stay_ordered(&extent.live);
         self.punch(&extent.live, heir, references);
         self.extents.insert(self.overlap(&extent.live).start, extent);
+        assert!(!checked || self.is_ordered(), "a write left the extents out of order");
     }
 
     /// Drops what `snapshot` does not hold.

@@ -59,6 +59,11 @@ impl<R> Queue<R> {
     }
 
     pub(super) fn note_applied(&self, batch: u64) {
+        // The first follows whatever recovery found on the disk.
+        assert!(
+            self.commits.get() == 0 || batch == self.last_batch.get() + 1,
+            "a batch was applied out of order"
+        );
         self.last_batch.set(batch);
     }
 

@@ -36,6 +36,10 @@ impl Bitmap {
         self.0.get(number).map_or(0, |word| u64::from_le_bytes(*word))
     }
 
+    fn is_set(&self, bit: u64) -> bool {
+        self.word(usize::try_from(bit / 64).expect("within a group")) >> (bit % 64) & 1 == 1
+    }
+
     /// Sets the bits to `value`, and returns whether all of them had the other value.
     fn flip(&mut self, bits: Range<u64>, value: bool) -> bool {
         self.0.resize(WORDS, [0; 8]);
@@ -263,6 +267,10 @@ impl Space {
             for run in found {
                 let len = needed.min(run.end - run.start);
                 if len > 0 {
+                    debug_assert!(
+                        !(run.start..run.start + len).any(|bit| used.is_set(bit)),
+                        "allocated a used block"
+                    );
                     state.hold(group, run.start..run.start + len, true);
                     state.set_free(group, |free| free - len);
                     runs.push(base + run.start..base + run.start + len);
@@ -274,6 +282,11 @@ impl Space {
                 may_scatter = true;
             }
         }
+        debug_assert_eq!(
+            runs.iter().map(|run| run.end - run.start).sum::<u64>(),
+            count,
+            "held other than what was asked for"
+        );
         Ok(Room { space: self, runs })
     }
 

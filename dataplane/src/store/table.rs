@@ -256,7 +256,8 @@ impl<R: Row> Table<R> {
                 changes.extend(finder.map(|key| (key, Some(Vec::new()))));
             }
         }
-        self.being_stored.replace(dirty);
+        let unstored = self.being_stored.replace(dirty);
+        assert!(unstored.is_empty(), "rows were let go before a checkpoint had stored them");
         self.dirty_pages.set(0);
         self.growth.update(|[since, _]| [0, since]);
     }
