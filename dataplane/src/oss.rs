@@ -95,7 +95,7 @@ impl Oss {
         let opened = Store::open(&node.env, disk, superblock).await;
         let marks = opened
             .as_ref()
-            .map_or((Registration::UNCHECKED, 0), |(store, _)| (store.mark.get(), store.floor().term));
+            .map_or((Registration::UNCHECKED, 0), |(store, _)| (store.last_batch(), store.floor().term));
         let registration = tokio::select! {
             biased;
             () = &mut stop => return Ok(()),
@@ -108,7 +108,7 @@ impl Oss {
             let store = &ost.site.store;
             let target_stats = node.target_stats(device.target);
             let refused = async {
-                store.fail(registration.keep(|| store.mark.get()).await);
+                store.fail(registration.keep(|| store.last_batch()).await);
                 std::future::pending().await
             };
             let parted = Notify::new();
@@ -130,7 +130,7 @@ impl Oss {
                 never = target_stats.attend(async || self.core.health(&ost, device.target)) => match never {},
             };
             ost.end();
-            outcome.map(|()| store.mark.get())
+            outcome.map(|()| store.last_batch())
         };
         let failure = match outcome.await {
             Ok(mark) => {
@@ -210,7 +210,7 @@ impl Core {
     async fn answer(&self, call: &Request, ost: &Ost, request: oss::Request) -> Result<Vec<u8>> {
         match request {
             oss::Request::Read { capability, stripe, span } => {
-                self.read(call, ost, (&capability, stripe), &span).await.map(ok)
+                self.read(call, ost, &capability, stripe, &span).await.map(ok)
             }
             oss::Request::Write(write) => self.write(call, ost, &write).await.map(ok),
             other => Box::pin(self.answer_without_data(ost, other)).await,
@@ -269,7 +269,7 @@ impl Core {
             }
             Scrub { from } => term.scrub(from).await.map(ok),
             Retained => Ok(ok(store.retained())),
-            Losses => Ok(ok(&store.lost_below)),
+            Losses => Ok(ok(store.lost_below())),
             Seal => term.seal().await.map(ok),
             Inspect { object } => {
                 let stat = store.stat(None, object).await?;
@@ -308,7 +308,8 @@ impl Core {
         &self,
         request: &Request,
         ost: &Ost,
-        (capability, stripe): (&Capability, u16),
+        capability: &Capability,
+        stripe: u16,
         span: &Span,
     ) -> Result<ReadReply> {
         let object = self.node.signer.verify(capability, stripe, Access::Read, self.node.now())?;
@@ -362,7 +363,7 @@ impl Core {
         let store = &ost.site.store;
         let permit = request.reserve(op.payload().end).await;
         let _share = ost.site.shares.clients.take(op.payload().end).await;
-        let data = receive(request, (&op, inline), &self.buffers.clients, store).await?;
+        let data = receive(request, &op, inline, &self.buffers.clients, store).await?;
         // From here on the buffer waits only for servers, never for the client.
         drop(permit);
         // The waits may have been long, and the MDS counts on an expired capability being useless.

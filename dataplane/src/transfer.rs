@@ -81,7 +81,8 @@ pub(crate) fn transfer_failed(error: sheen_lnet::Error) -> Error {
 /// The verified buffer of a sound `op`, whose data is `inline` or else in the request's bulk buffer.
 pub(crate) async fn receive(
     request: &Request,
-    (op, inline): (&Op, &[u8]),
+    op: &Op,
+    inline: &[u8],
     arena: &Arena,
     store: &Store,
 ) -> Result<Bytes> {
@@ -92,7 +93,7 @@ pub(crate) async fn receive(
     let mut buffer = arena.alloc(payload.end.next_multiple_of(CHECKSUM_BLOCK)).await;
     if inline.len() == payload.len() && inline.len() < INLINE_BELOW {
         buffer[payload].copy_from_slice(inline);
-        store.counters.copied_bytes.update(|count| count + inline.len() as u64);
+        store.count_copied(inline.len());
     } else {
         buffer = request.fetch(buffer, payload).await.map_err(transfer_failed)?;
     }

@@ -90,7 +90,7 @@ impl Ost {
                 let take = async {
                     (
                         share.take(op.payload().end).await,
-                        receive(&request, (&op, &inline), &share.arena, store).await,
+                        receive(&request, &op, &inline, &share.arena, store).await,
                     )
                 };
                 // Dropping the request closes the connection, which gets the buffer back from a stopped sender.
@@ -98,14 +98,15 @@ impl Ost {
                     return;
                 };
                 let follow = async {
-                    let work = (step, &op, &received?);
+                    let data = &received?;
                     let next = term
                         .links
                         .values()
                         .next()
                         .filter(|_| hop == Hop::Second && step.version > store.floor());
-                    let onward = OptionFuture::from(next.map(|link| term.pass(link, Hop::Last, work)));
-                    let (onward, here) = tokio::join!(biased; onward, term.follow(work));
+                    let onward =
+                        OptionFuture::from(next.map(|link| term.pass(link, Hop::Last, step, &op, data)));
+                    let (onward, here) = tokio::join!(biased; onward, term.follow(step, &op, data));
                     here.and(onward.unwrap_or(Ok(())))
                 };
                 reply(request, &follow.await);
@@ -149,12 +150,12 @@ impl Term {
     }
     pub(super) async fn standing(&self, floor: Version) -> Result<Standing> {
         let store = &self.site.store;
-        let dropped = self.site.store.tail.borrow().dropped;
+        let dropped = self.site.store.tail().dropped;
 
         self.settle(floor);
         let _idle = self.site.busy.write().await;
         store.check_healthy().map_err(|_| Error::NotReady)?;
-        let tail = store.tail.borrow();
+        let tail = store.tail();
         Ok(Standing {
             floor: tail.floor(),
             logged_ops: tail.logged_ops(),
@@ -166,11 +167,11 @@ impl Term {
     }
 
     pub(super) fn logged_op(&self, version: Version) -> Result<(Step, Op)> {
-        self.site.store.tail.borrow().logged_op(version).ok_or(Error::NotReady)
+        self.site.store.tail().logged_op(version).ok_or(Error::NotReady)
     }
 
     /// Makes an operation that the head has decided on, once however often it comes.
-    pub(super) async fn follow(&self, (step, op, data): (Step, &Rc<Op>, &Bytes)) -> Result<()> {
+    pub(super) async fn follow(&self, step: Step, op: &Rc<Op>, data: &Bytes) -> Result<()> {
         let site = &self.site;
         let store = &self.site.store;
         let _busy = site.busy.read().await;
@@ -178,12 +179,12 @@ impl Term {
             self.during(site.ran.notified()).await?;
         }
         self.check_alive()?;
-        if store.tail.borrow().has(step.version) {
+        if store.tail().has(step.version) {
             return Ok(());
         }
         site.running.borrow_mut().insert(step.version);
         match store.make_room(op, Taker::Chain).await {
-            Ok(room) => self.perform((step, op, data), room).await,
+            Ok(room) => self.perform(step, op, data, room).await,
             Err(cause) => {
                 site.end_run(step.version);
                 Err(match cause {
