@@ -77,12 +77,21 @@ pub(crate) struct Call<'a> {
 impl<'a> Planner<'a> {
     /// Runs `decide`, and fails with the item that it lacks.
     pub(crate) fn run<T>(
-        (tables, fids, now): (Tables<'a>, &'a Fids, Timestamp),
+        tables: Tables<'a>,
+        fids: &'a Fids,
+        now: Timestamp,
         fetched: &'a Reads,
         decide: impl FnOnce(&Planner<'_>) -> Result<T>,
     ) -> Result<Plan<T>, Item> {
-        let (reads, effects, missing) = Default::default();
-        let planner = Self { tables, fids, now, fetched, reads, effects, missing };
+        let planner = Self {
+            tables,
+            fids,
+            now,
+            fetched,
+            reads: Default::default(),
+            effects: Default::default(),
+            missing: Default::default(),
+        };
         let outcome = decide(&planner);
         let effects = if outcome.is_ok() { planner.effects.take() } else { Vec::new() };
         planner

@@ -9,7 +9,7 @@ use sheen_proto::small::Contents;
 use sheen_proto::{Error, Fid, Result, encode};
 use sheen_volume::Key;
 
-use super::{Verdict, found, later_cursor, stand_in};
+use super::findings::{Verdict, found, later_cursor, stand_in};
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::{Body, Directory, Inode};
 use crate::metadata::mdt::tables::ORPHANS;

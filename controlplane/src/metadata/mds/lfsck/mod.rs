@@ -3,87 +3,37 @@
 //! A check is a decision, whose effects are the repair. It is first drafted, with no locks. Only what then looks wrong is
 //! decided again under locks on every MDT concerned, so that a change in progress is never taken for damage.
 
+mod findings;
 mod inodes;
 mod names;
 mod objects;
+mod rows;
 mod snapshots;
 
 use std::rc::Rc;
 
 use futures_util::{StreamExt, stream};
-use sheen_proto::inode::{Attr, FileKind};
-use sheen_proto::layout::StripeSpec;
+use sheen_proto::inode::FileKind;
 use sheen_proto::lfsck::{Damage, Finding, Order, Pass, Step};
-use sheen_proto::mds::Name;
 use sheen_proto::{Epoch, Error, Fid, Result};
 use sheen_volume::Key;
 
-use super::Service;
-use super::transactions::Terms;
+use self::findings::{MAX_FINDINGS, PAGE, Verdict};
+use self::rows::check_row;
+use crate::metadata::mds::service::Service;
+use crate::metadata::mds::transactions::coordinator::Terms;
 use crate::metadata::mdt::effects::Effect;
-use crate::metadata::mdt::inode::{Body, Directory, Inode, Small};
-use crate::metadata::mdt::tables::{CONTENTS, Entry, INODES, LINKS, LISTING, NAMES, name_in};
+use crate::metadata::mdt::tables::{CONTENTS, Entry, INODES, LINKS, LISTING, NAMES};
 use crate::metadata::plan::Planner;
 
-/// Rows in a step, and how many of them are looked at at once.
-const PAGE: usize = 512;
+/// How many rows are looked at at once.
 const AT_ONCE: usize = 32;
-/// A step ends once it has this many findings.
-const MAX_FINDINGS: usize = 16;
 /// The most repairs for one row in one step.
 const MAX_REPAIRS: usize = 8;
 
-/// What a check comes to.
-type Verdict = Result<Option<Finding>>;
-
-fn found(damage: Damage, fid: Fid, detail: String) -> Verdict {
-    Ok(Some(Finding { damage, fid, detail, repaired: false }))
-}
-
-/// An inode for what has lost its own. Only root may use it, since nothing says who else may.
-fn stand_in(plan: &Planner<'_>, fid: Fid, kind: FileKind) -> Option<Inode> {
-    let (mode, body) = match kind {
-        FileKind::File => (0o600, Body::Small(Small { spec: StripeSpec::default(), stamp: plan.now })),
-        FileKind::Directory => (
-            0o700,
-            Body::Directory(Directory { last_cursor: later_cursor(plan), ..Directory::under(Fid::ROOT) }),
-        ),
-        FileKind::Fifo | FileKind::Socket => (0o600, Body::Special),
-        FileKind::Symlink | FileKind::CharDevice | FileKind::BlockDevice => return None,
-    };
-    Some(Inode::new(Attr::new(fid, kind, mode, (0, 0), plan.now), body))
-}
-
-/// A cursor above all that a lost directory can have given out.
-fn later_cursor(plan: &Planner<'_>) -> u64 {
-    plan.now.secs.clamp(1 << 30, (1 << 33) - 1).cast_unsigned() << 14
-}
-
-/// The check of the row at `key`, in `snapshot` or with epoch 0 as it is.
-fn check_row(plan: &Planner<'_>, pass: Pass, key: &Key, snapshot: Epoch) -> Verdict {
-    let mut fields = key.fields();
-    let fid = key.fields().fid()?;
-    let name_in = |fields| name_in(fields).map(|at| Name { parent: at.parent.at(snapshot), ..at });
-    if fid.is_read_only() {
-        return Ok(None);
-    }
-    if pass == Pass::Entries {
-        return names::entry(plan, &name_in(fields)?);
-    }
-    let fid = fields.fid()?.at(snapshot);
-    match pass {
-        Pass::Listings => names::listed(plan, fid, fields.u64()?),
-        Pass::Links => names::link(plan, fid, &name_in(fields)?),
-        Pass::Layouts => inodes::small_size(plan, fid),
-        Pass::Contents => inodes::contents(plan, fid),
-        Pass::Shards => inodes::shards(plan, fid),
-        _ => inodes::links(plan, fid),
-    }
-}
-
 impl Service {
     pub(super) async fn check(self: &Rc<Self>, Order { pass, from, repair }: Order) -> Result<Step> {
-        let _one = self.checking.lock().await;
+        let _one = self.busy.checking.lock().await;
         self.after_grace().await;
         let table = match pass {
             Pass::Objects => return self.check_objects(&from, repair).await,

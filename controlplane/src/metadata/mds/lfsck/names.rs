@@ -5,7 +5,7 @@ use sheen_proto::inode::FileKind;
 use sheen_proto::lfsck::Damage;
 use sheen_proto::mds::Name;
 
-use super::{Verdict, found, stand_in};
+use super::findings::{Verdict, found, stand_in};
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::plan::{Item, Planner};
 

@@ -14,9 +14,9 @@ use sheen_proto::oss::{Object, ObjectListing, ObjectStat, Parent, Request};
 use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target, decode, encode};
 use sheen_volume::Key;
 
-use super::{MAX_FINDINGS, PAGE, Verdict, found, stand_in};
-use crate::metadata::mds::Service;
-use crate::metadata::mds::transactions::Terms;
+use super::findings::{MAX_FINDINGS, PAGE, Verdict, found, stand_in};
+use crate::metadata::mds::service::Service;
+use crate::metadata::mds::transactions::coordinator::Terms;
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::{Body, File, WriteState};
 use crate::metadata::mdt::tables::SPARES;

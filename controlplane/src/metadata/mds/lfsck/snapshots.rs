@@ -4,8 +4,9 @@ use sheen_proto::lfsck::{Damage, Finding, Pass, Step};
 use sheen_proto::{Epoch, Fid, Result};
 use sheen_volume::Key;
 
-use super::{MAX_FINDINGS, PAGE, Verdict, check_row};
-use crate::metadata::mds::Service;
+use super::findings::{MAX_FINDINGS, PAGE, Verdict};
+use super::rows::check_row;
+use crate::metadata::mds::service::Service;
 use crate::metadata::mdt::tables::{CONTENTS, INODES, LINKS, LISTING, NAMES};
 
 impl Service {

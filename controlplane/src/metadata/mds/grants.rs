@@ -1,0 +1,133 @@
+//! Telling sessions what they may cache, and making them forget it before a change.
+//!
+//! A session is told nothing that it could cache while another's change of that inode is under way.
+//! Its own changes it has set aside itself, and so needs no notice of.
+
+use std::rc::Rc;
+
+use futures_util::future::join_all;
+use sheen_proto::inode::{Child, Credentials};
+use sheen_proto::mds::{Demand, Depth, MAY_READ, Name};
+use sheen_proto::view::CacheGrants;
+use sheen_proto::{Fid, SessionId};
+use tokio::time::Instant;
+
+use super::service::Service;
+use crate::metadata::mdt::inode::{Body, Inode, WriteState};
+
+/// An answer takes no more data of small files once it has this much.
+pub(crate) const MAX_TOLD_BYTES: usize = 1 << 20;
+/// It takes no inode that would bring its ACLs beyond this many entries, of up to 7 bytes each.
+const MAX_TOLD_ACL_ENTRIES: usize = 1 << 16;
+
+/// While it lives, only a session that knows of the change is told about the inodes.
+pub(crate) struct Changing<'a> {
+    service: &'a Service,
+    inodes: Vec<(Fid, Option<SessionId>)>,
+}
+
+impl Drop for Changing<'_> {
+    fn drop(&mut self) {
+        let mut watchers = self.service.watchers.borrow_mut();
+        self.inodes.iter().for_each(|&(fid, aware)| watchers.end_change(fid, aware));
+    }
+}
+
+/// Collects what one session may cache. Each inode must have been read since the caller last waited.
+pub(crate) struct Grantor<'a> {
+    service: &'a Rc<Service>,
+    pub(crate) session: SessionId,
+    pub(crate) cache_grants: CacheGrants,
+    data_bytes: usize,
+    acl_entries: usize,
+}
+
+impl Grantor<'_> {
+    /// Returns whether the session now watches the inode.
+    pub(crate) fn inode(&mut self, inode: &Inode) -> bool {
+        let service = self.service;
+        let session = self.session;
+        let mut watchers = service.watchers.borrow_mut();
+        let acl_entries = self.acl_entries + inode.acls.entries();
+        let told = inode.attr.nlink > 0
+            && acl_entries <= MAX_TOLD_ACL_ENTRIES
+            && inode.write_state() != WriteState::Truncating
+            && service.sessions.check(session).is_ok()
+            && !service.awaits_reopening(session, inode)
+            && watchers.add(inode.attr.fid, session, Instant::now());
+        let written = || {
+            inode.write_state() != WriteState::Clear
+                || (inode.small().is_some() && service.leases.borrow().has_writer(inode.attr.fid))
+        };
+        if told {
+            self.cache_grants.views.push(inode.view(written()));
+            self.acl_entries = acl_entries;
+        }
+        if watchers.overflows(session) {
+            let service = service.clone();
+            self.service.node.env.spawn_local(async move {
+                service.demand(session, Fid::ROOT, Demand::ForgetAll).await;
+                service.watchers.borrow_mut().drop_session(session);
+            });
+        }
+        told
+    }
+
+    /// Tells the inode and, to that depth, a small file's data. Returns whether it has told the data.
+    pub(crate) fn inode_to(&mut self, inode: &Inode, who: &Credentials, depth: Depth) -> bool {
+        let due = self.inode(inode)
+            && depth == Depth::Contents
+            && inode.small().is_some()
+            && !self.service.leases.borrow().has_writer(inode.attr.fid)
+            && inode.check(who, MAY_READ).is_ok();
+        // Whoever opens the file learns of damage.
+        let Some(Ok(contents)) = due.then(|| self.service.tables().contents(inode)) else { return false };
+        self.data_bytes += contents.data().len();
+        self.cache_grants.contents.push((inode.attr.fid, contents));
+        true
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.data_bytes >= MAX_TOLD_BYTES
+    }
+
+    /// The session must have just been told of the directory.
+    pub(crate) fn name(&mut self, at: Name, child: Option<Child>) {
+        self.cache_grants.names.push((at, child));
+    }
+}
+
+impl Service {
+    pub(crate) fn grantor(self: &Rc<Self>, session: SessionId) -> Grantor<'_> {
+        Grantor {
+            service: self,
+            session,
+            cache_grants: CacheGrants::default(),
+            data_bytes: 0,
+            acl_entries: 0,
+        }
+    }
+
+    /// Has each inode forgotten by all who watch it, but the session named with it.
+    pub(crate) async fn before_change(&self, inodes: Vec<(Fid, Option<SessionId>)>) -> Changing<'_> {
+        let mut notices = Vec::new();
+        for &(fid, aware) in &inodes {
+            let mut watchers = self.watchers.borrow_mut();
+            let unaware = watchers.begin_change(fid, aware);
+            if !unaware.is_empty()
+                && matches!(self.tables().inode(fid), Ok(Inode { body: Body::Directory(_), .. }))
+            {
+                watchers.rest(fid, Instant::now());
+            }
+            notices.extend(unaware.into_iter().map(|session| (fid, session)));
+        }
+        let changing = Changing { service: self, inodes };
+        self.counters.forgets.update(|count| count + notices.len() as u64);
+        let forget = async |(fid, session)| {
+            self.demand(session, fid, Demand::Forget).await;
+            self.watchers.borrow_mut().remove(fid, session);
+        };
+        join_all(notices.into_iter().map(forget)).await;
+        changing
+    }
+}

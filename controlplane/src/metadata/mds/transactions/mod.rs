@@ -1,0 +1,5 @@
+//! Committing a decision, on this MDT alone or with others.
+
+pub(super) mod coordinator;
+mod participant;
+pub(super) mod peers;
