@@ -39,14 +39,15 @@ pub struct MgtRecovery {
 }
 
 impl MgtRecovery {
-    /// Adds to `copies` those that running servers offer at `nids`, where the member is to be served. Its device may
-    /// be blank, and then there is no `member`. It changes nothing.
+    /// Adds to `copies` those that running servers offer at the NIDs of `place`, where the member is to be served. Its
+    /// device may be blank, and then there is no `member`. It changes nothing.
     pub async fn plan(
         node: &ServerContext,
-        (device, nids): (DeviceId, &Nids),
+        place: (DeviceId, &Nids),
         member: Option<(&Superblock, Rc<dyn Disk>)>,
         copies: Collection,
     ) -> Result<Self> {
+        let (device, nids) = place;
         let server = node.bind(nids)?;
         let survivor = match member {
             Some((superblock, disk)) => Some(Survivor::open(node, superblock, disk, mgt::apply).await?),
@@ -107,12 +108,7 @@ impl MgtRecovery {
         if let Some(backup) = &self.backup {
             mgt::backup::restore(survivor.rows(), backup)?;
         }
-        mgt::backup::go_on_alone(
-            survivor.rows(),
-            (survivor.device, self.nids),
-            &self.newest,
-            self.node.now(),
-        )?;
+        mgt::backup::go_on_alone(survivor.rows(), survivor.device, self.nids, &self.newest, self.node.now())?;
         survivor.lead_alone(self.node.now()).await
     }
 }

@@ -15,9 +15,10 @@ use sheen_proto::mgs::{self, Reshape};
 use sheen_proto::{ReplicaIndex, Result, Target};
 use tokio::time::{sleep, sleep_until, timeout};
 
+use super::group::Group;
+use super::host::Host;
 use super::network::Message;
-use super::server::Host;
-use super::{Group, Types, failed, member_id, replica_of};
+use super::types::{Types, failed, member_id, replica_of};
 
 /// How long a change of members gets before the map is looked at again.
 const PATIENCE: Duration = Duration::from_secs(5);

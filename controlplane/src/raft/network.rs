@@ -1,8 +1,9 @@
-//! What the members of a group say to each other, at both ends.
+//! What the members of a group say to each other, and the end that asks.
 
 use std::rc::Rc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::select_ok;
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{Backoff, RPCOption, RaftNetworkFactory, RaftNetworkV2};
@@ -13,31 +14,30 @@ use openraft::raft::{
 use openraft::type_config::alias::{SnapshotOf, VoteOf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sheen_cluster::{ServerContext, reply};
-use sheen_lnet::{Lane, Request};
-use sheen_proto::{Error, Result, Target, replica};
-use tokio::time::{Instant, timeout};
+use sheen_cluster::ServerContext;
+use sheen_lnet::Lane;
+use sheen_proto::{Error, Result, Target, encode, replica};
+use sheen_volume::Key;
+use tokio::time::timeout;
 
-use super::server::Host;
-use super::snapshot::{Contents, Fragment};
+use super::snapshot::{Contents, FRAGMENT_BYTES, Fragment, PAGE_BYTES};
 use super::storage::Member;
 use super::stored::{Applied, Entry, EntryId, Vote};
-use super::{Types, replica_of};
+use super::types::{Types, replica_of};
 
 /// The pause before a member that did not answer is tried again.
 const BACKOFF: Duration = Duration::from_millis(200);
 /// `openraft` sends no heartbeat while one is unanswered. After this, the next still has the time to take another rail
 /// before the lease ends.
 const HEARTBEAT_PATIENCE: Duration = Duration::from_millis(450);
-const SLOW_FLUSH: Duration = Duration::from_millis(30);
 /// A member with a hung device must not keep the leader from compacting its log for longer than this.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Peer {
     /// Another device may have taken the member's address.
-    member: u64,
-    message: Message,
+    pub(super) member: u64,
+    pub(super) message: Message,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -77,7 +77,7 @@ pub(super) enum Message {
 }
 
 impl Message {
-    fn vote(&self) -> Option<Vote> {
+    pub(super) fn vote(&self) -> Option<Vote> {
         match self {
             Self::Append { vote, .. }
             | Self::Vote { vote, .. }
@@ -89,7 +89,7 @@ impl Message {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Appended {
+pub(super) enum Appended {
     All,
     Conflict,
     HigherVote(Vote),
@@ -131,6 +131,40 @@ impl Network {
             return ask(replica).await;
         }
         Ok(select_ok([replica].into_iter().chain(others).map(|at| Box::pin(ask(at)))).await?.0)
+    }
+
+    async fn send_snapshot(
+        &self,
+        vote: Vote,
+        Contents { applied, rows, sending: _sending }: Contents,
+    ) -> Result<Vote, Unreachable<Types>> {
+        let stream = self.node.env.random();
+        let mut number = 0;
+        let mut next = Some(Key::all().start);
+        while let Some(from) = next {
+            let (own, page);
+            own = rows.clone();
+            (page, next) = self
+                .node
+                .env
+                .blocking(move || own.page(from, PAGE_BYTES))
+                .await
+                .map_err(|error| Unreachable::new(&error))?;
+            let mut rest = Bytes::from(encode(&page));
+            while !rest.is_empty() {
+                let bytes = rest.split_to(rest.len().min(FRAGMENT_BYTES));
+                let fragment = Fragment {
+                    stream,
+                    number,
+                    bytes,
+                    ends_page: rest.is_empty(),
+                    total_bytes: rows.used_bytes,
+                };
+                self.call::<()>(Message::Fragment(fragment)).await?;
+                number += 1;
+            }
+        }
+        self.call(Message::Install { stream, vote, applied }).await
     }
 
     async fn ask_vote(
@@ -229,113 +263,5 @@ impl RaftNetworkV2<Types> for Network {
 
     fn backoff(&self) -> Option<Backoff> {
         Some(Backoff::new(std::iter::repeat(BACKOFF)))
-    }
-}
-
-impl<S> Host<S> {
-    pub(super) fn network(&self, member: u64) -> Network {
-        Network {
-            node: self.node.clone(),
-            target: self.group.device.target,
-            member,
-            own: self.group.member.clone(),
-        }
-    }
-
-    /// `openraft` may hold a heartbeat's answer back behind work on the disk, which would cost the leader its
-    /// majority. It has renewed its promise to the leader by the time it shows its vote.
-    async fn has_taken_heartbeat(&self, vote: Vote, previous: Option<EntryId>) -> bool {
-        tokio::time::sleep(SLOW_FLUSH).await;
-        let current = self.group.raft.with_raft_state(|state| Vote::from(state.vote_ref())).await;
-        current.is_ok_and(|current| current == vote) && self.group.member.has_durably(vote, previous)
-    }
-
-    pub(super) async fn answer_peer(&self, request: Request, Peer { member, message }: Peer) {
-        let raft = &self.group.raft;
-        let stopped = |_| Error::NotReady;
-        match message {
-            Message::Hello => reply(
-                request,
-                &raft
-                    .is_initialized()
-                    .await
-                    .map(|known| (!known).then_some(*raft.node_id()))
-                    .map_err(|_| Error::NotReady),
-            ),
-            _ if message.vote().is_some_and(|vote| self.group.member.is_outlived(vote)) => {
-                reply::<()>(request, &Err(Error::Retired))
-            }
-            _ if member != *raft.node_id() => reply::<()>(request, &Err(Error::NotReady)),
-            // Entries after a snapshot that is not durable yet would leave a gap in the log. A heartbeat must still
-            // be answered: a leader that loses its majority drops the snapshot, and later sends it all again.
-            Message::Append { vote, previous, entries, committed }
-                if !self.installing.get()
-                    || (entries.is_empty() && self.group.member.has_durably(vote, previous)) =>
-            {
-                let sent = || previous.into_iter().chain(entries.iter().map(|entry| entry.id));
-                let is_possible = |committed: EntryId| {
-                    self.group.member.may_be_committed(committed) && sent().all(|id| id.fits(committed))
-                };
-                let is_sound = Entry::follow(previous, &entries)
-                    && vote.covers(sent().last())
-                    && vote.covers(committed)
-                    && committed.is_none_or(is_possible);
-                if !is_sound {
-                    return reply::<()>(request, &Err(Error::invalid("no log can have those entries")));
-                }
-                let is_heartbeat = entries.is_empty();
-                let asked = AppendEntriesRequest {
-                    vote: vote.into(),
-                    prev_log_id: previous.map(Into::into),
-                    entries: entries.into_iter().map(Into::into).collect(),
-                    leader_commit: committed.map(Into::into),
-                };
-                let answer = tokio::select! {
-                    biased;
-                    answer = raft.append_entries(asked) => answer.map(|answer| answer.map(drop)),
-                    true = self.has_taken_heartbeat(vote, previous), if is_heartbeat => Ok(Ok(())),
-                };
-                let appended = answer.map_err(stopped).map(|answer| match answer {
-                    Ok(()) => Appended::All,
-                    Err(AppendError::Conflict { .. }) => Appended::Conflict,
-                    Err(AppendError::HigherVote(vote)) => Appended::HigherVote((&vote).into()),
-                });
-                if !matches!(appended, Ok(Appended::HigherVote(_))) {
-                    self.heard.set(Some((Instant::now(), committed.map_or(0, |last| last.index))));
-                }
-                // A snapshot that broke off is not needed if the log has got through.
-                if matches!(appended, Ok(Appended::All)) && previous.is_some() && previous == committed {
-                    self.receiving.take();
-                }
-                reply(request, &appended);
-            }
-            Message::Vote { vote, last, trial, heir_of } if Instant::now() >= self.votes_from => {
-                let asked = VoteRequest {
-                    leadership_transfer_from: heir_of.map(Into::into),
-                    ..VoteRequest::new(vote.into(), last.map(Into::into))
-                };
-                let answer =
-                    if trial { raft.pre_vote(asked).await } else { raft.vote(asked).await }.map_err(stopped);
-                reply(
-                    request,
-                    &answer.map(|answer| {
-                        (Vote::from(&answer.vote), answer.last_log_id.map(EntryId::from), answer.vote_granted)
-                    }),
-                );
-            }
-            Message::HandOver { vote, heir, last } => {
-                let asked = TransferLeaderRequest::new(vote.into(), heir, last.map(Into::into));
-                reply(
-                    request,
-                    &raft.handle_transfer_leader(asked).await.map(drop).map_err(|_| Error::NotReady),
-                );
-            }
-            Message::Fragment(fragment) => reply(request, &self.take_fragment(fragment).await),
-            Message::Install { stream, vote, applied } => {
-                reply(request, &self.install(stream, vote, applied).await)
-            }
-            Message::Reaches(target) => reply(request, &Ok(Box::pin(self.reaches(target)).await)),
-            Message::Append { .. } | Message::Vote { .. } => reply::<()>(request, &Err(Error::NotReady)),
-        }
     }
 }

@@ -9,10 +9,10 @@ use openraft::async_runtime::WatchReceiver;
 use sheen_proto::Target;
 use tokio::time::{Instant, sleep};
 
+use super::host::Host;
 use super::members::matched;
 use super::network::Message;
-use super::replica_of;
-use super::server::Host;
+use super::types::replica_of;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// An heir that takes longer than this to store an entry is not fit to lead.

@@ -95,8 +95,16 @@ impl Rows {
     }
 
     pub(super) fn new(index: Arc<Index>) -> Self {
-        let (stored, version, staged, recent, captured, unstored_bytes, fault) = Default::default();
-        Self { index, stored, version, staged, recent, captured, unstored_bytes, fault }
+        Self {
+            index,
+            stored: Default::default(),
+            version: Default::default(),
+            staged: Default::default(),
+            recent: Default::default(),
+            captured: Default::default(),
+            unstored_bytes: Default::default(),
+            fault: Default::default(),
+        }
     }
 
     fn read_stored<T>(&self, read: impl FnOnce(&Frozen) -> Result<T>) -> Result<T> {

@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use openraft::async_runtime::WatchReceiver;
-use openraft::{Raft, ServerState};
+use openraft::{Config, Raft, ServerState, SnapshotPolicy};
 use sheen_cluster::{Registration, ServerContext, reply, unpack};
-use sheen_hw::Env;
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Request, Server};
 use sheen_proto::activity::Op;
@@ -21,10 +20,14 @@ use sheen_volume::{Backups, Superblock, Volume};
 use tokio::sync::{Mutex, Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::group::Group;
+use super::host::Host;
 use super::network::{Network, Peer};
-use super::snapshot::Incoming;
+use super::rows::Rows;
+use super::runtime::under;
 use super::storage::{Member, Storage};
-use super::{Apply, Group, LEADER_LEASE, Rows, config, failed, member_id, runtime};
+use super::types::{Apply, LEADER_LEASE, failed, member_id};
+use super::watchdog::TICK;
 
 pub(super) const PAGE_CACHE_BYTES: usize = 128 << 20;
 /// How long a caller's wait for this member to lead lasts.
@@ -47,29 +50,36 @@ pub(crate) trait Service: 'static {
     }
 }
 
-pub(super) struct Host<S> {
-    pub(super) node: ServerContext,
-    pub(super) group: Group,
-    disk: Rc<dyn Disk>,
-    /// The term, and the tasks and the service of the tenure.
-    serving: watch::Sender<Option<(u64, Env, Rc<S>)>>,
-    /// Whether its group had another voter when it started.
-    pub(super) had_rivals: bool,
-    /// Before this, the member may still owe an earlier leader its lease.
-    pub(super) votes_from: Instant,
-    /// When a leader was last heard, and how far it had committed.
-    pub(super) heard: Cell<Option<(Instant, u64)>>,
-    /// The target for want of which this member last handed over, and when.
-    pub(super) lost: Cell<Option<(Target, Instant)>>,
-    pub(super) incoming: Mutex<Incoming>,
-    pub(super) receiving: RefCell<Option<Condition>>,
-    pub(super) installing: Cell<bool>,
+/// `capacity` is how many bytes of rows the device can hold.
+fn config(capacity: u64) -> Result<Config> {
+    // Entries are also purged by their size, in `Host::trim_log`.
+    let kept = (capacity >> 16).clamp(16, 5000);
+    let lease = u64::try_from(LEADER_LEASE.as_millis()).expect("a second");
+    let config = Config {
+        heartbeat_interval: 250,
+        election_timeout_min: lease / 2,
+        election_timeout_max: lease,
+        enable_elect: false,
+        enable_pre_vote: Some(true),
+        // A leader that can send and not receive falls silent, so that the others elect a new one.
+        quorum_loss_probe_interval: Some(3 * lease),
+        // The alternative is a panic of the leader. The MGS refuses the stale copy behind it.
+        allow_log_reversion: Some(true),
+        // A fresh term's first entry commits all before it, which a restored leader's would not.
+        enable_leader_restore: Some(false),
+        snapshot_policy: SnapshotPolicy::LogsSinceLast(kept),
+        max_in_snapshot_log_to_keep: kept,
+        ..Config::default()
+    };
+    config.validate().map_err(failed)
 }
 
 /// Runs the member on `disk` until `stop` completes, the MGS refuses it or the device fails.
 pub(crate) async fn run<S: Service>(
-    (node, server): (ServerContext, Server),
-    (superblock, disk): (&Superblock, Rc<dyn Disk>),
+    node: ServerContext,
+    server: Server,
+    superblock: &Superblock,
+    disk: Rc<dyn Disk>,
     start: impl AsyncFn(ServerContext, Group) -> Result<Rc<S>>,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
@@ -79,7 +89,7 @@ pub(crate) async fn run<S: Service>(
     let nids = server.nids().clone();
     let Volume { index, batches, last_batch, mut committer } =
         Volume::open(&env, disk.clone(), superblock, PAGE_CACHE_BYTES).await?;
-    let member = Rc::new(Member::recover(Rows::new(index), (&batches, last_batch), S::APPLY)?);
+    let member = Rc::new(Member::recover(Rows::new(index), &batches, last_batch, S::APPLY)?);
     drop(batches);
     committer.checkpoint(&*member).await?;
 
@@ -199,7 +209,7 @@ pub(crate) async fn run<S: Service>(
     let mut served = Ok(());
     let ended = Notify::new();
     let until_stopped = async {
-        served = runtime::under(&env, serve).await;
+        served = under(&env, serve).await;
         ended.notify_one();
         std::future::pending().await
     };
@@ -224,6 +234,22 @@ impl<S: Service> Host<S> {
                 // Only what is in a snapshot is purged, so this one serves the next turn.
                 let _ = self.group.raft.trigger().purge_log(last).await;
                 let _ = self.group.raft.trigger().snapshot().await;
+            }
+        }
+    }
+
+    async fn watch_device(&self) -> std::convert::Infallible {
+        let Group { raft, member, device, .. } = &self.group;
+        loop {
+            // If all devices hang, no member would lead better.
+            let others_store = member.watchdog.is_hung()
+                && self.group.leads()
+                && matches!(timeout(TICK, raft.write_blank()).await, Ok(Ok(_)));
+            sleep(TICK).await;
+            member.watchdog.tick();
+            if others_store && member.watchdog.is_hung() {
+                tracing::warn!("{device} hands over, since its device does not answer");
+                self.resign().await;
             }
         }
     }

@@ -23,10 +23,11 @@ use sheen_volume::{Batch, Change, Flushed, Key, Owner};
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::DropGuard;
 
+use super::rows::Rows;
 use super::snapshot::Contents;
 use super::stored::{Applied, Entry, EntryId, Record, Vote};
+use super::types::{Apply, Proposal, Types};
 use super::watchdog::Watchdog;
-use super::{Apply, Proposal, Rows, Types};
 
 /// This member's vote and log. Each checkpoint writes it, so one that comes with a snapshot is replaced.
 const RAFT_ROW: u8 = b'R';
@@ -95,32 +96,30 @@ impl Log {
 }
 
 impl Member {
-    pub(super) fn recover(rows: Rows, (batches, mark): (&[Batch], u64), apply: Apply) -> Result<Self> {
+    pub(super) fn recover(rows: Rows, batches: &[Batch], mark: u64, apply: Apply) -> Result<Self> {
         let (vote, applied, entries): (_, Applied, _) = rows.get(&Key::new(RAFT_ROW))?.unwrap_or_default();
         let mut log = Log { vote, entries };
         for batch in batches {
             batch.decode()?.iter().for_each(|record| log.take(record));
         }
         log.drop_through(applied.last);
-        let (commits, installed, waiting, adopting, tenure, tenure_ended, sending, wake, queue) =
-            Default::default();
         let durable = RefCell::new(log.clone());
         let log = RefCell::new(log);
         let purged = Cell::new(applied.last);
         let applied = RefCell::new(applied);
         Ok(Self {
             rows,
-            commits,
+            commits: Cell::new(0),
             watchdog: Watchdog::default(),
             mark: Cell::new(mark),
-            installed,
-            waiting,
-            adopting,
-            tenure,
-            tenure_ended,
+            installed: Cell::new(0),
+            waiting: RefCell::default(),
+            adopting: RefCell::default(),
+            tenure: RefCell::default(),
+            tenure_ended: Notify::new(),
             ousted: Notify::new(),
-            sending,
-            wake,
+            sending: Rc::default(),
+            wake: Notify::new(),
             appended_bytes: Cell::new(0),
             grown: Notify::new(),
             apply,
@@ -128,7 +127,7 @@ impl Member {
             durable,
             purged,
             applied,
-            queue,
+            queue: RefCell::default(),
         })
     }
 

@@ -9,7 +9,7 @@ use openraft::type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, StoredMembe
 use openraft::{EntryPayload, Membership};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use super::{Proposal, Types};
+use super::types::{Proposal, Types};
 
 /// `openraft` adds to terms and indexes without a check.
 fn count<'de, D: Deserializer<'de>>(from: D) -> Result<u64, D::Error> {

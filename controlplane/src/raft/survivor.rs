@@ -11,9 +11,10 @@ use sheen_proto::status::{Health, Role};
 use sheen_proto::{Error, ReplicaIndex, Result, Target, Timestamp};
 use sheen_volume::{Committer, Superblock, Volume};
 
+use super::rows::Rows;
 use super::server::PAGE_CACHE_BYTES;
 use super::storage::Member;
-use super::{Apply, Rows, member_id, replica_of};
+use super::types::{Apply, member_id, replica_of};
 
 /// Nobody knows which terms the lost members have reached. So the new one follows the clock, this many to a second.
 const TERMS_PER_SECOND: u64 = 1 << 16;
@@ -42,7 +43,7 @@ impl Survivor {
         let device = superblock.label.device;
         let Volume { index, batches, last_batch, committer } =
             Volume::open(&node.env, disk, superblock, PAGE_CACHE_BYTES).await?;
-        let member = Member::recover(Rows::new(index), (&batches, last_batch), apply)?;
+        let member = Member::recover(Rows::new(index), &batches, last_batch, apply)?;
         let voters = member.apply_whole_log()?;
         Ok(Self {
             device,

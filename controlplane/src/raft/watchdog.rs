@@ -2,16 +2,10 @@
 //! it would run out of memory or of room.
 
 use std::cell::Cell;
-use std::convert::Infallible;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
-
-use super::Group;
-use super::server::Host;
-
 /// Time is counted in ticks, so that a process that was itself held up does not blame its device.
-const TICK: Duration = Duration::from_secs(1);
+pub(super) const TICK: Duration = Duration::from_secs(1);
 /// A saturated disk can be silent for several seconds.
 const SILENT_TICKS: u32 = 10;
 /// A checkpoint is many writes, of which only the end is seen.
@@ -44,31 +38,13 @@ impl Watchdog {
         self.silent_ticks.set(0);
     }
 
-    fn tick(&self) {
+    pub(super) fn tick(&self) {
         let is_awaited = self.records.get() > 0 || self.checkpoint.get();
         self.silent_ticks.update(|ticks| ticks.saturating_add(is_awaited.into()));
     }
 
     pub(super) fn is_hung(&self) -> bool {
         self.silent_ticks.get() >= if self.checkpoint.get() { CHECKPOINT_TICKS } else { SILENT_TICKS }
-    }
-}
-
-impl<S> Host<S> {
-    pub(super) async fn watch_device(&self) -> Infallible {
-        let Group { raft, member, device, .. } = &self.group;
-        loop {
-            // If all devices hang, no member would lead better.
-            let others_store = member.watchdog.is_hung()
-                && self.group.leads()
-                && matches!(timeout(TICK, raft.write_blank()).await, Ok(Ok(_)));
-            sleep(TICK).await;
-            member.watchdog.tick();
-            if others_store && member.watchdog.is_hung() {
-                tracing::warn!("{device} hands over, since its device does not answer");
-                self.resign().await;
-            }
-        }
     }
 }
 

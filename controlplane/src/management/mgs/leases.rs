@@ -42,47 +42,48 @@ impl Leases {
         self.holders.get(&(target, replica)).copied().unwrap_or(self.unheard)
     }
 
-    pub(super) fn hear(&mut self, who: (Target, ReplicaIndex), now: Instant) {
-        let holder = self.holders.entry(who).or_insert(self.unheard);
+    pub(super) fn hear(&mut self, target: Target, replica: ReplicaIndex, now: Instant) {
+        let holder = self.holders.entry((target, replica)).or_insert(self.unheard);
         holder.heard_since = holder.heard_since.filter(|_| now < holder.heard + STEADY).or(Some(now));
         holder.heard = now;
         holder.parted = None;
     }
 
     /// Whether this leader has just heard the replica.
-    pub(super) fn is_there(&self, (target, replica): (Target, ReplicaIndex), now: Instant) -> bool {
+    pub(super) fn is_there(&self, target: Target, replica: ReplicaIndex, now: Instant) -> bool {
         let Holder { heard, heard_since, .. } = self.of(target, replica);
         heard_since.is_some() && now < heard + STEADY
     }
 
     /// The replica has given up its lease, and will ask for no other.
-    pub(super) fn part(&mut self, who: (Target, ReplicaIndex), now: Instant) {
-        let holder = self.holders.entry(who).or_insert(self.unheard);
+    pub(super) fn part(&mut self, target: Target, replica: ReplicaIndex, now: Instant) {
+        let holder = self.holders.entry((target, replica)).or_insert(self.unheard);
         holder.may_hold_until = now;
         holder.parted = Some(now);
     }
 
     /// Whether a replica that is out of `chain` may still be serving.
-    pub(super) fn is_contested(&self, (target, chain): (Target, &Chain), now: Instant) -> bool {
+    pub(super) fn is_contested(&self, target: Target, chain: &Chain, now: Instant) -> bool {
         let mut out = chain.iter().filter(|(_, place)| !place.in_sync && place.volume.is_some());
         out.any(|(replica, _)| now < self.of(target, replica).may_hold_until)
     }
 
     /// Whether a replica that is in `chain` may be serving.
-    pub(super) fn may_serve(&self, (target, chain): (Target, &Chain), now: Instant) -> bool {
+    pub(super) fn may_serve(&self, target: Target, chain: &Chain, now: Instant) -> bool {
         chain.in_sync().any(|replica| now < self.of(target, replica).may_hold_until)
     }
 
     /// Whether the replica gets a lease on `version`. It has given up any on an older one.
     pub(super) fn renew(
         &mut self,
-        (target, chain): (Target, &Chain),
+        target: Target,
+        chain: &Chain,
         replica: ReplicaIndex,
         version: u64,
         now: Instant,
     ) -> bool {
         let in_sync = chain.get(replica).is_some_and(|place| place.in_sync);
-        let granted = version == chain.version && in_sync && !self.is_contested((target, chain), now);
+        let granted = version == chain.version && in_sync && !self.is_contested(target, chain, now);
         if granted || (version == chain.version && !in_sync) {
             self.holders.entry((target, replica)).or_insert(self.unheard).may_hold_until =
                 if granted { now + SILENCE } else { now };
@@ -91,7 +92,7 @@ impl Leases {
     }
 
     /// A replica to drop. If none is heard steadily, the fault may as well be this server's.
-    pub(super) fn silent(&self, (target, chain): (Target, &Chain), now: Instant) -> Option<ReplicaIndex> {
+    pub(super) fn silent(&self, target: Target, chain: &Chain, now: Instant) -> Option<ReplicaIndex> {
         let steady = |replica| {
             let Holder { heard, heard_since, .. } = self.of(target, replica);
             now < heard + STEADY && heard_since.is_some_and(|since| since + STEADY <= heard)
@@ -125,7 +126,7 @@ mod tests {
             Chain { version, replicas: (0..).map(ReplicaIndex).zip(replicas).collect(), closed: false }
         };
         let renew = |leases: &mut Leases, chain: &Chain, replica, version, millis| {
-            leases.renew((ost, chain), ReplicaIndex(replica), version, start + Duration::from_millis(millis))
+            leases.renew(ost, chain, ReplicaIndex(replica), version, start + Duration::from_millis(millis))
         };
         let both = chain(1, true);
         let one = chain(2, false);

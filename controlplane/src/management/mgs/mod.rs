@@ -96,18 +96,17 @@ impl Mgs {
     ) -> Result<()> {
         let start = async |node: ServerContext, group| {
             let env = node.env.clone();
-            let (map, marks, marked, rescheduled, snapshotting, retention_changed) = Default::default();
             let leases = RefCell::new(leases::Leases::new(env.lease_clock()));
             let service = Rc::new(Service {
                 node,
                 group,
-                map,
+                map: Default::default(),
                 leases,
-                marks,
-                marked,
-                rescheduled,
-                snapshotting,
-                retention_changed,
+                marks: Default::default(),
+                marked: Default::default(),
+                rescheduled: Default::default(),
+                snapshotting: Default::default(),
+                retention_changed: Default::default(),
                 backup: RefCell::default(),
             });
             service.load_map()?;
@@ -117,7 +116,7 @@ impl Mgs {
             env.spawn_local(service.clone().keep_retention());
             Ok(service)
         };
-        raft::run((self.node, self.server), (superblock, disk), start, stop).await
+        raft::run(self.node, self.server, superblock, disk, start, stop).await
     }
 }
 
@@ -200,7 +199,7 @@ impl Service {
             let map = self.map();
             let now = self.node.env.lease_clock();
             let chain = map.targets.get(&device.target).filter(|_| matches!(device.target, Target::Ost(_)));
-            chain.is_some_and(|chain| self.leases.borrow().may_serve((device.target, chain), now))
+            chain.is_some_and(|chain| self.leases.borrow().may_serve(device.target, chain, now))
         };
         let silence = async {
             while is_heard() {
@@ -228,7 +227,7 @@ impl Service {
 
     fn hear(&self, device: &DeviceId) {
         if self.map().place_of(device).is_some() {
-            self.leases.borrow_mut().hear((device.target, device.replica), self.node.env.lease_clock());
+            self.leases.borrow_mut().hear(device.target, device.replica, self.node.env.lease_clock());
         }
     }
 
@@ -302,22 +301,20 @@ impl Service {
                 let now = self.node.env.lease_clock();
                 let chain = map.place_of(&device).and(map.targets.get(&device.target));
                 Ok(ok(chain.is_some_and(|chain| {
-                    self.leases.borrow_mut().renew((device.target, chain), device.replica, version, now)
+                    self.leases.borrow_mut().renew(device.target, chain, device.replica, version, now)
                 })))
             }
             Request::Part { device, version } => {
                 // A restart raises the version, so a late copy of this cannot end a later lease.
                 let map = self.map();
                 if map.place_of(&device).is_some() && map.targets[&device.target].version == version {
-                    self.leases
-                        .borrow_mut()
-                        .part((device.target, device.replica), self.node.env.lease_clock());
+                    self.leases.borrow_mut().part(device.target, device.replica, self.node.env.lease_clock());
                 }
                 Ok(ok(()))
             }
             Request::Reshape { target, version, replica, mut change } => {
                 // The head has been asking since the resync ended, maybe long ago. A drop has it start again.
-                if matches!(change, Reshape::Promote) && !self.may_succeed((target, version), replica).await {
+                if matches!(change, Reshape::Promote) && !self.may_succeed(target, version, replica).await {
                     change = Reshape::Drop;
                 }
                 self.change::<()>(Command::Reshape { target, version, replica, change }).await.map(ok)
@@ -367,7 +364,7 @@ impl Service {
     }
 
     /// A replica of an OST costs its predecessor its place, so it must still be there.
-    async fn may_succeed(&self, (target, version): (Target, u64), replica: ReplicaIndex) -> bool {
+    async fn may_succeed(&self, target: Target, version: u64, replica: ReplicaIndex) -> bool {
         let succeeds = |chain: &Chain| {
             let phase = chain.get(replica).map(|place| place.phase);
             chain.version == version && matches!(phase, Some(Phase::Joining { succeeds: Some(_) }))
@@ -375,7 +372,7 @@ impl Service {
         let heard = async {
             while matches!(target, Target::Ost(_))
                 && self.map().targets.get(&target).is_some_and(succeeds)
-                && !self.leases.borrow().is_there((target, replica), self.node.env.lease_clock())
+                && !self.leases.borrow().is_there(target, replica, self.node.env.lease_clock())
             {
                 sleep(WATCH_INTERVAL).await;
             }
@@ -398,7 +395,7 @@ impl Service {
                     change: Reshape::Drop,
                 })
                 .await?;
-            } else if self.leases.borrow().is_contested((new.target, chain), self.node.env.lease_clock()) {
+            } else if self.leases.borrow().is_contested(new.target, chain, self.node.env.lease_clock()) {
                 sleep(WATCH_INTERVAL).await;
             } else {
                 break;
@@ -420,13 +417,13 @@ impl Service {
             let now = self.node.env.lease_clock();
             let changes = map.targets.iter().filter(is_chain).filter_map(|(&target, chain)| {
                 let leases = self.leases.borrow();
-                let (replica, change) = if let Some(replica) = leases.silent((target, chain), now) {
+                let (replica, change) = if let Some(replica) = leases.silent(target, chain, now) {
                     tracing::warn!("{target}.{} has fallen silent, and leaves its chain", replica.0);
                     (replica, Reshape::Drop)
                 } else {
                     // The last replica of an OST serves with no lease, so nothing else would keep it waiting.
                     let (replica, _) = chain.iter().find(|(_, place)| place.phase == Phase::Leaving)?;
-                    (!leases.is_contested((target, chain), now)).then_some((replica, Reshape::Forget))?
+                    (!leases.is_contested(target, chain, now)).then_some((replica, Reshape::Forget))?
                 };
                 Some(self.change::<()>(Command::Reshape { target, version: chain.version, replica, change }))
             });

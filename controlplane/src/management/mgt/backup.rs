@@ -104,7 +104,8 @@ pub(crate) fn restore(rows: &Rows, backup: &Backup) -> Result<()> {
 /// `newest` is the newest map that has been found, which an earlier recovery may have made.
 pub(crate) fn go_on_alone(
     rows: &Rows,
-    (device, nids): (DeviceId, Vec<String>),
+    device: DeviceId,
+    nids: Vec<String>,
     newest: &ClusterMap,
     time: Timestamp,
 ) -> Result<()> {

@@ -135,7 +135,7 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
         }
         Command::Reshape { target, version, replica, change } => {
             if map(rows)?.targets.get(&target).is_some_and(|chain| chain.version == version) {
-                reshape(rows, (target, replica), change)?;
+                reshape(rows, target, replica, change)?;
             }
         }
         Command::Order(nonce, order) => {
@@ -160,10 +160,9 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
     Ok(encode(&()))
 }
 
-fn reshape(rows: &Rows, (target, replica): (Target, ReplicaIndex), change: Reshape) -> Result<()> {
+fn reshape(rows: &Rows, target: Target, replica: ReplicaIndex, change: Reshape) -> Result<()> {
     let before = map(rows)?;
-    let gone =
-        change_map(rows, |map| replicas::reshape(next_chain(map, target)?, (target, replica), change))?;
+    let gone = change_map(rows, |map| replicas::reshape(next_chain(map, target)?, target, replica, change))?;
     gone.into_iter().for_each(|volume| retire(rows, volume));
     if let (Target::Ost(_), Reshape::Drop | Reshape::Distrust) = (target, change) {
         backup::note_drop(rows)?;
@@ -252,7 +251,7 @@ fn carry_out(rows: &Rows, order: Order) -> Result<()> {
             change_map(rows, |map| replicas::join(next_chain(map, device.target)?, device, succeeds))
         }
         Order::Remove(target, replica) => {
-            change_map(rows, |map| replicas::remove(next_chain(map, target)?, (target, replica)))
+            change_map(rows, |map| replicas::remove(next_chain(map, target)?, target, replica))
         }
         Order::Close(osts, closed) => change_map(rows, |map| {
             osts.into_iter().map(Target::Ost).try_for_each(|ost| {

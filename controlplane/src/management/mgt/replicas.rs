@@ -77,7 +77,8 @@ pub(super) fn register(
 /// Returns the volume that has lost its place, if one has.
 pub(super) fn reshape(
     chain: &mut Chain,
-    (target, replica): (Target, ReplicaIndex),
+    target: Target,
+    replica: ReplicaIndex,
     change: Reshape,
 ) -> Result<Option<u128>> {
     let changed = place(chain, target, replica)?;
@@ -135,7 +136,7 @@ pub(super) fn join(chain: &mut Chain, device: DeviceId, succeeds: Option<Replica
     Ok(())
 }
 
-pub(super) fn remove(chain: &mut Chain, (target, replica): (Target, ReplicaIndex)) -> Result<()> {
+pub(super) fn remove(chain: &mut Chain, target: Target, replica: ReplicaIndex) -> Result<()> {
     check_formed(chain, target)?;
     let leaver = place(chain, target, replica)?;
     leaver.in_sync = false;

@@ -63,7 +63,7 @@ impl Mds {
             return Err(Error::invalid(format!("{} is not an MDT", superblock.label.device)));
         };
         let start = async |node, group| Service::start(node, group, index, self.root_owner).await;
-        raft::run((self.node, self.server), (superblock, disk), start, stop).await
+        raft::run(self.node, self.server, superblock, disk, start, stop).await
     }
 }
 

@@ -178,7 +178,7 @@ impl Tables<'_> {
     }
 
     /// Replaces what is saved of `row` under `snapshot`, and returns by how many bytes that has grown.
-    fn save(self, row: &Key, snapshot: Epoch, (old, new): (Option<&Saved>, Option<&Saved>)) -> i64 {
+    fn save(self, row: &Key, snapshot: Epoch, old: Option<&Saved>, new: Option<&Saved>) -> i64 {
         if let Some(value) = new {
             self.0.put(saved_key(row, snapshot), value);
             self.0.put(saved_for(snapshot).key(row), &());
@@ -229,14 +229,13 @@ impl Tables<'_> {
             match self.0.get::<Saved>(&saved_key(&row, snapshot))? {
                 // So a temporary name leaves nothing behind.
                 Some(saved) if saved.as_deref() == value.as_deref() => {
-                    bytes += self.save(&row, snapshot, (Some(&saved), None))
+                    bytes += self.save(&row, snapshot, Some(&saved), None)
                 }
                 Some(_) => {}
                 None => {
                     let before = Some(self.0.before(&row)?).filter(|before| *before != value);
-                    bytes += before.map_or(0, |before| {
-                        self.save(&row, snapshot, (None, Some(&before.map(Bytes::from))))
-                    });
+                    bytes += before
+                        .map_or(0, |before| self.save(&row, snapshot, None, Some(&before.map(Bytes::from))));
                 }
             }
         }
@@ -265,14 +264,14 @@ impl Tables<'_> {
             let mut bytes = 0;
             for row in then.keys().filter(|row| earlier.covers(row)) {
                 let saved = self.0.get(&saved_key(row, older))?;
-                bytes += self.save(row, older, (saved.as_ref(), Some(&self.value_in(row, older)?)));
+                bytes += self.save(row, older, saved.as_ref(), Some(&self.value_in(row, older)?));
             }
             self.charge(older, earlier, bytes)?;
         }
         let mut bytes = 0;
         for (row, value) in then {
             let saved = self.0.get(&saved_key(&row, newest))?;
-            bytes += self.save(&row, newest, (saved.as_ref(), Some(&value.map(Bytes::from))));
+            bytes += self.save(&row, newest, saved.as_ref(), Some(&value.map(Bytes::from)));
         }
         let mut all = self.0.swap_staged(Changes::new());
         all.extend(live);
@@ -291,14 +290,14 @@ impl Tables<'_> {
         for (key, ()) in &rows {
             let (_, row) = split(key)?;
             let value: Option<Saved> = self.0.get(&saved_key(&row, snapshot))?;
-            freed += self.save(&row, snapshot, (value.as_ref(), None));
+            freed += self.save(&row, snapshot, value.as_ref(), None);
             if heir.as_ref().is_some_and(|heir| heir.covers(&row)) {
                 // It needs no value that it would find without, such as the absence of a name that has come and gone.
                 let own = self.0.get::<Saved>(&saved_key(&row, previous))?;
                 let later = self.value_in(&row, snapshot)?;
                 let needed = own.as_ref().or(value.as_ref()).filter(|value| **value != later);
                 if needed != own.as_ref() {
-                    passed += self.save(&row, previous, (own.as_ref(), needed));
+                    passed += self.save(&row, previous, own.as_ref(), needed);
                 }
             }
             if freed.unsigned_abs() >= PRUNED_BYTES {
