@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sheen_proto::capability::Access;
-use sheen_proto::mds::{Audience, Demand, Lease};
+use sheen_proto::mds::{Audience, Demand};
 use sheen_proto::{Error, Fid, Result, SessionId};
 use tokio::time::timeout;
 
@@ -24,11 +24,7 @@ impl Service {
     pub(crate) async fn page(&self, session: SessionId, fid: Fid, token: bool) -> Result<u64> {
         let _guard = if token { Some(self.take_page_token(session, fid).await?) } else { None };
         self.sessions.check(session)?;
-        let note = |opener: &mut Opener| {
-            opener.paged = true;
-            opener.page_token |= token;
-        };
-        self.leases.borrow_mut().update(fid, session, note).ok_or(Error::BadHandle)?;
+        self.leases.borrow_mut().note_paged(fid, session, token)?;
         Ok(self.next_serial())
     }
 
@@ -38,7 +34,7 @@ impl Service {
         (writes == Some(Access::Write)).then_some(()).ok_or(Error::BadHandle)?;
         for holder in self.other_openers(session, fid, |opener| opener.page_token) {
             self.demand(holder, fid, Demand::YieldPages).await;
-            self.leases.borrow_mut().update(fid, holder, |opener| opener.page_token = false);
+            self.leases.borrow_mut().take_page_token(fid, holder);
         }
         Ok(guard)
     }
@@ -105,8 +101,7 @@ impl Service {
         let holders = self.other_openers(newcomer, fid, due);
         self.refresh(holders.clone(), fid, 0).await;
         for holder in holders {
-            let note = |opener: &mut Opener| opener.was_exclusive = opener.lease == Lease::Exclusive;
-            self.leases.borrow_mut().update(fid, holder, note);
+            self.leases.borrow_mut().note_flushed(fid, holder);
         }
     }
 

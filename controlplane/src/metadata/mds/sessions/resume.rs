@@ -128,12 +128,7 @@ impl Service {
         self.leases.borrow_mut().reopen(id, claim);
         let intent = if writes { OpenIntent::Write } else { OpenIntent::Read };
         self.grant(locked, session, intent, Arrival::Reopened).await?;
-        self.leases.borrow_mut().update(fid, session, |opener| {
-            // The next opener's recall then waits for those writes.
-            opener.lease = if unfinished && writes { Lease::Exclusive } else { Lease::None };
-            opener.was_exclusive = true;
-            opener.reopened = Some(contended);
-        });
+        self.leases.borrow_mut().note_reopened(fid, session, unfinished && writes, contended);
         Ok(contended)
     }
 

@@ -189,13 +189,37 @@ impl Leases {
         others.map(|(session, _)| session).collect()
     }
 
+    /// The session's kernel keeps pages of the file, and with `token` is the only writer that may.
+    pub(crate) fn note_paged(&mut self, fid: Fid, session: SessionId, token: bool) -> Result<()> {
+        let note = |opener: &mut Opener| {
+            opener.paged = true;
+            opener.page_token |= token;
+        };
+        self.update(fid, session, note).ok_or(Error::BadHandle)
+    }
+
+    /// `holder` has yielded its pages.
+    pub(crate) fn take_page_token(&mut self, fid: Fid, holder: SessionId) {
+        self.update(fid, holder, |opener| opener.page_token = false);
+    }
+
+    /// `holder` has written out the pages that it kept under any earlier exclusive lease.
+    pub(crate) fn note_flushed(&mut self, fid: Fid, holder: SessionId) {
+        self.update(fid, holder, |opener| opener.was_exclusive = opener.lease == Lease::Exclusive);
+    }
+
+    /// The session has the file again after a suspension, and may have `unfinished` writes.
+    pub(crate) fn note_reopened(&mut self, fid: Fid, session: SessionId, unfinished: bool, contended: bool) {
+        self.update(fid, session, |opener| {
+            // The next opener's recall then waits for those writes.
+            opener.lease = if unfinished { Lease::Exclusive } else { Lease::None };
+            opener.was_exclusive = true;
+            opener.reopened = Some(contended);
+        });
+    }
+
     /// Changes the opener, if `session` still has the file open.
-    pub(crate) fn update(
-        &mut self,
-        fid: Fid,
-        session: SessionId,
-        change: impl FnOnce(&mut Opener),
-    ) -> Option<()> {
+    fn update(&mut self, fid: Fid, session: SessionId, change: impl FnOnce(&mut Opener)) -> Option<()> {
         self.openers.get_mut(&fid)?.get_mut(&session).map(change)
     }
 

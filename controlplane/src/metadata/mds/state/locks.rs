@@ -84,7 +84,7 @@ impl AdvisoryLocks {
         self.waits.borrow_mut().remove((session, owner));
     }
 
-    /// Sets or clears a lock that has no conflict. A session with no room for `more` may only get fewer.
+    /// Sets or clears a lock that has no conflict. The session may take `more`, and with 0 can only give some up.
     pub(crate) fn set(&self, session: SessionId, fid: Fid, lock: Lock, more: usize) -> Result<Changed> {
         {
             let mut all = self.files.borrow_mut();
