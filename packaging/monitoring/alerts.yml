@@ -1,4 +1,4 @@
-# Prometheus alert rules for Sheen. docs/monitoring.md says what to do about each.
+# Prometheus alert rules for Sheen. docs/reference/metrics.md says what to do about each.
 # SheenEndpointDown expects the scrape job to be named `sheen`; the others work with any name.
 groups:
   - name: sheen-availability

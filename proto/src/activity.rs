@@ -89,7 +89,7 @@ macro_rules! ops {
     ($($op:ident $name:literal,)*) => {
         /// A kind of request, to a target or to a gateway.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-        #[expect(missing_docs, reason = "docs/monitoring.md lists them")]
+        #[expect(missing_docs, reason = "docs/reference/metrics.md lists them")]
         pub enum Op {
             $($op,)*
         }

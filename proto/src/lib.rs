@@ -2,7 +2,7 @@
 //! Nothing here does I/O.
 //!
 //! Messages are `postcard`, so the order of fields and variants is the wire format. Types that a
-//! target stores are part of the disk format too. See `docs/format.md`.
+//! target stores are part of the disk format too. See `docs/internals/formats.md`.
 
 pub mod acl;
 pub mod activity;

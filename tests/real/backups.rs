@@ -1,8 +1,8 @@
-//! `sheen snapshot diff`, and the backups and restores of `docs/snapshots.md`, run as they stand there.
+//! `sheen snapshot diff`, and the backups and restores of `docs/guides/backups.md`, run as they stand there.
 
 use super::trees::{CHECK, LAYOUTS, ROOMY, cluster, requests, run};
 
-const MANUAL: &str = include_str!("../../docs/snapshots.md");
+const MANUAL: &str = include_str!("../../docs/guides/backups.md");
 
 /// The commands under a heading of the manual, with its variables set.
 fn documented(heading: &str, variables: &str) -> String {

@@ -11,6 +11,7 @@ mod guest;
 mod hosts;
 mod init;
 mod keys;
+mod manual;
 mod monitoring;
 mod mounts;
 mod namespace;

@@ -1,11 +1,11 @@
-//! The numbered steps of `docs/operations.md`, run as they stand there on the hosts of `tests/site`.
+//! The numbered steps of `docs/guides/deploying.md`, run as they stand there on the hosts of `tests/site`.
 
 use rustix::process::Signal;
 
 use super::failover::Load;
 use super::{Lab, PROGRAMS, Running, available, is_root, wait_until};
 
-const MANUAL: &str = include_str!("../../docs/operations.md");
+const MANUAL: &str = include_str!("../../docs/guides/deploying.md");
 const HOSTS: &str =
     "s1:10.0.0.1:4 s2:10.0.0.2:3 s3:10.0.0.3:4 s4:10.0.0.4:2 c1:10.0.0.11:0 c2:10.0.0.12:0 watch:10.0.0.20:0";
 

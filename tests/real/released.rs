@@ -86,7 +86,7 @@ fn a_newer_format_is_refused_untouched() {
     refuses("sheen up c --no-mount", "has version 2");
 }
 
-/// One end of a connection, written from `docs/format.md` with none of Sheen's code.
+/// One end of a connection, written from `docs/internals/formats.md` with none of Sheen's code.
 struct Wire(TcpStream);
 
 impl Wire {
@@ -217,5 +217,8 @@ fn no_encoded_type_has_changed() {
     let found = found.into_iter().collect::<String>();
     std::fs::write(lab.path("types.txt"), found).unwrap();
     let (code, difference, _) = lab.attempt(&format!("diff {RELEASED}/types.txt types.txt"));
-    assert!(code == Some(0), "docs/format.md, under Versions, says which changes are allowed:\n{difference}");
+    assert!(
+        code == Some(0),
+        "docs/internals/formats.md, under Versions, says which changes are allowed:\n{difference}"
+    );
 }

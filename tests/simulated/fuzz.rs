@@ -223,7 +223,7 @@ fn a_client_outlives_mangled_replies() {
     assert!(worked > 0);
 }
 
-/// Mangles one frame that starts with `magic`, and seals it again as `docs/format.md` says.
+/// Mangles one frame that starts with `magic`, and seals it again as `docs/internals/formats.md` says.
 fn mangle_frame(env: &Env, Drive { superblock, disk, .. }: &Drive, magic: &[u8; 8]) {
     let mut frames = Vec::new();
     disk.visit(0..superblock.geometry.journal.end, |offset, block| {

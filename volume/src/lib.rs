@@ -2,7 +2,7 @@
 //!
 //! A target's state is its index as of the last checkpoint, plus the journal since. This crate
 //! owns both, and the rule that ties them: journal space is reused only once a durable checkpoint
-//! covers it. The target supplies records and rows through [`Owner`]. See `docs/format.md`.
+//! covers it. The target supplies records and rows through [`Owner`]. See `docs/internals/formats.md`.
 
 mod ahead;
 mod backend;

@@ -1,4 +1,4 @@
-//! Man pages and shell completions, from the definitions that also parse the command line.
+//! Man pages, the manual's page of commands and shell completions, from the definitions that also parse the command line.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -10,6 +10,14 @@ use clap_mangen::Man;
 
 use crate::output::text;
 
+const PREFACE: &str = "\
+# Commands
+
+<!-- `sheen man --markdown` prints this page. Change the argument definitions, and not this file. -->
+
+[Command-line conventions](conventions.md) has units, rights, exit codes and the fields of `--json`.
+";
+
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Print the script with which a shell completes commands
@@ -20,7 +28,13 @@ pub(crate) enum Command {
         lfs: bool,
     },
     /// Write the man pages into a folder
-    Man { folder: PathBuf },
+    Man {
+        #[arg(required_unless_present = "markdown")]
+        folder: Option<PathBuf>,
+        /// Print all commands as one Markdown page instead
+        #[arg(long, conflicts_with = "folder")]
+        markdown: bool,
+    },
 }
 
 pub(crate) fn run(command: &Command) -> Result<()> {
@@ -34,7 +48,8 @@ pub(crate) fn run(command: &Command) -> Result<()> {
             clap_complete::generate(*shell, &mut program, name, &mut script);
             Ok(std::io::stdout().write_all(&script)?)
         }
-        Command::Man { folder } => std::fs::create_dir_all(folder)
+        Command::Man { folder: None, .. } => Ok(std::io::stdout().write_all(markdown(sheen).as_bytes())?),
+        Command::Man { folder: Some(folder), .. } => std::fs::create_dir_all(folder)
             .and_then(|()| clap_mangen::generate_to(sheen, folder))
             .and_then(|()| clap_mangen::generate_to(verbs, folder))
             .and_then(|()| {
@@ -45,4 +60,84 @@ pub(crate) fn run(command: &Command) -> Result<()> {
             })
             .with_context(|| format!("cannot write into {}", text(folder))),
     }
+}
+
+/// An index of the commands, and then a section for each.
+fn markdown(program: clap::Command) -> String {
+    let mut program = program.disable_help_subcommand(true);
+    // Building gives each command its full name, and each argument its number of values.
+    program.build();
+    let mut page = format!("{PREFACE}\n| Command | Does |\n|---|---|\n");
+    for command in subcommands(&program) {
+        let name = command.get_name();
+        let about = command.get_about().map(ToString::to_string).unwrap_or_default();
+        page += &format!("| [`{name}`](#sheen-{name}) | {} |\n", table_cell(&about));
+    }
+    for command in subcommands(&program) {
+        page += &section(command, "##");
+    }
+    page
+}
+
+fn subcommands(command: &clap::Command) -> impl Iterator<Item = &clap::Command> {
+    command.get_subcommands().filter(|command| !command.is_hide_set() && command.get_name() != "help")
+}
+
+/// A command, followed by those below it. `level` is the Markdown for its heading.
+fn section(command: &clap::Command, level: &str) -> String {
+    let mut page = format!("\n{level} {}\n", command.get_bin_name().unwrap_or(command.get_name()));
+    // The index already has the summaries of the top level.
+    if let Some(about) = command.get_long_about().or(command.get_about().filter(|_| level != "##")) {
+        page += &format!("\n{about}\n");
+    }
+    for alias in command.get_visible_aliases() {
+        page += &format!("\nAlso named `{alias}`.\n");
+    }
+    if !command.has_subcommands() {
+        let usage = command.clone().render_usage().to_string();
+        page += &format!("\n```text\n{}\n```\n", usage.trim_start_matches("Usage: ").trim_end());
+    }
+    let rows: String = command.get_arguments().filter_map(argument_row).collect();
+    if !rows.is_empty() {
+        page += &format!("\n| Argument | Meaning |\n|---|---|\n{rows}");
+    }
+    if let Some(notes) = command.get_after_help() {
+        page += &format!("\n```text\n{}\n```\n", notes.to_string().trim_end());
+    }
+    for below in subcommands(command) {
+        page += &section(below, &format!("{level}#"));
+    }
+    page
+}
+
+/// `None` if the usage line says all that there is to say.
+fn argument_row(argument: &clap::Arg) -> Option<String> {
+    if argument.is_hide_set() || argument.get_id() == "help" {
+        return None;
+    }
+    let mut meaning =
+        Vec::from_iter(argument.get_long_help().or(argument.get_help()).map(ToString::to_string));
+    if argument.get_action().takes_values() {
+        for value in argument.get_possible_values().iter().filter(|value| !value.is_hide_set()) {
+            let help = value.get_help().map(|help| format!(": {help}")).unwrap_or_default();
+            meaning.push(format!("`{}`{help}", value.get_name()));
+        }
+        let defaults =
+            Vec::from_iter(argument.get_default_values().iter().map(|value| value.to_string_lossy()));
+        if !defaults.is_empty() && !argument.is_hide_default_value_set() {
+            meaning.push(format!("[default: {}]", defaults.join(",")));
+        }
+    }
+    if meaning.is_empty() && argument.is_positional() {
+        return None;
+    }
+    let name = match (argument.get_short(), argument.get_long()) {
+        (Some(short), Some(_)) => format!("-{short}, {argument}"),
+        _ => argument.to_string(),
+    };
+    Some(format!("| `{}` | {} |\n", table_cell(&name), table_cell(&meaning.join("<br>"))))
+}
+
+fn table_cell(text: &str) -> String {
+    text.replace('|', "\\|").replace('\n', " ")
 }
