@@ -15,8 +15,11 @@ const PREFACE: &str = "\
 
 <!-- `sheen man --markdown` prints this page. Change the argument definitions, and not this file. -->
 
-[Command-line conventions](conventions.md) has units, rights, exit codes and the fields of `--json`.
+CLUSTER is a directory in a mount, or a `client.toml`. [Conventions](conventions.md) has units, rights, exit codes and the fields of `--json`.
 ";
+
+/// The help of most `CLUSTER` arguments, which the preface gives once.
+const CLUSTER_HELP: &str = "A mount point or a client.toml";
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -71,7 +74,7 @@ fn markdown(program: clap::Command) -> String {
     for command in subcommands(&program) {
         let name = command.get_name();
         let about = command.get_about().map(ToString::to_string).unwrap_or_default();
-        page += &format!("| [`{name}`](#sheen-{name}) | {} |\n", table_cell(&about));
+        page += &format!("| [`{name}`](#sheen-{name}) | {} |\n", about.replace('|', "\\|"));
     }
     for command in subcommands(&program) {
         page += &section(command, "##");
@@ -97,9 +100,9 @@ fn section(command: &clap::Command, level: &str) -> String {
         let usage = command.clone().render_usage().to_string();
         page += &format!("\n```text\n{}\n```\n", usage.trim_start_matches("Usage: ").trim_end());
     }
-    let rows: String = command.get_arguments().filter_map(argument_row).collect();
-    if !rows.is_empty() {
-        page += &format!("\n| Argument | Meaning |\n|---|---|\n{rows}");
+    let items: String = command.get_arguments().filter_map(list_item).collect();
+    if !items.is_empty() {
+        page += &format!("\n{items}");
     }
     if let Some(notes) = command.get_after_help() {
         page += &format!("\n```text\n{}\n```\n", notes.to_string().trim_end());
@@ -110,34 +113,31 @@ fn section(command: &clap::Command, level: &str) -> String {
     page
 }
 
-/// `None` if the usage line says all that there is to say.
-fn argument_row(argument: &clap::Arg) -> Option<String> {
-    if argument.is_hide_set() || argument.get_id() == "help" {
+/// `None` if the usage line and the preface say all that there is to say.
+fn list_item(argument: &clap::Arg) -> Option<String> {
+    let help = argument.get_long_help().or(argument.get_help()).map(ToString::to_string).unwrap_or_default();
+    let takes_values = argument.get_action().takes_values();
+    let values = if takes_values { argument.get_possible_values() } else { Vec::new() };
+    let is_obvious =
+        argument.is_positional() && values.is_empty() && (help.is_empty() || help == CLUSTER_HELP);
+    if is_obvious || argument.is_hide_set() || argument.get_id() == "help" {
         return None;
     }
-    let mut meaning =
-        Vec::from_iter(argument.get_long_help().or(argument.get_help()).map(ToString::to_string));
-    if argument.get_action().takes_values() {
-        for value in argument.get_possible_values().iter().filter(|value| !value.is_hide_set()) {
-            let help = value.get_help().map(|help| format!(": {help}")).unwrap_or_default();
-            meaning.push(format!("`{}`{help}", value.get_name()));
-        }
-        let defaults =
-            Vec::from_iter(argument.get_default_values().iter().map(|value| value.to_string_lossy()));
-        if !defaults.is_empty() && !argument.is_hide_default_value_set() {
-            meaning.push(format!("[default: {}]", defaults.join(",")));
-        }
-    }
-    if meaning.is_empty() && argument.is_positional() {
-        return None;
-    }
-    let name = match (argument.get_short(), argument.get_long()) {
-        (Some(short), Some(_)) => format!("-{short}, {argument}"),
-        _ => argument.to_string(),
+    let mut item = match (argument.get_short(), argument.get_long()) {
+        (Some(short), Some(_)) => format!("- `-{short}, {argument}`"),
+        _ => format!("- `{argument}`"),
     };
-    Some(format!("| `{}` | {} |\n", table_cell(&name), table_cell(&meaning.join("<br>"))))
-}
-
-fn table_cell(text: &str) -> String {
-    text.replace('|', "\\|").replace('\n', " ")
+    if !help.is_empty() {
+        item += &format!(": {}", help.replace('\n', " "));
+    }
+    let defaults: Vec<_> =
+        argument.get_default_values().iter().map(|value| value.to_string_lossy()).collect();
+    if takes_values && !defaults.is_empty() && !argument.is_hide_default_value_set() {
+        item += &format!(" [default: {}]", defaults.join(","));
+    }
+    for value in values.iter().filter(|value| !value.is_hide_set()) {
+        let help = value.get_help().map(|help| format!(": {help}")).unwrap_or_default();
+        item += &format!("\n  - `{}`{help}", value.get_name());
+    }
+    Some(item + "\n")
 }
