@@ -98,7 +98,7 @@ fn section(command: &clap::Command, level: &str) -> String {
     }
     if !command.has_subcommands() {
         let usage = command.clone().render_usage().to_string();
-        page += &format!("\n```text\n{}\n```\n", usage.trim_start_matches("Usage: ").trim_end());
+        page += &format!("\n`{}`\n", usage.trim_start_matches("Usage: ").trim_end());
     }
     let items: String = command.get_arguments().filter_map(list_item).collect();
     if !items.is_empty() {
