@@ -28,7 +28,8 @@ impl Namespace {
     /// Sends the files to their shards, in groups whose `weight` fits in a request, and then handles the rest `alone`.
     async fn in_groups<'a, T>(
         &'a self,
-        (directory, names): (Fid, &[&[u8]]),
+        directory: Fid,
+        names: &[&[u8]],
         weight: impl Fn(usize) -> usize,
         together: impl Fn(Fid, Vec<usize>) -> BoxFuture<'a, Result<Answers<T>>>,
         alone: impl Fn(usize) -> BoxFuture<'a, Result<T>>,
@@ -127,7 +128,7 @@ impl Namespace {
             }
             .boxed()
         };
-        self.in_groups((directory, names), weight, together, alone).await
+        self.in_groups(directory, names, weight, together, alone).await
     }
 
     /// Makes copies that are each a `node`, whole and durably. One that its inode cannot hold is not made.
@@ -163,7 +164,7 @@ impl Namespace {
             let change = move || self.change(make(self.route(directory, names[index]).0, index));
             async move { self.routed(&[directory], change).await }.boxed()
         };
-        self.in_groups((directory, names), weight, together, alone).await
+        self.in_groups(directory, names, weight, together, alone).await
     }
 
     /// As [`Namespace::unlink`] for each name.
@@ -174,7 +175,7 @@ impl Namespace {
             async move { self.changes(parent, members.into_iter().map(unlink).collect()).await }.boxed()
         };
         let weight = |index: usize| FILE_BYTES + 2 * names[index].len();
-        self.in_groups((directory, names), weight, together, |index| {
+        self.in_groups(directory, names, weight, together, |index| {
             self.unlink(directory, names[index]).boxed()
         })
         .await

@@ -55,15 +55,14 @@ fn slot(fid: Fid) -> usize {
 
 impl Cache {
     pub(crate) fn new(sessions: usize) -> Self {
-        let (inodes, names, filled, data_bytes, changing, clock) = Default::default();
         Self {
-            inodes,
-            names,
-            filled,
-            data_bytes,
+            inodes: BTreeMap::new(),
+            names: 0,
+            filled: VecDeque::new(),
+            data_bytes: 0,
             sessions: sessions.max(1),
-            changing,
-            clock,
+            changing: BTreeMap::new(),
+            clock: 0,
             touched: Box::new([0; SLOTS]),
         }
     }
@@ -135,7 +134,10 @@ impl Cache {
     pub(crate) fn forget_all(&mut self) {
         self.clock += 1;
         self.touched.fill(self.clock);
-        (self.inodes, self.names, self.filled, self.data_bytes) = Default::default();
+        self.inodes = BTreeMap::new();
+        self.names = 0;
+        self.filled = VecDeque::new();
+        self.data_bytes = 0;
     }
 
     /// Sets `inodes` aside until [`Cache::end_change`].
@@ -147,7 +149,8 @@ impl Cache {
     /// Replaces `inodes` and `names` by `cache_grants`. The other names of a directory stay true.
     pub(crate) fn end_change(
         &mut self,
-        (inodes, names): (&[Fid], &[&Name]),
+        inodes: &[Fid],
+        names: &[&Name],
         cache_grants: CacheGrants,
         sent: Sent,
     ) {
@@ -161,7 +164,10 @@ impl Cache {
             }
         }
         for fid in inodes {
-            self.inodes.entry(*fid).and_modify(|cached| (cached.view, cached.data) = (None, None));
+            self.inodes.entry(*fid).and_modify(|cached| {
+                cached.view = None;
+                cached.data = None;
+            });
             self.inodes
                 .extract_if(fid..=fid, |_, cached| cached.names.is_empty() && !cached.complete)
                 .count();

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use futures_util::future::join_all;
 use rustix_futex_sync::Mutex;
@@ -19,18 +19,11 @@ use sheen_proto::pool::Pools;
 use sheen_proto::status::Health;
 use sheen_proto::{Error, Fid, MdtIndex, ReplicaIndex, Result, Target};
 
+use crate::base::{Base, READ_BYTES, WRITE_BYTES};
 use crate::file::OpenFile;
-use crate::lookup::PrefetchBudget;
-use crate::session::Session;
-use crate::shards::Shards;
-use crate::{Buffer, Config, Kernel, Meters, Namespace};
-
-/// Memory for data that has been read, or is being read ahead.
-pub(crate) const READ_BYTES: usize = 128 << 20;
-/// Memory for data that is being written.
-const WRITE_BYTES: usize = 64 << 20;
-#[doc(hidden)]
-pub const BUFFER_BYTES: usize = READ_BYTES + WRITE_BYTES;
+use crate::prefetch::PrefetchBudget;
+use crate::session::{Registry, Session};
+use crate::{Buffer, Config, Kernel, Meters};
 
 /// A connection to a file system. Clones share it.
 ///
@@ -41,6 +34,7 @@ pub struct Client(Arc<Inner>);
 
 struct Inner {
     base: Arc<Base>,
+    registry: Arc<Registry<OpenFile>>,
     credentials: Credentials,
     config: Config,
     links: Mutex<BTreeMap<MdtIndex, Link>>,
@@ -49,40 +43,8 @@ struct Inner {
 /// The way to one MDT.
 #[derive(Clone, Default)]
 struct Link {
-    session: Option<Arc<Session>>,
+    session: Option<Arc<Session<OpenFile>>>,
     connecting: Arc<tokio::sync::Mutex<()>>,
-}
-
-/// What outlasts a session.
-pub(crate) struct Base {
-    pub(crate) env: Env,
-    pub(crate) cluster: Cluster,
-    driver: Arc<dyn Driver>,
-    pub(crate) read_memory: Arena,
-    pub(crate) write_memory: Arena,
-    /// Whether it serves a mount, whose kernel comes once that is made.
-    pub(crate) has_kernel: bool,
-    pub(crate) kernel: OnceLock<Arc<dyn Kernel>>,
-    /// The files that an unlock may have to publish.
-    pub(crate) shared_files: Mutex<BTreeMap<Fid, Weak<OpenFile>>>,
-    pub(crate) twin_bytes: Arc<AtomicUsize>,
-    /// Whether twins are being dropped, because they take too much memory.
-    pub(crate) shedding: AtomicBool,
-    pub(crate) sessions: Mutex<BTreeMap<MdtIndex, Weak<Session>>>,
-    /// How often locks have been lost with their file.
-    pub(crate) lost_locks: AtomicU64,
-    pub(crate) shards: Mutex<Shards>,
-    pub(crate) prefetch_budget: PrefetchBudget,
-    pub(crate) open_files: AtomicUsize,
-    pub(crate) meters: Arc<Meters>,
-}
-
-impl Base {
-    /// Keeps the caches from answering for a snapshot that has been deleted.
-    pub(crate) fn check_kept(&self, fid: Fid) -> Result<()> {
-        let Some(snapshot) = fid.snapshot() else { return Ok(()) };
-        if self.cluster.map().snapshots.is_deleted(snapshot) { Err(Error::Stale) } else { Ok(()) }
-    }
 }
 
 /// What a file system is made of.
@@ -154,7 +116,6 @@ impl Client {
         }
         // Otherwise it would not learn where the MGS has moved to.
         cluster.watch_map();
-        let (shards, prefetch_budget, open_files, links) = Default::default();
         let base = Arc::new(Base {
             env,
             cluster,
@@ -162,31 +123,22 @@ impl Client {
             read_memory,
             write_memory,
             has_kernel: config.has_kernel,
-            sessions: Mutex::default(),
             lost_locks: AtomicU64::new(0),
             kernel: OnceLock::new(),
-            shared_files: Mutex::default(),
             twin_bytes: Arc::default(),
             shedding: AtomicBool::new(false),
-            shards,
-            prefetch_budget,
-            open_files,
+            shards: Mutex::default(),
+            prefetch_budget: PrefetchBudget::default(),
+            open_files: AtomicUsize::new(0),
             meters: Arc::default(),
         });
-        Ok(Self(Arc::new(Inner { base, credentials, config: config.clone(), links })))
-    }
-
-    /// The namespace by FID, as the connecting user.
-    pub fn namespace(&self) -> Namespace {
-        Namespace { is_gateway: false, ..self.namespace_for(self.0.credentials.clone()) }
-    }
-
-    /// The namespace by FID, on behalf of another user. This is what a gateway needs.
-    #[doc(hidden)]
-    pub fn namespace_for(&self, mut credentials: Credentials) -> Namespace {
-        // So that the cache decides as the MDS does. That refuses a user whom the key does not speak for.
-        let _ = self.0.config.key.claim().power.vouch(&mut credentials);
-        Namespace { client: self.clone(), credentials, umask: 0, is_gateway: true }
+        Ok(Self(Arc::new(Inner {
+            base,
+            registry: Arc::new(Registry::new()),
+            credentials,
+            config: config.clone(),
+            links: Mutex::default(),
+        })))
     }
 
     /// Gives a client [for a mount](Config::for_mount) its kernel.
@@ -265,6 +217,22 @@ impl Client {
         self.0.base.write_memory.used_bytes() as u64
     }
 
+    #[doc(hidden)]
+    pub fn meters(&self) -> &Arc<Meters> {
+        &self.base().meters
+    }
+
+    /// The bytes of the buffers that are being read into, or hold cached data.
+    #[doc(hidden)]
+    pub fn cached_bytes(&self) -> u64 {
+        self.base().read_memory.used_bytes() as u64
+    }
+
+    #[doc(hidden)]
+    pub fn open_files(&self) -> u64 {
+        self.base().open_files.load(Ordering::Relaxed) as u64
+    }
+
     /// Makes a buffer of the caller's own memory, for [`File::read_into`](crate::File::read_into).
     ///
     /// With RDMA this pins the memory, which takes a moment and counts against `ulimit -l`, so keep
@@ -290,18 +258,23 @@ impl Client {
         join_all(sessions.iter().map(|session| session.end())).await.into_iter().collect()
     }
 
+    /// The user who connected.
+    pub(crate) fn credentials(&self) -> &Credentials {
+        &self.0.credentials
+    }
+
     pub(crate) fn base(&self) -> &Base {
         &self.0.base
     }
 
     /// The session with the MDT of `fid`, if that has heard from it lately.
-    pub(crate) fn valid_session(&self, fid: Fid) -> Option<Arc<Session>> {
+    pub(crate) fn valid_session(&self, fid: Fid) -> Option<Arc<Session<OpenFile>>> {
         let session = self.0.links.lock().get(&fid.mdt())?.session.clone();
         session.filter(|session| session.is_valid())
     }
 
     /// As [`Client::valid_session`], but it waits for one. An evicted one is replaced.
-    pub(crate) async fn session(&self, fid: Fid) -> Result<Arc<Session>> {
+    pub(crate) async fn session(&self, fid: Fid) -> Result<Arc<Session<OpenFile>>> {
         self.0.base.check_kept(fid)?;
         match self.valid_session(fid) {
             Some(session) => Ok(session),
@@ -309,7 +282,7 @@ impl Client {
         }
     }
 
-    async fn renew_session(&self, mdt: MdtIndex) -> Result<Arc<Session>> {
+    async fn renew_session(&self, mdt: MdtIndex) -> Result<Arc<Session<OpenFile>>> {
         if mdt != Fid::ROOT.mdt() && !self.0.base.cluster.has(Target::Mdt(mdt)).await {
             return Err(Error::Stale);
         }
@@ -325,9 +298,10 @@ impl Client {
             if link().session.is_none_or(|session| session.is_evicted()) {
                 // Only a first session has a predecessor whose locks somebody may still count on.
                 let owner = self.0.config.owner;
-                let succession =
-                    (owner, owner.is_some_and(|owner| owner.recovers_locks) && link().session.is_none());
-                let session = Session::begin(self.0.base.clone(), mdt, succession).await?;
+                let inherits = owner.is_some_and(|owner| owner.recovers_locks) && link().session.is_none();
+                let session =
+                    Session::begin(self.0.base.clone(), self.0.registry.clone(), mdt, owner, inherits)
+                        .await?;
                 self.0.links.lock().entry(mdt).or_default().session = Some(session);
             }
         }

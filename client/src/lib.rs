@@ -8,12 +8,14 @@
 #![doc = include_str!("../examples/striped.rs")]
 //! ```
 
+mod base;
 mod batches;
 mod buffer;
 mod cache;
 mod client;
 mod config;
 mod file;
+mod file_changes;
 mod gateways;
 mod kernel;
 mod listing;
@@ -23,16 +25,23 @@ mod mount_point;
 mod namespace;
 mod open;
 mod options;
+mod ost_account;
+mod path_names;
 mod paths;
+mod prefetch;
+mod progress;
 mod reads;
 mod session;
+mod session_file;
+mod shard_lists;
 mod shards;
 mod space;
 mod tools;
 
+pub use base::BUFFER_BYTES;
 pub use buffer::Buffer;
 pub use bytes::Bytes;
-pub use client::{BUFFER_BYTES, Client, Targets};
+pub use client::{Client, Targets};
 pub use config::Config;
 pub use file::{AppendTurn, File};
 pub use kernel::Kernel;
@@ -42,7 +51,8 @@ pub use meters::Meters;
 pub use mount_point::{CONFIG_XATTR, FID_XATTR, MountPoint};
 pub use namespace::Namespace;
 pub use options::OpenOptions;
-pub use reads::{Got, Portion, Progress};
+pub use progress::Progress;
+pub use reads::{Got, Portion};
 #[doc(hidden)]
 pub use sheen_lnet::{Network, Nid, PathReport, PathState, Route};
 #[doc(hidden)]

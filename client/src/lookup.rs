@@ -1,49 +1,19 @@
 //! From a name to its inode, which may be on another MDT.
 
-use std::sync::atomic::{AtomicI64, Ordering};
-
 use sheen_proto::inode::{Attr, Child, FileKind, MAX_NAME};
 use sheen_proto::mds::{Depth, Found, MAY_EXECUTE, Name, Query};
 use sheen_proto::view::View;
 use sheen_proto::{Error, Fid, Result};
 
 use crate::Namespace;
+use crate::file::OpenFile;
 use crate::session::Session;
 
-/// How much data of small files lookups may bring before one is opened, and what a file counts for at least.
-const PREFETCH_BYTES: i64 = 128 << 10;
-const LEAST_BITE: u64 = 4096;
-
-/// Whether lookups have lately been followed by reading. A kernel does not say what it looks a name up for, and bringing
-/// the data along saves the open a request.
-#[derive(Default)]
-pub(crate) struct PrefetchBudget {
-    unread_bytes: AtomicI64,
-}
-
-impl PrefetchBudget {
-    fn depth(&self) -> Depth {
-        if self.unread_bytes.load(Ordering::Relaxed) < PREFETCH_BYTES {
-            Depth::Contents
-        } else {
-            Depth::Inode
-        }
-    }
-
-    fn note_lookup(&self, attr: &Attr) {
-        if attr.kind == FileKind::File && self.depth() == Depth::Contents {
-            self.unread_bytes
-                .fetch_add(attr.size.clamp(LEAST_BITE, 16 * LEAST_BITE).cast_signed(), Ordering::Relaxed);
-        }
-    }
-
-    pub(crate) fn note_open(&self) {
-        self.unread_bytes.store(0, Ordering::Relaxed);
-    }
-}
-
 /// The attributes of a cached inode, unless somebody else may be writing to it.
-pub(crate) fn known_attr(session: &Session, View { mut attr, unsettled, .. }: View) -> Option<Attr> {
+pub(crate) fn known_attr(
+    session: &Session<OpenFile>,
+    View { mut attr, unsettled, .. }: View,
+) -> Option<Attr> {
     if let Some(counted) = unsettled {
         attr.absorb(session.open_file(attr.fid)?.written()?, counted);
         attr.being_written = true;
@@ -53,7 +23,12 @@ pub(crate) fn known_attr(session: &Session, View { mut attr, unsettled, .. }: Vi
 
 impl Namespace {
     /// What the cache says of a name. `hashed` says that it has been sent to its shard.
-    pub(crate) fn cached_name(&self, session: &Session, at: &Name, hashed: bool) -> Option<Result<Child>> {
+    pub(crate) fn cached_name(
+        &self,
+        session: &Session<OpenFile>,
+        at: &Name,
+        hashed: bool,
+    ) -> Option<Result<Child>> {
         let cache = session.cache.lock();
         let kind = FileKind::Directory;
         let shard = cache

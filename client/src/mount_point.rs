@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use sheen_proto::{Error, Fid, Result};
 
-use crate::paths::{MAX_SYMLINKS, Names, reversed};
+use crate::path_names::{MAX_SYMLINKS, Names, reversed};
 
 /// The attribute in which every file of a mount shows the path of the mount's `client.toml`.
 pub const CONFIG_XATTR: &str = "system.sheen.config";

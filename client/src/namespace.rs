@@ -1,7 +1,7 @@
 //! The namespace, by FID.
 
 use serde::de::DeserializeOwned;
-use sheen_proto::inode::{Attr, Credentials, RenameMode, SetAttr};
+use sheen_proto::inode::{Attr, Credentials, RenameMode};
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::{Change, Node, Outcomes, Query, Request, Striping};
 use sheen_proto::shards::ShardSpec;
@@ -10,7 +10,7 @@ use sheen_proto::view::View;
 use sheen_proto::xattr::{self, XattrMode};
 use sheen_proto::{Error, Fid, Result};
 
-use crate::{Client, File};
+use crate::Client;
 
 /// Operations on inodes and names, checked against one user's credentials. Start from [`Fid::ROOT`].
 #[derive(Clone)]
@@ -20,6 +20,21 @@ pub struct Namespace {
     pub(crate) umask: u16,
     /// Whether the files that it opens serve other users too.
     pub(crate) is_gateway: bool,
+}
+
+impl Client {
+    /// The namespace by FID, as the connecting user.
+    pub fn namespace(&self) -> Namespace {
+        Namespace { is_gateway: false, ..self.namespace_for(self.credentials().clone()) }
+    }
+
+    /// The namespace by FID, on behalf of another user. This is what a gateway needs.
+    #[doc(hidden)]
+    pub fn namespace_for(&self, mut credentials: Credentials) -> Namespace {
+        // So that the cache decides as the MDS does. That refuses a user whom the key does not speak for.
+        let _ = self.key().claim().power.vouch(&mut credentials);
+        Namespace { client: self.clone(), credentials, umask: 0, is_gateway: true }
+    }
 }
 
 impl Namespace {
@@ -168,14 +183,7 @@ impl Namespace {
         self.add_link(fid, parent, name, false).await
     }
 
-    /// As [`Namespace::link`], for a file from [`Namespace::open_unnamed`], which may have no name yet.
-    pub async fn link_unnamed(&self, file: &File, parent: Fid, name: &[u8]) -> Result<Attr> {
-        // The name must not show before the data is there, and stay after a crash without it.
-        file.flush().await?;
-        self.add_link(file.fid(), parent, name, true).await.inspect(|_| file.shared.note_inode_change())
-    }
-
-    async fn add_link(&self, fid: Fid, parent: Fid, name: &[u8], unnamed: bool) -> Result<Attr> {
+    pub(crate) async fn add_link(&self, fid: Fid, parent: Fid, name: &[u8], unnamed: bool) -> Result<Attr> {
         let link = || self.change(Change::Link { fid, at: self.route(parent, name).0, unnamed });
         let linked = self.routed(&[parent], link).await?;
         // The link is made, so a failure to learn the newest size must not be reported as its failure.
@@ -215,37 +223,5 @@ impl Namespace {
             })
         };
         self.routed(&[from.0, to.0], rename).await.map(drop)
-    }
-
-    /// Changes an inode. If `through` is that file, open for writing, it stands in for write permission.
-    pub async fn set_attr(&self, fid: Fid, set: SetAttr, through: Option<&File>) -> Result<Attr> {
-        let truncates = set.size.is_some();
-        let takes_lease = set.size.is_some() || set.relaxed.is_some();
-        let through_handle = through.is_some_and(|file| file.fid() == fid && file.is_writable());
-        through.map_or(Ok(()), File::check_session)?;
-        let open = self.client.session(fid).await?.open_file(fid);
-        if let Some(file) = &open {
-            file.send_relaxed().await;
-        }
-        let change = || self.change(Change::SetAttr { fid, set: set.clone(), through_handle });
-        let attr = match through.filter(|_| through_handle && truncates) {
-            Some(file) => {
-                let _writing = file.shared.begin_write().await?;
-                file.shared.while_open(change).await?
-            }
-            None => change().await?,
-        };
-        if let Some(file) = open.filter(|_| takes_lease) {
-            if truncates {
-                file.note_truncate();
-            }
-            let session = file.session.clone();
-            let ask = async move {
-                file.ask_again().await;
-                Ok(())
-            };
-            session.to_the_end(ask).await?;
-        }
-        self.whole(attr).await
     }
 }

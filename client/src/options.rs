@@ -21,18 +21,17 @@ pub struct OpenOptions {
 
 impl Default for OpenOptions {
     fn default() -> Self {
-        let (write, execute, truncate, create, create_new, stripe) = Default::default();
         Self {
             read: true,
-            write,
-            execute,
-            truncate,
-            create,
-            create_new,
+            write: false,
+            execute: false,
+            truncate: false,
+            create: false,
+            create_new: false,
             mode: 0o644,
             umask: 0,
             atime_nanos: None,
-            stripe,
+            stripe: StripeSpec::default(),
         }
     }
 }

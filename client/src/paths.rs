@@ -15,23 +15,13 @@ use sheen_proto::snapshot::FOLDER;
 use sheen_proto::{Error, Fid, Result};
 
 use crate::mount_point::{Crossing, MountPoint};
+use crate::path_names::{MAX_SYMLINKS, Names, reversed};
 use crate::{Client, File, Namespace, OpenOptions};
-
-/// As on Linux.
-pub(crate) const MAX_SYMLINKS: usize = 40;
-
-/// The names of a path, last first.
-pub(crate) type Names = Vec<Vec<u8>>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum LastLink {
     Follow,
     Keep,
-}
-
-/// The names in `path`, last first.
-pub(crate) fn reversed(path: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-    path.rsplit(|byte| *byte == b'/').filter(|name| !name.is_empty()).map(<[u8]>::to_vec)
 }
 
 fn joined(start: &Path, names: &[Vec<u8>]) -> PathBuf {

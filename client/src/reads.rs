@@ -15,17 +15,13 @@ use sheen_proto::mds::{Depth, Name, Query, Storage};
 use sheen_proto::{Error, Fid, Result};
 
 use crate::file::{OpenFile, STEP, part_of};
-use crate::{Buffer, Client, File, Namespace, OpenOptions};
+use crate::{Buffer, Client, File, Namespace, OpenOptions, Progress};
 
 /// How many files are looked up before they are read. It bounds their data that waits in memory to 64 MiB.
 const GROUP: usize = 1024;
 const IN_FLIGHT: usize = 64;
 /// How the refusal of a buffer that is too small begins.
 const SHORT_BUFFER: &str = "the buffer has";
-
-/// Called whenever a long call has got further.
-#[doc(hidden)]
-pub type Progress<'a> = &'a (dyn Fn() + Sync);
 
 /// What to read of a file.
 #[doc(hidden)]
@@ -84,11 +80,7 @@ impl Got {
 }
 
 impl Namespace {
-    async fn read_sighted(
-        &self,
-        (attr, storage): (Attr, Option<Storage>),
-        portion: &mut Portion,
-    ) -> Option<Got> {
+    async fn read_sighted(&self, attr: Attr, storage: Option<Storage>, portion: &mut Portion) -> Option<Got> {
         let len = portion.len_in(attr.size).ok()?;
         let mut own = None;
         let bytes = portion.offset..portion.offset + len as u64;
@@ -103,7 +95,7 @@ impl Namespace {
                 let session = self.client.session(attr.fid).await.ok()?;
                 let buffer = portion.room(&mut own, len).ok()?;
                 let unchanged =
-                    OpenFile::read_unopened(session, (&attr, layout, capability), &mut buffer.0, bytes).await;
+                    OpenFile::read_unopened(session, &attr, layout, capability, &mut buffer.0, bytes).await;
                 unchanged.then(|| Got::new(own, len))
             }
             Storage::Objects(..) => None,
@@ -117,8 +109,8 @@ impl Namespace {
         mut portion: Portion,
         progress: Progress<'_>,
     ) -> Result<Got> {
-        if let Some(sighted) = sighting.transpose()?
-            && let Some(got) = self.read_sighted(sighted, &mut portion).await
+        if let Some((attr, storage)) = sighting.transpose()?
+            && let Some(got) = self.read_sighted(attr, storage, &mut portion).await
         {
             progress();
             return Ok(got);

@@ -21,38 +21,54 @@ use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, SessionId, Target};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::base::Base;
 use crate::cache::{Cache, Sent};
-use crate::client::Base;
-use crate::file::{OpenFile, OstAccount};
+use crate::ost_account::OstAccount;
+use crate::session_file::SessionFile;
 
 /// The margin covers clocks that run at different rates.
 const VALIDITY: Duration = Duration::from_millis(LEASE_TIME.as_secs() * 900);
 
-pub(crate) struct Session {
+/// What a file can reach of its client's other sessions. It keeps nothing alive.
+pub(crate) struct Registry<F> {
+    pub(crate) sessions: Mutex<BTreeMap<MdtIndex, Weak<Session<F>>>>,
+    /// The files that an unlock may have to publish.
+    pub(crate) shared_files: Mutex<BTreeMap<Fid, Weak<F>>>,
+}
+
+impl<F> Registry<F> {
+    pub(crate) fn new() -> Self {
+        Self { sessions: Mutex::default(), shared_files: Mutex::default() }
+    }
+}
+
+/// Each of its files, an `F`, keeps it alive.
+pub(crate) struct Session<F> {
     pub(crate) id: SessionId,
     mdt: Target,
     pub(crate) base: Arc<Base>,
+    pub(crate) registry: Arc<Registry<F>>,
     pub(crate) numbers: Arc<Numbers>,
-    pub(crate) state: Mutex<State>,
+    pub(crate) state: Mutex<State<F>>,
     pub(crate) cache: Mutex<Cache>,
     /// Signalled when the lease is renewed or ends, and when a file comes further after a suspension.
     pub(crate) changed: Notify,
     keeper: Mutex<Option<Task>>,
 }
 
-pub(crate) struct State {
+pub(crate) struct State<F> {
     /// `None` once the session has ended.
     lease: Option<Validity>,
     /// How often the MDS has suspended it.
     pub(crate) suspensions: u32,
-    pub(crate) files: BTreeMap<Fid, Weak<OpenFile>>,
+    pub(crate) files: BTreeMap<Fid, Weak<F>>,
     /// A grant with a lower serial may have been recalled, or forgotten, before it got here.
     pub(crate) lowest_serial: u64,
     /// The highest serial of any file that has since been closed.
     pub(crate) closed_serial: u64,
     osts: BTreeMap<OstIndex, Arc<OstAccount>>,
     /// Files with writes that have not been sent.
-    pub(crate) unsent: BTreeMap<Fid, Weak<OpenFile>>,
+    pub(crate) unsent: BTreeMap<Fid, Weak<F>>,
     /// Whether a task is watching those.
     pub(crate) sends_unsent: bool,
     pub(crate) swept: Instant,
@@ -62,7 +78,7 @@ pub(crate) struct State {
 
 /// A change of this session's own. The cache sets its inodes aside for as long as this lives.
 struct OwnChange<'a> {
-    session: &'a Session,
+    cache: &'a Mutex<Cache>,
     inodes: &'a [Fid],
     names: &'a [&'a Name],
     cache_grants: CacheGrants,
@@ -72,15 +88,17 @@ struct OwnChange<'a> {
 impl Drop for OwnChange<'_> {
     fn drop(&mut self) {
         let cache_grants = std::mem::take(&mut self.cache_grants);
-        self.session.cache.lock().end_change((self.inodes, self.names), cache_grants, self.sent);
+        self.cache.lock().end_change(self.inodes, self.names, cache_grants, self.sent);
     }
 }
 
-impl Session {
+impl<F: SessionFile> Session<F> {
     pub(crate) async fn begin(
         base: Arc<Base>,
+        registry: Arc<Registry<F>>,
         index: MdtIndex,
-        (owner, inherits): (Option<Owner>, bool),
+        owner: Option<Owner>,
+        inherits: bool,
     ) -> Result<Arc<Self>> {
         let mdt = Target::Mdt(index);
         let cache = Mutex::new(Cache::new(base.cluster.map().mdts().count()));
@@ -88,15 +106,14 @@ impl Session {
         let lease = Some(Validity::from_now(&base.env, VALIDITY));
         let incarnation =
             base.cluster.call(mdt, Lane::Urgent, &Request::Connect { session: id, owner, inherits }).await?;
-        let (files, osts, unsent) = Default::default();
         let state = Mutex::new(State {
             lease,
             suspensions: 0,
-            files,
+            files: BTreeMap::new(),
             lowest_serial: 0,
             closed_serial: 0,
-            osts,
-            unsent,
+            osts: BTreeMap::new(),
+            unsent: BTreeMap::new(),
             sends_unsent: false,
             swept: Instant::now(),
             memory_stuck: false,
@@ -105,14 +122,15 @@ impl Session {
             id,
             mdt,
             base,
+            registry,
             numbers: Numbers::new(id),
             state,
             cache,
             changed: Notify::new(),
             keeper: Mutex::default(),
         });
-        session.base.sessions.lock().insert(index, Arc::downgrade(&session));
-        let keep = keep(Arc::downgrade(&session), session.base.clone(), (mdt, id), incarnation);
+        session.registry.sessions.lock().insert(index, Arc::downgrade(&session));
+        let keep = keep(Arc::downgrade(&session), session.base.clone(), mdt, id, incarnation);
         *session.keeper.lock() = Some(session.base.env.task(keep));
         Ok(session)
     }
@@ -158,7 +176,7 @@ impl Session {
     ) -> Result<T> {
         let sent = self.cache.lock().begin_change(inodes);
         let mut change =
-            OwnChange { session: self, inodes, names, cache_grants: CacheGrants::default(), sent };
+            OwnChange { cache: &self.cache, inodes, names, cache_grants: CacheGrants::default(), sent };
         let files: Vec<_> = inodes.iter().filter_map(|fid| self.open_file(*fid)).collect();
         for file in &files {
             file.adopt().await;
@@ -222,33 +240,12 @@ impl Session {
         self.state.lock().osts.entry(ost).or_insert_with(|| Arc::new(OstAccount::new(self.id))).clone()
     }
 
-    /// The one state of `fid` in this session.
-    pub(crate) fn file(self: &Arc<Self>, fid: Fid) -> Arc<OpenFile> {
-        let mut state = self.state.lock();
-        state.files.get(&fid).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let file = Arc::new(OpenFile::new(self.clone(), fid));
-            state.files.insert(fid, Arc::downgrade(&file));
-            file
-        })
-    }
-
-    /// That state once it is of use: after a suspension, a new one if the old one is lost.
-    pub(crate) async fn resumed_file(self: &Arc<Self>, fid: Fid) -> Result<Arc<OpenFile>> {
-        loop {
-            let file = self.file(fid);
-            match file.until_resumed().await {
-                Err(_) if !self.is_evicted() => {}
-                outcome => return outcome.map(|()| file),
-            }
-        }
-    }
-
-    /// That state, if the file is open.
-    pub(crate) fn open_file(&self, fid: Fid) -> Option<Arc<OpenFile>> {
+    /// The one state of `fid` in this session, if the file is open.
+    pub(crate) fn open_file(&self, fid: Fid) -> Option<Arc<F>> {
         self.state.lock().files.get(&fid).and_then(Weak::upgrade)
     }
 
-    pub(crate) fn files(&self) -> Vec<Arc<OpenFile>> {
+    pub(crate) fn files(&self) -> Vec<Arc<F>> {
         self.state.lock().files.values().filter_map(Weak::upgrade).collect()
     }
 
@@ -289,15 +286,7 @@ impl Session {
                 self.cache.lock().forget_all();
                 join_all(self.files().iter().map(|file| file.adopt())).await;
             }
-            (Demand::Recall, Some(file)) => {
-                self.base.meters.recalls.fetch_add(1, Ordering::Relaxed);
-                file.recall(notice.id).await
-            }
-            (Demand::Glimpse, Some(file)) => written = file.glimpse().await,
-            (Demand::Unlocked, Some(file)) => file.unlocked.notify_waiters(),
-            (Demand::Refresh(size), Some(file)) => file.refresh_kernel(size).await,
-            (Demand::Cut(size), Some(file)) => file.cut_kernel(size).await,
-            (Demand::YieldPages, Some(file)) => file.yield_pages(notice.id).await,
+            (demand, Some(file)) => written = file.obey(demand, notice.id).await,
             (_, None) => {}
         }
         let _ = self
@@ -312,7 +301,7 @@ impl Session {
         suspensions: u32,
         serial: u64,
         lost_locks: u64,
-    ) -> impl Future<Output = ()> + use<> {
+    ) -> impl Future<Output = ()> + use<F> {
         self.base.meters.evictions.fetch_add(1, Ordering::Relaxed);
         tracing::warn!("this client has been out of contact with {}, and reopens its files", self.mdt);
         self.cache.lock().forget_all();
@@ -327,7 +316,7 @@ impl Session {
         let session = self.clone();
         async move {
             if session.until_valid().await.is_ok() {
-                let resume = |file: Arc<OpenFile>| async move { file.resume(suspensions).await };
+                let resume = |file: Arc<F>| async move { file.resume(suspensions).await };
                 // The MDS holds other requests about these files until then, and a file may need those to come further.
                 let report = async {
                     for file in &suspended {
@@ -373,7 +362,13 @@ impl Session {
 }
 
 /// Polls the MDS for as long as the session lives.
-async fn keep(session: Weak<Session>, base: Arc<Base>, (mdt, id): (Target, SessionId), mut incarnation: u64) {
+async fn keep<F: SessionFile>(
+    session: Weak<Session<F>>,
+    base: Arc<Base>,
+    mdt: Target,
+    id: SessionId,
+    mut incarnation: u64,
+) {
     let mut after = 0;
     let mut suspensions = 0;
     let mut lost_locks = base.lost_locks.load(Ordering::Relaxed);
@@ -414,7 +409,7 @@ async fn keep(session: Weak<Session>, base: Arc<Base>, (mdt, id): (Target, Sessi
     }
 }
 
-impl Drop for Session {
+impl<F> Drop for Session<F> {
     fn drop(&mut self) {
         if self.state.get_mut().lease.is_some() {
             let base = self.base.clone();

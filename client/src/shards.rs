@@ -1,6 +1,5 @@
 //! Striped directories: sending a name to its shard, and adding up what the shards know.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,29 +8,18 @@ use sheen_cluster::job;
 use sheen_proto::inode::Attr;
 use sheen_proto::mds::{Name, Query};
 use sheen_proto::shards::{Sharding, shard_of};
-use sheen_proto::{Error, Fid, MdtIndex, Result};
+use sheen_proto::{Error, Fid, Result};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use crate::Namespace;
 
-/// When the lists have this many shards, they are dropped.
-const MAX_KNOWN: usize = 1 << 18;
 /// A directory's attributes wait this long for a shard: longer than a failover and its grace period.
 const PATIENCE: Duration = Duration::from_secs(13);
 
-#[derive(Default)]
-pub(crate) struct Shards {
-    /// A directory's shards never change. One that is not here is taken to be its only shard until its MDT objects.
-    lists: BTreeMap<Fid, Arc<[Fid]>>,
-    known: usize,
-    /// The MDTs that have not answered in time, and not since.
-    absent: BTreeSet<MdtIndex>,
-}
-
 impl Namespace {
     fn known_shards(&self, directory: Fid) -> Option<Arc<[Fid]>> {
-        self.client.base().shards.lock().lists.get(&directory).cloned()
+        self.client.base().shards.lock().get(directory)
     }
 
     fn with_known_shards(&self, directories: &[Fid]) -> Vec<Fid> {
@@ -57,12 +45,7 @@ impl Namespace {
             return Err(Error::Stale);
         }
         if sharding.shards.len() > 1 {
-            let mut all = self.client.base().shards.lock();
-            if all.known >= MAX_KNOWN {
-                (all.lists, all.known) = Default::default();
-            }
-            all.known += sharding.shards.len();
-            all.lists.insert(directory, sharding.shards[..].into());
+            self.client.base().shards.lock().learn(directory, &sharding.shards);
         }
         Ok(sharding)
     }
@@ -146,7 +129,7 @@ impl Namespace {
         {
             return Some(attr);
         }
-        if self.client.base().shards.lock().absent.contains(&shard.mdt()) {
+        if self.client.base().shards.lock().is_absent(shard.mdt()) {
             return None;
         }
         let namespace = self.clone();
@@ -156,14 +139,14 @@ impl Namespace {
                 std::pin::pin!(namespace.query::<Attr>(shard, Query::GetAttr { fid: shard, check: 0 }));
             let early = timeout(PATIENCE, &mut ask).await;
             let shards = &namespace.client.base().shards;
-            let first_to_miss = early.is_err() && shards.lock().absent.insert(shard.mdt());
+            let first_to_miss = early.is_err() && shards.lock().note_absent(shard.mdt());
             let early = early.unwrap_or(Err(Error::NotReady));
             let _ = done.send(
                 early.inspect_err(|error| tracing::debug!("leaving out the shard {shard}: {error}")).ok(),
             );
             if first_to_miss {
                 let _ = ask.await;
-                shards.lock().absent.remove(&shard.mdt());
+                shards.lock().note_back(shard.mdt());
             }
         }));
         answer.await.ok().flatten()

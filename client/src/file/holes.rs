@@ -54,7 +54,7 @@ impl OpenFile {
                     size,
                     stamp,
                 };
-                end = self.call((stripe, Access::Write), &mut None, request).await?;
+                end = self.call(stripe, Access::Write, &mut None, request).await?;
                 grown = true;
             }
             Ok(())
@@ -88,7 +88,7 @@ impl OpenFile {
             let ask = async |stripe| {
                 let from = layout.object_size(stripe, from);
                 let request = |capability| Request::Seek { capability, stripe, from, what };
-                let Sought { offset, found } = self.call((stripe, Access::Read), &mut None, request).await?;
+                let Sought { offset, found } = self.call(stripe, Access::Read, &mut None, request).await?;
                 let in_file = (offset < layout.object_size(stripe, size))
                     .then(|| layout.file_size(stripe, offset + 1) - 1);
                 Result::<_>::Ok(in_file.map_or((size, false), |offset| (offset, found)))

@@ -233,7 +233,7 @@ impl OpenFile {
         let mut handles = self.handles.lock().await;
         if !handles.locks.unlocks(handle).is_empty() {
             drop(handles);
-            Box::pin(self.session.base.publish_shared_files()).await;
+            Box::pin(self.session.registry.publish_shared_files()).await;
             handles = self.handles.lock().await;
         }
         for unlock in handles.locks.unlocks(handle) {

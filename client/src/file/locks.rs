@@ -86,7 +86,7 @@ impl OpenFile {
         let mut give_up = pin!(give_up);
         let waits = give_up.as_mut().now_or_never().is_none();
         if self.may_release(&lock) {
-            Box::pin(self.session.base.publish_shared_files()).await;
+            Box::pin(self.session.registry.publish_shared_files()).await;
         }
         // An attempt that its caller gave up may yet take what is to be unlocked.
         while !self.changes_nothing(&lock) || Arc::strong_count(&self.state.lock().lock_attempts) > 1 {

@@ -11,6 +11,7 @@
 mod append;
 mod handle;
 mod holes;
+mod in_session;
 mod lease;
 mod locks;
 mod objects;
@@ -35,7 +36,6 @@ use std::sync::{Arc, OnceLock};
 
 pub use append::AppendTurn;
 pub use handle::File;
-pub(crate) use objects::OstAccount;
 pub(crate) use read::part_of;
 pub(crate) use read_direct::STEP;
 use rustix_futex_sync::Mutex;
@@ -56,7 +56,7 @@ use crate::session::Session;
 type ChunkId = (u16, u64);
 
 pub(crate) struct OpenFile {
-    pub(crate) session: Arc<Session>,
+    pub(crate) session: Arc<Session<Self>>,
     fid: Fid,
     /// Unset while the file is taken to live in its inode.
     layout: OnceLock<Layout>,
@@ -146,27 +146,25 @@ impl State {
 }
 
 impl OpenFile {
-    pub(crate) fn new(session: Arc<Session>, fid: Fid) -> Self {
-        let (layout, fixed_size, small, adopting, handles, gate, appending, renewing, unlocked, state) =
-            Default::default();
+    pub(crate) fn new(session: Arc<Session<Self>>, fid: Fid) -> Self {
         session.base.open_files.fetch_add(1, Ordering::Relaxed);
         Self {
             session,
             fid,
-            layout,
-            fixed_size,
-            small,
-            adopting,
-            handles,
-            gate,
+            layout: OnceLock::new(),
+            fixed_size: OnceLock::new(),
+            small: Arc::default(),
+            adopting: Default::default(),
+            handles: Default::default(),
+            gate: RwLock::default(),
             paging_out: RwLock::default(),
-            appending,
-            renewing,
+            appending: Arc::default(),
+            renewing: Default::default(),
             regaining: Default::default(),
             inquiries: Default::default(),
-            unlocked,
+            unlocked: Notify::new(),
             lost: CancellationToken::new(),
-            state,
+            state: Mutex::default(),
         }
     }
 
@@ -208,7 +206,7 @@ impl Drop for OpenFile {
             session.files.remove(&self.fid);
         }
         self.session
-            .base
+            .registry
             .shared_files
             .lock()
             .extract_if(self.fid..=self.fid, |_, file| file.strong_count() == 0)

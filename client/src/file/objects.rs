@@ -1,77 +1,28 @@
 //! Requests to a file's objects.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use rustix_futex_sync::Mutex;
 use serde::de::DeserializeOwned;
-use sheen_cluster::{Numbers, Spread, Ticket};
+use sheen_cluster::{Spread, Ticket};
 use sheen_hw::IoBuf;
 use sheen_lnet::{Bulk, Lane};
 use sheen_proto::capability::{self, Access, Capability};
 use sheen_proto::checksum_block::{CHECKSUM_BLOCK, Checksums, Span, packed};
-use sheen_proto::oss::{
-    GRANT_LIFETIME, INLINE_BELOW, ObjectStat, Part, ReadReply, Request, Write, WriteMode, WriteReply,
-};
-use sheen_proto::{Error, RequestId, Result, SessionId, Target, Timestamp, mds};
-use tokio::sync::Notify;
+use sheen_proto::oss::{INLINE_BELOW, ObjectStat, Part, ReadReply, Request, Write, WriteMode, WriteReply};
+use sheen_proto::{Error, RequestId, Result, Target, Timestamp, mds};
 use tokio::time::Instant;
 
 use super::sizes::ObjectSizes;
 use super::{ChunkId, OpenFile, State};
+use crate::ost_account::{Reservation, Shortage};
 
 /// A checksum can fail on the wire, so a transfer is tried this often before the data is blamed.
 const ATTEMPTS: usize = 2;
 /// A new capability is refused only if a truncate overtakes it, or the servers' clocks disagree.
 const MAX_RENEWALS: usize = 100;
-
-/// A session's standing with one OST.
-pub(crate) struct OstAccount {
-    pub(super) numbers: Arc<Numbers>,
-    /// Keeps small writes in their order while one of them waits for a buffer that the others may join.
-    pub(super) starting: tokio::sync::Mutex<()>,
-    /// Each buffer of writes to the OST holds a clone.
-    pub(super) buffers: Arc<()>,
-    space: Mutex<Space>,
-    released: Notify,
-}
-
-#[derive(Default)]
-struct Space {
-    granted_bytes: u64,
-    grant_ends: Option<Instant>,
-    buffered_bytes: u64,
-}
-
-/// Part of an OST's grant, taken until this is dropped.
-pub(super) struct Reservation {
-    account: Arc<OstAccount>,
-    bytes: u64,
-}
-
-impl OstAccount {
-    pub(crate) fn new(session: SessionId) -> Self {
-        let (starting, buffers, space, released) = Default::default();
-        Self { numbers: Numbers::new(session), starting, buffers, space, released }
-    }
-
-    fn granted(&self, bytes: u64, asked: Instant) {
-        let mut space = self.space.lock();
-        // Half the lifetime leaves what is buffered at the last moment the time to arrive.
-        space.granted_bytes = bytes;
-        space.grant_ends = Some(asked + GRANT_LIFETIME / 2);
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.account.space.lock().buffered_bytes -= self.bytes;
-        self.account.released.notify_waiters();
-    }
-}
 
 impl State {
     pub(super) fn set_capability(&mut self, capability: Capability) {
@@ -124,28 +75,34 @@ impl OpenFile {
 
     pub(super) async fn call<T: DeserializeOwned>(
         &self,
-        what: (u16, Access),
+        stripe: u16,
+        access: Access,
         bulk: &mut Option<Bulk>,
         request: impl Fn(Capability) -> Request,
     ) -> Result<T> {
-        self.call_in(None, what, bulk, request).await
+        self.call_in(None, stripe, access, bulk, request).await
     }
 
     /// As [`OpenFile::call`], for a request that must not outlive a `generation`.
     async fn call_in<T: DeserializeOwned>(
         &self,
         generation: Option<u32>,
-        what: (u16, Access),
+        stripe: u16,
+        access: Access,
         bulk: &mut Option<Bulk>,
         request: impl Fn(Capability) -> Request,
     ) -> Result<T> {
-        Ok(self.ask(what, generation, None, bulk, request).await?.expect("the head is always asked"))
+        Ok(self
+            .ask(stripe, access, generation, None, bulk, request)
+            .await?
+            .expect("the head is always asked"))
     }
 
     /// Asks the head or, with a `spread`, the next replica if one is left.
     async fn ask<T: DeserializeOwned>(
         &self,
-        (stripe, access): (u16, Access),
+        stripe: u16,
+        access: Access,
         generation: Option<u32>,
         mut spread: Option<&mut Spread>,
         bulk: &mut Option<Bulk>,
@@ -194,7 +151,7 @@ impl OpenFile {
             let mut spread = Spread::new(span.chunk.wrapping_add(object.oid.into()));
             loop {
                 outcome = match self
-                    .ask::<ReadReply>((stripe, Access::Read), None, Some(&mut spread), bulk, request)
+                    .ask::<ReadReply>(stripe, Access::Read, None, Some(&mut spread), bulk, request)
                     .await
                 {
                     Ok(None) => break,
@@ -240,7 +197,7 @@ impl OpenFile {
             sent_in.store(capability.rights.generation, Ordering::Relaxed);
             let parts = parts.clone();
             let inline = inline.clone();
-            let buffered_bytes = account.space.lock().buffered_bytes;
+            let buffered_bytes = account.buffered_bytes();
             Request::Write(Write {
                 id: id_for(&ticket, &capability),
                 capability,
@@ -256,8 +213,7 @@ impl OpenFile {
         let asked = Instant::now();
         let mut outcome = Err(Error::NotReady);
         for _ in 0..ATTEMPTS {
-            outcome =
-                self.call_in::<WriteReply>(generation, (stripe, Access::Write), &mut bulk, request).await;
+            outcome = self.call_in::<WriteReply>(generation, stripe, Access::Write, &mut bulk, request).await;
             if !matches!(outcome, Err(Error::Corrupt(_))) {
                 break;
             }
@@ -293,7 +249,7 @@ impl OpenFile {
                 size,
                 stamp,
             };
-            self.call_in::<u64>(Some(generation), (stripe, Access::Write), &mut None, request).await?;
+            self.call_in::<u64>(Some(generation), stripe, Access::Write, &mut None, request).await?;
             self.state.lock().writes.sizes.learn(stripe, generation, size);
             Ok(())
         };
@@ -306,24 +262,17 @@ impl OpenFile {
         let account = self.session.ost(self.layout().object(stripe).0);
         loop {
             let now = Instant::now();
-            if account.space.lock().grant_ends.is_none_or(|ends| ends <= now) {
-                let request = |capability| Request::Grant {
-                    capability,
-                    buffered_bytes: account.space.lock().buffered_bytes,
-                };
-                let granted = Box::pin(self.call((stripe, Access::Write), &mut None, request)).await;
+            if account.needs_grant(now) {
+                let request =
+                    |capability| Request::Grant { capability, buffered_bytes: account.buffered_bytes() };
+                let granted = Box::pin(self.call(stripe, Access::Write, &mut None, request)).await;
                 account.granted(granted.unwrap_or(0), now);
             }
-            let released = account.released.notified();
-            {
-                let mut space = account.space.lock();
-                if bytes > space.granted_bytes {
-                    return None;
-                }
-                if space.buffered_bytes + bytes <= space.granted_bytes {
-                    space.buffered_bytes += bytes;
-                    return Some(Reservation { account: account.clone(), bytes });
-                }
+            let released = account.released();
+            match account.reserve(bytes) {
+                Ok(reservation) => return Some(reservation),
+                Err(Shortage::Grant) => return None,
+                Err(Shortage::InUse) => {}
             }
             self.session.sending_meanwhile(released).await;
         }
@@ -332,7 +281,7 @@ impl OpenFile {
     /// The file according to its objects.
     pub(super) async fn stored(&self) -> Result<ObjectStat> {
         let stat = async |stripe| {
-            self.call((stripe, Access::Read), &mut None, |capability| Request::Stat { capability, stripe })
+            self.call(stripe, Access::Read, &mut None, |capability| Request::Stat { capability, stripe })
                 .await
         };
         Ok(ObjectStat::of_file(

@@ -7,27 +7,29 @@ use sheen_proto::inode::{Attr, Child};
 use sheen_proto::mds::{Name, OpenIntent, Opened, Reached, Request};
 use sheen_proto::{Error, Fid, Result};
 
-use super::File;
+use super::{File, OpenFile};
 use crate::session::Session;
 use crate::{Namespace, OpenOptions};
 
 impl File {
     pub(crate) async fn open(
         namespace: Namespace,
-        session: Arc<Session>,
+        session: Arc<Session<OpenFile>>,
         fid: Fid,
         options: &OpenOptions,
     ) -> Result<(Attr, Self)> {
-        let how = (options.intent(), options.permission_bits());
+        let intent = options.intent();
+        let check = options.permission_bits();
         let own = session.clone();
-        session.to_the_end(async move { Self::open_now(namespace, &own, fid, how).await }).await
+        session.to_the_end(async move { Self::open_now(namespace, &own, fid, intent, check).await }).await
     }
 
     async fn open_now(
         namespace: Namespace,
-        session: &Arc<Session>,
+        session: &Arc<Session<OpenFile>>,
         fid: Fid,
-        (intent, check): (OpenIntent, u16),
+        intent: OpenIntent,
+        check: u16,
     ) -> Result<(Attr, Self)> {
         let shared = session.resumed_file(fid).await?;
         let mut handles = shared.handles.lock().await;
@@ -38,7 +40,7 @@ impl File {
     /// Opens a small file for reading with no request, if the cache has its data.
     pub(crate) async fn open_cached(
         namespace: &Namespace,
-        session: &Arc<Session>,
+        session: &Arc<Session<OpenFile>>,
         fid: Fid,
         options: &OpenOptions,
     ) -> Result<Option<(Attr, Self)>> {
@@ -58,7 +60,7 @@ impl File {
     /// If the MDS does not open the file, this says what the name stands for.
     pub(crate) async fn open_by_name(
         namespace: Namespace,
-        session: Arc<Session>,
+        session: Arc<Session<OpenFile>>,
         at: Name,
         options: &OpenOptions,
     ) -> Result<Result<(Attr, Self), Child>> {
@@ -73,10 +75,10 @@ impl File {
             drop(ticket);
             match reached {
                 Reached::Opened(opened) => {
-                    Self::take_up(namespace, &own, *opened, (intent, check)).await.map(Ok)
+                    Self::take_up(namespace, &own, *opened, intent, check).await.map(Ok)
                 }
                 Reached::Repeated(fid) => {
-                    let opened = Self::open_now(namespace, &own, fid, (intent, check)).await;
+                    let opened = Self::open_now(namespace, &own, fid, intent, check).await;
                     if opened.is_err() {
                         let shared = own.file(fid);
                         shared.disown(&*shared.handles.lock().await).await;
@@ -92,7 +94,7 @@ impl File {
     /// Without a `name`, the file goes at its last close.
     pub(crate) async fn create(
         namespace: Namespace,
-        session: Arc<Session>,
+        session: Arc<Session<OpenFile>>,
         parent: Fid,
         name: Option<Vec<u8>>,
         options: &OpenOptions,
@@ -121,7 +123,7 @@ impl File {
             let at = name.map(|name| Name { parent, name });
             let opened: Opened = own.change(&request, &[parent], at.as_ref().as_slice()).await?;
             drop(ticket);
-            Self::take_up(namespace, &own, opened, (intent, check)).await
+            Self::take_up(namespace, &own, opened, intent, check).await
         };
         session.to_the_end(create).await
     }
@@ -129,9 +131,10 @@ impl File {
     /// Makes a handle of a grant for a file that the request did not know the FID of.
     async fn take_up(
         namespace: Namespace,
-        session: &Arc<Session>,
+        session: &Arc<Session<OpenFile>>,
         opened: Opened,
-        (intent, check): (OpenIntent, u16),
+        intent: OpenIntent,
+        check: u16,
     ) -> Result<(Attr, Self)> {
         let shared = session.resumed_file(opened.attr.fid).await?;
         let who = &namespace.credentials;

@@ -20,7 +20,7 @@ use super::token::{self, Token};
 use super::twins::Twins;
 use super::write::Manner;
 use super::{OpenFile, State};
-use crate::client::Base;
+use crate::session::{Registry, Session};
 
 /// How long the write-back of a page that has been dropped may take to reach the mount.
 const WRITE_BACK_LAG: Duration = Duration::from_secs(1);
@@ -71,7 +71,7 @@ impl State {
     }
 }
 
-impl Base {
+impl Registry<OpenFile> {
     /// Publishes what this client has changed or stored in any file that others have open. A lock may guard any of them.
     pub(super) async fn publish_shared_files(&self) {
         let publish = async |file: &Arc<OpenFile>| {
@@ -89,15 +89,19 @@ impl Base {
     fn shared_files(&self) -> Vec<Arc<OpenFile>> {
         self.shared_files.lock().values().filter_map(std::sync::Weak::upgrade).collect()
     }
+}
 
+impl Session<OpenFile> {
     /// The kernel does not say which pages it has evicted, so it is told to drop them all.
-    fn limit_twins(self: &Arc<Self>) {
-        let budget = self.kernel.get().map_or(usize::MAX, |kernel| kernel.twin_budget());
-        if self.twin_bytes.load(Ordering::Relaxed) > budget && !self.shedding.swap(true, Ordering::Relaxed) {
-            let base = self.clone();
-            self.env.spawn(async move {
+    fn limit_twins(&self) {
+        let base = &self.base;
+        let budget = base.kernel.get().map_or(usize::MAX, |kernel| kernel.twin_budget());
+        if base.twin_bytes.load(Ordering::Relaxed) > budget && !base.shedding.swap(true, Ordering::Relaxed) {
+            let base = base.clone();
+            let registry = self.registry.clone();
+            self.base.env.spawn(async move {
                 let mut dropped = Vec::new();
-                for file in base.shared_files() {
+                for file in registry.shared_files() {
                     let began = file.state.lock().pages.twins.as_ref().map(Twins::now);
                     if let Some(began) = began {
                         file.drop_pages().await;
@@ -150,7 +154,7 @@ impl OpenFile {
             self.list_as_shared(&mut state);
             state.pages.twins.get_or_insert_with(|| Twins::new(base.twin_bytes.clone())).give(offset, data);
             drop(state);
-            base.limit_twins();
+            self.session.limit_twins();
         }
     }
 
@@ -289,7 +293,7 @@ impl OpenFile {
 
     fn list_as_shared(self: &Arc<Self>, state: &mut State) {
         if !std::mem::replace(&mut state.pages.listed, true) {
-            self.session.base.shared_files.lock().insert(self.fid, Arc::downgrade(self));
+            self.session.registry.shared_files.lock().insert(self.fid, Arc::downgrade(self));
         }
     }
 

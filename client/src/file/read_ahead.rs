@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use super::OpenFile;
 use super::write::wait_for;
-use crate::client::READ_BYTES;
+use crate::base::READ_BYTES;
 
 /// The furthest that one handle reads ahead.
 const MAX_WINDOW: u64 = 16 << 20;

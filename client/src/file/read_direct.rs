@@ -71,8 +71,10 @@ impl OpenFile {
     /// With no lease, nothing keeps the file as it was. So it counts only if no object has been cut, or has
     /// another size: any write that shows in the data has then overwritten part of it during this call.
     pub(crate) async fn read_unopened(
-        session: Arc<Session>,
-        (attr, layout, capability): (&Attr, Layout, Capability),
+        session: Arc<Session<Self>>,
+        attr: &Attr,
+        layout: Layout,
+        capability: Capability,
         buffer: &mut IoBuf,
         bytes: Range<u64>,
     ) -> bool {

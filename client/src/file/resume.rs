@@ -164,7 +164,8 @@ impl OpenFile {
     /// A lock on any file may have guarded this one, which others may have written since.
     async fn check_locks_elsewhere(&self) -> Result<()> {
         let base = &self.session.base;
-        let sessions: Vec<_> = base.sessions.lock().values().filter_map(Weak::upgrade).collect();
+        let sessions: Vec<_> =
+            self.session.registry.sessions.lock().values().filter_map(Weak::upgrade).collect();
         for file in sessions.iter().flat_map(|session| session.files()).collect::<Vec<_>>() {
             if file.has_locks() && file.session.until_valid().await.is_ok() {
                 file.until_reopened().await;

@@ -20,10 +20,11 @@ use sheen_proto::{Error, Result, Timestamp};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::objects::{ChunkWrite, OstAccount, Reservation};
+use super::objects::ChunkWrite;
 use super::parts::Parts;
 use super::sizes::{ObjectSizes, Sizes};
 use super::{ChunkId, OpenFile, State};
+use crate::ost_account::{OstAccount, Reservation};
 use crate::session::Session;
 
 /// A file is written back once no write has come between two looks, this far apart.
@@ -144,7 +145,7 @@ pub(super) async fn wait_for(writes: Vec<Done>) {
 }
 
 /// Runs for as long as the session has files with buffers.
-async fn send_idle_files(session: Weak<Session>) {
+async fn send_idle_files(session: Weak<Session<OpenFile>>) {
     loop {
         sleep(IDLE).await;
         let Some(session) = session.upgrade() else { return };
@@ -164,7 +165,7 @@ async fn send_idle_files(session: Weak<Session>) {
     }
 }
 
-impl Session {
+impl Session<OpenFile> {
     fn send_unsent(&self) {
         self.files().iter().for_each(|file| drop(file.send_all(&mut file.state.lock())));
     }

@@ -1,0 +1,52 @@
+//! What all of a client's sessions and files share: the cluster, the buffer memory, the kernel and the counters.
+//!
+//! It refers to no session and no file, so holding it keeps neither alive.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+
+use rustix_futex_sync::Mutex;
+use sheen_cluster::Cluster;
+use sheen_hw::{Arena, Env};
+use sheen_lnet::driver::Driver;
+use sheen_proto::{Error, Fid, Result};
+
+use crate::prefetch::PrefetchBudget;
+use crate::shard_lists::ShardLists;
+use crate::{Kernel, Meters};
+
+/// Memory for data that has been read, or is being read ahead.
+pub(crate) const READ_BYTES: usize = 128 << 20;
+/// Memory for data that is being written.
+pub(crate) const WRITE_BYTES: usize = 64 << 20;
+#[doc(hidden)]
+pub const BUFFER_BYTES: usize = READ_BYTES + WRITE_BYTES;
+
+/// What outlasts a session.
+pub(crate) struct Base {
+    pub(crate) env: Env,
+    pub(crate) cluster: Cluster,
+    pub(crate) driver: Arc<dyn Driver>,
+    pub(crate) read_memory: Arena,
+    pub(crate) write_memory: Arena,
+    /// Whether it serves a mount, whose kernel comes once that is made.
+    pub(crate) has_kernel: bool,
+    pub(crate) kernel: OnceLock<Arc<dyn Kernel>>,
+    pub(crate) twin_bytes: Arc<AtomicUsize>,
+    /// Whether twins are being dropped, because they take too much memory.
+    pub(crate) shedding: AtomicBool,
+    /// How often locks have been lost with their file.
+    pub(crate) lost_locks: AtomicU64,
+    pub(crate) shards: Mutex<ShardLists>,
+    pub(crate) prefetch_budget: PrefetchBudget,
+    pub(crate) open_files: AtomicUsize,
+    pub(crate) meters: Arc<Meters>,
+}
+
+impl Base {
+    /// Keeps the caches from answering for a snapshot that has been deleted.
+    pub(crate) fn check_kept(&self, fid: Fid) -> Result<()> {
+        let Some(snapshot) = fid.snapshot() else { return Ok(()) };
+        if self.cluster.map().snapshots.is_deleted(snapshot) { Err(Error::Stale) } else { Ok(()) }
+    }
+}
