@@ -51,7 +51,7 @@ impl OpenFile {
             if turn.held.is_none() {
                 interrupted = true;
                 turn.held = Some(self.appending.clone().lock_owned().await);
-                turn.wanted = self.state.lock().recalled.clone();
+                turn.wanted = self.state.lock().lease.recall_signal();
             }
             let gate = self.gate.read().await;
             if let lease @ (Lease::Exclusive | Lease::Append) = self.lease()
@@ -65,7 +65,7 @@ impl OpenFile {
                 drop((gate, writing));
                 let end = offset + data.len() as u64;
                 turn.end = Some(end);
-                if lease == Lease::Append && self.state.lock().shared {
+                if lease == Lease::Append && self.state.lock().lease.had_other_writer() {
                     self.announce(Audience::Appenders(end)).await;
                 }
                 return Ok(offset);

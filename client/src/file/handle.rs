@@ -16,9 +16,10 @@ use sheen_proto::lock::{Lock, LockMode, LockOwner};
 use sheen_proto::oss::Seek;
 use sheen_proto::{Error, Fid, Result};
 
-use super::lease::{HandleId, Handles};
-use super::read_ahead::Pattern;
-use super::write::{Manner, follows};
+use super::state::handles::{HandleId, Handles};
+use super::state::pattern::Pattern;
+use super::state::write_behind::follows;
+use super::write::Manner;
 use super::{AppendTurn, OpenFile};
 
 use crate::{Buffer, Namespace, Progress};
@@ -52,7 +53,7 @@ impl File {
         namespace: Namespace,
         access: Access,
     ) -> Self {
-        let failures_seen = AtomicU64::new(shared.state.lock().failures());
+        let failures_seen = AtomicU64::new(shared.state.lock().failures.count());
         Self {
             shared,
             namespace,
@@ -124,7 +125,7 @@ impl File {
     /// The size, if a lease vouches for it.
     #[doc(hidden)]
     pub fn known_size(&self) -> Option<u64> {
-        self.shared.lease().caches().then(|| self.shared.state.lock().size())?
+        self.shared.lease().caches().then(|| self.shared.state.lock().size.get())?
     }
 
     /// As [`File::read_at`] into `range` of `buffer`, where the network puts the data with no copy.
@@ -175,7 +176,7 @@ impl File {
     #[doc(hidden)]
     pub async fn write_durably(&self, data: &[u8], offset: u64) -> Result<()> {
         self.is_writable().then_some(()).ok_or(Error::BadHandle)?;
-        let failures = self.shared.state.lock().failures();
+        let failures = self.shared.state.lock().failures.count();
         let small = self.layout().is_none();
         self.shared.write(data, offset, Manner::Through).await?;
         if small {

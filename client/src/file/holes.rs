@@ -21,7 +21,7 @@ impl OpenFile {
         let _writing = self.begin_write().await?;
         // Exclusively, so that no read brings back into the cache what is about to go.
         let _gate = self.gate.write().await;
-        let failures = self.state.lock().failures();
+        let failures = self.state.lock().failures.count();
         let clear = |data: &mut [u8]| {
             let [start, end] =
                 [bytes.start, bytes.end].map(|at| data.len().min(at.try_into().unwrap_or(usize::MAX)));
@@ -35,8 +35,8 @@ impl OpenFile {
         let stamp = {
             let mut state = self.state.lock();
             state.blocks.clear();
-            state.dense = false;
-            state.write_events += 1;
+            state.size.note_sparse();
+            state.writes.note_event();
             self.note_change(&mut state)
         };
         let punch = async |stripe| {
@@ -62,10 +62,10 @@ impl OpenFile {
         let outcome: Result<()> =
             join_all((0..self.layout().stripe_count()).map(punch)).await.into_iter().collect();
         let mut state = self.state.lock();
-        state.write_events += 1;
+        state.writes.note_event();
         match outcome {
-            Ok(()) => state.written_end = state.written_end.max(size),
-            Err(_) => (state.base_size, state.written_end) = (None, 0),
+            Ok(()) => state.size.grow_to(size),
+            Err(_) => state.size.forget(),
         }
         outcome
     }

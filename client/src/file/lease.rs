@@ -1,89 +1,19 @@
 //! Getting, losing and giving back a file's lease.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use sheen_cluster::job;
 use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
-use sheen_proto::checksum_block::whole_checksum_blocks;
 use sheen_proto::inode::{Attr, Credentials};
-use sheen_proto::lock::Table;
 use sheen_proto::mds::{Lease, OpenIntent, Opened, Request};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Result};
 use tokio::time::Instant;
 
-use super::resume::Standing;
-use super::{OpenFile, State};
-
-const FIRST_RETRY: Duration = Duration::from_millis(20);
-const LAST_RETRY: Duration = Duration::from_secs(2);
-
-/// This client's handles to a file.
-#[derive(Default)]
-pub(super) struct Handles {
-    readers: usize,
-    writers: usize,
-    last_id: HandleId,
-    /// The handle that each byte was last locked through, and with which its lock goes. A kernel gives a
-    /// closed file's owner id to a new one before the close gets here.
-    pub(super) locks: Table<HandleId>,
-}
-
-pub(super) type HandleId = u64;
-
-/// When a file that is used without a lease next asks for one.
-#[derive(Default)]
-pub(super) struct Retry {
-    at: Option<Instant>,
-    pause: Duration,
-    asking: bool,
-}
-
-impl Handles {
-    pub(super) fn add(&mut self, access: Access) -> HandleId {
-        *self.count(access) += 1;
-        self.last_id += 1;
-        self.last_id
-    }
-
-    fn count(&mut self, access: Access) -> &mut usize {
-        if access == Access::Write { &mut self.writers } else { &mut self.readers }
-    }
-
-    fn access(&self) -> Option<Access> {
-        [(self.writers, Access::Write), (self.readers, Access::Read)]
-            .into_iter()
-            .find(|(count, _)| *count > 0)
-            .map(|(_, access)| access)
-    }
-}
-
-impl State {
-    fn written(&self) -> Option<ObjectStat> {
-        self.size()
-            .filter(|_| self.lease == Lease::Exclusive && self.dense && self.standing == Standing::Ready)
-            .map(|size| ObjectStat { size, allocated: whole_checksum_blocks(size), stamp: self.stamp })
-    }
-
-    /// Nothing may be waiting in write-behind unless the new lease allows that.
-    pub(super) fn set_lease(&mut self, lease: Lease) {
-        if self.lease != lease && !(self.lease.caches() && lease.caches()) {
-            self.base_size = None;
-            self.written_end = 0;
-            self.blocks.clear();
-            self.small.data = None;
-        }
-        self.retry.pause = if self.lease.caches() {
-            FIRST_RETRY
-        } else {
-            (self.retry.pause * 2).clamp(FIRST_RETRY, LAST_RETRY)
-        };
-        self.retry.at = Some(Instant::now() + self.retry.pause);
-        self.lease = lease;
-    }
-}
+use super::OpenFile;
+use super::state::Closing;
+use super::state::handles::{HandleId, Handles};
 
 impl OpenFile {
     pub(super) fn close_request(
@@ -111,7 +41,7 @@ impl OpenFile {
             self.until_resumed().await?;
             let quiet_since = Some(self.state.lock())
                 .filter(|state| state.writes.is_empty())
-                .map(|state| state.write_events);
+                .map(|state| state.writes.events());
             let open = || async {
                 let ticket = self.session.numbers.take();
                 let request =
@@ -127,9 +57,9 @@ impl OpenFile {
     }
 
     /// Takes up a grant, unless it has been overtaken. Its size is of use only if no write was in
-    /// flight since the request was sent, when `write_events` was `quiet_since`.
+    /// flight since the request was sent, when the count of write events was `quiet_since`.
     pub(super) async fn install(self: &Arc<Self>, opened: Opened, quiet_since: Option<u64>) -> Option<Attr> {
-        let changes = self.state.lock().lease != opened.lease;
+        let changes = self.state.lock().lease.held() != opened.lease;
         let _gate = if changes { Some(self.gate.write().await) } else { None };
         if changes && opened.lease != Lease::Exclusive {
             self.write_back().await;
@@ -137,23 +67,13 @@ impl OpenFile {
         // Both locks, so that a reclaim either sees this grant or has voided it.
         let session = self.session.state.lock();
         let mut state = self.state.lock();
-        if opened.serial < state.serial.max(session.lowest_serial) || state.standing != Standing::Ready {
+        if !state.lease.accepts(opened.serial, session.lowest_serial) {
             return None;
         }
         if self.fid.is_read_only() {
             self.fixed_size.get_or_init(|| opened.attr.size);
         }
-        let fresh = !state.lease.caches() && opened.lease.caches() && quiet_since == Some(state.write_events);
-        state.set_lease(opened.lease);
-        state.shared = opened.shared;
-        if fresh && state.base_size.is_none() {
-            state.base_size = Some(opened.attr.size);
-            state.dense = opened.attr.allocated >= opened.attr.size;
-        }
-        state.serial = opened.serial;
-        state.access = Some(opened.access);
-        state.small.unadopted = false;
-        state.stamp = state.stamp.max(opened.stamp);
+        let fresh = state.install(&opened, quiet_since, Instant::now());
         self.learn_storage(&mut state, opened.storage, fresh && self.may_keep_small());
         Some(opened.attr)
     }
@@ -169,39 +89,31 @@ impl OpenFile {
 
     /// Now and then, in the background, finds out whether the other users of the file have left.
     pub(super) fn hope_for_lease(self: &Arc<Self>) {
-        let mut state = self.state.lock();
-        if state.lease.caches() || state.retry.asking || state.retry.at.is_some_and(|at| Instant::now() < at)
-        {
+        if !self.state.lock().lease.begin_asking(Instant::now) {
             return;
         }
-        state.retry.asking = true;
-        state.retry.at = Some(Instant::now() + LAST_RETRY);
-        drop(state);
         let file = self.clone();
         self.session.base.env.spawn(job::carry(async move {
             file.ask_again().await;
-            file.state.lock().retry.asking = false;
+            file.state.lock().lease.end_asking();
         }));
     }
 
-    pub(crate) async fn recall(self: &Arc<Self>, serial: u64) {
-        {
-            let mut state = self.state.lock();
-            state.serial = state.serial.max(serial);
-        }
+    pub(super) async fn recall(self: &Arc<Self>, serial: u64) {
+        self.state.lock().lease.note_serial(serial);
         let _turn = self.end_appends().await;
         let _gate = self.gate.write().await;
         // The next holder reads from the OSTs. A write that fails is reported to its handle instead.
         self.write_back().await;
-        self.state.lock().set_lease(Lease::None);
+        self.state.lock().set_lease(Lease::None, Instant::now());
     }
 
     /// Waits for the appends that have begun. A mount may have to find out that its last one has ended.
     async fn end_appends(&self) -> tokio::sync::MutexGuard<'_, ()> {
-        self.state.lock().recalled.cancel();
+        self.state.lock().lease.begin_recall();
         // Callers who are already waiting for the turn get the cancelled signal, and later ones come after this.
         let turn = self.appending.lock().await;
-        self.state.lock().recalled = Default::default();
+        self.state.lock().lease.renew_recall_signal();
         turn
     }
 
@@ -211,7 +123,7 @@ impl OpenFile {
     }
 
     /// The size and stamp if they are known here, and otherwise makes the objects know them.
-    pub(crate) async fn glimpse(self: &Arc<Self>) -> Option<ObjectStat> {
+    pub(super) async fn glimpse(self: &Arc<Self>) -> Option<ObjectStat> {
         let written = self.written();
         if written.is_none() {
             self.write_back().await;
@@ -231,21 +143,21 @@ impl OpenFile {
     /// Drops a handle and its locks, and tells the MDS if it was the last of its kind.
     pub(super) async fn release(self: &Arc<Self>, handle: HandleId, access: Access) {
         let mut handles = self.handles.lock().await;
-        if !handles.locks.unlocks(handle).is_empty() {
+        if !handles.unlocks(handle).is_empty() {
             drop(handles);
             Box::pin(self.session.registry.publish_shared_files()).await;
             handles = self.handles.lock().await;
         }
-        for unlock in handles.locks.unlocks(handle) {
+        for unlock in handles.unlocks(handle) {
             let _ = self.set_lock(&mut handles, handle, unlock, false).await;
         }
-        handles.locks.drop_client(handle);
+        handles.forget_locks(handle);
         if access == Access::Write {
             drop(handles);
             self.publish().await;
             handles = self.handles.lock().await;
         }
-        *handles.count(access) -= 1;
+        handles.remove(access);
         let keep = handles.access();
         if keep >= Some(access) {
             return;
@@ -254,22 +166,9 @@ impl OpenFile {
         let gate = self.gate.write().await;
         self.write_back().await;
         let adopting = self.adopting.lock().await;
-        let (written, stripes, unknown) = {
-            let mut state = self.state.lock();
-            let written = state.written();
-            let lease = keep.map_or(Lease::None, |_| state.lease.for_reading());
-            state.set_lease(lease);
-            state.access = keep;
-            state.pages.twins = None;
-            if keep.is_none() {
-                state.pages.token.held = false;
-                (state.pages.kept, state.locks) = Default::default();
-            }
-            let stripes = (0..u16::MAX).find(|stripe| !state.stored_stripes.contains(stripe)).unwrap_or(0);
-            (written, stripes, std::mem::take(&mut state.small.unadopted))
-        };
+        let closing = self.state.lock().close(keep, Instant::now());
         drop((gate, adopting));
-        if !unknown {
+        if let Some(Closing { written, stripes }) = closing {
             // The data is durable. If the MDS cannot settle the size now, it will when next asked for it.
             let close = |id| self.close_request(id, keep, written, stripes);
             let _ = self.ask_mds::<()>(Lane::Normal, close).await;
@@ -278,14 +177,14 @@ impl OpenFile {
 
     /// Publishes all that has been written so far, and reports any of it that is lost.
     pub(crate) async fn sync(self: &Arc<Self>) -> Result<()> {
-        let before = self.state.lock().failures();
+        let before = self.state.lock().failures.count();
         self.publish().await;
         self.failure_since(before).map_or(Ok(()), |(_, error)| Err(error))
     }
 
     /// Also writes back mappings and waits for closes in progress, as the session ends.
-    pub(crate) async fn finish(self: &Arc<Self>) -> Result<()> {
-        let before = self.state.lock().failures();
+    pub(super) async fn finish(self: &Arc<Self>) -> Result<()> {
+        let before = self.state.lock().failures.count();
         self.flush_mapping().await;
         self.publish().await;
         drop(self.handles.lock().await);
@@ -293,6 +192,6 @@ impl OpenFile {
     }
 
     pub(super) fn failure_since(&self, seen: u64) -> Option<(u64, Error)> {
-        self.state.lock().failure.clone().filter(|(count, _)| *count > seen)
+        self.state.lock().failures.since(seen)
     }
 }

@@ -12,25 +12,19 @@ use sheen_proto::{Error, Fid, Result};
 use tokio::time::timeout;
 
 use super::OpenFile;
-use super::lease::{HandleId, Handles};
+use super::state::handles::{HandleId, Handles};
 
 /// A waiter asks again this often even without a notice: that is how the MDS learns that a dead
 /// holder is in the way, and how waiting outlasts a restart.
 const RETRY: Duration = Duration::from_millis(500);
 
 impl OpenFile {
-    pub(crate) fn held_locks(&self) -> Vec<(Fid, Lock)> {
-        self.state.lock().locks.locks().map(|lock| (self.fid, lock)).collect()
+    pub(super) fn held_locks(&self) -> Vec<(Fid, Lock)> {
+        self.state.lock().locks.all().map(|lock| (self.fid, lock)).collect()
     }
 
     fn changes_nothing(&self, lock: &Lock) -> bool {
-        lock.mode == LockMode::Unlocked && self.state.lock().locks.own((), lock).next().is_none()
-    }
-
-    /// Whether asking for `lock` may let another owner in. A conversion of an `flock` lets go if it has to wait.
-    fn may_release(&self, lock: &Lock) -> bool {
-        let weakens = lock.mode != LockMode::Exclusive || matches!(lock.owner, LockOwner::Flock(_));
-        weakens && self.state.lock().locks.own((), lock).any(|held| held.mode != lock.mode)
+        lock.mode == LockMode::Unlocked && !self.state.lock().locks.holds_any_of(lock)
     }
 
     pub(super) async fn set_lock(
@@ -51,8 +45,8 @@ impl OpenFile {
         loop {
             let serial =
                 self.ask_mds(Lane::Normal, |id| Request::Lock { id, fid: self.fid, lock, waits }).await?;
-            if self.take_up(serial, |state| state.locks.set((), lock)) {
-                handles.locks.pass_to(handle, lock);
+            if self.take_up(serial, |state| state.locks.granted(lock)) {
+                handles.note_lock(handle, lock);
                 return Ok(());
             }
         }
@@ -60,7 +54,7 @@ impl OpenFile {
 
     async fn try_lock(self: &Arc<Self>, handle: HandleId, lock: Lock, waits: bool) -> Result<()> {
         let file = self.clone();
-        let counted = self.state.lock().lock_attempts.clone();
+        let counted = self.state.lock().locks.begin_attempt();
         let attempt = async move {
             let _counted = counted;
             let mut handles = file.handles.lock().await;
@@ -85,11 +79,11 @@ impl OpenFile {
         }
         let mut give_up = pin!(give_up);
         let waits = give_up.as_mut().now_or_never().is_none();
-        if self.may_release(&lock) {
+        if self.state.lock().locks.may_release(&lock) {
             Box::pin(self.session.registry.publish_shared_files()).await;
         }
         // An attempt that its caller gave up may yet take what is to be unlocked.
-        while !self.changes_nothing(&lock) || Arc::strong_count(&self.state.lock().lock_attempts) > 1 {
+        while !self.changes_nothing(&lock) || self.state.lock().locks.has_attempts() {
             let unlocked = self.unlocked.notified();
             match self.try_lock(handle, lock, waits).await {
                 Err(Error::WouldBlock) if waits => tokio::select! {

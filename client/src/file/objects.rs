@@ -9,27 +9,21 @@ use serde::de::DeserializeOwned;
 use sheen_cluster::{Spread, Ticket};
 use sheen_hw::IoBuf;
 use sheen_lnet::{Bulk, Lane};
-use sheen_proto::capability::{self, Access, Capability};
+use sheen_proto::capability::{Access, Capability};
 use sheen_proto::checksum_block::{CHECKSUM_BLOCK, Checksums, Span, packed};
 use sheen_proto::oss::{INLINE_BELOW, ObjectStat, Part, ReadReply, Request, Write, WriteMode, WriteReply};
 use sheen_proto::{Error, RequestId, Result, Target, Timestamp, mds};
 use tokio::time::Instant;
 
-use super::sizes::ObjectSizes;
-use super::{ChunkId, OpenFile, State};
+use super::OpenFile;
+use super::state::chunk::ChunkId;
+use super::state::sizes::ObjectSizes;
 use crate::ost_account::{Reservation, Shortage};
 
 /// A checksum can fail on the wire, so a transfer is tried this often before the data is blamed.
 const ATTEMPTS: usize = 2;
 /// A new capability is refused only if a truncate overtakes it, or the servers' clocks disagree.
 const MAX_RENEWALS: usize = 100;
-
-impl State {
-    pub(super) fn set_capability(&mut self, capability: Capability) {
-        self.generation = self.generation.max(capability.rights.generation);
-        self.capability = Some((capability, Instant::now() + capability::LIFETIME / 2));
-    }
-}
 
 /// The OSTs know a session by the identity in its capabilities, which changes with each suspension.
 pub(super) fn id_for(ticket: &Ticket, capability: &Capability) -> RequestId {
@@ -51,12 +45,7 @@ pub(super) struct ChunkWrite {
 impl OpenFile {
     /// A capability for `access` that is not due for renewal, and is not the one `refused`.
     async fn capability(&self, access: Access, refused: Option<&Capability>) -> Result<Capability> {
-        let current = || {
-            let usable = |(held, renew): &&(Capability, Instant)| {
-                held.rights.access >= access && Instant::now() < *renew && Some(held) != refused
-            };
-            self.state.lock().capability.as_ref().filter(usable).map(|(held, _)| held.clone())
-        };
+        let current = || self.state.lock().capability.usable(access, refused, Instant::now());
         if let Some(capability) = current() {
             return Ok(capability);
         }
@@ -69,7 +58,7 @@ impl OpenFile {
         else {
             return Err(Error::Stale);
         };
-        self.state.lock().set_capability(capability.clone());
+        self.state.lock().capability.set(capability.clone(), Instant::now());
         Ok(capability)
     }
 
@@ -221,7 +210,7 @@ impl OpenFile {
         account.granted(outcome.as_ref().map_or(0, |reply| reply.granted_bytes), asked);
         let reply = outcome?;
         let mut state = self.state.lock();
-        state.stored_stripes.insert(stripe);
+        state.writes.note_stored(stripe);
         state.writes.sizes.learn(stripe, reply.generation, reply.object_size);
         if mode == WriteMode::Extending {
             let end = ranges.into_iter().map(|bytes| Span { chunk, bytes }.object_end()).max().unwrap_or(0);
@@ -234,7 +223,7 @@ impl OpenFile {
     pub(super) async fn raise_sizes(&self, sizes: &ObjectSizes, generation: u32) -> Result<()> {
         let (lacking, stamp) = {
             let state = self.state.lock();
-            (state.writes.sizes.lacking(sizes), state.stamp)
+            (state.writes.sizes.lacking(sizes), state.changes.stamp())
         };
         if lacking.is_empty() {
             return Ok(());

@@ -6,6 +6,7 @@ use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Child};
 use sheen_proto::mds::{Name, OpenIntent, Opened, Reached, Request};
 use sheen_proto::{Error, Fid, Result};
+use tokio::time::Instant;
 
 use super::{File, OpenFile};
 use crate::session::Session;
@@ -52,7 +53,7 @@ impl File {
         let view = cache.view(fid).filter(|view| valid && view.unsettled.is_none());
         let (Some(view), Some(data)) = (view, cache.data(fid)) else { return Ok(None) };
         view.check(&namespace.credentials, options.permission_bits())?;
-        let attr = shared.state.lock().open_with(data).then(|| view.attr.clone());
+        let attr = shared.state.lock().open_with(data, Instant::now()).then(|| view.attr.clone());
         drop(cache);
         Ok(attr.map(|attr| (attr, Self::new(shared.clone(), &mut handles, namespace.clone(), Access::Read))))
     }

@@ -10,64 +10,25 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use sheen_lnet::Lane;
-use sheen_proto::capability::Access;
 use sheen_proto::mds::{Audience, Lease, Request};
 use sheen_proto::oss::Mask;
 use sheen_proto::{Error, Result};
 use tokio::time::sleep;
 
-use super::token::{self, Token};
-use super::twins::Twins;
+use super::state::State;
 use super::write::Manner;
-use super::{OpenFile, State};
+use super::{OpenFile, token};
 use crate::session::{Registry, Session};
 
 /// How long the write-back of a page that has been dropped may take to reach the mount.
 const WRITE_BACK_LAG: Duration = Duration::from_secs(1);
-
-#[derive(Default)]
-pub(super) struct Pages {
-    /// Whether the MDS knows that this client's kernel keeps some.
-    pub(super) kept: bool,
-    pub(super) token: Token,
-    /// Of those that were given while another client could write, and this one too.
-    pub(super) twins: Option<Twins>,
-    /// Another client may have written since they were stored to, unknown to this one.
-    pub(super) outdated: bool,
-    /// How many calls are having them dropped. Each ends with a write-back.
-    dropping: usize,
-    /// A layout generation, and a size that the file has had in it.
-    bound: (u32, u64),
-    /// How often this client has changed the file, and how many of those changes other kernels have seen.
-    changes: u64,
-    published: u64,
-    /// Whether it is among the client's shared files.
-    listed: bool,
-}
 
 /// Counts a call that is having the pages dropped.
 struct Dropping<'a>(&'a OpenFile);
 
 impl Drop for Dropping<'_> {
     fn drop(&mut self) {
-        self.0.state.lock().pages.dropping -= 1;
-    }
-}
-
-impl Pages {
-    pub(super) fn changes(&self) -> u64 {
-        self.changes
-    }
-}
-
-impl State {
-    /// Whether the kernel may have pages that a program can store to.
-    pub(super) fn is_mapped(&self) -> bool {
-        self.pages.kept && self.access == Some(Access::Write)
-    }
-
-    fn is_shared_writer(&self) -> bool {
-        self.access == Some(Access::Write) && self.lease != Lease::Exclusive
+        self.0.state.lock().pages.end_dropping();
     }
 }
 
@@ -78,8 +39,7 @@ impl Registry<OpenFile> {
             file.flush_mapping().await;
             file.publish().await;
             let state = &mut *file.state.lock();
-            if !state.is_mapped() && state.pages.published == state.pages.changes {
-                state.pages.listed = false;
+            if !state.is_mapped() && state.changes.unlist() {
                 self.shared_files.lock().remove(&file.fid);
             }
         };
@@ -102,7 +62,7 @@ impl Session<OpenFile> {
             self.base.env.spawn(async move {
                 let mut dropped = Vec::new();
                 for file in registry.shared_files() {
-                    let began = file.state.lock().pages.twins.as_ref().map(Twins::now);
+                    let began = file.state.lock().pages.twins().map(|twins| twins.now());
                     if let Some(began) = began {
                         file.drop_pages().await;
                         dropped.push((file, began));
@@ -111,7 +71,9 @@ impl Session<OpenFile> {
                 sleep(WRITE_BACK_LAG).await;
                 for (file, began) in dropped {
                     drop(file.paging_out.write().await);
-                    file.state.lock().pages.twins.iter_mut().for_each(|twins| twins.drop_until(began));
+                    if let Some(twins) = file.state.lock().pages.twins() {
+                        twins.drop_until(began);
+                    }
                 }
                 base.shedding.store(false, Ordering::Relaxed);
             });
@@ -129,12 +91,14 @@ impl OpenFile {
     ) -> Result<Vec<Bytes>> {
         self.note_paged().await?;
         // If another client comes after this, it has the kernel drop these pages.
-        if !self.state.lock().is_shared_writer() {
-            self.state.lock().pages.twins.iter_mut().for_each(|twins| twins.forget(offset, len));
+        if !self.state.lock().lease.is_shared_writer() {
+            if let Some(twins) = self.state.lock().pages.twins() {
+                twins.forget(offset, len);
+            }
             return read.await;
         }
         if offset < token::MAX_SIZE {
-            let held = self.state.lock().pages.token.held;
+            let held = self.state.lock().token.is_held();
             if held || self.current_size().await? <= token::MAX_SIZE {
                 self.hold_page_token().await?;
             }
@@ -150,16 +114,16 @@ impl OpenFile {
     pub(super) fn note_cached(self: &Arc<Self>, offset: u64, data: &[u8]) {
         let base = &self.session.base;
         let mut state = self.state.lock();
-        if state.pages.twins.is_some() || (state.pages.kept && state.is_shared_writer()) {
+        if state.needs_twins() {
             self.list_as_shared(&mut state);
-            state.pages.twins.get_or_insert_with(|| Twins::new(base.twin_bytes.clone())).give(offset, data);
+            state.pages.give_twins(offset, data, &base.twin_bytes);
             drop(state);
             self.session.limit_twins();
         }
     }
 
     pub(super) async fn note_paged(self: &Arc<Self>) -> Result<()> {
-        while !self.state.lock().pages.kept {
+        while !self.state.lock().pages.are_kept() {
             let file = self.clone();
             self.session
                 .to_the_end(async move {
@@ -169,7 +133,7 @@ impl OpenFile {
                 .await?;
             let request = |_| Request::Page { session: self.session.id, fid: self.fid, token: false };
             let serial = self.ask_mds(Lane::Normal, request).await?;
-            self.take_up(serial, |state| state.pages.kept = true);
+            self.take_up(serial, |state| state.pages.note_kept());
         }
         Ok(())
     }
@@ -183,7 +147,7 @@ impl OpenFile {
         let data = &data[..data.len().min(size.saturating_sub(offset).try_into().unwrap_or(usize::MAX))];
         let (old, outdated) = {
             let pages = &mut self.state.lock().pages;
-            (pages.twins.as_mut().and_then(|twins| twins.exchange(offset, data)), pages.outdated)
+            (pages.twins().and_then(|twins| twins.exchange(offset, data)), pages.are_outdated())
         };
         if old.as_deref() == Some(data) || data.is_empty() {
             return Ok(());
@@ -209,7 +173,7 @@ impl OpenFile {
         drop((gate, writing, paging_out));
         // A mapping may outlive its descriptor, and then no close is left to wait. But a kernel that drops pages
         // writes them one at a time.
-        if self.state.lock().pages.dropping == 0 {
+        if !self.state.lock().pages.are_being_dropped() {
             self.write_back().await;
         }
         Ok(())
@@ -218,25 +182,29 @@ impl OpenFile {
     /// A generation, and the file's size in it or a lower one that reaches `end`. The caller holds the gate.
     async fn bound_for_pages(self: &Arc<Self>, end: u64) -> Result<(u32, u64)> {
         let in_objects = self.layout.get().is_some();
-        let (generation, bound) = {
+        let (generation, known) = {
             let state = self.state.lock();
-            (state.generation, state.pages.bound)
+            let generation = state.capability.generation();
+            (generation, state.pages.bound(generation, end))
         };
-        if in_objects && bound.0 == generation && end <= bound.1 && !self.lease().caches() {
-            return Ok(bound);
+        if in_objects
+            && let Some(size) = known
+            && !self.lease().caches()
+        {
+            return Ok((generation, size));
         }
-        let bound = (generation, self.size().await?);
+        let size = self.size().await?;
         if in_objects {
-            self.state.lock().pages.bound = bound;
+            self.state.lock().pages.learn_bound(generation, size);
         }
-        Ok(bound)
+        Ok((generation, size))
     }
 
     /// Has the kernel write back and drop its pages, and waits until that is durable.
-    pub(crate) async fn drop_pages(self: &Arc<Self>) {
+    pub(super) async fn drop_pages(self: &Arc<Self>) {
         let base = &self.session.base;
         let Some(kernel) = base.kernel.get().cloned() else { return };
-        self.state.lock().pages.dropping += 1;
+        self.state.lock().pages.begin_dropping();
         let dropping = Dropping(self);
         let fid = self.fid;
         base.env.blocking(move || kernel.drop_pages(fid)).await;
@@ -254,7 +222,7 @@ impl OpenFile {
     }
 
     /// Has the kernel see what other clients have written, in a file of at least `size` bytes.
-    pub(crate) async fn refresh_kernel(self: &Arc<Self>, size: u64) {
+    pub(super) async fn refresh_kernel(self: &Arc<Self>, size: u64) {
         // First, since its last page has zeros past the old end. One that it is yet to be given will be new.
         self.drop_pages().await;
         if let Some(kernel) = self.session.base.kernel.get().cloned().filter(|_| size > 0) {
@@ -264,7 +232,7 @@ impl OpenFile {
     }
 
     /// Another client has truncated the file.
-    pub(crate) async fn cut_kernel(&self, size: u64) {
+    pub(super) async fn cut_kernel(&self, size: u64) {
         if let Some(kernel) = self.session.base.kernel.get().cloned() {
             let fid = self.fid;
             self.session.base.env.blocking(move || kernel.lower_size(fid, size)).await;
@@ -273,7 +241,7 @@ impl OpenFile {
 
     /// After a lock has been taken, has the kernel's pages show all that has been stored anywhere.
     pub(super) async fn refresh_mapping(self: &Arc<Self>) {
-        if self.state.lock().pages.kept && !self.lease().caches() {
+        if self.state.lock().pages.are_kept() && !self.lease().caches() {
             self.announce(Audience::PagingWriters).await;
             self.drop_pages().await;
         }
@@ -281,8 +249,8 @@ impl OpenFile {
 
     /// Counts a change, which the next sync, close or unlock has other kernels see.
     pub(super) fn note_unpublished(self: &Arc<Self>, state: &mut State) {
-        state.pages.changes += 1;
-        if state.lease != Lease::Exclusive {
+        state.changes.note_unpublished();
+        if state.lease.held() != Lease::Exclusive {
             self.list_as_shared(state);
         }
     }
@@ -292,24 +260,23 @@ impl OpenFile {
     }
 
     fn list_as_shared(self: &Arc<Self>, state: &mut State) {
-        if !std::mem::replace(&mut state.pages.listed, true) {
+        if state.changes.list() {
             self.session.registry.shared_files.lock().insert(self.fid, Arc::downgrade(self));
         }
     }
 
     /// Writes back, and then has every other client's kernel see that.
     pub(super) async fn publish(self: &Arc<Self>) {
-        let changes = self.state.lock().pages.changes;
+        let changes = self.state.lock().changes.count();
         self.write_back().await;
         let due = {
             let state = self.state.lock();
-            state.pages.published < changes && state.lease != Lease::Exclusive
+            !state.changes.has_published(changes) && state.lease.held() != Lease::Exclusive
         };
         if due {
             self.announce(Audience::All).await;
         }
-        let pages = &mut self.state.lock().pages;
-        pages.published = pages.published.max(changes);
+        self.state.lock().changes.note_published(changes);
     }
 
     /// It fails only if the file has been lost, which any write that was lost with it reports.

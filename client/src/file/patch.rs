@@ -11,7 +11,7 @@ use sheen_proto::{Error, Result, Timestamp};
 
 use super::OpenFile;
 use super::objects::ChunkWrite;
-use super::write::Launch;
+use super::state::write_behind::Launch;
 
 struct Patch {
     stripe: u16,
@@ -47,8 +47,8 @@ impl OpenFile {
 
             let chunk = (piece.stripe, piece.span.chunk);
             let mut state = self.state.lock();
-            state.blocks.remove(&chunk);
-            state.dense = false;
+            state.blocks.remove(chunk);
+            state.size.note_sparse();
             self.send(&mut state, chunk);
             let patch = Patch {
                 stripe: piece.stripe,
@@ -79,7 +79,7 @@ impl OpenFile {
                 generation: Some(generation),
             };
             match self.store(write).await {
-                Err(Error::StaleCapability) => generation = self.state.lock().generation,
+                Err(Error::StaleCapability) => generation = self.state.lock().capability.generation(),
                 outcome => return outcome,
             }
             let object_size = self.layout().object_size(patch.stripe, self.stored().await?.size);

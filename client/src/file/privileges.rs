@@ -1,29 +1,12 @@
 //! Changing a file's data takes its privileges away, as on Linux: its capabilities, and for most users setuid and setgid.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
 use sheen_proto::Result;
 use sheen_proto::inode::{Credentials, SETGID, SETUID, SetAttr};
 use sheen_proto::view::View;
 use sheen_proto::xattr::CAPABILITIES;
-use tokio::sync::Mutex;
 
 use super::File;
-
-/// What decides whether a change of the data takes anything away.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Privileges {
-    mode: u16,
-    capable: bool,
-}
-
-/// The questions to the MDS about one file's privileges. Writes that are under way together share an answer.
-#[derive(Default)]
-pub(super) struct Inquiries {
-    asked: AtomicU64,
-    /// The last answer, and the number of its question. It is held while one is asked.
-    last: Mutex<(u64, Privileges)>,
-}
+use super::inquiries::Privileges;
 
 impl File {
     /// Whichever client set them.
@@ -31,17 +14,10 @@ impl File {
         if let Some(known) = self.cached_privileges() {
             return Ok(known);
         }
-        let inquiries = &self.shared.inquiries;
-        let asked_before = inquiries.asked.load(Ordering::Relaxed);
-        let mut last = inquiries.last.lock().await;
-        if let Some(known) = self.cached_privileges() {
-            return Ok(known);
-        }
-        if last.0 <= asked_before {
-            let number = inquiries.asked.fetch_add(1, Ordering::Relaxed) + 1;
-            *last = (number, Box::pin(self.ask_for_privileges()).await?);
-        }
-        Ok(last.1)
+        self.shared
+            .inquiries
+            .answer(|| self.cached_privileges(), || Box::pin(self.ask_for_privileges()))
+            .await
     }
 
     fn cached_privileges(&self) -> Option<Privileges> {

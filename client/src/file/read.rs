@@ -12,7 +12,7 @@ use sheen_proto::checksum_block::CHUNK;
 use sheen_proto::layout::Piece;
 
 use super::OpenFile;
-use super::read_ahead::Pattern;
+use super::state::pattern::Pattern;
 use super::write::wait_for;
 
 static ZEROS: LazyLock<Bytes> = LazyLock::new(|| vec![0; CHUNK].into());
@@ -59,7 +59,7 @@ impl OpenFile {
         let caches = self.lease().caches();
         let (known, failures) = {
             let state = self.state.lock();
-            (state.size(), state.failures())
+            (state.size.get(), state.failures.count())
         };
         if let Some(size) = known.filter(|_| caches) {
             return Ok(size);
@@ -67,9 +67,8 @@ impl OpenFile {
         self.write_back().await;
         let stored = Box::pin(self.stored()).await?;
         let mut state = self.state.lock();
-        if caches && state.failures() == failures {
-            state.base_size = Some(stored.size);
-            state.dense = stored.allocated >= stored.size && state.written_end <= stored.size;
+        if caches && state.failures.count() == failures {
+            state.size.learn_from_objects(stored.size, stored.allocated);
         }
         Ok(stored.size)
     }

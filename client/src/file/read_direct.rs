@@ -11,6 +11,7 @@ use sheen_proto::inode::Attr;
 use sheen_proto::layout::{Layout, Piece};
 use sheen_proto::oss::ReadReply;
 use sheen_proto::{Error, Result};
+use tokio::time::Instant;
 
 use super::OpenFile;
 use super::read::first_doubt;
@@ -80,7 +81,7 @@ impl OpenFile {
     ) -> bool {
         let file = Arc::new(Self::new(session, attr.fid));
         let pieces = layout.pieces(bytes).collect::<Vec<_>>();
-        file.state.lock().set_capability(capability);
+        file.state.lock().capability.set(capability, Instant::now());
         let layout = file.layout.get_or_init(|| layout);
         let unchanged = |(piece, reply): (&Piece, ReadReply)| {
             reply.generation <= layout.generation()

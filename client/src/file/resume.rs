@@ -10,49 +10,32 @@ use sheen_proto::capability::Access;
 use sheen_proto::mds::{BATCH, Lease, Reclaim, Reopened, Request};
 use sheen_proto::{Error, RequestId, Result};
 
-use super::{OpenFile, State};
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Standing {
-    #[default]
-    Ready,
-    /// The MDS no longer has it open.
-    Suspended,
-    /// It has again, with this lease. What was under way may end, and nothing new begins.
-    Reopened(Lease),
-    /// Another client has overtaken this one. Every call fails, and a new open gets a new state.
-    Lost,
-}
+use super::OpenFile;
+use super::state::lease::Standing;
 
 /// A call that changes the data. One that began before a suspension may land only if nobody has written since.
 pub(crate) struct Writing<'a>(&'a OpenFile);
 
 impl Drop for Writing<'_> {
     fn drop(&mut self) {
-        self.0.state.lock().writing -= 1;
-    }
-}
-
-impl State {
-    fn has_unfinished_writes(&self) -> bool {
-        self.writing > 0 || !self.writes.is_empty() || self.small.is_dirty()
+        self.0.state.lock().writes.end_call();
     }
 }
 
 impl OpenFile {
-    pub(crate) fn check_not_lost(&self) -> Result<()> {
+    pub(super) fn check_not_lost(&self) -> Result<()> {
         if self.lost.is_cancelled() || self.session.is_evicted() { Err(Error::Evicted) } else { Ok(()) }
     }
 
     pub(super) fn is_ready(&self) -> bool {
-        self.session.is_valid() && self.state.lock().standing == Standing::Ready
+        self.session.is_valid() && self.state.lock().lease.is_ready()
     }
 
     async fn until_standing(&self, wanted: impl Fn(Standing) -> bool) -> Result<()> {
         loop {
             let changed = pin!(self.session.changed.notified());
             self.check_not_lost()?;
-            if wanted(self.state.lock().standing) {
+            if wanted(self.state.lock().lease.standing()) {
                 return Ok(());
             }
             changed.await;
@@ -60,13 +43,13 @@ impl OpenFile {
     }
 
     /// Waits until the MDS has the file open again, or it is lost.
-    pub(crate) async fn until_reopened(&self) {
+    pub(super) async fn until_reopened(&self) {
         let _ = self.until_standing(|standing| standing != Standing::Suspended).await;
     }
 
     /// Waits out a suspension that is known of. The caller does not hold the gate.
-    pub(crate) async fn until_resumed(&self) -> Result<()> {
-        if self.state.lock().standing == Standing::Ready {
+    pub(super) async fn until_resumed(&self) -> Result<()> {
+        if self.state.lock().lease.is_ready() {
             return Ok(());
         }
         Box::pin(self.until_standing(|standing| standing == Standing::Ready)).await
@@ -84,8 +67,8 @@ impl OpenFile {
     pub(super) fn try_begin_write(&self) -> Option<Writing<'_>> {
         let valid = self.session.is_valid();
         let mut state = self.state.lock();
-        (valid && state.standing == Standing::Ready).then(|| {
-            state.writing += 1;
+        (valid && state.lease.is_ready()).then(|| {
+            state.writes.begin_call();
             Writing(self)
         })
     }
@@ -130,21 +113,11 @@ impl OpenFile {
     }
 
     /// Stops using what the session's leases covered. Returns whether the file has to be reopened.
-    pub(crate) fn suspend(&self, lost_locks: u64) -> bool {
-        let mut state = self.state.lock();
-        if state.standing == Standing::Ready {
-            state.lost_locks_before = lost_locks;
-        }
-        state.capability = None;
-        state.base_size = None;
-        state.blocks.clear();
-        state.small.forget();
-        state.pages.token.held = false;
-        state.standing = if state.access.is_some() { Standing::Suspended } else { Standing::Ready };
-        state.access.is_some()
+    pub(super) fn suspend(&self, lost_locks: u64) -> bool {
+        self.state.lock().suspend(lost_locks)
     }
 
-    pub(crate) async fn resume(self: &Arc<Self>, suspensions: u32) {
+    pub(super) async fn resume(self: &Arc<Self>, suspensions: u32) {
         let reopen = async {
             let contended = self.reopen(suspensions).await?;
             if contended { self.check_locks_elsewhere().await } else { Ok(()) }
@@ -154,10 +127,10 @@ impl OpenFile {
             return self.lose();
         }
         self.recall(0).await;
-        self.set_standing(suspensions, Standing::Ready);
+        self.note_resumed(suspensions);
         let size = if self.session.base.kernel.get().is_some() { self.current_size().await } else { Ok(0) };
         self.refresh_kernel(size.unwrap_or(0)).await;
-        self.state.lock().pages.outdated = false;
+        self.state.lock().pages.note_refreshed();
         self.hope_for_lease();
     }
 
@@ -171,17 +144,17 @@ impl OpenFile {
                 file.until_reopened().await;
             }
         }
-        if base.lost_locks.load(Ordering::Relaxed) > self.state.lock().lost_locks_before {
+        if base.lost_locks.load(Ordering::Relaxed) > self.state.lock().lease.lost_locks_before() {
             return Err(Error::invalid("it has other writers, and a lock that may guard it has been lost"));
         }
         Ok(())
     }
 
     fn has_locks(&self) -> bool {
-        self.state.lock().locks.count() > 0
+        !self.state.lock().locks.is_empty()
     }
 
-    pub(crate) fn note_lost_locks(&self) {
+    pub(super) fn note_lost_locks(&self) {
         self.session.base.lost_locks.fetch_add(self.has_locks().into(), Ordering::Relaxed);
     }
 
@@ -191,8 +164,8 @@ impl OpenFile {
             let (claim, locks, unfinished) = {
                 let state = self.state.lock();
                 (
-                    self.claim_with(&state, state.lease),
-                    state.locks.locks().collect::<Vec<_>>(),
+                    state.claim(self.fid, state.lease.held()),
+                    state.locks.all().collect::<Vec<_>>(),
                     state.has_unfinished_writes(),
                 )
             };
@@ -208,9 +181,10 @@ impl OpenFile {
             let lease =
                 if unfinished && claim.access == Access::Write { Lease::Exclusive } else { Lease::None };
             let reopened = self.take_up(serial, |state| {
-                state.serial = state.serial.max(serial);
-                state.pages.outdated |= contended && state.pages.kept;
-                state.standing = Standing::Reopened(lease);
+                state.lease.reopened(serial, lease);
+                if contended {
+                    state.pages.note_contended();
+                }
             });
             if reopened {
                 self.session.changed.notify_waiters();
@@ -219,11 +193,11 @@ impl OpenFile {
         }
     }
 
-    fn set_standing(&self, suspensions: u32, standing: Standing) {
+    fn note_resumed(&self, suspensions: u32) {
         let session = self.session.state.lock();
         let mut state = self.state.lock();
-        if session.suspensions == suspensions && state.standing != Standing::Lost {
-            state.standing = standing;
+        if session.suspensions == suspensions {
+            state.lease.resumed();
         }
         self.session.changed.notify_waiters();
     }
@@ -238,7 +212,7 @@ impl OpenFile {
                 .extract_if(self.fid..=self.fid, |_, file| file.as_ptr() == Arc::as_ptr(self))
                 .count();
             state.blocks.clear();
-            std::mem::replace(&mut state.standing, Standing::Lost) == Standing::Ready
+            state.lease.lose()
         };
         // Numbered now, so that it cannot undo a new open.
         let ticket = was_open.then(|| self.session.numbers.take());
@@ -255,24 +229,9 @@ impl OpenFile {
     }
 
     /// What an MDS that has restarted is told of the file.
-    pub(crate) fn reclaim(&self) -> Option<Reclaim> {
+    pub(super) fn reclaim(&self) -> Option<Reclaim> {
         let mut state = self.state.lock();
-        state.small.unadopted = false;
-        match state.standing {
-            Standing::Ready => self.claim_with(&state, state.lease),
-            Standing::Reopened(lease) => self.claim_with(&state, lease),
-            Standing::Suspended | Standing::Lost => None,
-        }
-    }
-
-    fn claim_with(&self, state: &State, lease: Lease) -> Option<Reclaim> {
-        let pages = &state.pages;
-        Some(Reclaim {
-            fid: self.fid,
-            access: state.access?,
-            lease,
-            paged: pages.kept,
-            page_token: pages.token.held,
-        })
+        state.small.end_unadopted();
+        state.claim(self.fid, state.lease.to_reclaim()?)
     }
 }

@@ -13,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::OpenFile;
+use super::state::token::Permit;
 
 /// The largest file that has a token.
 pub(super) const MAX_SIZE: u64 = 256 << 10;
@@ -21,42 +22,18 @@ const TIME_SLICE: Duration = Duration::from_millis(2);
 /// How long a grant that its own recall has overtaken is waited for.
 const GRANT_LAG: Duration = Duration::from_millis(50);
 
-#[derive(Default)]
-pub(super) struct Token {
-    pub(super) held: bool,
-    /// A grant with a lower serial has been taken back.
-    void_below: u64,
-    yielding: Option<Yielding>,
-    /// Held while the MDS is asked.
-    asking: Arc<tokio::sync::Mutex<()>>,
-}
-
-/// One attempt to empty the kernel.
-struct Yielding {
-    ended: CancellationToken,
-    /// How long a page that the kernel asks for meanwhile is held back.
-    patience: Duration,
-    /// One has been given all the same.
-    spoilt: bool,
-}
-
 impl OpenFile {
     /// Returns once the kernel may be given a page.
     pub(super) async fn hold_page_token(self: &Arc<Self>) -> Result<()> {
         loop {
-            let (held, yielding) = {
-                let token = &self.state.lock().pages.token;
-                (token.held, token.yielding.as_ref().map(|attempt| (attempt.ended.clone(), attempt.patience)))
-            };
-            match (held, yielding) {
-                (false, _) => self.ask_for_page_token().await?,
-                (true, None) => return Ok(()),
+            let permit = self.state.lock().token.permit();
+            match permit {
+                Permit::AskForToken => self.ask_for_page_token().await?,
+                Permit::Give => return Ok(()),
                 // The kernel has locked the page, so dropping it may be waiting for this very read.
-                (true, Some((ended, patience))) => {
-                    if timeout(patience, ended.cancelled()).await.is_err()
-                        && let Some(attempt) = &mut self.state.lock().pages.token.yielding
+                Permit::HoldBack { ended, patience } => {
+                    if timeout(patience, ended.cancelled()).await.is_err() && self.state.lock().token.spoil()
                     {
-                        attempt.spoilt = true;
                         return Ok(());
                     }
                 }
@@ -65,29 +42,28 @@ impl OpenFile {
     }
 
     async fn ask_for_page_token(self: &Arc<Self>) -> Result<()> {
-        let asking = self.state.lock().pages.token.asking.clone();
+        let asking = self.state.lock().token.asking();
         let _one = asking.lock().await;
-        if !self.state.lock().pages.token.held {
+        if !self.state.lock().token.is_held() {
             let request = |_| Request::Page { session: self.session.id, fid: self.fid, token: true };
             let serial = self.ask_mds(Lane::Normal, request).await?;
-            self.take_up(serial, |state| state.pages.token.held = serial > state.pages.token.void_below);
+            self.take_up(serial, |state| state.token.granted(serial));
         }
         Ok(())
     }
 
-    pub(crate) async fn yield_pages(self: &Arc<Self>, serial: u64) {
-        let asking = self.state.lock().pages.token.asking.clone();
+    pub(super) async fn yield_pages(self: &Arc<Self>, serial: u64) {
+        let asking = self.state.lock().token.asking();
         drop(timeout(GRANT_LAG, asking.lock()).await);
-        self.state.lock().pages.token.void_below = serial;
+        self.state.lock().token.recalled(serial);
         sleep(TIME_SLICE).await;
         let mut patience = TIME_SLICE;
-        while self.state.lock().pages.token.held {
+        while self.state.lock().token.is_held() {
             let ended = CancellationToken::new();
             let _ends = ended.clone().drop_guard();
-            self.state.lock().pages.token.yielding = Some(Yielding { ended, patience, spoilt: false });
+            self.state.lock().token.begin_yielding(ended, patience);
             self.drop_pages().await;
-            let token = &mut self.state.lock().pages.token;
-            token.held &= token.yielding.take().is_none_or(|attempt| attempt.spoilt);
+            self.state.lock().token.end_yielding();
             patience = (patience * 2).min(Duration::from_secs(1));
         }
     }

@@ -6,24 +6,24 @@ use bytes::Bytes;
 use sheen_hw::IoBuf;
 use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, intersect};
 
-pub(super) struct Parts {
+pub(crate) struct Parts {
     /// The bytes of the chunk that it holds, none of them twice. They lie packed, from the first byte on.
     ranges: Vec<Range<usize>>,
     /// From the lowest of them to the highest.
-    pub(super) extent: Range<usize>,
+    pub(crate) extent: Range<usize>,
     buffer: IoBuf,
     /// Where in the buffer the last part ends.
     used: usize,
 }
 
 impl Parts {
-    pub(super) fn new(mut buffer: IoBuf, bytes: Range<usize>, data: &[u8]) -> Self {
+    pub(crate) fn new(mut buffer: IoBuf, bytes: Range<usize>, data: &[u8]) -> Self {
         buffer[..data.len()].copy_from_slice(data);
         Self { ranges: vec![bytes.clone()], extent: bytes, buffer, used: data.len() }
     }
 
     /// Takes `data` for `bytes`, unless they do not fit, or overlap a part other than by carrying on the last.
-    pub(super) fn add(&mut self, bytes: &Range<usize>, data: &[u8]) -> bool {
+    pub(crate) fn add(&mut self, bytes: &Range<usize>, data: &[u8]) -> bool {
         let lead = self.ranges[0].start % CHECKSUM_BLOCK;
         let (last, earlier) = self.ranges.split_last_mut().expect("it is never empty");
         let overlaps = |part: &Range<usize>| !intersect(part, bytes).is_empty();
@@ -54,7 +54,7 @@ impl Parts {
         true
     }
 
-    pub(super) fn finish(self) -> (Vec<Range<usize>>, Bytes) {
+    pub(crate) fn finish(self) -> (Vec<Range<usize>>, Bytes) {
         (self.ranges, self.buffer.freeze().slice(..self.used))
     }
 }

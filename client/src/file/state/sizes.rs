@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 use sheen_proto::layout::Layout;
 
 /// For some stripes, a size of the object.
-pub(super) type ObjectSizes = BTreeMap<u16, u64>;
+pub(crate) type ObjectSizes = BTreeMap<u16, u64>;
 
 #[derive(Default)]
-pub(super) struct Sizes {
+pub(crate) struct Sizes {
     /// What the writes that have returned need.
     wanted: ObjectSizes,
     /// The latest generation and size that each object is known to have had.
@@ -19,43 +19,43 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
-    pub(super) fn is_settled(&self) -> bool {
+    pub(crate) fn is_settled(&self) -> bool {
         self.wanted.is_empty()
     }
 
-    pub(super) fn want(&mut self, stripe: u16, size: u64) {
+    pub(crate) fn want(&mut self, stripe: u16, size: u64) {
         let wanted = self.wanted.entry(stripe).or_default();
         *wanted = size.max(*wanted);
     }
 
-    pub(super) fn wanted(&self) -> ObjectSizes {
+    pub(crate) fn wanted(&self) -> ObjectSizes {
         self.wanted.clone()
     }
 
     /// Those of `earlier` that no failure has withdrawn.
-    pub(super) fn still_wanted(&self, earlier: &ObjectSizes) -> ObjectSizes {
+    pub(crate) fn still_wanted(&self, earlier: &ObjectSizes) -> ObjectSizes {
         let remaining = |(stripe, size): (&u16, &u64)| Some((*stripe, *size.min(self.wanted.get(stripe)?)));
         earlier.iter().filter_map(remaining).collect()
     }
 
-    pub(super) fn settle(&mut self, raised: &ObjectSizes) {
+    pub(crate) fn settle(&mut self, raised: &ObjectSizes) {
         self.wanted.retain(|stripe, wanted| raised.get(stripe).is_none_or(|size| size < wanted));
     }
 
     /// A write that has returned is lost from `offset` on, so the file must not grow past that.
-    pub(super) fn withdraw_from(&mut self, layout: &Layout, offset: u64) {
+    pub(crate) fn withdraw_from(&mut self, layout: &Layout, offset: u64) {
         for (stripe, wanted) in &mut self.wanted {
             *wanted = layout.object_size(*stripe, offset).min(*wanted);
         }
     }
 
-    pub(super) fn learn(&mut self, stripe: u16, generation: u32, size: u64) {
+    pub(crate) fn learn(&mut self, stripe: u16, generation: u32, size: u64) {
         let known = self.known.entry(stripe).or_default();
         *known = (generation, size).max(*known);
     }
 
     /// Those of `sizes` that the objects are not known to have. Each must have answered a write since it was wanted.
-    pub(super) fn lacking(&self, sizes: &ObjectSizes) -> ObjectSizes {
+    pub(crate) fn lacking(&self, sizes: &ObjectSizes) -> ObjectSizes {
         let lacks =
             |(stripe, size): &(&u16, &u64)| self.known.get(stripe).map_or(0, |known| known.1) < **size;
         sizes.iter().filter(lacks).map(|(stripe, size)| (*stripe, *size)).collect()

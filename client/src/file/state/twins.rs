@@ -17,7 +17,7 @@ struct Twin {
     given: u64,
 }
 
-pub(super) struct Twins {
+pub(crate) struct Twins {
     pages: BTreeMap<u64, Twin>,
     clock: u64,
     /// The memory that all of a client's twins take.
@@ -37,12 +37,12 @@ fn pages(offset: u64, len: usize) -> impl Iterator<Item = (u64, std::ops::Range<
 }
 
 impl Twins {
-    pub(super) fn new(total_bytes: Arc<AtomicUsize>) -> Self {
+    pub(crate) fn new(total_bytes: Arc<AtomicUsize>) -> Self {
         Self { pages: BTreeMap::new(), clock: 0, total_bytes }
     }
 
     /// Notes what the kernel now has at `offset`. Of a page that has no twin, that must be all.
-    pub(super) fn give(&mut self, offset: u64, data: &[u8]) {
+    pub(crate) fn give(&mut self, offset: u64, data: &[u8]) {
         self.clock += 1;
         for (number, within, from) in pages(offset, data.len()) {
             if within.len() == PAGE && !self.pages.contains_key(&number) {
@@ -58,7 +58,7 @@ impl Twins {
 
     /// Takes in `data` as it is written back, and returns what it replaces, unless none of it has a twin. Where there is
     /// none, every byte counts as changed.
-    pub(super) fn exchange(&mut self, offset: u64, data: &[u8]) -> Option<Vec<u8>> {
+    pub(crate) fn exchange(&mut self, offset: u64, data: &[u8]) -> Option<Vec<u8>> {
         let mut old: Option<Vec<u8>> = None;
         for (number, within, from) in pages(offset, data.len()) {
             if let Some(twin) = self.pages.get_mut(&number) {
@@ -71,17 +71,17 @@ impl Twins {
     }
 
     /// The kernel has none of these pages, and is about to get ones that need no twins.
-    pub(super) fn forget(&mut self, offset: u64, len: usize) {
+    pub(crate) fn forget(&mut self, offset: u64, len: usize) {
         let dropped = pages(offset, len).filter(|(number, ..)| self.pages.remove(number).is_some()).count();
         self.total_bytes.fetch_sub(dropped * PAGE, Ordering::Relaxed);
     }
 
-    pub(super) fn now(&self) -> u64 {
+    pub(crate) fn now(&self) -> u64 {
         self.clock
     }
 
     /// The kernel has dropped, and written back, all that it had been given by `time`.
-    pub(super) fn drop_until(&mut self, time: u64) {
+    pub(crate) fn drop_until(&mut self, time: u64) {
         let dropped = self.pages.extract_if(.., |_, twin| twin.given <= time).count();
         self.total_bytes.fetch_sub(dropped * PAGE, Ordering::Relaxed);
     }
