@@ -21,7 +21,7 @@ impl OpenFile {
         let _writing = self.begin_write().await?;
         // Exclusively, so that no read brings back into the cache what is about to go.
         let _gate = self.gate.write().await;
-        let failures = self.state.lock().failures();
+        let failures = self.state.lock().failures.count();
         let clear = |data: &mut [u8]| {
             let [start, end] =
                 [bytes.start, bytes.end].map(|at| data.len().min(at.try_into().unwrap_or(usize::MAX)));
@@ -35,8 +35,8 @@ impl OpenFile {
         let stamp = {
             let mut state = self.state.lock();
             state.blocks.clear();
-            state.dense = false;
-            state.write_events += 1;
+            state.size.note_sparse();
+            state.writes.note_event();
             self.note_change(&mut state)
         };
         let punch = async |stripe| {
@@ -54,7 +54,7 @@ impl OpenFile {
                     size,
                     stamp,
                 };
-                end = self.call((stripe, Access::Write), &mut None, request).await?;
+                end = self.call(stripe, Access::Write, &mut None, request).await?;
                 grown = true;
             }
             Ok(())
@@ -62,10 +62,10 @@ impl OpenFile {
         let outcome: Result<()> =
             join_all((0..self.layout().stripe_count()).map(punch)).await.into_iter().collect();
         let mut state = self.state.lock();
-        state.write_events += 1;
+        state.writes.note_event();
         match outcome {
-            Ok(()) => state.written_end = state.written_end.max(size),
-            Err(_) => (state.base_size, state.written_end) = (None, 0),
+            Ok(()) => state.size.grow_to(size),
+            Err(_) => state.size.forget(),
         }
         outcome
     }
@@ -88,7 +88,7 @@ impl OpenFile {
             let ask = async |stripe| {
                 let from = layout.object_size(stripe, from);
                 let request = |capability| Request::Seek { capability, stripe, from, what };
-                let Sought { offset, found } = self.call((stripe, Access::Read), &mut None, request).await?;
+                let Sought { offset, found } = self.call(stripe, Access::Read, &mut None, request).await?;
                 let in_file = (offset < layout.object_size(stripe, size))
                     .then(|| layout.file_size(stripe, offset + 1) - 1);
                 Result::<_>::Ok(in_file.map_or((size, false), |offset| (offset, found)))

@@ -11,6 +11,7 @@ use sheen_proto::inode::Attr;
 use sheen_proto::layout::{Layout, Piece};
 use sheen_proto::oss::ReadReply;
 use sheen_proto::{Error, Result};
+use tokio::time::Instant;
 
 use super::OpenFile;
 use super::read::first_doubt;
@@ -71,14 +72,16 @@ impl OpenFile {
     /// With no lease, nothing keeps the file as it was. So it counts only if no object has been cut, or has
     /// another size: any write that shows in the data has then overwritten part of it during this call.
     pub(crate) async fn read_unopened(
-        session: Arc<Session>,
-        (attr, layout, capability): (&Attr, Layout, Capability),
+        session: Arc<Session<Self>>,
+        attr: &Attr,
+        layout: Layout,
+        capability: Capability,
         buffer: &mut IoBuf,
         bytes: Range<u64>,
     ) -> bool {
         let file = Arc::new(Self::new(session, attr.fid));
         let pieces = layout.pieces(bytes).collect::<Vec<_>>();
-        file.state.lock().set_capability(capability);
+        file.state.lock().capability.set(capability, Instant::now());
         let layout = file.layout.get_or_init(|| layout);
         let unchanged = |(piece, reply): (&Piece, ReadReply)| {
             reply.generation <= layout.generation()
