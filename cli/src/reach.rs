@@ -6,10 +6,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use rustix::io::Errno;
-use serde::de::DeserializeOwned;
 use sheen_client::{Client, Config, Fid, HardLink, Health, Pools, Role, Route, Target, Targets};
-use sheen_fuse::control::{self, Order, Question};
-use sheen_proto::ReplicaIndex;
+use sheen_fuse::control::{self, Order, Question, question};
+use sheen_proto::{Call, ReplicaIndex};
 use tokio::time::timeout;
 
 use crate::config::size::Size;
@@ -22,7 +21,7 @@ const AT_ONCE: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What a replica has answered, and how it was reached.
-pub(crate) type Heard = (ReplicaIndex, (sheen_client::Result<Health>, Route));
+pub(crate) type Heard = (ReplicaIndex, question::Heard);
 
 pub(crate) enum Reach {
     /// The mount point.
@@ -121,7 +120,10 @@ impl Reach {
         stream::iter(paths).then(|path| Self::new(path)).try_collect().await
     }
 
-    pub(crate) async fn ask<T: DeserializeOwned + Send + 'static>(&self, question: Question) -> Result<T> {
+    pub(crate) async fn ask<C>(&self, question: C) -> Result<C::Reply>
+    where
+        C: Call<Reply: Send> + Into<Question> + Send + 'static,
+    {
         match self {
             Self::Mount(path) => {
                 let own = path.clone();
@@ -133,19 +135,21 @@ impl Reach {
                 }
                 .with_context(|| text(path))
             }
-            Self::Library(client) => Ok(sheen_proto::decode(&question.answer(client).await)?),
+            Self::Library(client) => {
+                Ok(sheen_proto::decode::<sheen_client::Result<_>>(&question.into().answer(client).await)??)
+            }
         }
     }
 
     pub(crate) async fn order(&self, order: Order) -> Result<()> {
-        Ok(self.ask::<sheen_client::Result<()>>(Question::Give(order)).await??)
+        Ok(self.ask(question::Give { order }).await??)
     }
 
     /// Every hard link of an inode.
     pub(crate) async fn hard_links(&self, fid: Fid) -> Result<Vec<HardLink>> {
         let mut all: Vec<HardLink> = Vec::new();
-        while let next = Question::HardLinks(fid, all.last().map(|last| last.at.clone()))
-            && let more @ [_, ..] = &self.ask::<sheen_client::Result<Vec<HardLink>>>(next).await??[..]
+        while let next = (question::HardLinks { fid, after: all.last().map(|last| last.at.clone()) })
+            && let more @ [_, ..] = &self.ask(next).await??[..]
         {
             all.extend_from_slice(more);
         }
@@ -182,18 +186,18 @@ impl Reach {
 
     /// One answer for each target.
     pub(crate) async fn survey(&self) -> Result<Survey> {
-        self.gather(async |target| Ok(vec![(ReplicaIndex(0), self.ask(Question::Health(target)).await?)]))
+        self.gather(async |target| Ok(vec![(ReplicaIndex(0), self.ask(question::Health { target }).await?)]))
             .await
     }
 
     /// One answer for each replica.
     pub(crate) async fn survey_replicas(&self) -> Result<Survey> {
-        self.gather(async |target| self.ask(Question::Replicas(target)).await).await
+        self.gather(async |target| self.ask(question::Replicas { target }).await).await
     }
 
     async fn gather(&self, ask: impl AsyncFn(Target) -> Result<Vec<Heard>>) -> Result<Survey> {
         let Targets { name, targets, pools, closed, stale, unstarted, .. } =
-            self.ask(Question::Targets).await?;
+            self.ask(question::Targets).await?;
         let answers = async |target| {
             let answers = ask(target).await?;
             let several = answers.len() > 1;

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use sheen_proto::copy::NewFile;
 use sheen_proto::inode::{Attr, MAX_NAME};
 use sheen_proto::layout::StripeSpec;
-use sheen_proto::mds::{Change, Depth, Gathered, MAX_AT_ONCE, Name, Node, Query};
+use sheen_proto::mds::{Change, Depth, Gathered, MAX_AT_ONCE, Name, Node, query};
 use sheen_proto::shards::shard_of;
 use sheen_proto::small::{Contents, MAX_SMALL};
 use sheen_proto::{Error, Fid, Result};
@@ -191,11 +191,11 @@ impl Namespace {
             async move {
                 let mut all = Gathered::new();
                 while let Some(rest @ [first, ..]) = members.get(all.len()..) {
-                    let query = Query::Many {
+                    let query = query::Many {
                         names: rest.iter().map(|index| names[*index].clone()).collect(),
                         depth,
                     };
-                    match self.query::<Gathered>(names[*first].parent, query).await {
+                    match self.query(names[*first].parent, query).await {
                         Ok(some) if !some.is_empty() => all.extend(some),
                         // Alone, each name gets its own error.
                         _ => all.resize(members.len(), None),

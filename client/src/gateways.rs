@@ -9,8 +9,8 @@ use sheen_lnet::Lane;
 use sheen_proto::inode::FileKind;
 use sheen_proto::layout::Layout;
 use sheen_proto::lock::Lock;
-use sheen_proto::mds::{MAY_EXECUTE, MAY_READ, MAY_WRITE, Request};
-use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target};
+use sheen_proto::mds::{MAY_EXECUTE, MAY_READ, MAY_WRITE};
+use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target, mds};
 
 use crate::{Client, Namespace};
 
@@ -53,8 +53,8 @@ impl Client {
     pub async fn inherited_locks(&self, mdt: MdtIndex) -> Result<Vec<(Fid, Lock)>> {
         let session = self.session(Fid::first_file(mdt)).await?;
         let mut all = Vec::new();
-        while let request = (Request::HeldLocks { session: session.id, after: all.last().copied() })
-            && let more = session.call::<Vec<(Fid, Lock)>>(Lane::Normal, &request).await?
+        while let request = (mds::HeldLocks { session: session.id, after: all.last().copied() })
+            && let more = session.call(Lane::Normal, &request).await?
             && !more.is_empty()
         {
             all.extend(more);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sheen_cluster::job;
 use sheen_hw::Task;
 use sheen_proto::inode::{DirEntry, Listing};
-use sheen_proto::mds::Query;
+use sheen_proto::mds::query;
 use sheen_proto::shards::CURSOR_BITS;
 use sheen_proto::{Error, Fid, Result};
 use tokio::sync::oneshot;
@@ -44,7 +44,7 @@ impl ReadDir {
         let (shard, cursor) = split(cursor);
         let fid = self.shards[shard];
         async move {
-            match namespace.query(fid, Query::ReadDir { fid, cursor }).await {
+            match namespace.query(fid, query::ReadDir { fid, cursor }).await {
                 Err(Error::Stale) => Err(namespace.explain_stale(&[fid]).await),
                 listing => listing,
             }

@@ -1,9 +1,9 @@
 //! From a name to its inode, which may be on another MDT.
 
 use sheen_proto::inode::{Attr, Child, FileKind, MAX_NAME};
-use sheen_proto::mds::{Depth, Found, MAY_EXECUTE, Name, Query};
+use sheen_proto::mds::{Depth, Found, MAY_EXECUTE, Name, Query, query};
 use sheen_proto::view::View;
-use sheen_proto::{Error, Fid, Result};
+use sheen_proto::{Call, Error, Fid, Result};
 
 use crate::Namespace;
 use crate::file::OpenFile;
@@ -55,7 +55,7 @@ impl Namespace {
                     return Ok(Found { child, attr });
                 }
             }
-            let found: Option<Found> = self.query(at.parent, Query::Lookup { at, depth }).await?;
+            let found: Option<Found> = self.query(at.parent, query::Lookup { at, depth }).await?;
             let found = found.ok_or(Error::NotFound)?;
             Ok(Found { attr: found.attr.map(|attr| session.with_own_writes(attr)), ..found })
         };
@@ -94,7 +94,7 @@ impl Namespace {
             let whole = async {
                 match attr {
                     Some(attr) => self.whole(attr).await,
-                    None => self.whole(self.inode(fid, Query::Inode { fid, depth }, 0).await?).await,
+                    None => self.whole(self.inode(fid, query::Inode { fid, depth }, 0).await?).await,
                 }
             };
             match whole.await {
@@ -106,7 +106,12 @@ impl Namespace {
     }
 
     /// An inode's own attributes, from the cache if the user has the permissions `mask`, or else by `query`.
-    pub(crate) async fn inode(&self, fid: Fid, query: Query, mask: u16) -> Result<Attr> {
+    pub(crate) async fn inode(
+        &self,
+        fid: Fid,
+        query: impl Call<Reply = Attr> + Into<Query> + Clone,
+        mask: u16,
+    ) -> Result<Attr> {
         let session = self.client.session(fid).await?;
         let cached = session.cache.lock().view(fid).cloned();
         cached.as_ref().map_or(Ok(()), |view| view.check(&self.credentials, mask))?;

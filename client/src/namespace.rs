@@ -3,12 +3,12 @@
 use serde::de::DeserializeOwned;
 use sheen_proto::inode::{Attr, Credentials, RenameMode};
 use sheen_proto::layout::StripeSpec;
-use sheen_proto::mds::{Change, Node, Outcomes, Query, Request, Striping};
+use sheen_proto::mds::{Change, Node, Outcomes, Query, Request, Striping, query};
 use sheen_proto::shards::ShardSpec;
 use sheen_proto::small::Contents;
 use sheen_proto::view::View;
 use sheen_proto::xattr::{self, XattrMode};
-use sheen_proto::{Error, Fid, Result};
+use sheen_proto::{Call, Error, Fid, Result, mds};
 
 use crate::Client;
 
@@ -49,14 +49,10 @@ impl Namespace {
     }
 
     /// Asks the MDT of `fid`.
-    pub(crate) async fn query<T: DeserializeOwned>(&self, fid: Fid, query: Query) -> Result<T> {
+    pub(crate) async fn query<Q: Call + Into<Query> + Clone>(&self, fid: Fid, query: Q) -> Result<Q::Reply> {
         loop {
             let session = self.client.session(fid).await?;
-            let request = Request::Query {
-                session: session.id,
-                credentials: self.credentials.clone(),
-                query: query.clone(),
-            };
+            let request = Request::query(session.id, self.credentials.clone(), query.clone());
             match Box::pin(session.ask(&request)).await {
                 Err(Error::Evicted) => {}
                 answer => return answer,
@@ -76,12 +72,8 @@ impl Namespace {
             aware.extend(names.iter().filter_map(|at| Some(own.cache.lock().name(at)??.fid)));
             aware.sort_unstable();
             aware.dedup();
-            let request = Request::Change {
-                id: ticket.id(),
-                credentials,
-                changes: changes.clone(),
-                aware: aware.clone(),
-            };
+            let request =
+                mds::Modify { id: ticket.id(), credentials, changes: changes.clone(), aware: aware.clone() };
             own.change(&request, &aware, &names).await
         };
         session.to_the_end(work).await
@@ -104,7 +96,7 @@ impl Namespace {
 
     /// As [`Namespace::attr`], if the user has the permissions `mask`, as in `access(2)`.
     pub async fn access(&self, fid: Fid, mask: u16) -> Result<Attr> {
-        self.whole(self.inode(fid, Query::GetAttr { fid, check: mask }, mask).await?).await
+        self.whole(self.inode(fid, query::GetAttr { fid, check: mask }, mask).await?).await
     }
 
     /// The value of an extended attribute. ACLs have the names and the encoding that they have on Linux.
@@ -114,16 +106,14 @@ impl Namespace {
         {
             return Ok(value);
         }
-        self.query::<Option<_>>(fid, Query::GetXattr { fid, name: name.to_vec() })
-            .await?
-            .ok_or(Error::NoXattr)
+        self.query(fid, query::GetXattr { fid, name: name.to_vec() }).await?.ok_or(Error::NoXattr)
     }
 
     /// The names of an inode's extended attributes.
     pub async fn xattr_names(&self, fid: Fid) -> Result<Vec<Vec<u8>>> {
         match self.cached(fid).await? {
             Some(view) if !view.has_xattrs => Ok(view.acl_names()),
-            _ => self.query(fid, Query::ListXattrs(fid)).await,
+            _ => self.query(fid, query::ListXattrs { fid }).await,
         }
     }
 
@@ -146,12 +136,12 @@ impl Namespace {
 
     /// The target of a symbolic link.
     pub async fn read_link(&self, fid: Fid) -> Result<Vec<u8>> {
-        self.query(fid, Query::ReadLink(fid)).await
+        self.query(fid, query::ReadLink { fid }).await
     }
 
     /// A file's layout, or a directory's default.
     pub async fn striping(&self, fid: Fid) -> Result<Striping> {
-        self.query(fid, Query::Striping(fid)).await
+        self.query(fid, query::Striping { fid }).await
     }
 
     /// Sets the layout of a directory's future files. An empty `stripe` drops the default.

@@ -1,7 +1,7 @@
 //! Opening regular files, by FID and by name.
 
 use sheen_proto::inode::{Attr, Child, FileKind, SetAttr};
-use sheen_proto::mds::{Depth, OpenIntent, Query};
+use sheen_proto::mds::{Depth, OpenIntent, query};
 use sheen_proto::{Error, Fid, Result};
 
 use crate::{File, Namespace, OpenOptions};
@@ -28,7 +28,7 @@ impl Namespace {
         if options.intent() == OpenIntent::Read && small() {
             self.client.base().prefetch_budget.note_open();
             if session.cache.lock().data(fid).is_none() {
-                self.query::<Attr>(fid, Query::Inode { fid, depth: Depth::Contents }).await?;
+                self.query(fid, query::Inode { fid, depth: Depth::Contents }).await?;
             }
             if let Some(opened) = File::open_cached(self, &session, fid, options).await? {
                 return Ok(opened);

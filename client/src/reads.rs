@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::{StreamExt, stream};
 use sheen_proto::inode::Attr;
-use sheen_proto::mds::{Depth, Name, Query, Storage};
+use sheen_proto::mds::{Depth, Name, Storage, query};
 use sheen_proto::{Error, Fid, Result};
 
 use crate::file::{OpenFile, STEP, part_of};
@@ -167,7 +167,7 @@ impl Client {
                     let directory = self.directory(Path::new(std::ffi::OsStr::from_bytes(directory))).await?;
                     // Once that is cached, so is whether it is striped.
                     namespace
-                        .inode(directory, Query::Inode { fid: directory, depth: Depth::Inode }, 0)
+                        .inode(directory, query::Inode { fid: directory, depth: Depth::Inode }, 0)
                         .await?;
                     let names =
                         namespace.route_all(directory, &files.keys().copied().collect::<Vec<_>>()).await?;

@@ -11,13 +11,12 @@ use std::time::Duration;
 use futures_util::future::{join, join_all};
 use futures_util::{StreamExt, stream};
 use rustix_futex_sync::Mutex;
-use serde::de::DeserializeOwned;
 use sheen_cluster::{Numbers, Validity, job};
 use sheen_hw::Task;
 use sheen_lnet::Lane;
 use sheen_proto::mds::{BATCH, Demand, LEASE_TIME, Name, Notice, Owner, Polled, Request, first_serial};
 use sheen_proto::view::CacheGrants;
-use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, SessionId, Target};
+use sheen_proto::{Call, Error, Fid, MdtIndex, OstIndex, Result, SessionId, Target, mds};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -105,7 +104,7 @@ impl<F: SessionFile> Session<F> {
         let id = SessionId(base.env.random());
         let lease = Some(Validity::from_now(&base.env, VALIDITY));
         let incarnation =
-            base.cluster.call(mdt, Lane::Urgent, &Request::Connect { session: id, owner, inherits }).await?;
+            base.cluster.call(mdt, Lane::Urgent, &mds::Connect { session: id, owner, inherits }).await?;
         let state = Mutex::new(State {
             lease,
             suspensions: 0,
@@ -136,7 +135,7 @@ impl<F: SessionFile> Session<F> {
     }
 
     /// Sends a request, and again after a suspension. It has its answer only once.
-    pub(crate) async fn call<T: DeserializeOwned>(&self, lane: Lane, request: &Request) -> Result<T> {
+    pub(crate) async fn call<C: Call<Family = Request>>(&self, lane: Lane, request: &C) -> Result<C::Reply> {
         loop {
             match self.call_once(lane, request).await {
                 Err(Error::Suspended) => Box::pin(self.pause()).await,
@@ -154,12 +153,19 @@ impl<F: SessionFile> Session<F> {
         self.state.lock().suspensions
     }
 
-    pub(crate) async fn call_once<T: DeserializeOwned>(&self, lane: Lane, request: &Request) -> Result<T> {
+    pub(crate) async fn call_once<C: Call<Family = Request>>(
+        &self,
+        lane: Lane,
+        request: &C,
+    ) -> Result<C::Reply> {
         self.base.cluster.call(self.mdt, lane, request).await.inspect_err(|error| self.note(error))
     }
 
     /// Sends a request whose answer comes with cache grants, and caches those.
-    pub(crate) async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+    pub(crate) async fn ask<T>(
+        &self,
+        request: &impl Call<Family = Request, Reply = (T, CacheGrants)>,
+    ) -> Result<T> {
         let sent = self.cache.lock().now();
         let (answer, cache_grants) = self.call(Lane::Normal, request).await?;
         self.cache.lock().learn(cache_grants, sent);
@@ -168,9 +174,9 @@ impl<F: SessionFile> Session<F> {
 
     /// As [`Session::ask`], for a request that changes `inodes` and `names` with no notice to this
     /// session. It must be run [`Session::to_the_end`], unless its file is lost.
-    pub(crate) async fn change<T: DeserializeOwned>(
+    pub(crate) async fn change<T>(
         &self,
-        request: &Request,
+        request: &impl Call<Family = Request, Reply = (T, CacheGrants)>,
         inodes: &[Fid],
         names: &[&Name],
     ) -> Result<T> {
@@ -254,7 +260,7 @@ impl<F: SessionFile> Session<F> {
         if self.state.lock().lease.take().is_some() {
             self.keeper.lock().take();
             self.changed.notify_waiters();
-            match self.call::<()>(Lane::Urgent, &Request::Disconnect { session: self.id }).await {
+            match self.call(Lane::Urgent, &mds::Disconnect { session: self.id }).await {
                 // The MDS has ended it already.
                 Err(Error::Evicted | Error::Revoked) => {}
                 outcome => outcome?,
@@ -289,9 +295,7 @@ impl<F: SessionFile> Session<F> {
             (demand, Some(file)) => written = file.obey(demand, notice.id).await,
             (_, None) => {}
         }
-        let _ = self
-            .call::<()>(Lane::Urgent, &Request::Acknowledge { session: self.id, id: notice.id, written })
-            .await;
+        let _ = self.call(Lane::Urgent, &mds::Acknowledge { session: self.id, id: notice.id, written }).await;
     }
 
     /// Gives up all that the MDS has taken, and returns the work of getting the files back. The client had lost
@@ -322,8 +326,8 @@ impl<F: SessionFile> Session<F> {
                     for file in &suspended {
                         file.until_reopened().await;
                     }
-                    let resumed = Request::Resumed { session: session.id, suspensions };
-                    let _ = session.call::<()>(Lane::Normal, &resumed).await;
+                    let resumed = mds::Resumed { session: session.id, suspensions };
+                    let _ = session.call(Lane::Normal, &resumed).await;
                     session.changed.notify_waiters();
                 };
                 join(stream::iter(suspended.clone()).for_each_concurrent(None, resume), report).await;
@@ -344,9 +348,9 @@ impl<F: SessionFile> Session<F> {
         {
             let claims = claims.to_vec();
             let locks = locks.to_vec();
-            self.call_once::<()>(
+            self.call_once(
                 Lane::Urgent,
-                &Request::Reclaim {
+                &mds::Reclaim {
                     session: self.id,
                     incarnation,
                     floor: self.numbers.floor(),
@@ -377,8 +381,7 @@ async fn keep<F: SessionFile>(
     loop {
         let validity = Validity::from_now(&base.env, VALIDITY);
         let lost_locks_now = base.lost_locks.load(Ordering::Relaxed);
-        let poll =
-            Request::Poll { session: id, incarnation, after, suspensions, has_kernel: base.has_kernel };
+        let poll = mds::Poll { session: id, incarnation, after, suspensions, has_kernel: base.has_kernel };
         let polled = base.cluster.call(mdt, Lane::Urgent, &poll).await;
         let Some(session) = session.upgrade() else { return };
         let outcome = match polled {
@@ -414,9 +417,9 @@ impl<F> Drop for Session<F> {
         if self.state.get_mut().lease.is_some() {
             let base = self.base.clone();
             let mdt = self.mdt;
-            let request = Request::Disconnect { session: self.id };
+            let request = mds::Disconnect { session: self.id };
             self.base.env.spawn(async move {
-                drop(timeout(LEASE_TIME, base.cluster.call::<()>(mdt, Lane::Urgent, &request)).await)
+                drop(timeout(LEASE_TIME, base.cluster.call(mdt, Lane::Urgent, &request)).await)
             });
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use sheen_proto::lock::Lock;
-use sheen_proto::mds::{Demand, Reclaim};
+use sheen_proto::mds::{Demand, HeldFile};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Fid, Result};
 
@@ -20,7 +20,7 @@ pub(crate) trait SessionFile: Send + Sync + 'static {
     fn note_inode_change(&self);
 
     /// What an MDS that has restarted is told of the file.
-    fn reclaim(&self) -> Option<Reclaim>;
+    fn reclaim(&self) -> Option<HeldFile>;
 
     /// The advisory locks to reclaim with it.
     fn held_locks(&self) -> Vec<(Fid, Lock)>;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sheen_cluster::job;
 use sheen_proto::inode::Attr;
-use sheen_proto::mds::{Name, Query};
+use sheen_proto::mds::{Name, query};
 use sheen_proto::shards::{Sharding, shard_of};
 use sheen_proto::{Error, Fid, Result};
 use tokio::sync::oneshot;
@@ -40,7 +40,7 @@ impl Namespace {
 
     /// How a directory is spread over the MDTs.
     pub async fn sharding(&self, directory: Fid) -> Result<Sharding> {
-        let sharding: Sharding = self.query(directory, Query::Sharding(directory)).await?;
+        let sharding: Sharding = self.query(directory, query::Sharding { fid: directory }).await?;
         if sharding.shards.first() != Some(&directory) {
             return Err(Error::Stale);
         }
@@ -92,7 +92,7 @@ impl Namespace {
     /// directory has no names. A gateway's protocol may say otherwise.
     pub(crate) async fn explain_stale(&self, directories: &[Fid]) -> Error {
         for &fid in directories.iter().filter(|fid| !self.is_gateway && !fid.is_read_only()) {
-            if self.query::<Attr>(fid, Query::GetAttr { fid, check: 0 }).await == Err(Error::Stale) {
+            if self.query(fid, query::GetAttr { fid, check: 0 }).await == Err(Error::Stale) {
                 return Error::NotFound;
             }
         }
@@ -135,8 +135,7 @@ impl Namespace {
         let namespace = self.clone();
         let (done, answer) = oneshot::channel();
         self.client.base().env.spawn(job::carry(async move {
-            let mut ask =
-                std::pin::pin!(namespace.query::<Attr>(shard, Query::GetAttr { fid: shard, check: 0 }));
+            let mut ask = std::pin::pin!(namespace.query(shard, query::GetAttr { fid: shard, check: 0 }));
             let early = timeout(PATIENCE, &mut ask).await;
             let shards = &namespace.client.base().shards;
             let first_to_miss = early.is_err() && shards.lock().note_absent(shard.mdt());

@@ -6,8 +6,8 @@ use sheen_lnet::Lane;
 use sheen_proto::find::{Filter, Sifted};
 use sheen_proto::inode::FileKind;
 use sheen_proto::lfsck::{Order, Step};
-use sheen_proto::mds::{Depth, Links, Name, Query, Request, Striping};
-use sheen_proto::{Error, Fid, MdtIndex, Result, Target, diff};
+use sheen_proto::mds::{Depth, Links, Name, Striping, query};
+use sheen_proto::{Error, Fid, MdtIndex, Result, Target, diff, mds};
 
 use crate::Namespace;
 
@@ -34,7 +34,8 @@ impl Namespace {
     #[doc(hidden)]
     pub async fn find(
         &self,
-        (directory, shard): (Fid, u16),
+        directory: Fid,
+        shard: u16,
         cursor: u64,
         filter: &Filter,
         depth: Depth,
@@ -42,7 +43,7 @@ impl Namespace {
         let shards = self.shards(directory).await?;
         let fid = *shards.get(usize::from(shard)).ok_or(Error::Stale)?;
         let mut sifted: Sifted =
-            self.query(fid, Query::Find { fid, cursor, filter: filter.clone(), depth }).await?;
+            self.query(fid, query::Find { fid, cursor, filter: filter.clone(), depth }).await?;
         for hit in sifted.hits.iter_mut().filter(|hit| hit.passes.is_none()) {
             hit.passes = match self.passes(hit.child.fid, filter).await {
                 Err(Error::Stale) => Some(false),
@@ -55,7 +56,7 @@ impl Namespace {
     /// A directory's default layout, without what the root's adds to it.
     #[doc(hidden)]
     pub async fn own_default(&self, directory: Fid) -> Result<sheen_proto::layout::StripeSpec> {
-        self.query(directory, Query::OwnDefault(directory)).await
+        self.query(directory, query::OwnDefault { fid: directory }).await
     }
 
     /// Whether an inode passes the tests of `filter` that need it.
@@ -115,19 +116,19 @@ impl Namespace {
     /// Part of an inode's linkEA. Only root may ask.
     #[doc(hidden)]
     pub async fn links(&self, fid: Fid, after: Option<Name>) -> Result<Links> {
-        self.query(fid, Query::Links { fid, after }).await
+        self.query(fid, query::Links { fid, after }).await
     }
 
     /// Some of what differs on an MDT between two snapshots. That takes an administrator's key.
     #[doc(hidden)]
-    pub async fn diff(&self, mdt: MdtIndex, request: diff::Request) -> Result<diff::Page> {
-        self.client.base().cluster.call(Target::Mdt(mdt), Lane::Normal, &Request::Diff(request)).await
+    pub async fn diff(&self, mdt: MdtIndex, range: diff::Range) -> Result<diff::Page> {
+        self.client.base().cluster.call(Target::Mdt(mdt), Lane::Normal, &mds::Diff { range }).await
     }
 
     /// Has an MDT take one step of LFSCK. That takes an administrator's key.
     #[doc(hidden)]
     pub async fn check(&self, mdt: MdtIndex, order: Order) -> Result<Step> {
-        let request = Request::Lfsck(order);
+        let request = mds::Lfsck { order };
         self.client.base().cluster.call(Target::Mdt(mdt), Lane::Normal, &request).await
     }
 }

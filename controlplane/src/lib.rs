@@ -12,8 +12,3 @@ pub use management::mgs::Mgs;
 pub use management::recovery::MgtRecovery;
 pub use metadata::mds::Mds;
 pub use metadata::recovery::MdtRecovery;
-
-/// An encoded answer.
-fn ok(answer: impl serde::Serialize) -> Vec<u8> {
-    sheen_proto::encode(&sheen_proto::Result::<_>::Ok(answer))
-}

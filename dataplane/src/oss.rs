@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use sheen_cluster::{Registration, ServerContext, excuse, reply, unpack};
+use sheen_cluster::{Registration, ServerContext, excuse, refuse, reply, unpack};
 use sheen_hw::Task;
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Nids, Request};
@@ -20,7 +20,9 @@ use sheen_proto::inode::MAX_FILE_SIZE;
 use sheen_proto::map::DeviceId;
 use sheen_proto::oss::{self, MAX_MASKED, Parent, ReadReply, WriteMode, WriteReply};
 use sheen_proto::status::Health;
-use sheen_proto::{Addressee, Epoch, Error, Fid, RequestId, Result, Target, Timestamp, encode, replica};
+use sheen_proto::{
+    Addressee, Call, Epoch, Error, Fid, RequestId, Result, Target, Timestamp, encode, replica,
+};
 use sheen_volume::{Backups, Superblock};
 use tokio::sync::Notify;
 
@@ -47,10 +49,6 @@ struct Core {
 
 /// An OST that has failed answers with the reason.
 type Served = (DeviceId, Result<Rc<Ost>>);
-
-fn ok(answer: impl serde::Serialize) -> Vec<u8> {
-    encode(&Result::<_>::Ok(answer))
-}
 
 impl Oss {
     /// Listens at `nids`. Data passes through `buffers`, between the NIC and the disk.
@@ -182,7 +180,7 @@ impl Core {
                     Ok(answer) => core.node.answer(request, answer),
                     // The chain is about to go on without this replica.
                     Err(_) if !ost.site.is_alone() && ost.site.store.check_healthy().is_err() => {
-                        reply::<()>(request, &Err(Error::NotReady))
+                        refuse(request, Error::NotReady)
                     }
                     Err(error) => core.node.answer(request, encode(&Result::<()>::Err(error))),
                 }
@@ -192,34 +190,39 @@ impl Core {
                     return;
                 };
                 match envelope.request {
-                    replica::Request::Health => reply(request, &core.health(&ost, envelope.target)),
-                    replica::Request::Activity(window) => {
-                        reply(request, &Box::pin(core.node.target_stats(envelope.target).watch(window)).await)
+                    replica::Request::Health(_) => {
+                        reply::<replica::Health>(request, core.health(&ost, envelope.target))
                     }
-                    replica::Request::Check => reply(request, &ost.site.store.check().await),
+                    replica::Request::Activity(replica::Activity { window }) => reply::<replica::Activity>(
+                        request,
+                        Box::pin(core.node.target_stats(envelope.target).watch(window)).await,
+                    ),
+                    replica::Request::Check(_) => {
+                        reply::<replica::Check>(request, ost.site.store.check().await)
+                    }
                     replica::Request::Peer(peer) => ost.answer(request, peer).await,
                     replica::Request::AwaitLead(_)
-                    | replica::Request::Members
-                    | replica::Request::Offer(_) => reply::<()>(request, &Err(Error::Unsupported)),
+                    | replica::Request::Members(_)
+                    | replica::Request::Offer(_) => refuse(request, Error::Unsupported),
                 }
             }),
-            Err(error) => reply::<()>(request, &Err(error)),
+            Err(error) => refuse(request, error),
         }
     }
 
     async fn answer(&self, call: &Request, ost: &Ost, request: oss::Request) -> Result<Vec<u8>> {
         match request {
-            oss::Request::Read { capability, stripe, span } => {
-                self.read(call, ost, &capability, stripe, &span).await.map(ok)
+            oss::Request::Read(oss::Read { capability, stripe, span }) => {
+                self.read(call, ost, &capability, stripe, &span).await.map(oss::Read::ok)
             }
-            oss::Request::Write(write) => self.write(call, ost, &write).await.map(ok),
+            oss::Request::Write(write) => self.write(call, ost, &write).await.map(oss::Write::ok),
             other => Box::pin(self.answer_without_data(ost, other)).await,
         }
     }
 
     async fn answer_without_data(&self, ost: &Ost, request: oss::Request) -> Result<Vec<u8>> {
-        use oss::Request::*;
-        let need = if let Punch { .. } = request { Need::Redundancy } else { Need::Head };
+        use oss::*;
+        let need = if let Request::Punch(_) = request { Need::Redundancy } else { Need::Head };
         let term = ost.serving(need).await?;
         let store = &ost.site.store;
         let verify =
@@ -234,16 +237,16 @@ impl Core {
             term.vouch(seen).await.map(|()| answer)
         };
         match request {
-            Read { .. } | Write(_) => unreachable!("they carry data"),
-            Stat { ref capability, stripe } => {
+            Request::Read(_) | Request::Write(_) => unreachable!("they carry data"),
+            Request::Stat(Stat { ref capability, stripe }) => {
                 let object = verify(capability, stripe, Access::Read)?;
-                vouch(object, ok(store.stat(Some(capability.rights.session), object).await?)).await
+                vouch(object, Stat::ok(store.stat(Some(capability.rights.session), object).await?)).await
             }
-            Grant { ref capability, buffered_bytes } => {
+            Request::Grant(Grant { ref capability, buffered_bytes }) => {
                 verify(capability, 0, Access::Write)?;
-                store.grant(capability.rights.session, buffered_bytes).map(ok)
+                store.grant(capability.rights.session, buffered_bytes).map(Grant::ok)
             }
-            Punch { id, ref capability, stripe, ref bytes, size, stamp } => {
+            Request::Punch(Punch { id, ref capability, stripe, ref bytes, size, stamp }) => {
                 let admit = || self.admit(id, capability, stripe, stamp);
                 let (object, origin) = admit()?;
                 let punch = |bytes| Op::Punch { object, bytes, size, origin };
@@ -252,44 +255,44 @@ impl Core {
                 }
                 let (_, start) = store.last_step(object, bytes).await?;
                 term.submit(punch(start..bytes.end), Bytes::new(), || admit().map(drop)).await?;
-                Ok(ok(store.reach_of(id).unwrap_or(bytes.end)))
+                Ok(Punch::ok(store.reach_of(id).unwrap_or(bytes.end)))
             }
-            Seek { ref capability, stripe, from, what } => {
+            Request::Search(Search { ref capability, stripe, from, what }) => {
                 let object = verify(capability, stripe, Access::Read)?;
                 let whole = match store.stat(Some(capability.rights.session), object).await {
                     Ok(_) if stripe < capability.rights.made => store.check_exists(object).await,
                     outcome => outcome.map(drop),
                 };
                 ost.site.check_kept(object).and(whole)?;
-                vouch(
-                    object,
-                    ok(store.seek(capability.rights.session, object, MAX_FILE_SIZE.min(from), what).await?),
-                )
-                .await
+                let sought =
+                    store.seek(capability.rights.session, object, MAX_FILE_SIZE.min(from), what).await?;
+                vouch(object, Search::ok(sought)).await
             }
-            Scrub { from } => term.scrub(from).await.map(ok),
-            Retained => Ok(ok(store.retained())),
-            Losses => Ok(ok(store.lost_below())),
-            Seal => term.seal().await.map(ok),
-            Inspect { object } => {
+            Request::Scrub(Scrub { from }) => term.scrub(from).await.map(Scrub::ok),
+            Request::Retained(_) => Ok(Retained::ok(store.retained())),
+            Request::Losses(_) => Ok(Losses::ok(store.lost_below().to_vec())),
+            Request::Seal(_) => term.seal().await.map(Seal::ok),
+            Request::Inspect(Inspect { object }) => {
                 let stat = store.stat(None, object).await?;
-                vouch(object, ok((stat, store.view_of_object(object).await?.end()))).await
+                vouch(object, Inspect::ok((stat, store.view_of_object(object).await?.end()))).await
             }
-            List { objects, limit } => store.object_listing(objects, limit.into()).await.map(ok),
-            Truncate { object, parent, size, generation } => {
+            Request::List(List { objects, limit }) => {
+                store.object_listing(objects, limit.into()).await.map(List::ok)
+            }
+            Request::Truncate(Truncate { object, parent, size, generation }) => {
                 term.shrink(object, size, Some(generation)).await?;
                 submit(Op::Truncate { object, parent, size, generation }).await?;
-                vouch(object, ok(store.row(object).await?.stat)).await
+                vouch(object, Truncate::ok(store.row(object).await?.stat)).await
             }
-            Destroy { object, until } => {
+            Request::Destroy(Destroy { object, until }) => {
                 submit(Op::Destroy { object, until }).await?;
                 term.shrink(object, 0, None).await?;
                 // A copy of this request may be making the last step.
-                vouch(object, ok(())).await
+                vouch(object, Destroy::ok(())).await
             }
-            Fence { session } => {
+            Request::Fence(Fence { session }) => {
                 submit(Op::Fence { session }).await?;
-                term.drain().await.map(ok)
+                term.drain().await.map(Fence::ok)
             }
         }
     }

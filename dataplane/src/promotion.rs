@@ -10,7 +10,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde::de::DeserializeOwned;
 use sheen_cluster::ServerContext;
 use sheen_hw::disk::Disk;
 use sheen_lnet::Lane;
@@ -18,7 +17,7 @@ use sheen_proto::map::{Chain, DeviceId, Phase};
 use sheen_proto::mgs::Reshape;
 use sheen_proto::recovery::{Departure, Missed, OwnedObject};
 use sheen_proto::scrub::START;
-use sheen_proto::{Epoch, Error, Fid, OstIndex, ReplicaIndex, Result, Target, capability, mds, mgs};
+use sheen_proto::{Call, Epoch, Error, Fid, OstIndex, ReplicaIndex, Result, Target, capability, mds, mgs};
 use sheen_volume::{Committer, Superblock};
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -67,17 +66,13 @@ impl Gap {
     }
 }
 
-async fn ask<T: DeserializeOwned>(
-    node: &ServerContext,
-    target: Target,
-    request: &impl serde::Serialize,
-) -> Result<T> {
+async fn ask<C: Call>(node: &ServerContext, target: Target, request: &C) -> Result<C::Reply> {
     let answer = timeout(PATIENCE, node.cluster.call(target, Lane::Normal, request)).await;
     answer.map_err(|_| Error::Io(format!("{target} does not answer; start it, or recover it first")))?
 }
 
 async fn departure(node: &ServerContext, device: DeviceId, mark: u64) -> Result<Option<Departure>> {
-    ask(node, Target::Mgt, &mgs::Request::Departure { device, mark }).await
+    ask(node, Target::Mgt, &mgs::Departure { device, mark }).await
 }
 
 /// Fails if the OST has a better replica running than `device`, which left at `left`. Returns those that are better,
@@ -157,14 +152,13 @@ impl Promotion {
             let mut after = None;
             loop {
                 let page: Vec<OwnedObject>;
-                (page, after) = ask(node, mdt, &mds::Request::OwnedObjects { ost, after }).await?;
+                (page, after) = ask(node, mdt, &mds::OwnedObjects { ost, after }).await?;
                 owned.extend(page);
                 if after.is_none() {
                     break;
                 }
             }
-            while let page =
-                ask::<Vec<(Fid, Missed)>>(node, mdt, &mds::Request::Missed { ost, after }).await?
+            while let page = ask(node, mdt, &mds::Missed { ost, after }).await?
                 && let Some((last, _)) = page.last()
             {
                 after = Some(*last);
@@ -189,7 +183,7 @@ impl Promotion {
         let mark = self.store.last_batch();
         // Nothing is given up unless every MDT answers.
         self.gap().await?;
-        self.node.cluster.order::<()>(|nonce| mgs::Request::Outlive { nonce, device, mark }).await?;
+        self.node.cluster.order(|nonce| mgs::Outlive { nonce, device, mark }).await?;
         // Only now can nothing more be written.
         let gap = self.gap().await?;
         let Self { node, store, committer, .. } = self;
@@ -208,8 +202,8 @@ impl Promotion {
             }
             let DeviceId { target, replica, .. } = device;
             let version = map.targets[&target].version;
-            let promote = mgs::Request::Reshape { target, version, replica, change: Reshape::Promote };
-            ask::<()>(&node, Target::Mgt, &promote).await?;
+            let promote = mgs::ChangeChain { target, version, replica, change: Reshape::Promote };
+            ask(&node, Target::Mgt, &promote).await?;
         }
     }
 }

@@ -135,14 +135,14 @@ impl mds::Request {
     /// Its kind, unless it is meant to wait.
     pub fn op(&self) -> Option<Op> {
         Some(match self {
-            Self::Poll { .. } => return None,
+            Self::Poll(_) => return None,
             Self::Query { query, .. } => match query {
-                Query::Lookup { .. } | Query::Many { .. } => Op::Lookup,
-                Query::ReadDir { .. } | Query::Find { .. } => Op::ReadDir,
-                Query::GetXattr { .. } | Query::ListXattrs(_) => Op::Xattr,
+                Query::Lookup(_) | Query::Many(_) => Op::Lookup,
+                Query::ReadDir(_) | Query::Find(_) => Op::ReadDir,
+                Query::GetXattr(_) | Query::ListXattrs(_) => Op::Xattr,
                 _ => Op::GetAttr,
             },
-            Self::Change { changes, .. } => match changes.first() {
+            Self::Modify(mds::Modify { changes, .. }) => match changes.first() {
                 Some(Change::Make { .. } | Change::MakeUnnamed { .. }) => Op::Create,
                 Some(Change::Link { .. }) => Op::Link,
                 Some(Change::Unlink(_) | Change::RemoveDir(_)) => Op::Remove,
@@ -150,21 +150,19 @@ impl mds::Request {
                 Some(Change::SetXattr { .. }) => Op::Xattr,
                 _ => Op::SetAttr,
             },
-            Self::Open { .. } | Self::OpenAt { .. } | Self::Adopt { .. } | Self::Fetch { .. } => Op::Open,
-            Self::Create { .. } => Op::Create,
-            Self::Close { .. } => Op::Close,
-            Self::Store { .. } | Self::Spill { .. } => Op::Write,
-            Self::Lock { .. } | Self::StopWaiting { .. } | Self::TestLock { .. } | Self::HeldLocks { .. } => {
-                Op::Lock
-            }
-            Self::Publish { .. } => Op::Sync,
-            Self::Connect { .. }
-            | Self::Disconnect { .. }
-            | Self::Acknowledge { .. }
-            | Self::Reclaim { .. }
-            | Self::Reopen { .. }
-            | Self::Resumed { .. } => Op::Session,
-            Self::Page { .. } | Self::Peer(_) => Op::Other,
+            Self::Open(_) | Self::OpenAt(_) | Self::Adopt(_) | Self::Fetch(_) => Op::Open,
+            Self::Create(_) => Op::Create,
+            Self::Close(_) => Op::Close,
+            Self::Store(_) | Self::Spill(_) => Op::Write,
+            Self::SetLock(_) | Self::StopWaiting(_) | Self::TestLock(_) | Self::HeldLocks(_) => Op::Lock,
+            Self::Publish(_) => Op::Sync,
+            Self::Connect(_)
+            | Self::Disconnect(_)
+            | Self::Acknowledge(_)
+            | Self::Reclaim(_)
+            | Self::Reopen(_)
+            | Self::Resumed(_) => Op::Session,
+            Self::Page(_) | Self::Peer(_) => Op::Other,
             _ => Op::Maintenance,
         })
     }
@@ -174,13 +172,13 @@ impl oss::Request {
     /// Its kind.
     pub fn op(&self) -> Op {
         match self {
-            Self::Read { .. } => Op::Read,
+            Self::Read(_) => Op::Read,
             Self::Write(_) => Op::Write,
-            Self::Stat { .. } | Self::Seek { .. } | Self::Inspect { .. } => Op::GetAttr,
-            Self::Grant { .. } | Self::Punch { .. } => Op::Allocate,
-            Self::Truncate { .. } => Op::SetAttr,
-            Self::Destroy { .. } => Op::Remove,
-            Self::Fence { .. } => Op::Session,
+            Self::Stat(_) | Self::Search(_) | Self::Inspect(_) => Op::GetAttr,
+            Self::Grant(_) | Self::Punch(_) => Op::Allocate,
+            Self::Truncate(_) => Op::SetAttr,
+            Self::Destroy(_) => Op::Remove,
+            Self::Fence(_) => Op::Session,
             _ => Op::Maintenance,
         }
     }
@@ -190,8 +188,8 @@ impl mgs::Request {
     /// Its kind, unless it is meant to wait.
     pub fn op(&self) -> Option<Op> {
         match self {
-            Self::Map { wait, .. } => (!wait).then_some(Op::Lookup),
-            Self::Register { .. } | Self::Mark { .. } | Self::Renew { .. } => Some(Op::Session),
+            Self::Map(mgs::Map { wait, .. }) => (!wait).then_some(Op::Lookup),
+            Self::Register(_) | Self::Mark(_) | Self::Renew(_) => Some(Op::Session),
             _ => Some(Op::Maintenance),
         }
     }

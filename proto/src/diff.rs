@@ -6,9 +6,9 @@ use crate::inode::Child;
 use crate::mds::Name;
 use crate::{Epoch, Fid};
 
-/// Asks an MDT for some of its differences.
+/// Which of an MDT's differences are asked for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Request {
+pub struct Range {
     /// The earlier snapshot.
     pub old: Epoch,
     /// The later one.

@@ -6,6 +6,7 @@
 
 pub mod acl;
 pub mod activity;
+mod call;
 pub mod capability;
 pub mod checksum_block;
 pub mod copy;
@@ -34,6 +35,7 @@ pub mod status;
 pub mod view;
 pub mod xattr;
 
+pub use call::{Call, Carrier};
 pub use error::{Error, Result};
 pub use fid::Fid;
 pub use ids::{Epoch, MdtIndex, OstIndex, ReplicaIndex, RequestId, SessionId, Target, Timestamp};
@@ -51,7 +53,7 @@ pub struct Envelope<R> {
     pub addressee: Addressee,
     /// Whom it is charged to.
     pub sender: activity::Sender,
-    /// The request itself. Its answer is a [`Result`] of the type that its documentation names.
+    /// The request itself. Its answer is a [`Result`] of its [`Call::Reply`].
     pub request: R,
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::capability::Capability;
 use crate::checksum_block::{CHECKSUM_BLOCK, Checksums, Span};
 use crate::key::Rank;
-use crate::{Fid, RequestId, SessionId, Timestamp};
+use crate::{Fid, RequestId, SessionId, Timestamp, requests, scrub, snapshot};
 
 /// A write shorter than this travels in its request. It cannot hold a whole checksum block, so no aligned
 /// payload is ever copied out of a message.
@@ -17,71 +17,91 @@ pub const INLINE_BELOW: usize = CHECKSUM_BLOCK;
 /// How long a space grant lasts after the request that renewed it.
 pub const GRANT_LIFETIME: Duration = Duration::from_secs(10);
 
-/// A request to an OST.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "each variant explains its fields")]
-pub enum Request {
-    /// Reads `span` of one of a file's objects into the request's bulk buffer. Answered by a [`ReadReply`].
-    Read { capability: Capability, stripe: u16, span: Span },
-    /// Answered, once durable, by a [`WriteReply`].
-    Write(Write),
-    /// Answered by the object's [`ObjectStat`].
-    Stat { capability: Capability, stripe: u16 },
-    /// Answered by the sender's new grant in bytes.
-    Grant { capability: Capability, buffered_bytes: u64 },
-    /// Makes a hole of the end of `bytes`, and grows the object to at least `size`. Answered, once
-    /// durable, by where what is still to do ends.
-    Punch {
-        id: RequestId,
-        capability: Capability,
-        stripe: u16,
-        bytes: Range<u64>,
-        size: u64,
-        stamp: Timestamp,
-    },
-    /// Looks for `what` in an object, from an offset on. Answered by a [`Sought`].
-    Seek { capability: Capability, stripe: u16, from: u64, what: Seek },
-    /// Verifies and repairs some chunks from `from` on. Answered by a [`Step`](crate::scrub::Step).
-    Scrub { from: crate::scrub::Cursor },
-    /// Answered by the [`Retained`](crate::snapshot::Retained) bytes.
-    Retained,
-    /// Servers only: answered by `()` once every change of an epoch before the sender's is on all replicas.
-    Seal,
-    /// Servers only: answered by the first [`Fid`] of each MDT that was not lost with an earlier device, if any was.
-    Losses,
-    /// Servers only: answered by the [`ObjectStat`], and by where the object's data ends, staged or not.
-    Inspect { object: Fid },
-    /// Servers only: lists the objects within a range, the first `limit` or fewer. Of a snapshot, it lists
-    /// only the first. Answered by a [`ObjectListing`].
-    List { objects: Range<Fid>, limit: u16 },
-    /// Servers only: sets the size and the parent of `object`, and refuses writes of older generations
-    /// from then on. Answered by the [`ObjectStat`].
-    Truncate { object: Fid, parent: Parent, size: u64, generation: u32 },
-    /// Servers only: frees `object`, and refuses it `until` every capability has expired. Answered by `()`.
-    Destroy { object: Fid, until: Timestamp },
-    /// Servers only: durably refuses all further requests of `session`. Answered by `()`.
-    Fence { session: SessionId },
+requests! {
+    /// A request to an OST.
+    #[derive(Clone, Debug, Serialize, Deserialize)]
+    pub enum Request {
+        /// Reads `span` of one of a file's objects into the request's bulk buffer.
+        Read { capability: Capability, stripe: u16, span: Span } -> ReadReply;
+        /// Writes to one chunk of an object. It is answered once that is durable.
+        Write {
+            /// Makes a retry safe.
+            id: RequestId,
+            /// The sender's right to write.
+            capability: Capability,
+            /// Which of the file's objects.
+            stripe: u16,
+            /// Which chunk of it.
+            chunk: u64,
+            /// What is written, with no byte twice. The data is [`packed`](crate::checksum_block::packed), into at most
+            /// a chunk's worth of blocks, and starts with the first byte of the first part.
+            parts: Vec<Part>,
+            /// What it does to the object's size, and to the bytes that it covers.
+            mode: WriteMode,
+            /// When the application wrote, for the file's mtime.
+            stamp: Timestamp,
+            /// How much the sender holds in write-behind for this OST.
+            buffered_bytes: u64,
+            /// The data if it is short, else empty and in the bulk buffer.
+            inline: Bytes,
+        } -> WriteReply;
+        /// Asks for an object's size and stamp.
+        Stat { capability: Capability, stripe: u16 } -> ObjectStat;
+        /// Asks for a new grant, in bytes.
+        Grant { capability: Capability, buffered_bytes: u64 } -> u64;
+        /// Makes a hole of the end of `bytes`, and grows the object to at least `size`. It is answered once that is
+        /// durable, by where what is still to do ends.
+        Punch {
+            id: RequestId,
+            capability: Capability,
+            stripe: u16,
+            bytes: Range<u64>,
+            size: u64,
+            stamp: Timestamp,
+        } -> u64;
+        /// Looks for `what` in an object, from an offset on.
+        Search { capability: Capability, stripe: u16, from: u64, what: Seek } -> Sought;
+        /// Verifies and repairs some chunks from `from` on.
+        Scrub { from: scrub::Cursor } -> scrub::Step;
+        /// Asks how many bytes each snapshot holds.
+        Retained -> snapshot::Retained;
+        /// Servers only: waits until every change of an epoch before the sender's is on all replicas.
+        Seal -> ();
+        /// Servers only: asks for the first FID of each MDT that was not lost with an earlier device, if any was.
+        Losses -> Vec<Fid>;
+        /// Servers only: as [`Stat`]. The reply also says where the object's data ends, staged or not.
+        Inspect { object: Fid } -> (ObjectStat, u64);
+        /// Servers only: lists the objects within a range, the first `limit` or fewer. Of a snapshot, it lists
+        /// only the first.
+        List { objects: Range<Fid>, limit: u16 } -> ObjectListing;
+        /// Servers only: sets the size and the parent of `object`, and refuses writes of older generations from then on.
+        Truncate { object: Fid, parent: Parent, size: u64, generation: u32 } -> ObjectStat;
+        /// Servers only: frees `object`, and refuses it `until` every capability has expired.
+        Destroy { object: Fid, until: Timestamp } -> ();
+        /// Servers only: durably refuses all further requests of `session`.
+        Fence { session: SessionId } -> ();
+    }
 }
 
 impl Request {
     /// The least key that may ask for it.
     pub fn needs(&self) -> Rank {
         match self {
-            Self::Read { .. }
+            Self::Read(_)
             | Self::Write(_)
-            | Self::Stat { .. }
-            | Self::Grant { .. }
-            | Self::Punch { .. }
-            | Self::Seek { .. }
-            | Self::Retained => Rank::User,
-            Self::Scrub { .. } => Rank::Admin,
-            Self::Seal
-            | Self::Losses
-            | Self::Inspect { .. }
-            | Self::List { .. }
-            | Self::Truncate { .. }
-            | Self::Destroy { .. }
-            | Self::Fence { .. } => Rank::Server,
+            | Self::Stat(_)
+            | Self::Grant(_)
+            | Self::Punch(_)
+            | Self::Search(_)
+            | Self::Retained(_) => Rank::User,
+            Self::Scrub(_) => Rank::Admin,
+            Self::Seal(_)
+            | Self::Losses(_)
+            | Self::Inspect(_)
+            | Self::List(_)
+            | Self::Truncate(_)
+            | Self::Destroy(_)
+            | Self::Fence(_) => Rank::Server,
         }
     }
 }
@@ -123,30 +143,6 @@ pub struct ObjectListing {
     pub lost: bool,
 }
 
-/// A write to one chunk of an object.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Write {
-    /// Makes a retry safe.
-    pub id: RequestId,
-    /// The sender's right to write.
-    pub capability: Capability,
-    /// Which of the file's objects.
-    pub stripe: u16,
-    /// Which chunk of it.
-    pub chunk: u64,
-    /// What is written, with no byte twice. The data is [`packed`](crate::checksum_block::packed), into at most
-    /// a chunk's worth of blocks, and starts with the first byte of the first part.
-    pub parts: Vec<Part>,
-    /// What it does to the object's size, and to the bytes that it covers.
-    pub mode: WriteMode,
-    /// When the application wrote, for the file's mtime.
-    pub stamp: Timestamp,
-    /// How much the sender holds in write-behind for this OST.
-    pub buffered_bytes: u64,
-    /// The data if it is short, else empty and in the bulk buffer.
-    pub inline: Bytes,
-}
-
 /// The most data in a masked write, so that its mask fits in the request.
 pub const MAX_MASKED: usize = 256 << 10;
 
@@ -156,7 +152,7 @@ pub enum WriteMode {
     /// The object's size grows to its end.
     Extending,
     /// The size stays, because bytes that come earlier in the file are still on their way. A reader would take
-    /// those for a hole. The writer raises the size with a [`Request::Punch`] once they have landed.
+    /// those for a hole. The writer raises the size with a [`Punch`] once they have landed.
     Staged,
     /// As `Staged`, for one part. Only the bytes that the mask selects are written.
     Masked(Mask),

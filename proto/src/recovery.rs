@@ -3,7 +3,6 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::map::DeviceId;
 use crate::{Epoch, Fid, Result, Timestamp};
 
 /// The most bytes of a [`Backup`]'s rows.
@@ -26,19 +25,6 @@ pub trait BackupArea: Send + Sync {
     fn read(&self) -> Option<Backup>;
     /// Stores `backup` durably.
     fn write(&self, backup: &Backup) -> Result<()>;
-}
-
-/// Part of a [`Backup`], for a `sheen recover` that listens in the MGS's place.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Offer {
-    /// Whose it is.
-    pub device: DeviceId,
-    /// The backup, with only this part of its rows.
-    pub part: Backup,
-    /// Where the part starts.
-    pub offset: usize,
-    /// The length of all the rows.
-    pub len: usize,
 }
 
 /// When a replica of an OST left its chain. It has all that was written before.

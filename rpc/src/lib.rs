@@ -22,5 +22,5 @@ pub use routing::validity::Validity;
 pub use routing::view::MgsList;
 pub use server::backups::Collection;
 pub use server::registration::Registration;
-pub use server::service::{Identity, Limits, ServerContext, excuse, reply, unpack};
+pub use server::service::{Identity, Limits, ServerContext, excuse, refuse, reply, unpack};
 pub use server::target_stats::{RequestSpan, TargetStats};

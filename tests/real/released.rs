@@ -175,8 +175,10 @@ fn declarations(source: &str) -> Vec<String> {
     let mut found = Vec::new();
     let mut lines = source.lines();
     while let Some(first) = lines.next() {
+        // A table of requests has its attribute further in.
+        let is_table = first == "requests! {";
         let alias = first.trim_start_matches("pub(crate) ").trim_start_matches("pub(super) ");
-        let encoded = first.starts_with("#[derive(") && first.contains("erialize");
+        let encoded = is_table || first.starts_with("#[derive(") && first.contains("erialize");
         if !encoded && !alias.trim_start_matches("pub ").starts_with("type ") {
             continue;
         }
@@ -186,7 +188,7 @@ fn declarations(source: &str) -> Vec<String> {
             if !code.starts_with("//") && (!code.starts_with("#[") || code.starts_with("#[serde")) {
                 words.extend(code.split(' ').filter(|word| word.split('(').next() != Some("pub")));
             }
-            if line == "}" || code.ends_with(';') && !code.starts_with("//") {
+            if line == "}" || !is_table && code.ends_with(';') && !code.starts_with("//") {
                 break;
             }
         }

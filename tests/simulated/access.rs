@@ -16,9 +16,9 @@ use sheen_proto::capability::{Access, Capability, LIFETIME, Signer};
 use sheen_proto::lfsck::{Order, Pass};
 use sheen_proto::mds::{
     self, Change, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, OpenIntent, Opened, Polled, Query, SessionReport,
-    Storage,
+    Storage, query,
 };
-use sheen_proto::{Epoch, RequestId, SessionId, decode, encode, mgs, oss, replica, scrub};
+use sheen_proto::{Call, Carrier, Epoch, RequestId, SessionId, decode, encode, mgs, oss, replica, scrub};
 use tokio::time::sleep;
 
 use super::world::{Host, Shape, World, server_key};
@@ -43,7 +43,7 @@ pub(super) async fn connect(world: &World, key: Keyring) -> Result<Client> {
 }
 
 pub(super) async fn change_key(admin: &Host, name: &str, change: KeyChange) -> Result<Option<Keyring>> {
-    let order = |nonce| mgs::Request::Key { nonce, name: name.into(), change };
+    let order = |nonce| mgs::Key { nonce, name: name.into(), change };
     let made: Option<Wrapped> = admin.client.cluster().order(order).await?;
     made.map(|made| admin.client.key().unwrap(made)).transpose()
 }
@@ -80,11 +80,11 @@ impl Raw {
         let cluster = Cluster::new(world.env.clone(), net, &world.mgs());
         let session = SessionId(world.env.random());
         let raw = Self { cluster, session, numbers: Numbers::new(session) };
-        raw.ask::<u64>(mds::Request::Connect { session, owner: None, inherits: false }).await.unwrap();
+        raw.ask(mds::Connect { session, owner: None, inherits: false }).await.unwrap();
         raw
     }
 
-    async fn ask<T: DeserializeOwned>(&self, request: mds::Request) -> Result<T> {
+    async fn ask<C: Call<Family = mds::Request>>(&self, request: C) -> Result<C::Reply> {
         self.cluster.call(MDT, Lane::Normal, &request).await
     }
 
@@ -95,29 +95,33 @@ impl Raw {
         intent: OpenIntent,
         check: u16,
     ) -> Result<Opened> {
-        self.ask(mds::Request::Open { id: self.numbers.take().id(), credentials, fid, intent, check }).await
+        self.ask(mds::Open { id: self.numbers.take().id(), credentials, fid, intent, check })
+            .await
+            .map(|(opened, _)| opened)
     }
 
-    async fn change<T: DeserializeOwned>(&self, id: RequestId, changes: Vec<Change>) -> Result<T> {
-        self.ask(mds::Request::Change { id, credentials: who(1), changes, aware: Vec::new() }).await
+    async fn change(&self, id: RequestId, changes: Vec<Change>) -> Result<mds::Outcomes> {
+        self.ask(mds::Modify { id, credentials: who(1), changes, aware: Vec::new() })
+            .await
+            .map(|(outcomes, _)| outcomes)
     }
 
     async fn adopt(&self, fid: Fid) -> Result<u64> {
-        self.ask(mds::Request::Adopt { id: self.numbers.take().id(), fid }).await
+        self.ask(mds::Adopt { id: self.numbers.take().id(), fid }).await
     }
 
-    async fn query(&self, query: Query) -> Result<()> {
-        self.ask(mds::Request::Query { session: self.session, credentials: who(1), query }).await
+    async fn query(&self, query: impl Call + Into<Query>) -> Result<()> {
+        self.ask(mds::Request::query(self.session, who(1), query)).await.map(drop)
     }
 
     async fn reclaim(&self, fids: &[Fid]) -> Result<()> {
         let session = self.session;
         let locks = Vec::new();
         let polled = self
-            .ask(mds::Request::Poll { session, incarnation: 0, after: 0, suspensions: 0, has_kernel: false })
+            .ask(mds::Poll { session, incarnation: 0, after: 0, suspensions: 0, has_kernel: false })
             .await;
         let Ok(Polled::Restarted(incarnation)) = polled else { panic!("it has restarted") };
-        let claim = |&fid| mds::Reclaim {
+        let claim = |&fid| mds::HeldFile {
             fid,
             access: Access::Read,
             lease: Lease::None,
@@ -125,8 +129,16 @@ impl Raw {
             page_token: false,
         };
         let claims = fids.iter().map(claim).collect();
-        self.ask(mds::Request::Reclaim { session, incarnation, floor: 0, claims, locks, last: true }).await
+        self.ask(mds::Reclaim { session, incarnation, floor: 0, claims, locks, last: true }).await
     }
+}
+
+fn sent(request: impl Call) -> Vec<u8> {
+    encode(&request.in_family())
+}
+
+fn expecting_nothing<F: DeserializeOwned>(request: &[u8]) -> Carrier<F, ()> {
+    Carrier::new(decode(request).unwrap())
 }
 
 #[test]
@@ -146,49 +158,40 @@ fn each_request_takes_its_kind_of_key() {
         let server = Rank::Server;
         let owner = Some(mds::Owner { id: 1, recovers_locks: true });
         let requests = [
-            (MDT, Rank::Node, encode(&mds::Request::Connect { session, owner, inherits: true })),
+            (MDT, Rank::Node, sent(mds::Connect { session, owner, inherits: true })),
             (
                 MDT,
                 admin,
-                encode(&mds::Request::Lfsck(Order { pass: Pass::ALL[0], from: Vec::new(), repair: true })),
+                sent(mds::Lfsck { order: Order { pass: Pass::ALL[0], from: Vec::new(), repair: true } }),
             ),
-            (MDT, admin, encode(&mds::Request::Sessions { after: None })),
-            (MDT, admin, encode(&mds::Request::Evict(session))),
-            (MDT, server, encode(&mds::Request::Seal)),
-            (MDT, server, encode(&mds::Request::HideSnapshot(Epoch(1)))),
+            (MDT, admin, sent(mds::Sessions { after: None })),
+            (MDT, admin, sent(mds::Evict { session })),
+            (MDT, server, sent(mds::Seal)),
+            (MDT, server, sent(mds::HideSnapshot { snapshot: Epoch(1) })),
             (MDT, server, encode(&mds::Request::Peer(noise(1, 9).into()))),
-            (mgt, admin, encode(&mgs::Request::TakeSnapshot { nonce: 1, name: name() })),
-            (mgt, admin, encode(&mgs::Request::DeleteSnapshot { nonce: 2, name: name() })),
-            (mgt, admin, encode(&mgs::Request::SetSchedule { nonce: 3, every: None })),
-            (mgt, admin, encode(&mgs::Request::SetRetention { nonce: 4, retention: None })),
+            (mgt, admin, sent(mgs::TakeSnapshot { nonce: 1, name: name() })),
+            (mgt, admin, sent(mgs::DeleteSnapshot { nonce: 2, name: name() })),
+            (mgt, admin, sent(mgs::SetSchedule { nonce: 3, every: None })),
+            (mgt, admin, sent(mgs::SetRetention { nonce: 4, retention: None })),
             (
                 mgt,
                 admin,
-                encode(&mgs::Request::Key {
-                    nonce: 5,
-                    name: "k".into(),
-                    change: KeyChange::Issue(Power::Admin),
-                }),
+                sent(mgs::Key { nonce: 5, name: "k".into(), change: KeyChange::Issue(Power::Admin) }),
             ),
-            (mgt, admin, encode(&mgs::Request::Keys { after: String::new() })),
-            (mgt, server, encode(&mgs::Request::Renew { device, version: 1 })),
-            (mgt, server, encode(&mgs::Request::Mark { device, mark: u64::MAX, parting: true })),
-            (mgt, server, encode(&mgs::Request::Replace { nonce: 6, device })),
-            (ost, admin, encode(&oss::Request::Scrub { from: scrub::START })),
-            (ost, server, encode(&oss::Request::Inspect { object })),
-            (ost, server, encode(&oss::Request::List { objects: object..object, limit: 1 })),
-            (ost, server, encode(&oss::Request::Destroy { object, until: now })),
+            (mgt, admin, sent(mgs::Keys { after: String::new() })),
+            (mgt, server, sent(mgs::Renew { device, version: 1 })),
+            (mgt, server, sent(mgs::Mark { device, mark: u64::MAX, parting: true })),
+            (mgt, server, sent(mgs::Replace { nonce: 6, device })),
+            (ost, admin, sent(oss::Scrub { from: scrub::START })),
+            (ost, server, sent(oss::Inspect { object })),
+            (ost, server, sent(oss::List { objects: object..object, limit: 1 })),
+            (ost, server, sent(oss::Destroy { object, until: now })),
             (
                 ost,
                 server,
-                encode(&oss::Request::Truncate {
-                    object,
-                    parent: layout.parent(file, 0),
-                    size: 0,
-                    generation: 9,
-                }),
+                sent(oss::Truncate { object, parent: layout.parent(file, 0), size: 0, generation: 9 }),
             ),
-            (ost, server, encode(&oss::Request::Fence { session })),
+            (ost, server, sent(oss::Fence { session })),
         ];
         for (name, power) in [("u", Power::User(who(1))), ("n", NODE), ("a", Power::Admin)] {
             let rank = power.rank();
@@ -197,13 +200,13 @@ fn each_request_takes_its_kind_of_key() {
                 let answer = match target {
                     Target::Mgt => {
                         raw.cluster
-                            .call::<()>(*target, Lane::Normal, &decode::<mgs::Request>(request).unwrap())
+                            .call(*target, Lane::Normal, &expecting_nothing::<mgs::Request>(request))
                             .await
                     }
-                    Target::Mdt(_) => raw.ask(decode(request).unwrap()).await,
+                    Target::Mdt(_) => raw.ask(expecting_nothing(request)).await,
                     Target::Ost(_) => {
                         raw.cluster
-                            .call(*target, Lane::Normal, &decode::<oss::Request>(request).unwrap())
+                            .call(*target, Lane::Normal, &expecting_nothing::<oss::Request>(request))
                             .await
                     }
                 };
@@ -211,11 +214,12 @@ fn each_request_takes_its_kind_of_key() {
             }
             // The first thing that replicas of each kind say to each other, with zeros for its fields.
             for target in [mgt, MDT, ost] {
-                let to = (target, Default::default());
-                let peer = replica::Request::Peer([[0u8; 32]; 4]);
+                let peer = Carrier::<_, ()>::new(replica::Request::Peer([[0u8; 32]; 4]));
                 let mut none = None;
-                let answer =
-                    raw.cluster.ask::<()>(to, (Lane::Normal, &peer), &mut none, std::future::pending()).await;
+                let answer = raw
+                    .cluster
+                    .ask(target, Default::default(), Lane::Normal, &peer, &mut none, std::future::pending())
+                    .await;
                 assert_eq!(answer.unwrap(), Err(Error::NeedsKey(server)), "{name} at {target}");
             }
         }
@@ -239,11 +243,8 @@ fn an_oss_honours_only_the_mdss_capability_for_that_file_while_it_lasts() {
             panic!("it is in objects")
         };
         let stat = async |ost, capability: &Capability, stripe| {
-            let request = oss::Request::Stat { capability: capability.clone(), stripe };
-            raw.cluster
-                .call::<oss::ObjectStat>(Target::Ost(ost), Lane::Normal, &request)
-                .await
-                .map(|stat| stat.size)
+            let request = oss::Stat { capability: capability.clone(), stripe };
+            raw.cluster.call(Target::Ost(ost), Lane::Normal, &request).await.map(|stat| stat.size)
         };
         let ours = layout.object(0).0;
         let theirs = other.object(0).0;
@@ -262,12 +263,8 @@ fn an_oss_honours_only_the_mdss_capability_for_that_file_while_it_lasts() {
         assert_eq!(stat(theirs, &genuine, layout.stripe_count()).await, Err(Error::Access));
         let id = raw.numbers.take().id();
         let stamp = Default::default();
-        let punch =
-            oss::Request::Punch { id, capability: genuine.clone(), stripe: 0, bytes: 0..6, size: 0, stamp };
-        assert_eq!(
-            raw.cluster.call::<u64>(Target::Ost(ours), Lane::Normal, &punch).await,
-            Err(Error::Access)
-        );
+        let punch = oss::Punch { id, capability: genuine.clone(), stripe: 0, bytes: 0..6, size: 0, stamp };
+        assert_eq!(raw.cluster.call(Target::Ost(ours), Lane::Normal, &punch).await, Err(Error::Access));
         sleep(LIFETIME).await;
         assert_eq!(stat(ours, &genuine, 0).await, Err(Error::StaleCapability));
     });
@@ -329,15 +326,10 @@ fn a_user_key_is_its_user_and_no_more() {
         // It takes the answer to another request for that of a create.
         let ticket = raw.numbers.take();
         let credentials = who(1);
-        assert!(
-            raw.change::<mds::Outcomes>(ticket.id(), touch(closed)).await.unwrap()[0]
-                .clone()
-                .unwrap()
-                .is_ok()
-        );
+        assert!(raw.change(ticket.id(), touch(closed)).await.unwrap()[0].clone().unwrap().is_ok());
         let at = mds::Name { parent: Fid::ROOT, name: b"x".into() };
         let stripe = Default::default();
-        let create = mds::Request::Create {
+        let create = mds::Create {
             id: ticket.id(),
             credentials,
             parent: at.parent,
@@ -348,18 +340,18 @@ fn a_user_key_is_its_user_and_no_more() {
             intent: OpenIntent::Read,
             atime_nanos: None,
         };
-        assert_eq!(raw.ask::<Opened>(create).await.err(), Some(Error::Access));
+        assert_eq!(raw.ask(create).await.err(), Some(Error::Access));
 
         // It says that it has opened from its cache a file that it has only looked at.
-        raw.query(Query::GetAttr { fid: small_fid, check: 0 }).await.unwrap();
+        raw.query(query::GetAttr { fid: small_fid, check: 0 }).await.unwrap();
         assert_eq!(raw.adopt(small_fid).await, Err(Error::BadHandle));
 
         // It uses the session of a client that has the file open.
         let node = Raw::new(world, key("n", NODE)).await;
         node.open(who(0), closed, OpenIntent::Read, MAY_READ).await.unwrap();
-        let fetch = |session| mds::Request::Fetch { session, fid: closed };
-        assert!(node.ask::<Storage>(fetch(node.session)).await.is_ok());
-        assert_eq!(raw.ask::<Storage>(fetch(node.session)).await.err(), Some(Error::Evicted));
+        let fetch = |session| mds::Fetch { session, fid: closed };
+        assert!(node.ask(fetch(node.session)).await.is_ok());
+        assert_eq!(raw.ask(fetch(node.session)).await.err(), Some(Error::Evicted));
     });
 }
 
@@ -385,12 +377,12 @@ fn a_user_key_is_told_nothing_of_a_closed_directory() {
             host.client.namespace().link(*fid, public, name).await.unwrap();
         }
         for fid in files.drain(..3) {
-            raw.query(Query::Inode { fid, depth: mds::Depth::Contents }).await.unwrap();
+            raw.query(query::Inode { fid, depth: mds::Depth::Contents }).await.unwrap();
         }
         // It names one in a request whose number has had its answer.
         let ticket = raw.numbers.take();
         for fid in [public, files[4]] {
-            raw.change::<mds::Outcomes>(ticket.id(), touch(fid)).await.unwrap();
+            raw.change(ticket.id(), touch(fid)).await.unwrap();
         }
         for fid in files {
             assert_eq!(raw.adopt(fid).await, Err(Error::BadHandle), "{fid}");
@@ -438,7 +430,7 @@ fn an_answer_about_many_long_acls_fits_in_a_reply() {
             changes.push(Change::Unlink(mds::Name { parent: made.unwrap().fid, name: b"x".into() }));
         }
         let raw = Raw::new(world, key("n", NODE)).await;
-        assert_eq!(raw.change::<mds::Outcomes>(raw.numbers.take().id(), changes).await.unwrap().len(), 400);
+        assert_eq!(raw.change(raw.numbers.take().id(), changes).await.unwrap().len(), 400);
     });
 }
 
@@ -491,7 +483,7 @@ fn after_a_restart_a_confined_key_reclaims_only_what_it_may_open() {
         ];
         assert_eq!(later[1], unborn[1]);
         for fid in unborn {
-            let fetched = early.ask::<Storage>(mds::Request::Fetch { session: early.session, fid }).await;
+            let fetched = early.ask(mds::Fetch { session: early.session, fid }).await;
             assert_eq!(fetched.err(), Some(Error::BadHandle), "{fid}");
         }
         file.write_at(b"honest", 0).await.unwrap();
@@ -523,14 +515,14 @@ fn a_node_key_speaks_for_its_users_and_may_have_root_squashed() {
             let mut set = SetAttr::default();
             set.mode = Some(0o660);
             let changes = vec![Change::SetAttr { fid: closed, set, through_handle: false }];
-            let chmod = mds::Request::Change {
+            let chmod = mds::Modify {
                 id: raw.numbers.take().id(),
                 credentials: who(0),
                 changes,
                 aware: vec![closed],
             };
             assert_eq!(
-                matches!(raw.ask::<mds::Outcomes>(chmod).await.as_deref(), Ok([Some(Ok(_))])),
+                matches!(raw.ask(chmod).await.map(|(outcomes, _)| outcomes).as_deref(), Ok([Some(Ok(_))])),
                 root == 0
             );
         }
@@ -627,9 +619,8 @@ fn a_client_past_its_limits_is_refused_and_can_be_evicted() {
         assert_eq!(take(&files[2]).await, Ok(()));
 
         let raw = Raw::new(world, key("crowd", NODE)).await;
-        let enter = |number| {
-            raw.ask::<u64>(mds::Request::Connect { session: SessionId(number), owner: None, inherits: false })
-        };
+        let enter =
+            |number| raw.ask(mds::Connect { session: SessionId(number), owner: None, inherits: false });
         let refusals: Vec<_> =
             join_all((1..5).map(enter)).await.into_iter().filter_map(Result::err).collect();
         assert!(
@@ -641,10 +632,10 @@ fn a_client_past_its_limits_is_refused_and_can_be_evicted() {
         let own = host.client.open("d", &writing()).await.unwrap();
         assert_eq!(take(&own).await, Err(Error::WouldBlock));
         let reports: Vec<SessionReport> =
-            admin.call(MDT, Lane::Normal, &mds::Request::Sessions { after: None }).await.unwrap();
+            admin.call(MDT, Lane::Normal, &mds::Sessions { after: None }).await.unwrap();
         let report = reports.iter().find(|report| report.locks > 0).unwrap();
         assert_eq!((&*report.key, report.open_files, report.locks), ("greedy", 3, 2));
-        admin.call::<()>(MDT, Lane::Normal, &mds::Request::Evict(report.session)).await.unwrap();
+        admin.call(MDT, Lane::Normal, &mds::Evict { session: report.session }).await.unwrap();
         assert_eq!(take(&own).await, Ok(()));
         assert_eq!(files[2].write_durably(b"late!!", 0).await, Err(Error::Evicted));
         assert_eq!(host.read("d").await.unwrap(), b"secret");

@@ -1,4 +1,4 @@
-//! LFSCK: each kind of damage is planted in the rows that `docs/internals/formats.md` describes, found, and repaired.
+//! LFSCK: each kind of damage is planted in the rows that `docs/internals/formats.md` lists, found, and repaired.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;

@@ -58,7 +58,7 @@ impl<'a> Operator<'a> {
         let drive = Drive::blank(&self.world.env, self.world.shape.disk_size, id);
         let device = drive.id();
         let succeeds = succeeds.map(ReplicaIndex);
-        self.node.cluster.order::<()>(|nonce| mgs::Request::Join { nonce, device, succeeds }).await?;
+        self.node.cluster.order(|nonce| mgs::Join { nonce, device, succeeds }).await?;
         self.node.cluster.current_map().await;
         Ok(self.world.equip(drive))
     }
@@ -365,8 +365,8 @@ fn a_vote_is_taken_away_only_when_the_others_can_do_without_it() {
             let refusal = operator.node.cluster.remove_replica(MDT, replica).await.unwrap_err();
             assert!(refusal.to_string().contains("takes 2 of the other replicas"), "{refusal}");
             // As if the member had died just after that check.
-            let order = |nonce| mgs::Request::Remove { nonce, target: MDT, replica };
-            operator.node.cluster.order::<()>(order).await.unwrap();
+            let order = |nonce| mgs::Remove { nonce, target: MDT, replica };
+            operator.node.cluster.order(order).await.unwrap();
             sleep(12 * SECOND).await;
             timeout(SECOND, host.client.create_dir("meanwhile")).await.unwrap().unwrap();
             assert_eq!(operator.replicas(MDT).await.len(), 3);

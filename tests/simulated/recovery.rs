@@ -17,7 +17,7 @@ use sheen_hw::disk::{Disk, ThreadedDisk};
 use sheen_proto::lfsck::Damage;
 use sheen_proto::map::DeviceId;
 use sheen_proto::pool::PoolChange;
-use sheen_proto::{ReplicaIndex, key, mgs};
+use sheen_proto::{ReplicaIndex, mgs};
 use tokio::time::{sleep, timeout};
 
 use super::access::{NODE, change_key, connect};
@@ -288,8 +288,7 @@ async fn assert_managed(world: &World, key: &Keyring, picture: &Picture) {
     assert!(host.picture("").await == *picture && host.picture("/.snapshots/last").await == *picture);
     assert!(host.client.cluster().map().pools.contains_key("fast"));
     assert_eq!(connect(world, key.clone()).await.err(), Some(Error::Revoked));
-    let keys =
-        host.client.cluster().order::<Vec<key::Record>>(|_| mgs::Request::Keys { after: String::new() });
+    let keys = host.client.cluster().order(|_| mgs::Keys { after: String::new() });
     assert!(keys.await.unwrap().iter().any(|record| record.claim.name == "node"));
 }
 

@@ -7,7 +7,6 @@ use sheen_client::{Condition, Error, OstIndex, Role, StripeCount, StripeSpec, St
 use sheen_fuse::control::Order;
 use sheen_proto::mgs;
 use sheen_proto::pool::PoolChange;
-use sheen_proto::scrub::Schedule;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Host, MDT, OSTS, Shape, World, simulate, simulate_shape, writing};
@@ -329,8 +328,7 @@ fn the_mgs_scrubs_on_its_schedule() {
         world.rot(OSTS[0], 1, 1);
         Order::ScrubEvery(Some(60 * SECOND)).give(&host.client).await.unwrap();
         world.kill(world.find(Target::Mgt, host.with_role(Target::Mgt, Role::Leader).await).0);
-        let last =
-            async || host.client.cluster().order::<Schedule>(|_| mgs::Request::Schedule).await.unwrap().last;
+        let last = async || host.client.cluster().order(|_| mgs::Schedule).await.unwrap().last;
         sleep(50 * SECOND).await;
         assert!(last().await.is_none());
         sleep(15 * SECOND).await;

@@ -20,7 +20,6 @@ use sheen_proto::map::DeviceId;
 use sheen_volume::{Label, MIN_SIZE, Superblock};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
-
 use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::prelude::*;
 
@@ -504,11 +503,7 @@ impl World {
         let device = blank.id();
         let operator = self.node(HostId::MAX);
         drive.replace(blank);
-        operator
-            .cluster
-            .order::<()>(|nonce| sheen_proto::mgs::Request::Replace { nonce, device })
-            .await
-            .unwrap();
+        operator.cluster.order(|nonce| sheen_proto::mgs::Replace { nonce, device }).await.unwrap();
         operator.env.kill();
         self.start(server);
     }

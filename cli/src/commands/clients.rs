@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
-use serde::de::DeserializeOwned;
 use serde_json::json;
 use sheen_client::{Client, MdtIndex, Target};
 use sheen_lnet::Lane;
-use sheen_proto::SessionId;
 use sheen_proto::activity::Label;
 use sheen_proto::key::Rank;
-use sheen_proto::mds::{Request, SessionReport};
+use sheen_proto::mds::SessionReport;
+use sheen_proto::{Call, SessionId, mds};
 
 use crate::output::{self, Failures, say};
 use crate::reach::Reach;
@@ -57,7 +56,11 @@ struct Holdings {
     lapsed: bool,
 }
 
-async fn ask<T: DeserializeOwned>(client: &Client, mdt: MdtIndex, request: &Request) -> Result<T> {
+async fn ask<C: Call<Family = mds::Request>>(
+    client: &Client,
+    mdt: MdtIndex,
+    request: &C,
+) -> Result<C::Reply> {
     let answer =
         tokio::time::timeout(PATIENCE, client.cluster().call(Target::Mdt(mdt), Lane::Urgent, request));
     Ok(answer.await.with_context(|| format!("{} does not answer", Target::Mdt(mdt)))??)
@@ -68,8 +71,8 @@ async fn gather(client: &Client, failures: &mut Failures) -> Result<BTreeMap<Who
     client.key().claim().power.require(Rank::Admin)?;
     let sessions = async |mdt| {
         let mut all: Vec<SessionReport> = Vec::new();
-        while let request = (Request::Sessions { after: all.last().map(|last| last.session) })
-            && let more @ [_, ..] = &ask::<Vec<_>>(client, mdt, &request).await?[..]
+        while let request = (mds::Sessions { after: all.last().map(|last| last.session) })
+            && let more @ [_, ..] = &ask(client, mdt, &request).await?[..]
         {
             all.extend_from_slice(more);
         }
@@ -137,7 +140,7 @@ pub(crate) async fn evict(Evict { cluster, client: wanted }: Evict) -> Result<()
         bail!("no client has the id, process, address or key {wanted:?}; `sheen clients` lists them");
     }
     for (Who { key, address, id }, held) in clients {
-        let evict = async |&(mdt, session): &_| ask::<()>(&client, mdt, &Request::Evict(session)).await;
+        let evict = async |&(mdt, session): &_| ask(&client, mdt, &mds::Evict { session }).await;
         let evicted: Result<()> = join_all(held.sessions.iter().map(evict)).await.into_iter().collect();
         failures.note(evicted.and_then(|()| Ok(say!("Evicted {id}, at {address} with the key {key}")?)));
     }

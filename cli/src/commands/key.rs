@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use sheen_client::{Client, Credentials};
-use sheen_cluster::keys::{Claim, KeyChange, Keyring, Power, Record, Wrapped};
-use sheen_proto::mgs::Request;
+use sheen_cluster::keys::{Claim, KeyChange, Keyring, Power, Record};
+use sheen_proto::mgs;
 use tempfile::NamedTempFile;
 
 use crate::output::{self, say, text};
@@ -187,7 +187,7 @@ fn to_json(Claim { name, serial, power, issuer }: &Claim) -> Value {
 }
 
 async fn change(client: &Client, name: String, change: KeyChange) -> Result<Option<Keyring>> {
-    let made: Option<Wrapped> = client.cluster().order(|nonce| Request::Key { nonce, name, change }).await?;
+    let made = client.cluster().order(|nonce| mgs::Key { nonce, name, change }).await?;
     Ok(made.map(|wrapped| client.key().unwrap(wrapped)).transpose()?)
 }
 
@@ -235,7 +235,7 @@ async fn revoke(Named { cluster, name }: Named, how: KeyChange) -> Result<()> {
 async fn records(client: &Client) -> Result<Vec<Record>> {
     let mut all: Vec<Record> = Vec::new();
     while let after = all.last().map(|last| last.claim.name.clone()).unwrap_or_default()
-        && let more @ [_, ..] = &client.cluster().order::<Vec<_>>(|_| Request::Keys { after }).await?[..]
+        && let more @ [_, ..] = &client.cluster().order(|_| mgs::Keys { after }).await?[..]
     {
         all.extend_from_slice(more);
     }

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use sheen_client::{Attr, MdtIndex, Target};
-use sheen_fuse::control::Question;
+use sheen_client::{MdtIndex, Target};
+use sheen_fuse::control::question;
 use sheen_proto::lfsck::{Damage, Finding, Order, Pass, Step};
 use sheen_proto::{decode, encode};
 
@@ -124,7 +124,7 @@ async fn check(reach: &Reach, mdts: &[MdtIndex], repair: bool, run: &RefCell<Run
             let cursor = || run.borrow().cursors.get(&mdt).cloned().unwrap_or(Some(Vec::new()));
             while let Some(from) = cursor() {
                 let step: sheen_client::Result<Step> =
-                    reach.ask(Question::Check(mdt, Order { pass, from, repair })).await?;
+                    reach.ask(question::Check { mdt, order: Order { pass, from, repair } }).await?;
                 run.borrow_mut()
                     .absorb(mdt, step.with_context(|| format!("cannot check {}", Target::Mdt(mdt)))?);
                 progress(&run.borrow().describe());
@@ -173,7 +173,7 @@ async fn check_all(reach: &Reach, arguments: &Arguments, stop: &mut Stop) -> Res
             .with_context(|| format!("{} must be up for a check", answer.name(&survey.name)))?;
         mdts.extend(if let Target::Mdt(mdt) = answer.target { Some(mdt) } else { None });
     }
-    let born = reach.ask::<sheen_client::Result<Attr>>(Question::Root).await??.btime;
+    let born = reach.ask(question::Root).await??.btime;
     let folder = std::env::var_os("XDG_STATE_HOME")
         .map_or_else(|| std::env::home_dir().unwrap_or_default().join(".local/state"), PathBuf::from);
     let path = |kind| folder.join(format!("sheen/lfsck-{}-{}-{kind}", born.secs, born.nanos));

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use sheen_client::{OstIndex, Target, Targets};
-use sheen_fuse::control::{Order, Question};
+use sheen_fuse::control::{Order, question};
 use sheen_proto::pool::{self, PoolChange};
 
 use crate::commands::lfs::indexes;
@@ -92,11 +92,11 @@ pub(crate) async fn run(command: Command) -> Result<()> {
         Command::Remove(members) => (PoolChange::Remove(members.osts(true)?), members.pool),
         Command::Destroy(pool) => (PoolChange::Destroy, pool),
         Command::List { cluster, name, json } => {
-            return list(&Reach::new(&cluster).await?.ask(Question::Targets).await?, name, json);
+            return list(&Reach::new(&cluster).await?.ask(question::Targets).await?, name, json);
         }
     };
     let reach = Reach::new(&cluster).await?;
-    let targets: Targets = reach.ask(Question::Targets).await?;
+    let targets: Targets = reach.ask(question::Targets).await?;
     let name = bare_name(&name, &targets.name).to_owned();
     reach.order(Order::Pool(name, change)).await
 }

@@ -11,7 +11,7 @@ use sheen_hw::disk::{Device, FileDevice, OpenError};
 use sheen_lnet::Lane;
 use sheen_proto::map::DeviceId;
 use sheen_proto::status::Condition;
-use sheen_proto::{Fid, Target, mds, mgs, oss};
+use sheen_proto::{Call, Fid, Target, mds, mgs, oss};
 use sheen_volume::{Refusal, Superblock};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -93,7 +93,7 @@ async fn give_up(
     );
     let mut first = Vec::new();
     for &mdt in node.cluster.map().targets.keys().filter(|target| matches!(target, Target::Mdt(_))) {
-        let asked = timeout(STALL, node.cluster.call(mdt, Lane::Normal, &mds::Request::NextObject)).await;
+        let asked = timeout(STALL, node.cluster.call(mdt, Lane::Normal, &mds::NextObject)).await;
         first.push(asked.with_context(|| format!("{mdt} does not answer"))??);
     }
     ensure!(!first.is_empty(), "the MGS knows of no MDT");
@@ -105,7 +105,7 @@ pub(crate) async fn to_copy(node: &ServerContext, id: DeviceId) -> Result<Conten
     let votes = node.cluster.map().targets.get(&id.target).map_or(0, |chain| chain.settled().count());
     let used = Size(node.cluster.check_others((id.target, id.replica), votes).await?.used_bytes);
     let Target::Ost(_) = id.target else { return Ok(Contents { used, lost_below: Vec::new() }) };
-    let asked = timeout(STALL, node.cluster.call(id.target, Lane::Normal, &oss::Request::Losses)).await;
+    let asked = timeout(STALL, node.cluster.call(id.target, Lane::Normal, &oss::Losses)).await;
     Ok(Contents { used, lost_below: asked.with_context(|| format!("{} does not answer", id.target))?? })
 }
 
@@ -123,17 +123,17 @@ async fn replace(
         1 => Contents { used: Size(0), lost_below: give_up(node, id, device.as_ref(), lose_data).await? },
         _ => to_copy(node, id).await?,
     };
-    install(node, (slot, device), (id, contents), |nonce| mgs::Request::Replace { nonce, device: id })
-        .await
-        .map(|()| id)
+    install(node, slot, device, id, contents, |nonce| mgs::Replace { nonce, device: id }).await.map(|()| id)
 }
 
 /// Formats the device once the MGS has taken the `order`, so that a server that finds it has a place for it.
-pub(crate) async fn install(
+pub(crate) async fn install<C: Call<Family = mgs::Request, Reply = ()>>(
     node: &ServerContext,
-    (slot, device): (&Slot, Option<FileDevice>),
-    (id, Contents { used, lost_below }): (DeviceId, Contents),
-    order: impl FnOnce(u128) -> mgs::Request,
+    slot: &Slot,
+    device: Option<FileDevice>,
+    id: DeviceId,
+    Contents { used, lost_below }: Contents,
+    order: impl FnOnce(u128) -> C,
 ) -> Result<()> {
     devices::check_no_loop(&slot.path)?;
     let device = device.map_or_else(|| devices::create(slot), Ok)?;
@@ -144,7 +144,7 @@ pub(crate) async fn install(
         size.rounded(),
         used.rounded()
     );
-    node.cluster.order::<()>(order).await?;
+    node.cluster.order(order).await?;
     devices::overwrite(&node.identity, (id, lost_below), device)
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::future::join_all;
 use sheen_cluster::ServerContext;
-use sheen_fuse::control::{Order, Question};
+use sheen_fuse::control::{Order, question};
 use sheen_hw::Env;
 use sheen_hw::disk::{FileDevice, OpenError};
 use sheen_proto::map::{Chain, DeviceId, Phase};
@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::commands::replace;
 use crate::config::{NodeConfig, Slot};
 use crate::output::{say, text};
-use crate::reach::{Heard, Reach};
+use crate::reach::Reach;
 use crate::wiring::devices;
 
 const POLL: Duration = Duration::from_millis(200);
@@ -160,12 +160,8 @@ async fn begin(
     }
     let id = DeviceId { volume: rand::random(), ..slot.id };
     let contents = replace::to_copy(node, id).await?;
-    replace::install(node, (slot, device), (id, contents), |nonce| mgs::Request::Join {
-        nonce,
-        device: id,
-        succeeds,
-    })
-    .await?;
+    replace::install(node, slot, device, id, contents, |nonce| mgs::Join { nonce, device: id, succeeds })
+        .await?;
     say!("{id}: {} formatted", text(&slot.path))?;
     Ok((id, succeeds))
 }
@@ -194,7 +190,7 @@ fn still_leaving(target: Target, replica: ReplicaIndex) -> anyhow::Error {
 async fn check_not_given_up(node: &ServerContext, slot: &Slot) -> Result<()> {
     if let Ok(Some(device)) = replace::open(slot).await
         && let Ok(Superblock { label, .. }) = Superblock::read(&device)
-        && node.cluster.order::<bool>(|_| mgs::Request::WasGivenUp(label.device.volume)).await?
+        && node.cluster.order(|_| mgs::WasGivenUp { volume: label.device.volume }).await?
     {
         bail!(
             "{} still holds {}, and may have changes that no other replica has; `sheen replica add --force` wipes it",
@@ -279,13 +275,8 @@ async fn remove(cluster: &Path, names: Vec<Name>) -> Result<()> {
             .with_context(|| format!("cannot remove {name}"))?;
         loop {
             // That brings the map up to date.
-            reach.ask::<sheen_client::Targets>(Question::Targets).await?;
-            if reach
-                .ask::<Vec<Heard>>(Question::Replicas(target))
-                .await?
-                .iter()
-                .all(|(other, _)| *other != replica)
-            {
+            reach.ask(question::Targets).await?;
+            if reach.ask(question::Replicas { target }).await?.iter().all(|(other, _)| *other != replica) {
                 break;
             }
             ensure!(began.elapsed() < PATIENCE, still_leaving(target, replica));

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use sheen_client::Targets;
-use sheen_fuse::control::{Order, Question};
+use sheen_fuse::control::{Order, question};
 use sheen_proto::scrub::{Findings, INTERVALS, Schedule, Step};
 
 use crate::config::duration::Interval;
@@ -40,12 +40,12 @@ fn interval(text: &str) -> Result<Interval> {
 }
 
 async fn scrub(reach: &Reach) -> Result<Findings> {
-    let Targets { targets, .. } = reach.ask(Question::Targets).await?;
+    let Targets { targets, .. } = reach.ask(question::Targets).await?;
     let findings = RefCell::new(Findings::default());
     let walk = async |target| {
         let mut from = None;
         loop {
-            let step: Step = reach.ask(Question::Scrub(target, from)).await?;
+            let step: Step = reach.ask(question::Scrub { target, from }).await?;
             findings.borrow_mut().absorb(step.findings);
             progress(&format!("{} checked", Size(findings.borrow().checked_bytes).rounded()));
             from = step.next;
@@ -85,8 +85,7 @@ async fn report(reach: &Reach, findings: &Findings, as_json: bool) -> Result<Val
 }
 
 async fn show_schedule(reach: &Reach, as_json: bool) -> Result<(Value, Findings)> {
-    let Schedule { every, running, last } =
-        reach.ask::<sheen_client::Result<_>>(Question::Schedule).await??;
+    let Schedule { every, running, last } = reach.ask(question::Schedule).await??;
     let mut value =
         json!({ "every_seconds": every.map(|every| every.as_secs()), "running": running, "last": null });
     if !as_json {

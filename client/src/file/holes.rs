@@ -6,8 +6,8 @@ use std::sync::Arc;
 use futures_util::future::{join_all, try_join_all};
 use sheen_proto::capability::{Access, Capability};
 use sheen_proto::inode::MAX_FILE_SIZE;
-use sheen_proto::oss::{Request, Seek, Sought};
-use sheen_proto::{Error, Result};
+use sheen_proto::oss::{Seek, Sought};
+use sheen_proto::{Error, Result, oss};
 
 use super::OpenFile;
 use super::objects::id_for;
@@ -46,7 +46,7 @@ impl OpenFile {
             let mut grown = size == 0;
             while start < end || !grown {
                 let ticket = numbers.take();
-                let request = |capability: Capability| Request::Punch {
+                let request = |capability: Capability| oss::Punch {
                     id: id_for(&ticket, &capability),
                     capability,
                     stripe,
@@ -87,7 +87,7 @@ impl OpenFile {
         while from < size {
             let ask = async |stripe| {
                 let from = layout.object_size(stripe, from);
-                let request = |capability| Request::Seek { capability, stripe, from, what };
+                let request = |capability| oss::Search { capability, stripe, from, what };
                 let Sought { offset, found } = self.call(stripe, Access::Read, &mut None, request).await?;
                 let in_file = (offset < layout.object_size(stripe, size))
                     .then(|| layout.file_size(stripe, offset + 1) - 1);

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use sheen_proto::lock::Lock;
-use sheen_proto::mds::{Demand, Reclaim};
+use sheen_proto::mds::{Demand, HeldFile};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Fid, Result};
 
@@ -61,7 +61,7 @@ impl SessionFile for OpenFile {
         OpenFile::note_inode_change(self);
     }
 
-    fn reclaim(&self) -> Option<Reclaim> {
+    fn reclaim(&self) -> Option<HeldFile> {
         OpenFile::reclaim(self)
     }
 

@@ -6,9 +6,9 @@ use sheen_cluster::job;
 use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials};
-use sheen_proto::mds::{Lease, OpenIntent, Opened, Request};
+use sheen_proto::mds::{Lease, OpenIntent, Opened};
 use sheen_proto::oss::ObjectStat;
-use sheen_proto::{Error, Result};
+use sheen_proto::{Error, Result, mds};
 use tokio::time::Instant;
 
 use super::OpenFile;
@@ -22,9 +22,9 @@ impl OpenFile {
         keep: Option<Access>,
         written: Option<ObjectStat>,
         stripes: u16,
-    ) -> Request {
+    ) -> mds::Close {
         let map = self.session.base.cluster.newest_map_version();
-        Request::Close { id, fid: self.fid, keep, written, stripes, map }
+        mds::Close { id, fid: self.fid, keep, written, stripes, map }
     }
 
     /// Asks the MDS to open the file, or for a better lease. The caller holds `handles`, and runs it
@@ -45,7 +45,7 @@ impl OpenFile {
             let open = || async {
                 let ticket = self.session.numbers.take();
                 let request =
-                    Request::Open { id: ticket.id(), credentials: who.clone(), fid: self.fid, intent, check };
+                    mds::Open { id: ticket.id(), credentials: who.clone(), fid: self.fid, intent, check };
                 let changed = Some(self.fid).filter(|_| intent != OpenIntent::Read);
                 self.session.change(&request, changed.as_slice(), &[]).await
             };
@@ -136,7 +136,7 @@ impl OpenFile {
         let keep = handles.access();
         if keep != Some(Access::Write) {
             let close = |id| self.close_request(id, keep, None, 0);
-            let _ = self.ask_mds::<()>(Lane::Normal, close).await;
+            let _ = self.ask_mds(Lane::Normal, close).await;
         }
     }
 
@@ -171,7 +171,7 @@ impl OpenFile {
         if let Some(Closing { written, stripes }) = closing {
             // The data is durable. If the MDS cannot settle the size now, it will when next asked for it.
             let close = |id| self.close_request(id, keep, written, stripes);
-            let _ = self.ask_mds::<()>(Lane::Normal, close).await;
+            let _ = self.ask_mds(Lane::Normal, close).await;
         }
     }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use sheen_lnet::Lane;
 use sheen_proto::lock::{Lock, LockMode, LockOwner};
-use sheen_proto::mds::{Lease, Request};
-use sheen_proto::{Error, Fid, Result};
+use sheen_proto::mds::Lease;
+use sheen_proto::{Error, Fid, Result, mds};
 use tokio::time::timeout;
 
 use super::OpenFile;
@@ -44,7 +44,7 @@ impl OpenFile {
         }
         loop {
             let serial =
-                self.ask_mds(Lane::Normal, |id| Request::Lock { id, fid: self.fid, lock, waits }).await?;
+                self.ask_mds(Lane::Normal, |id| mds::SetLock { id, fid: self.fid, lock, waits }).await?;
             if self.take_up(serial, |state| state.locks.granted(lock)) {
                 handles.note_lock(handle, lock);
                 return Ok(());
@@ -103,16 +103,16 @@ impl OpenFile {
 
     async fn stop_waiting(&self, owner: LockOwner) -> Result<()> {
         if let LockOwner::Record(_) = owner {
-            let request = Request::StopWaiting { session: self.session.id, owner };
+            let request = mds::StopWaiting { session: self.session.id, owner };
             // The MDS forgets a waiter by itself before long.
-            let _ = timeout(RETRY, self.session.call::<()>(Lane::Urgent, &request)).await;
+            let _ = timeout(RETRY, self.session.call(Lane::Urgent, &request)).await;
         }
         Err(Error::WouldBlock)
     }
 
     pub(super) async fn test_lock(&self, lock: Lock) -> Result<Option<Lock>> {
         self.session
-            .call(Lane::Normal, &Request::TestLock { session: self.session.id, fid: self.fid, lock })
+            .call(Lane::Normal, &mds::TestLock { session: self.session.id, fid: self.fid, lock })
             .await
     }
 }

@@ -5,14 +5,13 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use serde::de::DeserializeOwned;
 use sheen_cluster::{Spread, Ticket};
 use sheen_hw::IoBuf;
 use sheen_lnet::{Bulk, Lane};
 use sheen_proto::capability::{Access, Capability};
 use sheen_proto::checksum_block::{CHECKSUM_BLOCK, Checksums, Span, packed};
-use sheen_proto::oss::{INLINE_BELOW, ObjectStat, Part, ReadReply, Request, Write, WriteMode, WriteReply};
-use sheen_proto::{Error, RequestId, Result, Target, Timestamp, mds};
+use sheen_proto::oss::{INLINE_BELOW, ObjectStat, Part, ReadReply, Request, Write, WriteMode};
+use sheen_proto::{Call, Error, RequestId, Result, Target, Timestamp, mds, oss};
 use tokio::time::Instant;
 
 use super::OpenFile;
@@ -53,7 +52,7 @@ impl OpenFile {
         if let Some(capability) = current() {
             return Ok(capability);
         }
-        let request = |_| mds::Request::Fetch { session: self.session.id, fid: self.fid };
+        let request = |_| mds::Fetch { session: self.session.id, fid: self.fid };
         let mds::Storage::Objects(_, capability) = Box::pin(self.ask_mds(Lane::Urgent, request)).await?
         else {
             return Err(Error::Stale);
@@ -62,25 +61,25 @@ impl OpenFile {
         Ok(capability)
     }
 
-    pub(super) async fn call<T: DeserializeOwned>(
+    pub(super) async fn call<C: Call<Family = Request>>(
         &self,
         stripe: u16,
         access: Access,
         bulk: &mut Option<Bulk>,
-        request: impl Fn(Capability) -> Request,
-    ) -> Result<T> {
+        request: impl Fn(Capability) -> C,
+    ) -> Result<C::Reply> {
         self.call_in(None, stripe, access, bulk, request).await
     }
 
     /// As [`OpenFile::call`], for a request that must not outlive a `generation`.
-    async fn call_in<T: DeserializeOwned>(
+    async fn call_in<C: Call<Family = Request>>(
         &self,
         generation: Option<u32>,
         stripe: u16,
         access: Access,
         bulk: &mut Option<Bulk>,
-        request: impl Fn(Capability) -> Request,
-    ) -> Result<T> {
+        request: impl Fn(Capability) -> C,
+    ) -> Result<C::Reply> {
         Ok(self
             .ask(stripe, access, generation, None, bulk, request)
             .await?
@@ -88,15 +87,15 @@ impl OpenFile {
     }
 
     /// Asks the head or, with a `spread`, the next replica if one is left.
-    async fn ask<T: DeserializeOwned>(
+    async fn ask<C: Call<Family = Request>>(
         &self,
         stripe: u16,
         access: Access,
         generation: Option<u32>,
         mut spread: Option<&mut Spread>,
         bulk: &mut Option<Bulk>,
-        request: impl Fn(Capability) -> Request,
-    ) -> Result<Option<T>> {
+        request: impl Fn(Capability) -> C,
+    ) -> Result<Option<C::Reply>> {
         let target = Target::Ost(self.layout().object(stripe).0);
         let mut refused = None;
         for _ in 0..MAX_RENEWALS {
@@ -132,17 +131,14 @@ impl OpenFile {
 
     /// As [`OpenFile::fetch`], but the buffer stays with the caller.
     pub(super) async fn fill(&self, stripe: u16, span: &Span, bulk: &mut Option<Bulk>) -> Result<ReadReply> {
-        let request = |capability| Request::Read { capability, stripe, span: span.clone() };
+        let request = |capability| oss::Read { capability, stripe, span: span.clone() };
         // A chunk keeps to one replica, and neighbouring chunks go to different ones.
         let (ost, object) = self.layout().object(stripe);
         let mut outcome = Error::NotReady;
         for _ in 0..ATTEMPTS {
             let mut spread = Spread::new(span.chunk.wrapping_add(object.oid.into()));
             loop {
-                outcome = match self
-                    .ask::<ReadReply>(stripe, Access::Read, None, Some(&mut spread), bulk, request)
-                    .await
-                {
+                outcome = match self.ask(stripe, Access::Read, None, Some(&mut spread), bulk, request).await {
                     Ok(None) => break,
                     Ok(Some(reply)) => {
                         let data = bulk.as_deref().and_then(|buffer| buffer.get(..reply.len));
@@ -187,7 +183,7 @@ impl OpenFile {
             let parts = parts.clone();
             let inline = inline.clone();
             let buffered_bytes = account.buffered_bytes();
-            Request::Write(Write {
+            Write {
                 id: id_for(&ticket, &capability),
                 capability,
                 stripe,
@@ -197,12 +193,12 @@ impl OpenFile {
                 stamp,
                 buffered_bytes,
                 inline,
-            })
+            }
         };
         let asked = Instant::now();
         let mut outcome = Err(Error::NotReady);
         for _ in 0..ATTEMPTS {
-            outcome = self.call_in::<WriteReply>(generation, stripe, Access::Write, &mut bulk, request).await;
+            outcome = self.call_in(generation, stripe, Access::Write, &mut bulk, request).await;
             if !matches!(outcome, Err(Error::Corrupt(_))) {
                 break;
             }
@@ -230,7 +226,7 @@ impl OpenFile {
         }
         let raise = async |(stripe, size): (u16, u64)| {
             let ticket = self.session.ost(self.layout().object(stripe).0).numbers.take();
-            let request = |capability: Capability| Request::Punch {
+            let request = |capability: Capability| oss::Punch {
                 id: id_for(&ticket, &capability),
                 capability,
                 stripe,
@@ -238,7 +234,7 @@ impl OpenFile {
                 size,
                 stamp,
             };
-            self.call_in::<u64>(Some(generation), stripe, Access::Write, &mut None, request).await?;
+            self.call_in(Some(generation), stripe, Access::Write, &mut None, request).await?;
             self.state.lock().writes.sizes.learn(stripe, generation, size);
             Ok(())
         };
@@ -253,7 +249,7 @@ impl OpenFile {
             let now = Instant::now();
             if account.needs_grant(now) {
                 let request =
-                    |capability| Request::Grant { capability, buffered_bytes: account.buffered_bytes() };
+                    |capability| oss::Grant { capability, buffered_bytes: account.buffered_bytes() };
                 let granted = Box::pin(self.call(stripe, Access::Write, &mut None, request)).await;
                 account.granted(granted.unwrap_or(0), now);
             }
@@ -270,8 +266,7 @@ impl OpenFile {
     /// The file according to its objects.
     pub(super) async fn stored(&self) -> Result<ObjectStat> {
         let stat = async |stripe| {
-            self.call(stripe, Access::Read, &mut None, |capability| Request::Stat { capability, stripe })
-                .await
+            self.call(stripe, Access::Read, &mut None, |capability| oss::Stat { capability, stripe }).await
         };
         Ok(ObjectStat::of_file(
             self.layout(),

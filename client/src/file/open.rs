@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Child};
-use sheen_proto::mds::{Name, OpenIntent, Opened, Reached, Request};
-use sheen_proto::{Error, Fid, Result};
+use sheen_proto::mds::{Name, OpenIntent, Opened, Reached};
+use sheen_proto::{Error, Fid, Result, mds};
 use tokio::time::Instant;
 
 use super::{File, OpenFile};
@@ -71,8 +71,7 @@ impl File {
         let open = async move {
             let ticket = own.numbers.take();
             let credentials = namespace.credentials.clone();
-            let reached =
-                own.ask(&Request::OpenAt { id: ticket.id(), credentials, at, intent, check }).await?;
+            let reached = own.ask(&mds::OpenAt { id: ticket.id(), credentials, at, intent, check }).await?;
             drop(ticket);
             match reached {
                 Reached::Opened(opened) => {
@@ -110,7 +109,7 @@ impl File {
         let create = async move {
             let ticket = own.numbers.take();
             let credentials = namespace.credentials.clone();
-            let request = Request::Create {
+            let request = mds::Create {
                 id: ticket.id(),
                 credentials,
                 parent,

@@ -10,9 +10,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use sheen_lnet::Lane;
-use sheen_proto::mds::{Audience, Lease, Request};
+use sheen_proto::mds::{Audience, Lease};
 use sheen_proto::oss::Mask;
-use sheen_proto::{Error, Result};
+use sheen_proto::{Error, Result, mds};
 use tokio::time::sleep;
 
 use super::state::State;
@@ -131,7 +131,7 @@ impl OpenFile {
                     Ok(())
                 })
                 .await?;
-            let request = |_| Request::Page { session: self.session.id, fid: self.fid, token: false };
+            let request = |_| mds::Page { session: self.session.id, fid: self.fid, token: false };
             let serial = self.ask_mds(Lane::Normal, request).await?;
             self.take_up(serial, |state| state.pages.note_kept());
         }
@@ -281,7 +281,7 @@ impl OpenFile {
 
     /// It fails only if the file has been lost, which any write that was lost with it reports.
     pub(super) async fn announce(&self, audience: Audience) {
-        let request = |_| Request::Publish { session: self.session.id, fid: self.fid, audience };
-        let _ = Box::pin(self.ask_mds::<()>(Lane::Normal, request)).await;
+        let request = |_| mds::Publish { session: self.session.id, fid: self.fid, audience };
+        let _ = Box::pin(self.ask_mds(Lane::Normal, request)).await;
     }
 }

@@ -4,11 +4,10 @@ use std::pin::pin;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use serde::de::DeserializeOwned;
 use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
-use sheen_proto::mds::{BATCH, Lease, Reclaim, Reopened, Request};
-use sheen_proto::{Error, RequestId, Result};
+use sheen_proto::mds::{BATCH, HeldFile, Lease, Reopened, Request};
+use sheen_proto::{Call, Error, RequestId, Result, mds};
 
 use super::OpenFile;
 use super::state::lease::Standing;
@@ -100,11 +99,11 @@ impl OpenFile {
     }
 
     /// Sends a request about the open file. Each attempt has a new number, so it must do no harm twice.
-    pub(super) async fn ask_mds<T: DeserializeOwned>(
+    pub(super) async fn ask_mds<C: Call<Family = Request>>(
         &self,
         lane: Lane,
-        request: impl Fn(RequestId) -> Request,
-    ) -> Result<T> {
+        request: impl Fn(RequestId) -> C,
+    ) -> Result<C::Reply> {
         let attempt = || async {
             let ticket = self.session.numbers.take();
             self.session.call_once(lane, &request(ticket.id())).await
@@ -174,8 +173,8 @@ impl OpenFile {
             for batch in 0..locks.len().div_ceil(BATCH).max(1) {
                 let locks = locks.iter().skip(batch * BATCH).take(BATCH).copied().collect();
                 let ticket = self.session.numbers.take();
-                let request = Request::Reopen { id: ticket.id(), suspensions, claim, locks, unfinished };
-                answers.push(self.session.call::<Reopened>(Lane::Normal, &request).await?);
+                let request = mds::Reopen { id: ticket.id(), suspensions, claim, locks, unfinished };
+                answers.push(self.session.call(Lane::Normal, &request).await?);
             }
             let Reopened { serial, contended } = answers[0];
             let lease =
@@ -222,14 +221,14 @@ impl OpenFile {
         self.session.base.env.spawn(async move {
             if let Some(ticket) = ticket {
                 let close = file.close_request(ticket.id(), None, None, 0);
-                let _ = file.session.call::<()>(Lane::Normal, &close).await;
+                let _ = file.session.call(Lane::Normal, &close).await;
             }
             file.drop_pages().await;
         });
     }
 
     /// What an MDS that has restarted is told of the file.
-    pub(super) fn reclaim(&self) -> Option<Reclaim> {
+    pub(super) fn reclaim(&self) -> Option<HeldFile> {
         let mut state = self.state.lock();
         state.small.end_unadopted();
         state.claim(self.fid, state.lease.to_reclaim()?)

@@ -13,10 +13,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use sheen_cluster::job;
 use sheen_lnet::Lane;
-use sheen_proto::Result;
-use sheen_proto::mds::{Lease, Request, Storage};
+use sheen_proto::mds::{Lease, Storage};
 use sheen_proto::oss::WriteMode;
 use sheen_proto::small::Contents;
+use sheen_proto::{Result, mds};
 use tokio::time::Instant;
 
 use super::OpenFile;
@@ -93,8 +93,8 @@ impl OpenFile {
             }
             state.changes.stamp()
         };
-        let request = |_| Request::Fetch { session: self.session.id, fid: self.fid };
-        let storage = Box::pin(self.ask_mds::<Storage>(Lane::Bulk, request)).await?;
+        let request = |_| mds::Fetch { session: self.session.id, fid: self.fid };
+        let storage = Box::pin(self.ask_mds(Lane::Bulk, request)).await?;
         let mut state = self.state.lock();
         let fetched =
             if let Storage::Inode { contents, .. } = &storage { Some(contents.data().clone()) } else { None };
@@ -140,7 +140,7 @@ impl OpenFile {
     /// The MDS copies what it has. What is buffered here follows, with the stamp that it was written under.
     async fn spill(&self) -> Result<()> {
         if self.layout.get().is_none() {
-            let storage = self.ask_mds(Lane::Bulk, |id| Request::Spill { id, fid: self.fid }).await?;
+            let storage = self.ask_mds(Lane::Bulk, |id| mds::Spill { id, fid: self.fid }).await?;
             self.learn_storage(&mut self.state.lock(), storage, false);
         }
         let (data, stamp) = {
@@ -190,8 +190,8 @@ impl OpenFile {
         };
         let Some(data) = data else { return Ok(()) };
         let contents = Contents::new(data);
-        let store = |id| Request::Store { id, fid: self.fid, contents: contents.clone(), stamp };
-        let stored = self.ask_mds::<()>(Lane::Bulk, store).await;
+        let store = |id| mds::Store { id, fid: self.fid, contents: contents.clone(), stamp };
+        let stored = self.ask_mds(Lane::Bulk, store).await;
         // What the MDT has no room for, the OSTs may have.
         if stored.is_err() && self.check_not_lost().is_ok() { self.spill().await } else { stored }
     }
@@ -202,8 +202,7 @@ impl OpenFile {
         if !self.state.lock().small.is_unadopted() {
             return;
         }
-        let outcome =
-            Box::pin(self.ask_mds::<u64>(Lane::Urgent, |id| Request::Adopt { id, fid: self.fid })).await;
+        let outcome = Box::pin(self.ask_mds(Lane::Urgent, |id| mds::Adopt { id, fid: self.fid })).await;
         let mut state = self.state.lock();
         state.small.end_unadopted();
         match outcome {

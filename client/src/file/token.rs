@@ -7,8 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sheen_lnet::Lane;
-use sheen_proto::Result;
-use sheen_proto::mds::Request;
+use sheen_proto::{Result, mds};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -45,7 +44,7 @@ impl OpenFile {
         let asking = self.state.lock().token.asking();
         let _one = asking.lock().await;
         if !self.state.lock().token.is_held() {
-            let request = |_| Request::Page { session: self.session.id, fid: self.fid, token: true };
+            let request = |_| mds::Page { session: self.session.id, fid: self.fid, token: true };
             let serial = self.ask_mds(Lane::Normal, request).await?;
             self.take_up(serial, |state| state.token.granted(serial));
         }

@@ -7,7 +7,6 @@ use std::rc::Rc;
 
 use sheen_cluster::ServerContext;
 use sheen_hw::disk::Disk;
-use sheen_proto::snapshot::Snapshot;
 use sheen_proto::{Error, ReplicaIndex, Result, mgs};
 use sheen_volume::Superblock;
 
@@ -45,8 +44,7 @@ impl MdtRecovery {
     pub async fn missed_snapshots(&self) -> Result<Vec<Vec<u8>>> {
         let mut after = mdt::tables::Tables(self.survivor.rows()).clock()?.epoch;
         let mut names = Vec::new();
-        while let page =
-            self.node.cluster.order::<Vec<Snapshot>>(|_| mgs::Request::Snapshots { after }).await?
+        while let page = self.node.cluster.order(|_| mgs::Snapshots { after }).await?
             && let Some(last) = page.last()
         {
             after = last.epoch;
@@ -58,7 +56,7 @@ impl MdtRecovery {
     /// Makes it the only member.
     pub async fn carry_out(self) -> Result<()> {
         let Survivor { device, mark, .. } = self.survivor;
-        self.node.cluster.order::<()>(|nonce| mgs::Request::Outlive { nonce, device, mark }).await?;
+        self.node.cluster.order(|nonce| mgs::Outlive { nonce, device, mark }).await?;
         mdt::survivor::go_on_alone(self.survivor.rows(), &*self.node.cluster.current_map().await)?;
         self.survivor.lead_alone(self.node.now()).await
     }

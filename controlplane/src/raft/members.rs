@@ -17,7 +17,7 @@ use tokio::time::{sleep, sleep_until, timeout};
 
 use super::group::Group;
 use super::host::Host;
-use super::network::Message;
+use super::network::Hello;
 use super::types::{Types, failed, member_id, replica_of};
 
 /// How long a change of members gets before the map is looked at again.
@@ -96,8 +96,7 @@ impl<S> Host<S> {
         let forms = device.replica.0 == 0 && device.replicas != DeviceId::LATECOMER;
         while forms && !raft.is_initialized().await.map_err(failed)? {
             let hello = async |replica: u8| {
-                let blank: Option<u64> =
-                    self.network(replica.into()).call(Message::Hello).await.map_err(drop)?;
+                let blank: Option<u64> = self.network(replica.into()).call(Hello).await.map_err(drop)?;
                 blank.filter(|member| replica_of(*member) == ReplicaIndex(replica)).ok_or(())
             };
             match timeout(PATIENCE, try_join_all((1..device.replicas).map(hello))).await {
@@ -157,8 +156,7 @@ impl<S> Host<S> {
                 .then_some((replica, Reshape::Forget)),
         });
         if let Some((replica, change)) = done {
-            let request =
-                mgs::Request::Reshape { target: device.target, version: chain.version, replica, change };
+            let request = mgs::ChangeChain { target: device.target, version: chain.version, replica, change };
             return self.node.cluster.call(Target::Mgt, Lane::Urgent, &request).await.ok();
         }
         let strays: Members = raft.learner_ids().filter(|member| !wanted.contains(member)).collect();

@@ -12,15 +12,14 @@ use openraft::raft::{
     TransferLeaderResponse, VoteRequest, VoteResponse,
 };
 use openraft::type_config::alias::{SnapshotOf, VoteOf};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sheen_cluster::ServerContext;
 use sheen_lnet::Lane;
-use sheen_proto::{Error, Result, Target, encode, replica};
+use sheen_proto::{Call, Carrier, Error, Result, Target, encode, replica, requests};
 use sheen_volume::Key;
 use tokio::time::timeout;
 
-use super::snapshot::{Contents, FRAGMENT_BYTES, Fragment, PAGE_BYTES};
+use super::snapshot::{Contents, FRAGMENT_BYTES, PAGE_BYTES};
 use super::storage::Member;
 use super::stored::{Applied, Entry, EntryId, Vote};
 use super::types::{Types, replica_of};
@@ -40,52 +39,51 @@ pub(super) struct Peer {
     pub(super) message: Message,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) enum Message {
-    /// Answered by the device's member id, unless it is in a group already.
-    Hello,
-    /// Answered by an [`Appended`].
-    Append {
-        vote: Vote,
-        previous: Option<EntryId>,
-        entries: Vec<Entry>,
-        committed: Option<EntryId>,
-    },
-    /// Answered by the member's vote, its last entry, and whether it agrees. A `trial` binds nobody, and
-    /// the lease of the leader that this is the `heir_of` need not be waited for.
-    Vote {
-        vote: Vote,
-        last: Option<EntryId>,
-        trial: bool,
-        heir_of: Option<Vote>,
-    },
-    /// The leader has stopped serving, and `heir` is to stand once it has the entry `last`. Answered by `()`.
-    HandOver {
-        vote: Vote,
-        heir: u64,
-        last: Option<EntryId>,
-    },
-    Fragment(Fragment),
-    /// Ends the snapshot `stream`. Answered by the member's vote.
-    Install {
-        stream: u64,
-        vote: Vote,
-        applied: Applied,
-    },
-    /// Answered by whether the member gets an answer from the target's head or leader.
-    Reaches(Target),
+requests! {
+    #[derive(Serialize, Deserialize)]
+    pub(super) enum Message {
+        /// Asks for the device's member id, unless it is in a group already.
+        Hello -> Option<u64>;
+        Append { vote: Vote, previous: Option<EntryId>, entries: Vec<Entry>, committed: Option<EntryId> } -> Appended;
+        /// A `trial` binds nobody, and the lease of the leader that this is the `heir_of` need not be waited for.
+        RequestVote { vote: Vote, last: Option<EntryId>, trial: bool, heir_of: Option<Vote> } -> Voted;
+        /// The leader has stopped serving, and `heir` is to stand once it has the entry `last`.
+        HandOver { vote: Vote, heir: u64, last: Option<EntryId> } -> ();
+        /// Part of a snapshot.
+        Fragment {
+            stream: u64,
+            number: u64,
+            bytes: Bytes,
+            ends_page: bool,
+            /// About how many bytes the whole snapshot has.
+            total_bytes: u64,
+        } -> ();
+        /// Ends the snapshot `stream`. The reply is the member's vote.
+        Install { stream: u64, vote: Vote, applied: Applied } -> Vote;
+        /// Asks whether the member gets an answer from the target's head or leader.
+        Reaches { target: Target } -> bool;
+    }
 }
 
 impl Message {
     pub(super) fn vote(&self) -> Option<Vote> {
         match self {
-            Self::Append { vote, .. }
-            | Self::Vote { vote, .. }
-            | Self::HandOver { vote, .. }
-            | Self::Install { vote, .. } => Some(*vote),
-            Self::Hello | Self::Fragment(_) | Self::Reaches(_) => None,
+            Self::Append(Append { vote, .. })
+            | Self::RequestVote(RequestVote { vote, .. })
+            | Self::HandOver(HandOver { vote, .. })
+            | Self::Install(Install { vote, .. }) => Some(*vote),
+            Self::Hello(_) | Self::Fragment(_) | Self::Reaches(_) => None,
         }
     }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Voted {
+    /// The member's own vote.
+    pub(super) vote: Vote,
+    /// Its last entry.
+    pub(super) last: Option<EntryId>,
+    pub(super) granted: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -106,19 +104,22 @@ pub(super) struct Network {
 }
 
 impl Network {
-    pub(super) async fn call<R: DeserializeOwned>(&self, message: Message) -> Result<R, Unreachable<Types>> {
-        let lane = if let Message::Fragment(_) | Message::Install { .. } | Message::Reaches(_) = message {
+    pub(super) async fn call<C: Call + Into<Message>>(
+        &self,
+        request: C,
+    ) -> Result<C::Reply, Unreachable<Types>> {
+        let message = request.into();
+        let lane = if let Message::Fragment(_) | Message::Install(_) | Message::Reaches(_) = message {
             Lane::Normal
         } else {
             Lane::Urgent
         };
         let cluster = &self.node.cluster;
         let replica = replica_of(self.member);
-        let request = replica::Request::Peer(Peer { member: self.member, message });
+        let request = Carrier::new(replica::Request::Peer(Peer { member: self.member, message }));
         let ask = async |at| {
-            let answer = cluster
-                .ask((self.target, at), (lane, &request), &mut None, tokio::time::sleep(PATIENCE))
-                .await;
+            let answer =
+                cluster.ask(self.target, at, lane, &request, &mut None, tokio::time::sleep(PATIENCE)).await;
             if let Ok(Err(Error::Retired)) = answer {
                 self.own.ousted.notify_one();
             }
@@ -160,11 +161,11 @@ impl Network {
                     ends_page: rest.is_empty(),
                     total_bytes: rows.used_bytes,
                 };
-                self.call::<()>(Message::Fragment(fragment)).await?;
+                self.call(fragment).await?;
                 number += 1;
             }
         }
-        self.call(Message::Install { stream, vote, applied }).await
+        self.call(Install { stream, vote, applied }).await
     }
 
     async fn ask_vote(
@@ -172,13 +173,13 @@ impl Network {
         asked: VoteRequest<Types>,
         trial: bool,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        let message = Message::Vote {
+        let message = RequestVote {
             vote: (&asked.vote).into(),
             last: asked.last_log_id.map(Into::into),
             trial,
             heir_of: asked.leadership_transfer_from.as_ref().map(Into::into),
         };
-        let (vote, last, granted): (Vote, Option<EntryId>, bool) = self.call(message).await?;
+        let Voted { vote, last, granted } = self.call(message).await?;
         Ok(VoteResponse::new(VoteOf::<Types>::from(vote), last.map(Into::into), granted))
     }
 }
@@ -201,7 +202,7 @@ impl RaftNetworkV2<Types> for Network {
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
         let last = asked.entries.last().map(|entry| entry.log_id).or(asked.prev_log_id);
         let patience = if asked.entries.is_empty() { HEARTBEAT_PATIENCE } else { PATIENCE };
-        let message = Message::Append {
+        let message = Append {
             vote: (&asked.vote).into(),
             previous: asked.prev_log_id.map(Into::into),
             entries: asked.entries.into_iter().map(Into::into).collect(),
@@ -258,7 +259,7 @@ impl RaftNetworkV2<Types> for Network {
         self.own.end_tenure();
         let vote = asked.from_leader().into();
         let last = asked.last_log_id().copied().map(Into::into);
-        Ok(Ok(self.call(Message::HandOver { vote, heir: *asked.to_node_id(), last }).await?))
+        Ok(Ok(self.call(HandOver { vote, heir: *asked.to_node_id(), last }).await?))
     }
 
     fn backoff(&self) -> Option<Backoff> {

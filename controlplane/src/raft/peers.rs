@@ -4,16 +4,18 @@ use std::time::Duration;
 
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
 use openraft::type_config::alias::SnapshotOf;
-use sheen_cluster::reply;
+use sheen_cluster::{refuse, reply};
 use sheen_lnet::Request;
 use sheen_proto::status::Condition;
 use sheen_proto::{Error, Result, decode};
 use tokio::time::Instant;
 
 use super::host::Host;
-use super::network::{Appended, Message, Peer};
-use super::snapshot::{Fragment, Incoming, PAGE_BYTES};
-use super::stored::{Applied, Entry, EntryId, Vote};
+use super::network::{
+    Append, Appended, Fragment, HandOver, Hello, Install, Message, Peer, Reaches, RequestVote, Voted,
+};
+use super::snapshot::{Incoming, PAGE_BYTES};
+use super::stored::{Entry, EntryId, Vote};
 use super::types::Types;
 
 const SLOW_FLUSH: Duration = Duration::from_millis(30);
@@ -31,21 +33,17 @@ impl<S> Host<S> {
         let raft = &self.group.raft;
         let stopped = |_| Error::NotReady;
         match message {
-            Message::Hello => reply(
-                request,
-                &raft
-                    .is_initialized()
-                    .await
-                    .map(|known| (!known).then_some(*raft.node_id()))
-                    .map_err(|_| Error::NotReady),
-            ),
-            _ if message.vote().is_some_and(|vote| self.group.member.is_outlived(vote)) => {
-                reply::<()>(request, &Err(Error::Retired))
+            Message::Hello(_) => {
+                let known = raft.is_initialized().await.map_err(|_| Error::NotReady);
+                reply::<Hello>(request, known.map(|known| (!known).then_some(*raft.node_id())));
             }
-            _ if member != *raft.node_id() => reply::<()>(request, &Err(Error::NotReady)),
+            _ if message.vote().is_some_and(|vote| self.group.member.is_outlived(vote)) => {
+                refuse(request, Error::Retired)
+            }
+            _ if member != *raft.node_id() => refuse(request, Error::NotReady),
             // Entries after a snapshot that is not durable yet would leave a gap in the log. A heartbeat must still
             // be answered: a leader that loses its majority drops the snapshot, and later sends it all again.
-            Message::Append { vote, previous, entries, committed }
+            Message::Append(Append { vote, previous, entries, committed })
                 if !self.installing.get()
                     || (entries.is_empty() && self.group.member.has_durably(vote, previous)) =>
             {
@@ -58,7 +56,7 @@ impl<S> Host<S> {
                     && vote.covers(committed)
                     && committed.is_none_or(is_possible);
                 if !is_sound {
-                    return reply::<()>(request, &Err(Error::invalid("no log can have those entries")));
+                    return refuse(request, Error::invalid("no log can have those entries"));
                 }
                 let is_heartbeat = entries.is_empty();
                 let asked = AppendEntriesRequest {
@@ -84,35 +82,35 @@ impl<S> Host<S> {
                 if matches!(appended, Ok(Appended::All)) && previous.is_some() && previous == committed {
                     self.receiving.take();
                 }
-                reply(request, &appended);
+                reply::<Append>(request, appended);
             }
-            Message::Vote { vote, last, trial, heir_of } if Instant::now() >= self.votes_from => {
+            Message::RequestVote(RequestVote { vote, last, trial, heir_of })
+                if Instant::now() >= self.votes_from =>
+            {
                 let asked = VoteRequest {
                     leadership_transfer_from: heir_of.map(Into::into),
                     ..VoteRequest::new(vote.into(), last.map(Into::into))
                 };
                 let answer =
                     if trial { raft.pre_vote(asked).await } else { raft.vote(asked).await }.map_err(stopped);
-                reply(
-                    request,
-                    &answer.map(|answer| {
-                        (Vote::from(&answer.vote), answer.last_log_id.map(EntryId::from), answer.vote_granted)
-                    }),
-                );
+                let voted = answer.map(|answer| Voted {
+                    vote: Vote::from(&answer.vote),
+                    last: answer.last_log_id.map(EntryId::from),
+                    granted: answer.vote_granted,
+                });
+                reply::<RequestVote>(request, voted);
             }
-            Message::HandOver { vote, heir, last } => {
+            Message::HandOver(HandOver { vote, heir, last }) => {
                 let asked = TransferLeaderRequest::new(vote.into(), heir, last.map(Into::into));
-                reply(
-                    request,
-                    &raft.handle_transfer_leader(asked).await.map(drop).map_err(|_| Error::NotReady),
-                );
+                let answer = raft.handle_transfer_leader(asked).await;
+                reply::<HandOver>(request, answer.map(drop).map_err(|_| Error::NotReady));
             }
-            Message::Fragment(fragment) => reply(request, &self.take_fragment(fragment).await),
-            Message::Install { stream, vote, applied } => {
-                reply(request, &self.install(stream, vote, applied).await)
+            Message::Fragment(fragment) => reply::<Fragment>(request, self.take_fragment(fragment).await),
+            Message::Install(install) => reply::<Install>(request, self.install(install).await),
+            Message::Reaches(Reaches { target }) => {
+                reply::<Reaches>(request, Ok(Box::pin(self.reaches(target)).await))
             }
-            Message::Reaches(target) => reply(request, &Ok(Box::pin(self.reaches(target)).await)),
-            Message::Append { .. } | Message::Vote { .. } => reply::<()>(request, &Err(Error::NotReady)),
+            Message::Append(_) | Message::RequestVote(_) => refuse(request, Error::NotReady),
         }
     }
 
@@ -145,7 +143,7 @@ impl<S> Host<S> {
         Ok(())
     }
 
-    async fn install(&self, stream: u64, vote: Vote, applied: Applied) -> Result<Vote> {
+    async fn install(&self, Install { stream, vote, applied }: Install) -> Result<Vote> {
         let mut incoming = self.incoming.lock().await;
         if incoming.stream != stream
             || incoming.staged_bytes == 0

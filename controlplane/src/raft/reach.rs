@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use super::host::Host;
 use super::members::matched;
-use super::network::Message;
+use super::network::Reaches;
 use super::types::replica_of;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -61,7 +61,7 @@ impl<S> Host<S> {
         };
         let ask = async |member| {
             let is_fit = catches_up(member, now.last_log_index).await
-                && matches!(self.network(member).call(Message::Reaches(target)).await, Ok(true));
+                && matches!(self.network(member).call(Reaches { target }).await, Ok(true));
             is_fit.then_some(member).ok_or(())
         };
         let others = now.membership_config.voter_ids().filter(|member| *member != now.id);

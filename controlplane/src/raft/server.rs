@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Config, Raft, ServerState, SnapshotPolicy};
-use sheen_cluster::{Registration, ServerContext, reply, unpack};
+use sheen_cluster::{Registration, ServerContext, refuse, reply, unpack};
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Request, Server};
 use sheen_proto::activity::Op;
@@ -311,36 +311,37 @@ impl<S: Service> Host<S> {
 
     fn dispatch(self: &Rc<Self>, request: Request) {
         match (self.node.receive(&request), &*self.serving.borrow()) {
-            (Err(error), _) => reply::<()>(request, &Err(error)),
-            (Ok((target, _)), _) if target != self.group.device.target => {
-                reply::<()>(request, &Err(Error::NotReady))
-            }
+            (Err(error), _) => refuse(request, error),
+            (Ok((target, _)), _) if target != self.group.device.target => refuse(request, Error::NotReady),
             (Ok((_, Addressee::Replica)), _) => self.node.env.spawn_local(self.clone().answer(request)),
             (Ok(_), Some((_, env, service))) => env.spawn_local(service.clone().answer(request)),
-            (Ok(_), None) => reply::<()>(request, &Err(Error::NotReady)),
+            (Ok(_), None) => refuse(request, Error::NotReady),
         }
     }
 
     async fn answer(self: Rc<Self>, request: Request) {
         let Some((request, envelope)) = unpack(request, replica::Request::<Peer>::needs) else { return };
         match envelope.request {
-            replica::Request::Health => reply(request, &self.health().await),
-            replica::Request::AwaitLead(known) => {
+            replica::Request::Health(_) => reply::<replica::Health>(request, self.health().await),
+            replica::Request::AwaitLead(replica::AwaitLead { known }) => {
                 let mut serving = self.serving.subscribe();
                 let leads =
                     serving.wait_for(|serving| serving.as_ref().is_some_and(|(term, ..)| *term > known));
                 let term =
                     timeout(AWAIT_TIME, leads).await.ok().and_then(|leads| Some(leads.ok()?.as_ref()?.0));
-                reply(request, &term.ok_or(Error::NotReady));
+                reply::<replica::AwaitLead>(request, term.ok_or(Error::NotReady));
             }
-            replica::Request::Activity(window) => {
-                reply(request, &Box::pin(self.node.target_stats(envelope.target).watch(window)).await)
+            replica::Request::Activity(replica::Activity { window }) => reply::<replica::Activity>(
+                request,
+                Box::pin(self.node.target_stats(envelope.target).watch(window)).await,
+            ),
+            replica::Request::Members(_) => {
+                reply::<replica::Members>(request, Ok(self.node.cluster.mgs_members()))
             }
-            replica::Request::Members => reply(request, &Ok(self.node.cluster.mgs_members())),
-            replica::Request::Offer(_) => reply(request, &Ok(None::<usize>)),
-            replica::Request::Check => {
+            replica::Request::Offer(_) => reply::<replica::Offer>(request, Ok(None)),
+            replica::Request::Check(_) => {
                 let index = self.group.rows().index();
-                reply(request, &self.node.env.blocking(move || index.verify()).await);
+                reply::<replica::Check>(request, self.node.env.blocking(move || index.verify()).await);
             }
             replica::Request::Peer(peer) => {
                 let _timer = self.node.target_stats(envelope.target).meter.begin(Op::Replicate);

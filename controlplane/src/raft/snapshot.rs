@@ -4,9 +4,6 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use serde::{Deserialize, Serialize};
-
 use super::rows::FrozenRows;
 use super::stored::Applied;
 
@@ -19,16 +16,6 @@ pub(super) struct Contents {
     pub(super) applied: Applied,
     pub(super) rows: Arc<FrozenRows>,
     pub(super) sending: Rc<()>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(super) struct Fragment {
-    pub(super) stream: u64,
-    pub(super) number: u64,
-    pub(super) bytes: Bytes,
-    pub(super) ends_page: bool,
-    /// About how many bytes the whole snapshot has.
-    pub(super) total_bytes: u64,
 }
 
 /// The snapshot that a member is being sent.

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::Term;
 use super::link::Link;
-use super::peer::{Hop, Message};
+use super::peer::{Hop, ReadImage};
 use crate::store::runs::{Run, Tag, select, within};
 use crate::store::{EpochStamp, Footprint, Image, Op, Origin, Source, Step};
 use crate::transfer::seal;
@@ -39,7 +39,7 @@ impl Term {
                 .await
                 .map_err(|cause| self.site.unreadable(cause));
         };
-        let image: Image = self.call(link, Message::Image(chunk, bytes.clone())).await?;
+        let image = self.call(link, ReadImage { chunk, bytes: bytes.clone() }).await?;
         Some(image)
             .filter(|image| image.is_sound(bytes))
             .ok_or(Error::Io("a replica sent an impossible image".into()))

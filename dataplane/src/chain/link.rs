@@ -5,17 +5,16 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use serde::de::DeserializeOwned;
 use sheen_lnet::{Bulk, Lane};
 use sheen_proto::mgs::{self, Reshape, SILENCE};
 use sheen_proto::oss::INLINE_BELOW;
-use sheen_proto::{Error, ReplicaIndex, Result, Target, replica};
+use sheen_proto::{Call, Carrier, Error, ReplicaIndex, Result, Target, replica};
 use tokio::sync::Notify;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::Term;
-use super::peer::{Hop, Message, Peer};
+use super::peer::{Apply, Hop, Message, Peer, Settle};
 use crate::store::{Op, Step};
 
 /// Silence is counted in ticks, so that a server that was itself held up does not blame its peer.
@@ -56,18 +55,20 @@ impl Link {
 
 impl Term {
     /// Sends `message` until it succeeds or the link is over.
-    async fn insist<R: DeserializeOwned>(
+    async fn insist<C: Call + Into<Message>>(
         &self,
         link: &Link,
         lane: Lane,
-        message: Message,
+        message: C,
         mut bulk: Option<Bulk>,
-    ) -> Result<R> {
-        let to = (self.site.device.target, link.replica);
+    ) -> Result<C::Reply> {
+        let target = self.site.device.target;
         let cluster = &self.site.node.cluster;
-        let request = replica::Request::Peer(Peer { term: self.chain.version, message });
+        let request =
+            Carrier::new(replica::Request::Peer(Peer { term: self.chain.version, message: message.into() }));
         for attempt in (0..).take_while(|_| !link.over.is_cancelled()) {
-            let answer = cluster.ask(to, (lane, &request), &mut bulk, link.over.cancelled()).await;
+            let answer =
+                cluster.ask(target, link.replica, lane, &request, &mut bulk, link.over.cancelled()).await;
             let full = matches!(answer, Ok(Err(Error::NoSpace)));
             let fault = match answer {
                 Ok(Ok(answer)) => return Ok(answer),
@@ -83,13 +84,13 @@ impl Term {
         Err(Error::NotReady)
     }
 
-    async fn call_with<R: DeserializeOwned>(
+    async fn call_with<C: Call + Into<Message>>(
         &self,
         link: &Link,
         lane: Lane,
-        message: Message,
+        message: C,
         bulk: Option<Bulk>,
-    ) -> Result<R> {
+    ) -> Result<C::Reply> {
         link.calls.update(|calls| calls + 1);
         link.wake.notify_one();
         let outcome = self.insist(link, lane, message, bulk).await;
@@ -97,7 +98,7 @@ impl Term {
         outcome
     }
 
-    pub(super) async fn call<R: DeserializeOwned>(&self, link: &Link, message: Message) -> Result<R> {
+    pub(super) async fn call<C: Call + Into<Message>>(&self, link: &Link, message: C) -> Result<C::Reply> {
         self.call_with(link, Lane::Normal, message, None).await
     }
 
@@ -117,7 +118,7 @@ impl Term {
             (Bytes::new(), Some(Bulk::Source(payload)))
         };
         let lane = if hop == Hop::Second { Lane::Bulk } else { Lane::Relay };
-        self.call_with(link, lane, Message::Apply { step, op: op.clone(), inline, hop }, bulk).await
+        self.call_with(link, lane, Apply { step, op: op.clone(), inline, hop }, bulk).await
     }
 
     /// Tells the replica of the floor while there is anything to tell or to wait for. That also
@@ -154,7 +155,7 @@ impl Term {
                 link.wake.notified().await;
             }
             sleep(SETTLE_DELAY).await;
-            let message = Message::Settle { floor: self.site.store.floor(), progress: self.progress.get() };
+            let message = Settle { floor: self.site.store.floor(), progress: self.progress.get() };
             let silence = async {
                 for _ in 0..SILENT_TICKS {
                     sleep(TICK).await;
@@ -162,7 +163,7 @@ impl Term {
             };
             tokio::select! {
                 biased;
-                _ = self.insist::<()>(link, Lane::Urgent, message, None) => {}
+                _ = self.insist(link, Lane::Urgent, message, None) => {}
                 () = silence => return,
             }
         }
@@ -170,14 +171,14 @@ impl Term {
 
     /// Asks the MGS to change the chain. Whatever the answer, the term is about to end.
     pub(super) async fn reshape(&self, replica: ReplicaIndex, change: Reshape) {
-        let request = mgs::Request::Reshape {
+        let request = mgs::ChangeChain {
             target: self.site.device.target,
             version: self.chain.version,
             replica,
             change,
         };
         let ask = async {
-            while self.site.node.cluster.call::<()>(Target::Mgt, Lane::Urgent, &request).await.is_err() {
+            while self.site.node.cluster.call(Target::Mgt, Lane::Urgent, &request).await.is_err() {
                 sleep(TICK).await;
             }
         };

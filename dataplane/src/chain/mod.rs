@@ -182,9 +182,8 @@ impl Ost {
         let term = self.current();
         term.end();
         if term.is_member() && term.chain.in_sync().count() > 1 {
-            let request = mgs::Request::Part { device: self.site.device, version: term.chain.version };
-            let _ = timeout(PATIENCE, self.site.node.cluster.call::<()>(Target::Mgt, Lane::Urgent, &request))
-                .await;
+            let request = mgs::Part { device: self.site.device, version: term.chain.version };
+            let _ = timeout(PATIENCE, self.site.node.cluster.call(Target::Mgt, Lane::Urgent, &request)).await;
         }
     }
 
@@ -193,7 +192,7 @@ impl Ost {
         loop {
             let asked = Instant::now();
             let lease = Validity::from_now(&node.env, CHAIN_LEASE);
-            let request = mgs::Request::Renew { device: *device, version: term.chain.version };
+            let request = mgs::Renew { device: *device, version: term.chain.version };
             // Silence has the MGS drop this replica, unless it is the last.
             let hung = store.watchdog().is_hung();
             if !hung && node.cluster.call(Target::Mgt, Lane::Urgent, &request).await == Ok(true) {

@@ -7,14 +7,15 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
 use serde::{Deserialize, Serialize};
-use sheen_cluster::reply;
+use sheen_cluster::{refuse, reply};
 use sheen_lnet::Request;
 use sheen_proto::checksum_block::CHUNK;
 use sheen_proto::scrub::Cursor;
-use sheen_proto::{Error, Result, activity, encode};
+use sheen_proto::{Call, Error, Result, activity, requests};
 
 use super::{Ost, Term};
-use crate::store::{Capacity, Listed, Op, Step, Taker, Version};
+use crate::store::runs::Run;
+use crate::store::{Capacity, Image, Listed, Op, Page, Step, Taker, Version};
 use crate::transfer::receive;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -24,33 +25,23 @@ pub(crate) struct Peer {
     pub(super) message: Message,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) enum Message {
-    /// Answered, once no earlier operation is under way, by a [`Standing`].
-    Begin {
-        floor: Version,
-    },
-    Settle {
-        floor: Version,
-        progress: Option<u8>,
-    },
-    /// Answered once it is durable. Short data is `inline`.
-    Apply {
-        step: Step,
-        op: Rc<Op>,
-        inline: Bytes,
-        hop: Hop,
-    },
-    /// Answered by an operation of the tail, with its step and without its data.
-    LoggedOp(Version),
-    /// Answered by a page of digests.
-    Page(Listed, Cursor),
-    /// Answered by a chunk's runs.
-    Runs(Cursor),
-    /// Answered by an image.
-    Image(Cursor, Range<usize>),
-    /// Answered by whether each chunk is damaged.
-    Verify(Vec<Cursor>),
+requests! {
+    #[derive(Debug, Serialize, Deserialize)]
+    pub(super) enum Message {
+        /// It is answered once no earlier operation is under way.
+        Begin { floor: Version } -> Standing;
+        Settle { floor: Version, progress: Option<u8> } -> ();
+        /// It is answered once the operation is durable. Short data is `inline`.
+        Apply { step: Step, op: Rc<Op>, inline: Bytes, hop: Hop } -> ();
+        /// Asks for an operation of the tail, without its data.
+        LoggedOp { version: Version } -> (Step, Op);
+        /// Asks for a page of digests.
+        Digests { listed: Listed, from: Cursor } -> Page;
+        Runs { chunk: Cursor } -> Vec<Run>;
+        ReadImage { chunk: Cursor, bytes: Range<usize> } -> Image;
+        /// Asks whether each chunk is damaged.
+        Verify { chunks: Vec<Cursor> } -> Vec<bool>;
+    }
 }
 
 /// Whether the receiver passes an operation on.
@@ -76,13 +67,13 @@ impl Ost {
     pub(crate) async fn answer(&self, request: Request, Peer { term, message }: Peer) {
         let (term, store) = match self.term(term).await {
             Ok(term) => (term, &self.site.store),
-            Err(error) => return reply::<()>(request, &Err(error)),
+            Err(error) => return refuse(request, error),
         };
         let blame = |cause| self.site.give_up(cause);
         let in_range =
             |(_, chunk): &Cursor| sheen_proto::checksum_block::Span { chunk: *chunk, bytes: 0..1 }.is_valid();
         match message {
-            Message::Apply { step, op, inline, hop } if op.is_sound() => {
+            Message::Apply(Apply { step, op, inline, hop }) if op.is_sound() => {
                 let _timer =
                     self.site.node.target_stats(self.site.device.target).meter.begin(activity::Op::Replicate);
                 let share =
@@ -109,32 +100,32 @@ impl Ost {
                     let (onward, here) = tokio::join!(biased; onward, term.follow(step, &op, data));
                     here.and(onward.unwrap_or(Ok(())))
                 };
-                reply(request, &follow.await);
+                reply::<Apply>(request, follow.await);
             }
-            Message::Begin { .. } if term.check_responsive().is_err() => {
-                reply(request, &term.check_responsive())
-            }
-            // A new head so learns of any epoch that the last one has sealed.
-            Message::Begin { floor } => self.site.node.answer(request, encode(&term.standing(floor).await)),
-            Message::Settle { floor, progress } => {
+            Message::Begin(Begin { floor }) => match term.check_responsive() {
+                // A new head so learns of any epoch that the last one has sealed.
+                Ok(()) => self.site.node.answer(request, Begin::encode(term.standing(floor).await)),
+                Err(cause) => refuse(request, cause),
+            },
+            Message::Settle(Settle { floor, progress }) => {
                 term.settle(floor);
                 term.progress.set(progress);
-                reply(request, &term.check_responsive());
+                reply::<Settle>(request, term.check_responsive());
             }
-            Message::LoggedOp(version) => reply(request, &term.logged_op(version)),
-            Message::Page(listed, from) => {
-                reply(request, &Box::pin(store.page(listed, from)).await.map_err(blame))
+            Message::LoggedOp(LoggedOp { version }) => reply::<LoggedOp>(request, term.logged_op(version)),
+            Message::Digests(Digests { listed, from }) => {
+                reply::<Digests>(request, Box::pin(store.page(listed, from)).await.map_err(blame))
             }
-            Message::Runs(chunk) if in_range(&chunk) => {
-                reply(request, &Box::pin(store.runs(chunk)).await.map_err(blame))
+            Message::Runs(Runs { chunk }) if in_range(&chunk) => {
+                reply::<Runs>(request, Box::pin(store.runs(chunk)).await.map_err(blame))
             }
-            Message::Image(chunk, bytes) if in_range(&chunk) && bytes.start < bytes.end => {
-                reply(request, &Box::pin(store.image(chunk, bytes)).await.map_err(blame));
+            Message::ReadImage(ReadImage { chunk, bytes }) if in_range(&chunk) && bytes.start < bytes.end => {
+                reply::<ReadImage>(request, Box::pin(store.image(chunk, bytes)).await.map_err(blame));
             }
-            Message::Verify(chunks) if chunks.iter().all(in_range) => {
-                reply(request, &Box::pin(term.verify(&chunks)).await)
+            Message::Verify(Verify { chunks }) if chunks.iter().all(in_range) => {
+                reply::<Verify>(request, Box::pin(term.verify(&chunks)).await)
             }
-            _ => reply::<()>(request, &Err(Error::invalid("the request is out of range"))),
+            _ => refuse(request, Error::invalid("the request is out of range")),
         }
     }
 }

@@ -12,7 +12,7 @@ use sheen_proto::{Error, Result};
 
 use super::Term;
 use super::copy::Place;
-use super::peer::{Message, Standing};
+use super::peer::{Begin, LoggedOp, Standing};
 use crate::store::runs::within;
 use crate::store::{Op, Step, Version};
 
@@ -23,7 +23,7 @@ impl Term {
     pub(super) async fn standing_of(&self, place: Place<'_>) -> Result<Standing> {
         let floor = self.site.store.floor();
         match place {
-            Some(link) => self.call(link, Message::Begin { floor }).await,
+            Some(link) => self.call(link, Begin { floor }).await,
             None => self.standing(floor).await,
         }
     }
@@ -80,7 +80,7 @@ impl Term {
             return Ok(());
         };
         let (step, logged_op): (Step, Op) = match holder {
-            Some(link) => self.call(link, Message::LoggedOp(version)).await?,
+            Some(link) => self.call(link, LoggedOp { version }).await?,
             None => self.logged_op(version)?,
         };
         let step = Step { version, floor, ..step };

@@ -21,8 +21,8 @@ use tokio::time::Instant;
 
 use super::Term;
 use super::link::Link;
-use super::peer::Message;
-use crate::store::runs::{Run, select};
+use super::peer::{Digests, Runs};
+use crate::store::runs::select;
 use crate::store::{Capacity, Footprint, Image, Listed, Op, Page};
 
 const RETRY: Duration = Duration::from_millis(500);
@@ -133,7 +133,7 @@ impl Term {
         let at_once = if pass == Pass::Data { 8 } else { 64 };
         let order = |(object, chunk): &Cursor| (object.live(), *chunk, object.ver);
         while let Some(from) = next {
-            let (ours, theirs) = tokio::join!(biased; self.site.store.page(listed, from), self.call(link, Message::Page(listed, from)));
+            let (ours, theirs) = tokio::join!(biased; self.site.store.page(listed, from), self.call(link, Digests { listed, from }));
             let pages: [Page; 2] = [ours.map_err(|cause| self.site.unreadable(cause))?, theirs?];
             next = pages.iter().filter_map(|page| page.next).min_by_key(order);
             let mut rows: BTreeMap<Cursor, [Option<(u64, u64)>; 2]> = BTreeMap::new();
@@ -175,7 +175,7 @@ impl Term {
                 .await;
         }
         let _range_lock = self.lock_range(Footprint::in_chunk(object, chunk, Some(0..CHUNK))).await;
-        let theirs: Vec<Run> = self.call(link, Message::Runs(at)).await?;
+        let theirs = self.call(link, Runs { chunk: at }).await?;
         let edges = theirs.iter().flat_map(|run| [run.bytes.start, run.bytes.end]);
         if !edges.chain([CHUNK]).is_sorted() {
             return Err(Error::Io("it sent impossible runs".into()));

@@ -7,7 +7,7 @@ use sheen_proto::{Epoch, Result};
 
 use super::Term;
 use super::copy::Place;
-use super::peer::Message;
+use super::peer::Verify;
 use crate::store::runs::{Tag, select};
 use crate::store::{Footprint, Listed, Page};
 
@@ -32,7 +32,7 @@ impl Term {
             bytes += len;
         }
         let verify = async |place: Place<'_>| match place {
-            Some(link) => self.call(link, Message::Verify(chunks.clone())).await,
+            Some(link) => self.call(link, Verify { chunks: chunks.clone() }).await,
             None => self.verify(&chunks).await,
         };
         let verdicts = async {

@@ -53,7 +53,7 @@ impl Gateway {
             reply,
             match asked {
                 Some(asked) =>
-                    Box::pin(control::answer_get((&client, &namespace), asker, fid(inode), asked?)).await,
+                    Box::pin(control::answer_get(&client, &namespace, asker, fid(inode), asked?)).await,
                 None =>
                     or_removed(fid(inode), namespace.xattr(fid(inode), &name).await, || Err(Error::NoXattr)),
             },

@@ -61,7 +61,10 @@ impl Lease {
 }
 
 /// Orders grants and notices: the MDS's incarnation in the high bits, then a count.
-pub fn first_serial(incarnation: u64) -> u64 {
+pub type Serial = u64;
+
+/// The lowest serial of an incarnation.
+pub fn first_serial(incarnation: u64) -> Serial {
     incarnation << 40
 }
 
@@ -96,7 +99,7 @@ pub enum Storage {
 
 /// A file that a session had open when the MDS restarted, or suspended it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Reclaim {
+pub struct HeldFile {
     /// The file.
     pub fid: Fid,
     /// How it is open.
@@ -109,7 +112,7 @@ pub struct Reclaim {
     pub page_token: bool,
 }
 
-/// The answer to [`Request::Reopen`]. The session holds no lease.
+/// The answer to [`Reopen`](super::Reopen). The session holds no lease.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reopened {
     /// As in [`Opened`].
@@ -118,7 +121,7 @@ pub struct Reopened {
     pub contended: bool,
 }
 
-/// Whose kernels a [`Request::Publish`] is for.
+/// Whose kernels a [`Publish`](super::Publish) is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Audience {
     /// All that keep pages, or take the file to be shorter.

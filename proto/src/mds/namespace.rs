@@ -5,7 +5,6 @@ use serde::{Deserialize, Serialize};
 use super::Opened;
 use crate::Fid;
 use crate::copy::Likeness;
-use crate::find::Filter;
 use crate::inode::{Attr, Child, RenameMode, SetAttr};
 use crate::layout::{Layout, StripeSpec};
 use crate::shards::ShardSpec;
@@ -33,38 +32,6 @@ impl Name {
     }
 }
 
-/// A request that commits nothing.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[expect(missing_docs, reason = "each variant explains its fields")]
-pub enum Query {
-    /// Answered by a [`Found`], if there is such a name. It may be `.` or `..`.
-    Lookup { at: Name, depth: Depth },
-    /// Answered by the [`Attr`] as a lookup gives it: the stored one, if the objects cannot be asked.
-    Inode { fid: Fid, depth: Depth },
-    /// Looks up names of one MDT. Nothing of it may be cached. Answered by a [`Gathered`].
-    Many { names: Vec<Name>, depth: Depth },
-    /// Answered by the [`Attr`], if the caller has the permission bits `check`.
-    GetAttr { fid: Fid, check: u16 },
-    /// Answered by a [`Listing`](crate::inode::Listing) of what comes after `cursor` in one shard.
-    ReadDir { fid: Fid, cursor: u64 },
-    /// Answered by a [`Sifted`](crate::find::Sifted) of the same, with each hit to that `depth`.
-    Find { fid: Fid, cursor: u64, filter: Filter, depth: Depth },
-    /// Answered by a directory's [`Sharding`](crate::shards::Sharding).
-    Sharding(Fid),
-    /// Answered by the target's bytes.
-    ReadLink(Fid),
-    /// Answered by a [`Striping`].
-    Striping(Fid),
-    /// Answered by the value, if there is one.
-    GetXattr { fid: Fid, name: Vec<u8> },
-    /// Answered by the names.
-    ListXattrs(Fid),
-    /// For root only. Answered by the inode's [`Links`] after the one given.
-    Links { fid: Fid, after: Option<Name> },
-    /// Answered by a directory's [`StripeSpec`], without what the root's default adds to it.
-    OwnDefault(Fid),
-}
-
 /// How much a lookup is to find out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Depth {
@@ -85,7 +52,7 @@ pub struct Found {
     pub attr: Option<Attr>,
 }
 
-/// The answer to [`Request::OpenAt`].
+/// The answer to [`OpenAt`](super::OpenAt).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Reached {
     /// The file is open.
@@ -121,7 +88,7 @@ pub enum Change {
         /// What it takes over, if it is a copy of something other than a directory.
         like: Option<Box<Likeness>>,
     },
-    /// A regular file with no name, as `parent` would have it. Only [`Request::Create`] makes one.
+    /// A regular file with no name, as `parent` would have it. Only [`Create`](super::Create) makes one.
     MakeUnnamed {
         parent: Fid,
         mode: u16,

@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use serde::de::DeserializeOwned;
 use sheen_lnet::Lane;
 use sheen_proto::map::Phase;
-use sheen_proto::snapshot::{SEAL_TIME, SHOW_TIME};
 use sheen_proto::status::{Condition, Health};
-use sheen_proto::{Error, ReplicaIndex, Result, Target, mgs};
+use sheen_proto::{Call, Error, ReplicaIndex, Result, Target, mgs};
 use tokio::time::timeout;
 
 use crate::Cluster;
@@ -18,12 +16,20 @@ const PATIENCE: Duration = Duration::from_secs(15);
 
 impl Cluster {
     /// Sends the request that `order` makes of a new nonce.
-    pub async fn order<R: DeserializeOwned>(&self, order: impl FnOnce(u128) -> mgs::Request) -> Result<R> {
+    pub async fn order<C: Call<Family = mgs::Request>>(
+        &self,
+        order: impl FnOnce(u128) -> C,
+    ) -> Result<C::Reply> {
+        self.order_taking(Duration::ZERO, order).await
+    }
+
+    /// As [`Cluster::order`], for one that takes the MGS up to this much `work`.
+    pub(super) async fn order_taking<C: Call<Family = mgs::Request>>(
+        &self,
+        work: Duration,
+        order: impl FnOnce(u128) -> C,
+    ) -> Result<C::Reply> {
         let request = order(self.router.env.random());
-        let work = match request {
-            mgs::Request::TakeSnapshot { .. } => SEAL_TIME + SHOW_TIME,
-            _ => Duration::ZERO,
-        };
         let answer = timeout(PATIENCE + work, self.call(Target::Mgt, Lane::Normal, &request)).await;
         answer.unwrap_or_else(|_| Err(Error::Io("the MGS does not answer; it may yet carry this out".into())))
     }
@@ -65,6 +71,6 @@ impl Cluster {
         {
             self.check_others((target, replica), others).await?;
         }
-        self.order(|nonce| mgs::Request::Remove { nonce, target, replica }).await
+        self.order(|nonce| mgs::Remove { nonce, target, replica }).await
     }
 }

@@ -21,8 +21,7 @@ impl Cluster {
     pub async fn scrub(&self, target: Target, from: Option<Cursor>) -> Step {
         let mut step = Step::default();
         if let Some(from) = from {
-            let answer =
-                timeout(PATIENCE, self.call(target, Lane::Normal, &oss::Request::Scrub { from })).await;
+            let answer = timeout(PATIENCE, self.call(target, Lane::Normal, &oss::Scrub { from })).await;
             match answer.unwrap_or_else(|_| Err(Error::Io("it does not answer".into()))) {
                 Ok(done) => step = done,
                 Err(cause) => {
@@ -40,9 +39,9 @@ impl Cluster {
                 Ok(_) => return (true, Some(format!("{name} was not scrubbed: it is not in sync"))),
                 Err(cause) => return (false, Some(format!("{name} was not scrubbed: {cause}"))),
             };
-            let request = replica::Request::<()>::Check;
-            let checked =
-                self.ask((target, replica), (Lane::Normal, &request), &mut None, sleep(CHECK_PATIENCE)).await;
+            let checked = self
+                .ask(target, replica, Lane::Normal, &replica::Check, &mut None, sleep(CHECK_PATIENCE))
+                .await;
             let fault = match checked {
                 Ok(Ok(())) => None,
                 Ok(Err(cause @ (Error::NeedsKey(_) | Error::Revoked))) => {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sheen_lnet::Lane;
-use sheen_proto::snapshot::{Retained, check_name};
+use sheen_proto::snapshot::{Retained, SEAL_TIME, SHOW_TIME, check_name};
 use sheen_proto::{Result, Target, mds, mgs, oss};
 use tokio::time::timeout;
 
@@ -17,13 +17,13 @@ impl Cluster {
     /// Returns once the snapshot is in `/.snapshots`.
     pub async fn take_snapshot(&self, name: &[u8]) -> Result<()> {
         check_name(name)?;
-        self.order(|nonce| mgs::Request::TakeSnapshot { nonce, name: name.into() }).await
+        self.order_taking(SEAL_TIME + SHOW_TIME, |nonce| mgs::TakeSnapshot { nonce, name: name.into() }).await
     }
 
     /// Returns once the snapshot is gone, and before its space is free.
     pub async fn delete_snapshot(&self, name: &[u8]) -> Result<()> {
         check_name(name)?;
-        self.order::<()>(|nonce| mgs::Request::DeleteSnapshot { nonce, name: name.into() }).await?;
+        self.order(|nonce| mgs::DeleteSnapshot { nonce, name: name.into() }).await?;
         self.refresh().await;
         Ok(())
     }
@@ -34,8 +34,8 @@ impl Cluster {
         let ask = |target: Target| async move {
             match target {
                 Target::Mgt => Ok(Retained::new()),
-                Target::Mdt(_) => self.call(target, Lane::Normal, &mds::Request::Retained).await,
-                Target::Ost(_) => self.call(target, Lane::Normal, &oss::Request::Retained).await,
+                Target::Mdt(_) => self.call(target, Lane::Normal, &mds::Retained).await,
+                Target::Ost(_) => self.call(target, Lane::Normal, &oss::Retained).await,
             }
         };
         let asked: Vec<_> = map.targets.keys().map(|target| timeout(PATIENCE, ask(*target))).collect();

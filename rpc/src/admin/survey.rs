@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
 use sheen_lnet::Lane;
 use sheen_proto::map::Phase;
-use sheen_proto::replica::Request;
 use sheen_proto::status::{Condition, Health, Role};
-use sheen_proto::{Error, ReplicaIndex, Result, Target};
+use sheen_proto::{Call, Error, ReplicaIndex, Result, Target, replica};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::Cluster;
@@ -18,13 +16,16 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const FAILOVER: Duration = Duration::from_secs(4);
 
 impl Cluster {
-    pub(crate) async fn ask_within<T: DeserializeOwned>(
+    pub(crate) async fn ask_within<C: Call<Family = replica::Request>>(
         &self,
-        (target, replica): (Target, ReplicaIndex),
-        request: (Lane, &Request<()>),
+        target: Target,
+        replica: ReplicaIndex,
+        lane: Lane,
+        request: &C,
         patience: Duration,
-    ) -> Result<T> {
-        match timeout(patience, self.ask((target, replica), request, &mut None, std::future::pending())).await
+    ) -> Result<C::Reply> {
+        match timeout(patience, self.ask(target, replica, lane, request, &mut None, std::future::pending()))
+            .await
         {
             Ok(answer) => answer.unwrap_or_else(|failure| Err(Error::Io(failure.to_string()))),
             Err(_) => Err(Error::Io(format!("{target} did not answer in time"))),
@@ -34,8 +35,7 @@ impl Cluster {
     /// Asks one replica, once. It counts as in sync only once the map has it as settled.
     pub async fn replica_health(&self, target: Target, replica: ReplicaIndex) -> Result<Health> {
         let patience = PATIENCE * self.nids(target, replica).len().clamp(1, 3).try_into().expect("at most 3");
-        let mut health: Health =
-            self.ask_within((target, replica), (Lane::Urgent, &Request::Health), patience).await?;
+        let mut health = self.ask_within(target, replica, Lane::Urgent, &replica::Health, patience).await?;
         let phase = self.map().targets.get(&target).and_then(|chain| Some(chain.get(replica)?.phase));
         health.condition = match (phase, health.condition) {
             (Some(Phase::Leaving), _) => Condition::Waiting("it is leaving".into()),

@@ -7,10 +7,10 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sheen_lnet::Lane;
 use sheen_proto::map::Chain;
-use sheen_proto::{Addressee, ReplicaIndex, Target, replica};
+use sheen_proto::{ReplicaIndex, Target, replica};
 use tokio::time::sleep;
 
-use crate::routing::route::{LONGEST_PAUSE, Router};
+use crate::routing::route::{Destination, LONGEST_PAUSE, Router};
 
 /// How long an endpoint gets to name the MGT's members.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -45,12 +45,9 @@ impl Router {
     async fn watch_endpoint(&self, target: Target, endpoint: ReplicaIndex) -> Infallible {
         loop {
             let known = self.view.borrow().leaders.get(&target).map_or(0, |(term, _)| *term);
-            let to = (target, endpoint, Addressee::Replica);
-            let request = replica::Request::<()>::AwaitLead(known);
-            match self
-                .attempt(to, (Lane::Urgent, &request), &mut None, self.relocation(target, endpoint))
-                .await
-            {
+            let to = Destination::replica(target, endpoint, Lane::Urgent);
+            let request = replica::AwaitLead { known };
+            match self.attempt(to, &request, &mut None, self.relocation(target, endpoint)).await {
                 Ok(Ok(term)) => self.view.send_modify(|view| {
                     let leader = view.leaders.entry(target).or_default();
                     *leader = (*leader).max((term, endpoint));
@@ -72,10 +69,8 @@ impl Router {
             self.missed_mgs.notified().await;
             let endpoints = self.view.borrow().endpoints(Target::Mgt);
             let ask = |endpoint| async move {
-                let to = (Target::Mgt, endpoint, Addressee::Replica);
-                let request = replica::Request::<()>::Members;
-                if let Ok(Ok(members)) =
-                    self.attempt(to, (Lane::Urgent, &request), &mut None, sleep(PATIENCE)).await
+                let to = Destination::replica(Target::Mgt, endpoint, Lane::Urgent);
+                if let Ok(Ok(members)) = self.attempt(to, &replica::Members, &mut None, sleep(PATIENCE)).await
                 {
                     self.suggest_mgs(members);
                 }

@@ -6,14 +6,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use sheen_hw::{Env, Task};
 use sheen_lnet::{Bulk, Failure, Lane, Net, Nid, Route};
 use sheen_proto::activity::Sender;
 use sheen_proto::map::{Chain, ClusterMap};
 use sheen_proto::{
-    Addressee, Envelope, Epoch, Error, ReplicaIndex, Result, Target, decode, encode, mgs, replica,
+    Addressee, Call, Envelope, Epoch, Error, ReplicaIndex, Result, Target, decode, encode, mgs, replica,
 };
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
@@ -94,6 +92,27 @@ impl Spread {
     }
 }
 
+/// Where one attempt goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Destination {
+    target: Target,
+    replica: ReplicaIndex,
+    addressee: Addressee,
+    lane: Lane,
+}
+
+impl Destination {
+    /// The target as a whole, through one of its replicas.
+    fn target(target: Target, replica: ReplicaIndex, lane: Lane) -> Self {
+        Self { target, replica, addressee: Addressee::Target, lane }
+    }
+
+    /// The replica itself.
+    pub(crate) fn replica(target: Target, replica: ReplicaIndex, lane: Lane) -> Self {
+        Self { target, replica, addressee: Addressee::Replica, lane }
+    }
+}
+
 /// The pauses between the attempts of one request.
 struct Retry {
     count: usize,
@@ -138,21 +157,27 @@ impl Router {
     }
 
     /// Tries each address of one replica once. The inner result is the replica's own answer.
-    pub(crate) async fn attempt<R: DeserializeOwned>(
+    pub(crate) async fn attempt<C: Call>(
         &self,
-        (target, replica, addressee): (Target, ReplicaIndex, Addressee),
-        (lane, request): (Lane, &impl Serialize),
+        Destination { target, replica, addressee, lane }: Destination,
+        request: &C,
         bulk: &mut Option<Bulk>,
         give_up: impl Future<Output = ()>,
-    ) -> Result<Result<R>, Unreachable> {
+    ) -> Result<Result<C::Reply>, Unreachable> {
         let epoch = self.epochs.known();
         let nids = self.view.borrow().nids(target, replica);
         if nids.is_empty() {
             return Err(Unreachable::Unknown(target));
         }
-        let body = encode(&Envelope { epoch, target, addressee, sender: self.sender(), request });
+        let body = encode(&Envelope {
+            epoch,
+            target,
+            addressee,
+            sender: self.sender(),
+            request: request.in_family(),
+        });
         match self.net.call_until(&nids, lane, &body, bulk, give_up).await {
-            Ok(reply) => match decode::<Result<R>>(self.epochs.take_from(&reply)).flatten() {
+            Ok(reply) => match decode::<Result<C::Reply>>(self.epochs.take_from(&reply)).flatten() {
                 Err(Error::NotReady) => Err(Unreachable::NotReady(target)),
                 answer => Ok(answer),
             },
@@ -188,15 +213,17 @@ impl Router {
     async fn fetch_map(&self, turn: usize, wait: bool) -> Result<Result<()>, Unreachable> {
         let target = Target::Mgt;
         let member = self.front(Target::Mgt, turn);
-        let request = mgs::Request::Map { known_version: self.view.borrow().map.version, wait };
-        let to = (target, member, Addressee::Target);
+        let request = mgs::Map { known_version: self.view.borrow().map.version, wait };
+        let to = Destination::target(target, member, Lane::Urgent);
         let departure = self.departure(target, member);
-        let answer = self.attempt(to, (Lane::Urgent, &request), &mut None, departure).await;
-        let newer: Result<Option<ClusterMap>> = answer.inspect_err(|_| self.miss(target))?;
+        let answer = self.attempt(to, &request, &mut None, departure).await;
+        let newer = answer.inspect_err(|_| self.miss(target))?;
         self.lacks_mgs.store(false, Ordering::Relaxed);
         Ok(newer.map(|newer| {
             newer.iter().for_each(|newer| self.epochs.hear_of_map(newer.version));
-            self.view.send_if_modified(|view| newer.is_some_and(|newer| view.take_map(newer)));
+            self.view.send_if_modified(|view| {
+                newer.is_some_and(|newer| view.take_map(Arc::unwrap_or_clone(newer)))
+            });
         }))
     }
 
@@ -404,31 +431,26 @@ impl Cluster {
 
     /// Sends `request` until `target` answers, however long that takes. It may so be executed
     /// more than once. Drop the future to give up.
-    pub async fn call<R: DeserializeOwned>(
-        &self,
-        target: Target,
-        lane: Lane,
-        request: &impl Serialize,
-    ) -> Result<R> {
+    pub async fn call<C: Call>(&self, target: Target, lane: Lane, request: &C) -> Result<C::Reply> {
         self.call_with(target, lane, request, &mut None).await
     }
 
     /// As [`Cluster::call`], with a buffer that the target may transfer to or from.
-    pub async fn call_with<R: DeserializeOwned>(
+    pub async fn call_with<C: Call>(
         &self,
         target: Target,
         lane: Lane,
-        request: &impl Serialize,
+        request: &C,
         bulk: &mut Option<Bulk>,
-    ) -> Result<R> {
+    ) -> Result<C::Reply> {
         let router = &*self.router;
         let mut retry = Retry::NEW;
         loop {
             self.watch(target);
             let front = router.front(target, retry.count);
-            let to = (target, front, Addressee::Target);
+            let to = Destination::target(target, front, lane);
             let departure = router.departure(target, front);
-            match router.attempt(to, (lane, request), bulk, departure).await {
+            match router.attempt(to, request, bulk, departure).await {
                 Ok(answer) => return answer,
                 Err(failure) => retry.wait(router, target, &failure).await,
             }
@@ -437,21 +459,21 @@ impl Cluster {
 
     /// As [`Cluster::call_with`], for a read that any replica of an OST can answer. A further call with
     /// the same `spread` goes to another, and gives `None` when all that are in sync have answered.
-    pub async fn read<R: DeserializeOwned>(
+    pub async fn read<C: Call>(
         &self,
         target: Target,
         spread: &mut Spread,
-        request: &impl Serialize,
+        request: &C,
         bulk: &mut Option<Bulk>,
-    ) -> Option<Result<R>> {
+    ) -> Option<Result<C::Reply>> {
         let router = &*self.router;
         let mut retry = Retry::NEW;
         for turn in 0.. {
             self.watch(target);
             let replica = router.reader(target, spread, turn)?;
-            let to = (target, replica, Addressee::Target);
+            let to = Destination::target(target, replica, Lane::Bulk);
             let departure = router.departure(target, replica);
-            let failure = match router.attempt(to, (Lane::Bulk, request), bulk, departure).await {
+            let failure = match router.attempt(to, request, bulk, departure).await {
                 Ok(answer) => {
                     spread.asked = replica;
                     // Those refusals are about the capability, and a new one may do.
@@ -473,13 +495,15 @@ impl Cluster {
     }
 
     /// Sends `request` to one replica, once, and fails if `give_up` completes first.
-    pub async fn ask<R: DeserializeOwned>(
+    pub async fn ask<P, C: Call<Family = replica::Request<P>>>(
         &self,
-        (target, replica): (Target, ReplicaIndex),
-        (lane, request): (Lane, &replica::Request<impl Serialize>),
+        target: Target,
+        replica: ReplicaIndex,
+        lane: Lane,
+        request: &C,
         bulk: &mut Option<Bulk>,
         give_up: impl Future<Output = ()>,
-    ) -> Result<Result<R>, Unreachable> {
-        self.router.attempt((target, replica, Addressee::Replica), (lane, request), bulk, give_up).await
+    ) -> Result<Result<C::Reply>, Unreachable> {
+        self.router.attempt(Destination::replica(target, replica, lane), request, bulk, give_up).await
     }
 }

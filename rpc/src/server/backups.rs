@@ -10,11 +10,12 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sheen_lnet::{Lane, Request, Server};
 use sheen_proto::map::DeviceId;
-use sheen_proto::recovery::{Backup, BackupArea, MAX_BACKUP, Offer};
+use sheen_proto::recovery::{Backup, BackupArea, MAX_BACKUP};
+use sheen_proto::replica::Offer;
 use sheen_proto::{Addressee, Error, ReplicaIndex, Result, Target, mgs, replica};
 use tokio::time::sleep;
 
-use crate::{ServerContext, reply, unpack};
+use crate::{ServerContext, refuse, reply, unpack};
 
 /// Changes of the map within this time cost one write.
 const REST: Duration = Duration::from_millis(100);
@@ -41,8 +42,7 @@ impl KeptBackup {
 
     /// Stores the MGS's copy if that is newer. It fails only with the device.
     pub(crate) async fn update(&self, node: &ServerContext) -> Result<()> {
-        if let Ok(backup) =
-            node.cluster.call::<Backup>(Target::Mgt, Lane::Normal, &mgs::Request::Backup).await
+        if let Ok(backup) = node.cluster.call(Target::Mgt, Lane::Normal, &mgs::Backup).await
             && backup.version > self.version()
         {
             let area = self.area.clone();
@@ -86,9 +86,12 @@ async fn offer_at(node: &ServerContext, endpoint: ReplicaIndex, device: DeviceId
     let mut bytes = 0..0;
     loop {
         let part = Backup { rows: backup.rows.slice(bytes.clone()), ..*backup };
-        let request = replica::Request::<()>::Offer(Offer { device, part, offset: bytes.start, len });
-        let to = (Target::Mgt, endpoint);
-        match node.cluster.ask(to, (Lane::Urgent, &request), &mut None, sleep(OFFER_INTERVAL)).await {
+        let request = Offer { device, part, offset: bytes.start, len };
+        match node
+            .cluster
+            .ask(Target::Mgt, endpoint, Lane::Urgent, &request, &mut None, sleep(OFFER_INTERVAL))
+            .await
+        {
             Ok(Ok(Some(next))) if (bytes.end..len).contains(&next) => {
                 bytes = next..len.min(next + PART_BYTES)
             }
@@ -138,14 +141,14 @@ impl Collection {
         let node = node.clone();
         let answer = move |request: Request| {
             if node.receive(&request) != Ok((Target::Mgt, Addressee::Replica)) {
-                return reply::<()>(request, &Err(Error::NotReady));
+                return refuse(request, Error::NotReady);
             }
             let Some((request, envelope)) = unpack(request, replica::Request::<()>::needs) else { return };
-            let answer: Result<_> = match envelope.request {
+            let answer = match envelope.request {
                 replica::Request::Offer(offer) => Ok(own.borrow_mut().take(offer)),
                 _ => Err(Error::NotReady),
             };
-            reply(request, &answer);
+            reply::<Offer>(request, answer);
         };
         let _ = tokio::time::timeout(COLLECT_TIME, server.serve(answer)).await;
         collection.take()

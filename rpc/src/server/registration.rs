@@ -60,8 +60,7 @@ impl Registration {
         let cluster = self.node.identity.id;
         let device = self.device;
         let nids = self.nids.clone();
-        let request =
-            mgs::Request::Register { cluster, device, nids, mark, version, backup: self.backup.version() };
+        let request = mgs::Register { cluster, device, nids, mark, version, backup: self.backup.version() };
         let mut has_complained = false;
         let registered = loop {
             if let Some(registered) = self.node.cluster.call(Target::Mgt, Lane::Urgent, &request).await? {
@@ -80,8 +79,8 @@ impl Registration {
     }
 
     async fn report(&self, mark: u64, parting: bool) {
-        let request = mgs::Request::Mark { device: self.device, mark, parting };
-        let _ = self.node.cluster.call::<()>(Target::Mgt, Lane::Urgent, &request).await;
+        let request = mgs::Mark { device: self.device, mark, parting };
+        let _ = self.node.cluster.call(Target::Mgt, Lane::Urgent, &request).await;
     }
 
     /// Reports `mark` as it rises, and keeps the copy of the MGT, until the device has lost its place or has failed.

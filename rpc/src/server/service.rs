@@ -12,7 +12,7 @@ use sheen_lnet::driver::Driver;
 use sheen_lnet::{ConnectionLimits, Keyring, Net, Networks, Nids, Request, Server};
 use sheen_proto::capability::Signer;
 use sheen_proto::key::Rank;
-use sheen_proto::{Addressee, Envelope, Error, Result, Target, Timestamp, decode, encode, replica};
+use sheen_proto::{Addressee, Call, Envelope, Error, Result, Target, Timestamp, decode, encode, replica};
 
 use crate::routing::epochs::TRAILER;
 use crate::{Cluster, MgsList, TargetStats};
@@ -124,7 +124,7 @@ impl ServerContext {
         let node = self.clone();
         let answer = move |request: Request| match node.receive(&request) {
             Ok((_, Addressee::Replica)) => excuse(request, cause.clone()),
-            _ => reply::<()>(request, &Err(Error::NotReady)),
+            _ => refuse(request, Error::NotReady),
         };
         server.serve(answer).await;
     }
@@ -147,7 +147,7 @@ pub fn unpack<R: DeserializeOwned>(
     match decode(request.body()).and_then(allow) {
         Ok(envelope) => Some((request, envelope)),
         Err(error) => {
-            reply::<()>(request, &Err(error));
+            refuse(request, error);
             None
         }
     }
@@ -156,13 +156,19 @@ pub fn unpack<R: DeserializeOwned>(
 /// Answers a request to a replica that cannot be served.
 pub fn excuse(request: Request, cause: Error) {
     let asked = decode::<Envelope<replica::Request>>(request.body()).map(|envelope| envelope.request);
-    reply::<()>(
-        request,
-        &Err(if let Ok(replica::Request::Health) = asked { cause } else { Error::NotReady }),
-    );
+    refuse(request, if let Ok(replica::Request::Health(_)) = asked { cause } else { Error::NotReady });
 }
 
-/// Sends an answer that no client can take for the cause of a change, and so needs no epoch.
-pub fn reply<T: Serialize>(request: Request, answer: &Result<T>) {
+/// Answers a `C` with what no client can take for the cause of a change, and so needs no epoch.
+pub fn reply<C: Call>(request: Request, answer: Result<C::Reply>) {
+    reply_without_epoch(request, answer);
+}
+
+/// Answers a request of any kind with an error.
+pub fn refuse(request: Request, error: Error) {
+    reply_without_epoch::<()>(request, Err(error));
+}
+
+fn reply_without_epoch<T: Serialize>(request: Request, answer: Result<T>) {
     request.reply(&encode(&(answer, [0u8; TRAILER])));
 }

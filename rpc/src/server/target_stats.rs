@@ -163,8 +163,7 @@ impl Cluster {
         replica: ReplicaIndex,
         window: Duration,
     ) -> Result<Activity> {
-        let request = replica::Request::Activity(window);
-        self.ask_within((target, replica), (Lane::Normal, &request), window.saturating_add(2 * PATIENCE))
-            .await
+        let request = replica::Activity { window };
+        self.ask_within(target, replica, Lane::Normal, &request, window.saturating_add(2 * PATIENCE)).await
     }
 }

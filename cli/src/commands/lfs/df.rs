@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use sheen_client::{Health, Space, Target, Usable};
-use sheen_fuse::control::Question;
+use sheen_fuse::control::question;
 
 use crate::commands::pool::bare_name;
 use crate::config::size::Size;
@@ -139,7 +139,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
     let mut reports = Vec::new();
     for reach in Reach::all(&arguments.paths).await? {
         let mut survey = reach.survey().await?;
-        let mut usable: Usable = reach.ask(Question::Usable).await?;
+        let mut usable: Usable = reach.ask(question::Usable).await?;
         reach.leave().await;
         if let Some(pool) = &arguments.pool {
             let members = sheen_proto::pool::members(&survey.pools, bare_name(pool, &survey.name))?;

@@ -10,10 +10,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
-use sheen_client::{Error, Fid, FileKind, MdtIndex, Target, Targets};
-use sheen_fuse::control::{self, Question, Shared};
+use sheen_client::{Error, Fid, FileKind, MdtIndex, Target};
+use sheen_fuse::control::{self, question};
 use sheen_proto::Epoch;
-use sheen_proto::diff::{Difference, Page, Request};
+use sheen_proto::diff::{Difference, Range};
 use sheen_proto::inode::Child;
 use sheen_proto::mds::{Links, Name};
 
@@ -73,7 +73,7 @@ fn vanished(error: Error) -> anyhow::Error {
 
 impl Paths<'_> {
     async fn links(&self, fid: Fid, after: Option<Name>) -> Result<Links> {
-        self.reach.ask::<sheen_client::Result<Links>>(Question::Links(fid, after)).await?.map_err(vanished)
+        self.reach.ask(question::Links { fid, after }).await?.map_err(vanished)
     }
 
     async fn names(&self, fid: Fid) -> Result<Vec<Name>> {
@@ -114,8 +114,7 @@ impl Paths<'_> {
         let mut seen = BTreeSet::new();
         while !places.is_empty() {
             let ask = async |place @ (fid, shard, cursor)| {
-                let found =
-                    self.reach.ask::<sheen_client::Result<Shared>>(Question::Shared(fid, shard, cursor));
+                let found = self.reach.ask(question::Shared { directory: fid, shard, cursor });
                 anyhow::Ok((place, found.await?.map_err(vanished)?))
             };
             let mut some = places.split_off(places.len().saturating_sub(AT_ONCE));
@@ -156,8 +155,7 @@ async fn differences(reach: &Reach, mdt: MdtIndex, old: Epoch, new: Epoch) -> Re
     let mut all = Vec::new();
     let mut next = Some(Vec::new());
     while let Some(from) = next {
-        let page =
-            reach.ask::<sheen_client::Result<Page>>(Question::Diff(mdt, Request { old, new, from })).await?;
+        let page = reach.ask(question::Diff { mdt, range: Range { old, new, from } }).await?;
         let page = page.map_err(vanished)?;
         all.extend(page.differences);
         next = page.next;
@@ -179,7 +177,7 @@ fn top(reach: &Reach, arguments: &Arguments) -> Result<Fid> {
 /// Each change with its path in `new`, or in `old` if it is a removal.
 async fn changes(reach: &Reach, (old, new): (Epoch, Epoch), arguments: &Arguments) -> Result<Changes> {
     let top = top(reach, arguments)?;
-    let targets = reach.ask::<Targets>(Question::Targets).await?.targets;
+    let targets = reach.ask(question::Targets).await?.targets;
     let mdts =
         targets.into_iter().filter_map(|target| if let Target::Mdt(mdt) = target { Some(mdt) } else { None });
     let found = try_join_all(mdts.map(|mdt| differences(reach, mdt, old, new))).await?;

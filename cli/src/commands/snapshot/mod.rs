@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
 use sheen_client::Error;
-use sheen_fuse::control::{Order, Question};
+use sheen_fuse::control::{Order, question};
 use sheen_proto::snapshot::{Retained, Snapshot, check_name};
 
 use crate::config::size::Size;
@@ -64,8 +64,8 @@ impl Named {
 /// Oldest first.
 async fn all(reach: &Reach) -> Result<Vec<Snapshot>> {
     let mut all: Vec<Snapshot> = Vec::new();
-    while let next = Question::Snapshots(all.last().map(|last| last.epoch).unwrap_or_default())
-        && let more @ [_, ..] = &reach.ask::<sheen_client::Result<Vec<Snapshot>>>(next).await??[..]
+    while let next = (question::Snapshots { after: all.last().map(|last| last.epoch).unwrap_or_default() })
+        && let more @ [_, ..] = &reach.ask(next).await??[..]
     {
         all.extend_from_slice(more);
     }
@@ -74,7 +74,7 @@ async fn all(reach: &Reach) -> Result<Vec<Snapshot>> {
 
 async fn list(reach: &Reach, as_json: bool) -> Result<()> {
     let all = all(reach).await?;
-    let (retained, absent): (Retained, usize) = reach.ask(Question::Retained).await?;
+    let (retained, absent): (Retained, usize) = reach.ask(question::Retained).await?;
     let held = |snapshot: &Snapshot| retained.get(&snapshot.epoch).copied().unwrap_or(0);
     if as_json {
         let row = |one: &Snapshot| json!({ "name": shown(&one.name), "time": one.time.date(), "scheduled": one.scheduled, "held_bytes": held(one) });

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use sheen_fuse::control::{Order, Question};
+use sheen_fuse::control::{Order, question};
 use sheen_proto::snapshot::Retention;
 
 use super::shown;
@@ -72,7 +72,7 @@ async fn list_doomed(reach: &Reach, old: Option<Retention>, new: Retention) -> R
 pub(super) async fn run(arguments: Arguments) -> Result<()> {
     let Arguments { cluster, every, last, hourly, daily, weekly, force, json } = arguments;
     let reach = Reach::new(&cluster).await?;
-    let old = reach.ask::<sheen_client::Result<Option<Retention>>>(Question::Retention).await??;
+    let old = reach.ask(question::Retention).await??;
     let counts = [last, hourly, daily, weekly];
     let every = match every {
         None if counts == [None; 4] => return show(old, json),

@@ -18,8 +18,7 @@ use sheen_hw::Env;
 use sheen_lnet::Lane;
 use sheen_proto::Target;
 use sheen_proto::map::DeviceId;
-use sheen_proto::replica::Request;
-use sheen_proto::status::{Condition, Health};
+use sheen_proto::status::Condition;
 use tokio::time::{sleep, timeout};
 
 use self::fleet::{Fleet, Member};
@@ -133,9 +132,11 @@ async fn until_ready(cluster: &Cluster, DeviceId { target, replica, replicas, ..
             (2.., true) => Ok(cluster.health(target).await),
             _ => {
                 cluster
-                    .ask::<Health>(
-                        (target, replica),
-                        (Lane::Urgent, &Request::<()>::Health),
+                    .ask(
+                        target,
+                        replica,
+                        Lane::Urgent,
+                        &sheen_proto::replica::Health,
                         &mut None,
                         std::future::pending(),
                     )

@@ -24,7 +24,7 @@ use bytes::Bytes;
 use sheen_proto::capability::Access;
 use sheen_proto::checksum_block::whole_checksum_blocks;
 use sheen_proto::inode::Attr;
-use sheen_proto::mds::{Lease, Opened, Reclaim};
+use sheen_proto::mds::{HeldFile, Lease, Opened};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Fid};
 use tokio::time::Instant;
@@ -169,8 +169,8 @@ impl State {
     }
 
     /// What the MDS is asked to give back, with `lease`, if the file is open.
-    pub(super) fn claim(&self, fid: Fid, lease: Lease) -> Option<Reclaim> {
-        Some(Reclaim {
+    pub(super) fn claim(&self, fid: Fid, lease: Lease) -> Option<HeldFile> {
+        Some(HeldFile {
             fid,
             access: self.lease.access()?,
             lease,

@@ -8,24 +8,24 @@ mod snapshots;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{LocalBoxFuture, join_all};
-use sheen_cluster::{Registration, ServerContext, reply, unpack};
+use sheen_cluster::{Registration, ServerContext, refuse, reply, unpack};
 use sheen_hw::disk::Disk;
 use sheen_lnet::{Nids, Server};
 use sheen_proto::key::Claim;
 use sheen_proto::map::{Chain, ClusterMap, DeviceId, MAX_MDTS, MAX_OSTS, Phase};
-use sheen_proto::mgs::{Request, Reshape};
+use sheen_proto::mgs::{self, Request, Reshape};
 use sheen_proto::recovery::Backup;
 use sheen_proto::status::Health;
-use sheen_proto::{Addressee, Error, MdtIndex, OstIndex, ReplicaIndex, Result, Target, replica};
+use sheen_proto::{Addressee, Call, Error, MdtIndex, OstIndex, ReplicaIndex, Result, Target, replica};
 use sheen_volume::Superblock;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 
 use crate::management::mgt::{self, Command, Order};
-use crate::ok;
 use crate::raft::{self, Group, Rows};
 
 /// How long a request for a newer map waits for one.
@@ -44,7 +44,7 @@ pub struct Mgs {
 struct Service {
     node: ServerContext,
     group: Group,
-    map: watch::Sender<Rc<ClusterMap>>,
+    map: watch::Sender<Arc<ClusterMap>>,
     leases: RefCell<leases::Leases>,
     /// By volume, those that are not stored yet.
     marks: RefCell<BTreeMap<u128, u64>>,
@@ -79,11 +79,14 @@ impl Mgs {
         node.cluster.watch_map();
         let answer = move |request: sheen_lnet::Request| {
             if node.receive(&request) != Ok((Target::Mgt, Addressee::Replica)) {
-                return reply::<()>(request, &Err(Error::NotReady));
+                return refuse(request, Error::NotReady);
             }
             let Some((request, envelope)) = unpack(request, replica::Request::<()>::needs) else { return };
-            let asked = matches!(envelope.request, replica::Request::Members);
-            reply(request, &asked.then(|| node.cluster.mgs_members()).ok_or(Error::NotReady));
+            let asked = matches!(envelope.request, replica::Request::Members(_));
+            reply::<replica::Members>(
+                request,
+                asked.then(|| node.cluster.mgs_members()).ok_or(Error::NotReady),
+            );
         };
         server.serve(answer).await;
     }
@@ -142,7 +145,7 @@ impl raft::Service for Service {
 }
 
 impl Service {
-    fn map(&self) -> Rc<ClusterMap> {
+    fn map(&self) -> Arc<ClusterMap> {
         self.map.borrow().clone()
     }
 
@@ -150,7 +153,7 @@ impl Service {
         let map = ClusterMap { name: self.node.identity.name.clone(), ..mgt::map(self.group.rows())? };
         self.node.cluster.adopt(map.snapshots.epoch);
         if map.version > self.map().version {
-            self.map.send_replace(Rc::new(map));
+            self.map.send_replace(Arc::new(map));
         }
         Ok(())
     }
@@ -160,7 +163,7 @@ impl Service {
         self.load_map().and(outcome)
     }
 
-    async fn order(&self, nonce: u128, order: Order) -> Result<Vec<u8>> {
+    async fn order(&self, nonce: u128, order: Order) -> Result<()> {
         let in_map = !matches!(
             order,
             Order::Interval(_) | Order::Key(_) | Order::Snapshot(mgt::snapshots::Command::Retention(_))
@@ -169,7 +172,7 @@ impl Service {
         if !in_map {
             self.change::<()>(Command::Touch).await?;
         }
-        Ok(ok(()))
+        Ok(())
     }
 
     fn backup(&self) -> Result<Backup> {
@@ -207,7 +210,7 @@ impl Service {
             }
         };
         let refusal = |_| Error::invalid(format!("a replica of {} is in sync and running", device.target));
-        timeout(2 * sheen_proto::mgs::SILENCE, silence).await.map_err(refusal)
+        timeout(2 * mgs::SILENCE, silence).await.map_err(refusal)
     }
 
     /// With fewer replicas than `min_replicas`, every write to an OST would wait.
@@ -232,45 +235,61 @@ impl Service {
     }
 
     async fn carry_out(&self, caller: &Claim, request: Request) -> Result<Vec<u8>> {
-        if let Request::Renew { device, .. } = &request {
+        if let Request::Renew(mgs::Renew { device, .. }) = &request {
             self.hear(device);
         }
         self.group.confirm().await?;
         self.meet(caller).await?;
         match request {
-            Request::Map { known_version, wait } => {
+            Request::Map(mgs::Map { known_version, wait }) => {
                 if wait {
                     let _ =
                         timeout(MAP_WAIT, self.map.subscribe().wait_for(|map| map.version > known_version))
                             .await;
                 }
-                Ok(ok(Some(self.map()).filter(|map| map.version > known_version)))
+                Ok(mgs::Map::ok(Some(self.map()).filter(|map| map.version > known_version)))
             }
-            Request::Pool { nonce, name, change } => self.order(nonce, Order::Pool(name, change)).await,
-            Request::Schedule => self.schedule().map(ok),
-            Request::SetSchedule { every: Some(every), .. }
+            Request::Pool(mgs::Pool { nonce, name, change }) => {
+                self.order(nonce, Order::Pool(name, change)).await.map(mgs::Pool::ok)
+            }
+            Request::Schedule(_) => self.schedule().map(mgs::Schedule::ok),
+            Request::SetSchedule(mgs::SetSchedule { every: Some(every), .. })
                 if !sheen_proto::scrub::INTERVALS.contains(&every) =>
             {
                 Err(Error::invalid("the time between scrubs must be from a second to ten years"))
             }
-            Request::SetSchedule { nonce, every } => {
-                self.order(nonce, Order::Interval(every)).await.inspect(|_| self.rescheduled.notify_one())
+            Request::SetSchedule(mgs::SetSchedule { nonce, every }) => self
+                .order(nonce, Order::Interval(every))
+                .await
+                .inspect(|_| self.rescheduled.notify_one())
+                .map(mgs::SetSchedule::ok),
+            Request::TakeSnapshot(mgs::TakeSnapshot { nonce, name }) => {
+                self.take_snapshot(nonce, name).await.map(mgs::TakeSnapshot::ok)
             }
-            Request::TakeSnapshot { nonce, name } => self.take_snapshot(nonce, name).await.map(ok),
-            Request::DeleteSnapshot { nonce, name } => self.delete_snapshot(nonce, name).await.map(ok),
-            Request::Snapshots { after } => self.list_snapshots(after).map(ok),
-            Request::Retention => self.retention().map(ok),
-            Request::SetRetention { nonce, retention } => self.set_retention(nonce, retention).await.map(ok),
-            Request::Key { nonce, name, change } => {
-                self.change_key(caller, nonce, name, change).await.map(ok)
+            Request::DeleteSnapshot(mgs::DeleteSnapshot { nonce, name }) => {
+                self.delete_snapshot(nonce, name).await.map(mgs::DeleteSnapshot::ok)
             }
-            Request::Keys { after } => mgt::keys::list(self.group.rows(), &after).map(ok),
-            Request::Remove { nonce, target, replica } => {
+            Request::Snapshots(mgs::Snapshots { after }) => {
+                self.list_snapshots(after).map(mgs::Snapshots::ok)
+            }
+            Request::Retention(_) => self.retention().map(mgs::Retention::ok),
+            Request::SetRetention(mgs::SetRetention { nonce, retention }) => {
+                self.set_retention(nonce, retention).await.map(mgs::SetRetention::ok)
+            }
+            Request::Key(mgs::Key { nonce, name, change }) => {
+                self.change_key(caller, nonce, name, change).await.map(mgs::Key::ok)
+            }
+            Request::Keys(mgs::Keys { after }) => {
+                mgt::keys::list(self.group.rows(), &after).map(mgs::Keys::ok)
+            }
+            Request::Remove(mgs::Remove { nonce, target, replica }) => {
                 self.check_enough_remain(target, replica)?;
-                self.order(nonce, Order::Remove(target, replica)).await
+                self.order(nonce, Order::Remove(target, replica)).await.map(mgs::Remove::ok)
             }
-            Request::Close { nonce, osts, closed } => self.order(nonce, Order::Close(osts, closed)).await,
-            Request::Register { cluster, device, nids, mark, version, backup } => {
+            Request::Close(mgs::Close { nonce, osts, closed }) => {
+                self.order(nonce, Order::Close(osts, closed)).await.map(mgs::Close::ok)
+            }
+            Request::Register(mgs::Register { cluster, device, nids, mark, version, backup }) => {
                 self.vet(cluster, &device, mark)?;
                 let map = self.map();
                 let is_used = backup > 0 || (1..Registration::UNCHECKED).contains(&mark);
@@ -279,13 +298,13 @@ impl Service {
                 let knows_more =
                     backup > map.version || fork.is_some_and(|fork| fork.unheard().contains(&backup));
                 if knows_more || (is_used && is_unknown) {
-                    return Ok(ok(None::<u64>));
+                    return Ok(mgs::Register::ok(None));
                 }
                 self.change::<()>(Command::Register { device, nids, version }).await?;
                 self.hear(&device);
-                Ok(ok(Some(self.map().version)))
+                Ok(mgs::Register::ok(Some(self.map().version)))
             }
-            Request::Mark { device, mark, parting } => {
+            Request::Mark(mgs::Mark { device, mark, parting }) => {
                 if self.map().place_of(&device).is_some() {
                     self.marks
                         .borrow_mut()
@@ -294,49 +313,55 @@ impl Service {
                         .or_insert(mark);
                     self.marked.notify_one();
                 }
-                if parting { self.store_marks().await.map(ok) } else { Ok(ok(())) }
+                if parting { self.store_marks().await.map(mgs::Mark::ok) } else { Ok(mgs::Mark::ok(())) }
             }
-            Request::Renew { device, version } => {
+            Request::Renew(mgs::Renew { device, version }) => {
                 let map = self.map();
                 let now = self.node.env.lease_clock();
                 let chain = map.place_of(&device).and(map.targets.get(&device.target));
-                Ok(ok(chain.is_some_and(|chain| {
+                Ok(mgs::Renew::ok(chain.is_some_and(|chain| {
                     self.leases.borrow_mut().renew(device.target, chain, device.replica, version, now)
                 })))
             }
-            Request::Part { device, version } => {
+            Request::Part(mgs::Part { device, version }) => {
                 // A restart raises the version, so a late copy of this cannot end a later lease.
                 let map = self.map();
                 if map.place_of(&device).is_some() && map.targets[&device.target].version == version {
                     self.leases.borrow_mut().part(device.target, device.replica, self.node.env.lease_clock());
                 }
-                Ok(ok(()))
+                Ok(mgs::Part::ok(()))
             }
-            Request::Reshape { target, version, replica, mut change } => {
+            Request::ChangeChain(mgs::ChangeChain { target, version, replica, mut change }) => {
                 // The head has been asking since the resync ended, maybe long ago. A drop has it start again.
                 if matches!(change, Reshape::Promote) && !self.may_succeed(target, version, replica).await {
                     change = Reshape::Drop;
                 }
-                self.change::<()>(Command::Reshape { target, version, replica, change }).await.map(ok)
+                self.change::<()>(Command::Reshape { target, version, replica, change })
+                    .await
+                    .map(mgs::ChangeChain::ok)
             }
-            Request::Join { nonce, device, succeeds } => {
-                self.order(nonce, Order::Join(device, succeeds)).await
+            Request::Join(mgs::Join { nonce, device, succeeds }) => {
+                self.order(nonce, Order::Join(device, succeeds)).await.map(mgs::Join::ok)
             }
-            Request::WasGivenUp(volume) => mgt::was_given_up(self.group.rows(), volume).map(ok),
-            Request::Backup => self.backup().map(ok),
-            Request::Departure { device, mark } => {
+            Request::WasGivenUp(mgs::WasGivenUp { volume }) => {
+                mgt::was_given_up(self.group.rows(), volume).map(mgs::WasGivenUp::ok)
+            }
+            Request::Backup(_) => self.backup().map(mgs::Backup::ok),
+            Request::Departure(mgs::Departure { device, mark }) => {
                 let is_newest_copy = mark >= self.mark_of(device.volume)?;
-                Ok(ok(mgt::departure(self.group.rows(), device.volume)?.filter(|_| is_newest_copy)))
+                Ok(mgs::Departure::ok(
+                    mgt::departure(self.group.rows(), device.volume)?.filter(|_| is_newest_copy),
+                ))
             }
-            Request::Outlive { nonce, device, mark } => {
+            Request::Outlive(mgs::Outlive { nonce, device, mark }) => {
                 self.outwait(&device).await?;
                 let is_older_copy = mark < self.mark_of(device.volume)?;
                 let answer = self.order(nonce, Order::Outlive(device, is_older_copy)).await;
-                answer.inspect(|_| _ = self.marks.borrow_mut().remove(&device.volume))
+                answer.inspect(|_| _ = self.marks.borrow_mut().remove(&device.volume)).map(mgs::Outlive::ok)
             }
-            Request::Replace { nonce, device } => {
+            Request::Replace(mgs::Replace { nonce, device }) => {
                 self.vacate(&device).await?;
-                self.order(nonce, Order::Replace(device)).await
+                self.order(nonce, Order::Replace(device)).await.map(mgs::Replace::ok)
             }
         }
     }
@@ -377,7 +402,7 @@ impl Service {
                 sleep(WATCH_INTERVAL).await;
             }
         };
-        timeout(sheen_proto::mgs::SILENCE, heard).await.is_ok()
+        timeout(mgs::SILENCE, heard).await.is_ok()
     }
 
     /// Takes the device that is about to be replaced out of its chain, and waits for its lease to end.

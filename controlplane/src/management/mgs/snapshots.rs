@@ -4,10 +4,9 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::try_join_all;
-use serde::Serialize;
 use sheen_lnet::Lane;
 use sheen_proto::snapshot::{Retention, SEAL_TIME, SHOW_TIME, Snapshot, check_name};
-use sheen_proto::{Epoch, Error, Fid, Result, Target, Timestamp, mds, oss};
+use sheen_proto::{Call, Epoch, Error, Fid, Result, Target, Timestamp, mds, oss};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Service;
@@ -22,7 +21,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const PAGE: usize = 128;
 
 impl Service {
-    async fn tell(&self, target: Target, request: &impl Serialize, deadline: Instant) -> Result<()> {
+    async fn tell(&self, target: Target, request: &impl Call<Reply = ()>, deadline: Instant) -> Result<()> {
         let answer = timeout_at(deadline, self.node.cluster.call(target, Lane::Urgent, request)).await;
         let cause = |cause: String| Error::invalid(format!("no snapshot was taken, since {target} {cause}"));
         answer.map_err(|_| cause("is not ready".into()))?.map_err(|error| cause(format!("failed: {error}")))
@@ -37,12 +36,12 @@ impl Service {
         let map = self.map();
         let seal = async |&target: &Target| match target {
             Target::Mgt => Ok(()),
-            Target::Mdt(_) => self.tell(target, &mds::Request::Seal, deadline).await,
-            Target::Ost(_) => self.tell(target, &oss::Request::Seal, deadline).await,
+            Target::Mdt(_) => self.tell(target, &mds::Seal, deadline).await,
+            Target::Ost(_) => self.tell(target, &oss::Seal, deadline).await,
         };
         let finish = async {
             try_join_all(map.targets.keys().map(seal)).await?;
-            let show = mds::Request::ShowSnapshot { name, snapshot: epoch };
+            let show = mds::ShowSnapshot { name, snapshot: epoch };
             self.tell(Target::Mdt(Fid::ROOT.mdt()), &show, Instant::now() + SHOW_TIME).await
         };
         let outcome = finish.await;
@@ -73,7 +72,7 @@ impl Service {
         self.order(nonce, Order::Snapshot(Command::Delete(name, None))).await?;
         if let Some(snapshot) = doomed.filter(|snapshot| self.map().snapshots.is_deleted(*snapshot)) {
             let root = Target::Mdt(Fid::ROOT.mdt());
-            let hide = mds::Request::HideSnapshot(snapshot);
+            let hide = mds::HideSnapshot { snapshot };
             let _ = self.tell(root, &hide, Instant::now() + HIDE_PATIENCE).await;
         }
         Ok(())

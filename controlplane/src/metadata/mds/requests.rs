@@ -8,10 +8,11 @@ use sheen_cluster::unpack;
 use sheen_lnet::Caller;
 use sheen_proto::activity::Label;
 use sheen_proto::key::Power;
-use sheen_proto::mds::{BATCH, Change, Name, Node, OpenIntent, Request};
+use sheen_proto::mds::*;
 use sheen_proto::small::Contents;
 use sheen_proto::status::Health;
-use sheen_proto::{Error, Result, SessionId, decode};
+use sheen_proto::view::CacheGrants;
+use sheen_proto::{Call, Error, Result, SessionId, decode};
 use sheen_volume::Key;
 use tokio::time::{Instant, timeout};
 
@@ -19,13 +20,10 @@ use super::files::open::{Report, Right};
 use super::namespace::changes::{Asked, only};
 use super::service::Service;
 use super::sessions::access::Paths;
-use super::sessions::resume::Reopening;
-use super::state::sessions::Poll;
 use super::transactions::coordinator::LOCK_PATIENCE;
 use super::transactions::peers::Peer;
 use crate::metadata::mdt::tables::{DECISIONS, SPARES, Tables};
 use crate::metadata::mdt::{self, Command};
-use crate::ok;
 use crate::raft::{self, Rows};
 
 /// What a file with a short name takes in the index, for estimating how many more fit.
@@ -36,7 +34,7 @@ impl raft::Service for Service {
 
     async fn answer(self: Rc<Self>, request: sheen_lnet::Request) {
         let Some((request, envelope)) = unpack(request, Request::needs) else { return };
-        let counter = if let Request::Poll { .. } = envelope.request {
+        let counter = if let Request::Poll(_) = envelope.request {
             &self.counters.polls
         } else {
             &self.counters.requests
@@ -89,21 +87,21 @@ impl Service {
         self.authorise(&mut request, caller)?;
         match &request {
             Request::Query { session, .. }
-            | Request::HeldLocks { session, .. }
-            | Request::TestLock { session, .. }
-            | Request::Page { session, .. }
-            | Request::Resumed { session, .. }
-            | Request::Publish { session, .. } => self.admit(*session).await?,
-            Request::Change { id, .. }
-            | Request::Open { id, .. }
-            | Request::OpenAt { id, .. }
-            | Request::Reopen { id, .. }
-            | Request::Store { id, .. }
-            | Request::Spill { id, .. }
-            | Request::Create { id, .. }
-            | Request::Close { id, .. }
-            | Request::Lock { id, .. } => self.admit(id.session).await?,
-            Request::Poll { .. } => {}
+            | Request::HeldLocks(HeldLocks { session, .. })
+            | Request::TestLock(TestLock { session, .. })
+            | Request::Page(Page { session, .. })
+            | Request::Resumed(Resumed { session, .. })
+            | Request::Publish(Publish { session, .. }) => self.admit(*session).await?,
+            Request::Modify(Modify { id, .. })
+            | Request::Open(Open { id, .. })
+            | Request::OpenAt(OpenAt { id, .. })
+            | Request::Reopen(Reopen { id, .. })
+            | Request::Store(Store { id, .. })
+            | Request::Spill(Spill { id, .. })
+            | Request::Create(Create { id, .. })
+            | Request::Close(Close { id, .. })
+            | Request::SetLock(SetLock { id, .. }) => self.admit(id.session).await?,
+            Request::Poll(_) => {}
             _ => self.group.confirm().await?,
         }
         let paths = match &caller.claim.power {
@@ -111,135 +109,147 @@ impl Service {
             _ => Paths::Allowed,
         };
         match request {
-            Request::Connect { session, owner, inherits } => {
-                self.connect(session, caller, owner, inherits).await.map(ok)
+            Request::Connect(connect) => self.connect(connect, caller).await.map(Connect::ok),
+            Request::HeldLocks(HeldLocks { session, after }) => {
+                Ok(HeldLocks::ok(self.locks.held(session, after)))
             }
-            Request::HeldLocks { session, after } => Ok(ok(self.locks.held(session, after))),
-            Request::Disconnect { session } => self.evict(session).await.map(ok),
-            Request::Poll { session, incarnation, after, suspensions, has_kernel } => {
+            Request::Disconnect(Disconnect { session }) => self.evict(session).await.map(Disconnect::ok),
+            Request::Poll(poll) => {
                 // It counts first, so that a time without a majority is not held against the client.
-                let polled =
-                    self.poll(session, Poll { process, incarnation, after, suspensions, has_kernel }).await;
-                self.group.confirm().await.and(polled).map(ok)
+                let polled = self.poll(poll, process).await;
+                self.group.confirm().await.and(polled).map(Poll::ok)
             }
-            Request::Acknowledge { session, id, written } => {
-                self.sessions.acknowledge(session, id, written).map(ok)
+            Request::Acknowledge(Acknowledge { session, id, written }) => {
+                self.sessions.acknowledge(session, id, written).map(Acknowledge::ok)
             }
-            Request::Reclaim { session, incarnation, floor, mut claims, locks, last } => {
-                Box::pin(self.check_claims(session, &mut claims, &locks)).await?;
-                self.reclaim(session, incarnation, floor, &claims, &locks, last).map(ok)
+            Request::Reclaim(mut reclaim) => {
+                Box::pin(self.check_claims(reclaim.session, &mut reclaim.claims, &reclaim.locks)).await?;
+                self.reclaim(&reclaim).map(Reclaim::ok)
             }
-            Request::Reopen { id, suspensions, claim, locks, unfinished } => {
-                Box::pin(self.reopen(Reopening { id, suspensions, claim, locks: &locks, unfinished }))
-                    .await
-                    .map(ok)
+            Request::Reopen(reopen) => Box::pin(self.reopen(&reopen)).await.map(Reopen::ok),
+            Request::Resumed(Resumed { session, suspensions }) => {
+                Box::pin(self.resumed(session, suspensions)).await.map(Resumed::ok)
             }
-            Request::Resumed { session, suspensions } => {
-                Box::pin(self.resumed(session, suspensions)).await.map(ok)
-            }
-            Request::Fetch { session, fid } => self.storage(session, fid).map(ok),
-            Request::Adopt { id, fid } => self.adopt(id, fid).map(ok),
-            Request::Store { id, fid, contents, stamp } => {
-                Box::pin(self.store(id, fid, contents, stamp)).await.map(ok)
-            }
-            Request::Spill { id, fid } => Box::pin(self.spill(id, fid)).await.map(ok),
+            Request::Fetch(Fetch { session, fid }) => self.storage(session, fid).map(Fetch::ok),
+            Request::Adopt(Adopt { id, fid }) => self.adopt(id, fid).map(Adopt::ok),
+            Request::Store(store) => Box::pin(self.store(store)).await.map(Store::ok),
+            Request::Spill(Spill { id, fid }) => Box::pin(self.spill(id, fid)).await.map(Spill::ok),
             Request::Query { session, credentials, query } => {
                 Box::pin(self.query(session, &credentials, query)).await
             }
-            Request::Change { id, credentials, changes, aware } => {
-                let asked = Asked { id, who: &credentials, aware: &aware, will_write: false };
-                let outcomes = Box::pin(self.change(asked, &changes)).await?;
+            Request::Modify(modify) => Box::pin(self.answer_modify(modify, paths)).await.map(Modify::ok),
+            Request::OpenAt(OpenAt { id, credentials, at, intent, check }) => {
                 let mut grantor = self.grantor(id.session);
-                if paths == Paths::Allowed {
-                    self.tell_changed(&mut grantor, &changes, &outcomes);
-                }
-                Ok(ok((outcomes, grantor.cache_grants)))
+                let reached =
+                    Box::pin(self.open_at(&mut grantor, id, &credentials, &at, intent, check)).await?;
+                Ok(OpenAt::ok((reached, grantor.cache_grants)))
             }
-            Request::OpenAt { id, credentials, at, intent, check } => {
-                let mut grantor = self.grantor(id.session);
-                Ok(ok((
-                    Box::pin(self.open_at(&mut grantor, id, &credentials, &at, intent, check)).await?,
-                    grantor.cache_grants,
-                )))
-            }
-            Request::Open { id, credentials, fid, intent, check } => {
+            Request::Open(Open { id, credentials, fid, intent, check }) => {
                 let opened =
                     Box::pin(self.open(id, fid, intent, Right::Permission(&credentials, check))).await?;
                 let mut grantor = self.grantor(id.session);
                 self.tables().inode(fid).iter().for_each(|inode| _ = grantor.inode(inode));
-                Ok(ok((opened, grantor.cache_grants)))
+                Ok(Open::ok((opened, grantor.cache_grants)))
             }
-            Request::Create { id, credentials, parent, name, mode, umask, stripe, intent, atime_nanos } => {
-                let asked =
-                    Asked { id, who: &credentials, aware: &[parent], will_write: intent != OpenIntent::Read };
-                let make = [match name {
-                    Some(name) => Change::Make {
-                        at: Name { parent, name },
-                        mode,
-                        umask,
-                        node: Node::File(stripe),
-                        contents: Contents::default(),
-                        atime_nanos,
-                        like: None,
-                    },
-                    None => Change::MakeUnnamed { parent, mode, umask, stripe },
-                }];
-                let outcomes = Box::pin(self.change(asked, &make)).await?;
-                let opened =
-                    Box::pin(self.open(id, only(outcomes.clone())?.fid, intent, Right::Creator)).await?;
-                let mut grantor = self.grantor(id.session);
-                if paths == Paths::Allowed {
-                    self.tell_changed(&mut grantor, &make, &outcomes);
-                }
-                Ok(ok((opened, grantor.cache_grants)))
-            }
-            Request::Lock { id, fid, lock, waits } => {
-                Box::pin(self.set_lock(id, fid, lock, waits)).await.map(ok)
-            }
-            Request::StopWaiting { session, owner } => {
+            Request::Create(create) => Box::pin(self.answer_create(create, paths)).await.map(Create::ok),
+            Request::SetLock(lock) => Box::pin(self.set_lock(lock)).await.map(SetLock::ok),
+            Request::StopWaiting(StopWaiting { session, owner }) => {
                 self.locks.end_wait(session, owner);
-                Ok(ok(()))
+                Ok(StopWaiting::ok(()))
             }
-            Request::TestLock { session, fid, lock } => {
-                Box::pin(self.conflict(session, fid, lock)).await.map(ok)
+            Request::TestLock(TestLock { session, fid, lock }) => {
+                Box::pin(self.conflict(session, fid, lock)).await.map(TestLock::ok)
             }
-            Request::NextObject => Ok(ok(self.tables().counters()?.ok_or(Error::NotReady)?.next_object)),
-            Request::Lfsck(order) => Box::pin(self.check(order)).await.map(ok),
-            Request::Sessions { after } => Ok(ok(self.report_sessions(after))),
-            Request::Evict(session) => self.expel(session, "as an administrator has asked").await.map(ok),
+            Request::NextObject(_) => {
+                Ok(NextObject::ok(self.tables().counters()?.ok_or(Error::NotReady)?.next_object))
+            }
+            Request::Lfsck(Lfsck { order }) => Box::pin(self.check(order)).await.map(Lfsck::ok),
+            Request::Sessions(Sessions { after }) => Ok(Sessions::ok(self.report_sessions(after))),
+            Request::Evict(Evict { session }) => {
+                self.expel(session, "as an administrator has asked").await.map(Evict::ok)
+            }
             Request::Peer(peer) => Box::pin(self.answer_peer(decode(&peer)?)).await,
-            Request::Retained => self.retained().map(ok),
-            Request::Seal => Box::pin(self.seal()).await.map(ok),
-            Request::ShowSnapshot { name, snapshot } => Box::pin(self.show(name, snapshot)).await.map(ok),
-            Request::HideSnapshot(snapshot) => Box::pin(self.hide(snapshot)).await.map(ok),
-            Request::Page { session, fid, token } => Box::pin(self.page(session, fid, token)).await.map(ok),
-            Request::Publish { session, fid, audience } => {
-                Box::pin(self.publish(session, fid, audience)).await.map(ok)
+            Request::Retained(_) => self.retained().map(Retained::ok),
+            Request::Seal(_) => Box::pin(self.seal()).await.map(Seal::ok),
+            Request::ShowSnapshot(ShowSnapshot { name, snapshot }) => {
+                Box::pin(self.show(name, snapshot)).await.map(ShowSnapshot::ok)
             }
-            Request::Close { id, fid, keep, written, stripes, map } => {
-                Box::pin(self.close(id, fid, keep, Report { written, made: stripes, map })).await.map(ok)
+            Request::HideSnapshot(HideSnapshot { snapshot }) => {
+                Box::pin(self.hide(snapshot)).await.map(HideSnapshot::ok)
             }
-            Request::Diff(request) => self.diff(request).map(ok),
-            Request::OwnedObjects { ost, after } => self.owned_objects(ost, after).map(ok),
-            Request::Missed { ost, after } => self.tables().missed(ost, after, BATCH).map(ok),
+            Request::Page(Page { session, fid, token }) => {
+                Box::pin(self.page(session, fid, token)).await.map(Page::ok)
+            }
+            Request::Publish(Publish { session, fid, audience }) => {
+                Box::pin(self.publish(session, fid, audience)).await.map(Publish::ok)
+            }
+            Request::Close(Close { id, fid, keep, written, stripes, map }) => {
+                Box::pin(self.close(id, fid, keep, Report { written, made: stripes, map }))
+                    .await
+                    .map(Close::ok)
+            }
+            Request::Diff(Diff { range }) => self.diff(range).map(Diff::ok),
+            Request::OwnedObjects(OwnedObjects { ost, after }) => {
+                self.owned_objects(ost, after).map(OwnedObjects::ok)
+            }
+            Request::Missed(Missed { ost, after }) => self.tables().missed(ost, after, BATCH).map(Missed::ok),
         }
     }
 
+    async fn answer_modify(self: &Rc<Self>, modify: Modify, paths: Paths) -> Result<(Outcomes, CacheGrants)> {
+        let Modify { id, credentials, changes, aware } = modify;
+        let asked = Asked { id, who: &credentials, aware: &aware, will_write: false };
+        let outcomes = self.change(asked, &changes).await?;
+        let mut grantor = self.grantor(id.session);
+        if paths == Paths::Allowed {
+            self.tell_changed(&mut grantor, &changes, &outcomes);
+        }
+        Ok((outcomes, grantor.cache_grants))
+    }
+
+    async fn answer_create(self: &Rc<Self>, create: Create, paths: Paths) -> Result<(Opened, CacheGrants)> {
+        let Create { id, credentials, parent, name, mode, umask, stripe, intent, atime_nanos } = create;
+        let asked = Asked { id, who: &credentials, aware: &[parent], will_write: intent != OpenIntent::Read };
+        let make = [match name {
+            Some(name) => Change::Make {
+                at: Name { parent, name },
+                mode,
+                umask,
+                node: Node::File(stripe),
+                contents: Contents::default(),
+                atime_nanos,
+                like: None,
+            },
+            None => Change::MakeUnnamed { parent, mode, umask, stripe },
+        }];
+        let outcomes = self.change(asked, &make).await?;
+        let opened = self.open(id, only(outcomes.clone())?.fid, intent, Right::Creator).await?;
+        let mut grantor = self.grantor(id.session);
+        if paths == Paths::Allowed {
+            self.tell_changed(&mut grantor, &make, &outcomes);
+        }
+        Ok((opened, grantor.cache_grants))
+    }
+
     async fn answer_peer(self: &Rc<Self>, peer: Peer) -> Result<Vec<u8>> {
+        use super::transactions::peers::*;
         match peer {
-            Peer::Read(item) => item.read(self.tables(), &self.fids).map(ok),
-            Peer::Prepare { intent, seen, adds, patience } => {
-                self.prepare(intent, seen, Instant::now() + patience, adds).await.map(ok)
+            Peer::Read(Read { item }) => item.read(self.tables(), &self.fids).map(Read::ok),
+            Peer::Prepare(Prepare { intent, seen, adds, patience }) => {
+                self.prepare(intent, seen, Instant::now() + patience, adds).await.map(Prepare::ok)
             }
-            Peer::Sure(items) => {
-                Ok(ok(timeout(LOCK_PATIENCE, self.until_sure(|item| items.contains(item))).await.is_ok()))
+            Peer::Sure(Sure { items }) => {
+                let sure = timeout(LOCK_PATIENCE, self.until_sure(|item| items.contains(item))).await;
+                Ok(Sure::ok(sure.is_ok()))
             }
-            Peer::Resolve { serial, commit } => self.resolve(serial, commit).await.map(ok),
-            Peer::Verdict { transaction, intent } => self.verdict(transaction, intent).map(ok),
-            Peer::Above(who, step) => self.above(&who, step).await.map(ok),
-            Peer::RootDefault => self.versioned_root_default().map(ok),
-            Peer::SetRootDefault(version, spec) => {
-                self.propose(&Command::RootDefault(version, spec)).await.map(ok)
+            Peer::Resolve(Resolve { serial, commit }) => self.resolve(serial, commit).await.map(Resolve::ok),
+            Peer::Verdict(Verdict { transaction, intent }) => {
+                self.verdict(transaction, intent).map(Verdict::ok)
+            }
+            Peer::Above(Above { who, step }) => self.above(&who, step).await.map(Above::ok),
+            Peer::RootDefault(_) => self.versioned_root_default().map(RootDefault::ok),
+            Peer::SetRootDefault(SetRootDefault { version, spec }) => {
+                self.propose(&Command::RootDefault(version, spec)).await.map(SetRootDefault::ok)
             }
         }
     }

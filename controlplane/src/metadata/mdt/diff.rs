@@ -1,10 +1,10 @@
 //! What differs between two snapshots, from the rows that have been saved between them and not from the whole tree.
 
 use serde::{Deserialize, Serialize};
-use sheen_proto::diff::{Difference, Page, Request};
+use sheen_proto::diff::{Difference, Page};
 use sheen_proto::inode::Child;
 use sheen_proto::mds::Name;
-use sheen_proto::{Epoch, Error, Fid, Result, decode, encode};
+use sheen_proto::{Epoch, Error, Fid, Result, decode, diff, encode};
 use sheen_volume::Key;
 
 use super::history::{saved_for, split};
@@ -31,7 +31,7 @@ fn rest<'a>(mut keys: impl Iterator<Item = &'a Key>) -> Option<Key> {
 }
 
 impl Tables<'_> {
-    pub(crate) fn diff(self, Request { old, new, from }: Request) -> Result<Page> {
+    pub(crate) fn diff(self, diff::Range { old, new, from }: diff::Range) -> Result<Page> {
         if old >= new {
             return Err(Error::invalid("the old snapshot must be the earlier one"));
         }

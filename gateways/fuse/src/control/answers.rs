@@ -4,12 +4,10 @@ use futures_util::future::join_all;
 use sheen_client::{Client, Credentials, Error, Fid, FileKind, Namespace, Node, Result, SetAttr};
 use sheen_proto::find::{Filter, Hit, Sifted};
 use sheen_proto::mds::{Depth, Links};
-use sheen_proto::scrub::Schedule;
-use sheen_proto::snapshot::{Retention, Snapshot};
-use sheen_proto::{decode, encode, mgs};
+use sheen_proto::{Call, decode, mgs};
 
 use super::asker::{COPY, OVERRIDE};
-use super::{Asker, Get, Order, Question, Set, Shared, unknown};
+use super::{Asker, Get, Order, Question, Set, Shared, get, question, unknown};
 
 impl Question {
     /// The encoded answer.
@@ -17,33 +15,41 @@ impl Question {
         let cluster = client.cluster();
         let root = client.namespace_for(Credentials::default());
         match self {
-            Self::Targets => encode(&client.targets().await),
-            Self::Health(target) => encode(&(client.health(target).await, client.route(target))),
-            Self::Replicas(target) => {
+            Self::Targets(_) => question::Targets::ok(client.targets().await),
+            Self::Health(question::Health { target }) => {
+                question::Health::ok((client.health(target).await, client.route(target)))
+            }
+            Self::Replicas(question::Replicas { target }) => {
                 let ask = |replica| async move {
-                    (
-                        replica,
-                        (cluster.replica_health(target, replica).await, cluster.route(target, Some(replica))),
-                    )
+                    let health = cluster.replica_health(target, replica).await;
+                    (replica, (health, cluster.route(target, Some(replica))))
                 };
-                encode(&join_all(cluster.replicas(target).map(ask).collect::<Vec<_>>()).await)
+                question::Replicas::ok(join_all(cluster.replicas(target).map(ask).collect::<Vec<_>>()).await)
             }
-            Self::Schedule => encode(&cluster.order::<Schedule>(|_| mgs::Request::Schedule).await),
-            Self::Root => encode(&client.namespace().attr(Fid::ROOT).await),
-            Self::Snapshots(after) => {
-                encode(&cluster.order::<Vec<Snapshot>>(|_| mgs::Request::Snapshots { after }).await)
+            Self::Schedule(_) => question::Schedule::ok(cluster.order(|_| mgs::Schedule).await),
+            Self::Root(_) => question::Root::ok(client.namespace().attr(Fid::ROOT).await),
+            Self::Snapshots(question::Snapshots { after }) => {
+                question::Snapshots::ok(cluster.order(|_| mgs::Snapshots { after }).await)
             }
-            Self::Retained => encode(&cluster.retained().await),
-            Self::Retention => encode(&cluster.order::<Option<Retention>>(|_| mgs::Request::Retention).await),
-            Self::Dirty => encode(&client.dirty_bytes()),
-            Self::Usable => encode(&client.usable_osts().await),
-            Self::Links(fid, after) => encode(&root.links(fid, after).await.map(fitting)),
-            Self::Diff(mdt, request) => encode(&root.diff(mdt, request).await),
-            Self::Shared(fid, shard, cursor) => encode(&shared(&root, (fid, shard), cursor).await),
-            Self::Give(order) => encode(&order.give(client).await),
-            Self::Scrub(target, from) => encode(&cluster.scrub(target, from).await),
-            Self::HardLinks(fid, after) => encode(&root.hard_links(fid, after).await),
-            Self::Check(mdt, order) => encode(&root.check(mdt, order).await),
+            Self::Retained(_) => question::Retained::ok(cluster.retained().await),
+            Self::Retention(_) => question::Retention::ok(cluster.order(|_| mgs::Retention).await),
+            Self::Dirty(_) => question::Dirty::ok(client.dirty_bytes()),
+            Self::Usable(_) => question::Usable::ok(client.usable_osts().await),
+            Self::Links(question::Links { fid, after }) => {
+                question::Links::ok(root.links(fid, after).await.map(fitting))
+            }
+            Self::Diff(question::Diff { mdt, range }) => question::Diff::ok(root.diff(mdt, range).await),
+            Self::Shared(question::Shared { directory, shard, cursor }) => {
+                question::Shared::ok(shared(&root, directory, shard, cursor).await)
+            }
+            Self::Give(question::Give { order }) => question::Give::ok(order.give(client).await),
+            Self::Scrub(question::Scrub { target, from }) => {
+                question::Scrub::ok(cluster.scrub(target, from).await)
+            }
+            Self::HardLinks(question::HardLinks { fid, after }) => {
+                question::HardLinks::ok(root.hard_links(fid, after).await)
+            }
+            Self::Check(question::Check { mdt, order }) => question::Check::ok(root.check(mdt, order).await),
         }
     }
 }
@@ -53,21 +59,13 @@ impl Order {
     pub async fn give(self, client: &Client) -> Result<()> {
         let cluster = client.cluster();
         match self {
-            Self::Pool(name, change) => {
-                cluster.order(|nonce| mgs::Request::Pool { nonce, name, change }).await
-            }
-            Self::ScrubEvery(every) => {
-                cluster.order(|nonce| mgs::Request::SetSchedule { nonce, every }).await
-            }
+            Self::Pool(name, change) => cluster.order(|nonce| mgs::Pool { nonce, name, change }).await,
+            Self::ScrubEvery(every) => cluster.order(|nonce| mgs::SetSchedule { nonce, every }).await,
             Self::RemoveReplica(target, replica) => cluster.remove_replica(target, replica).await,
-            Self::Close(osts, closed) => {
-                cluster.order(|nonce| mgs::Request::Close { nonce, osts, closed }).await
-            }
+            Self::Close(osts, closed) => cluster.order(|nonce| mgs::Close { nonce, osts, closed }).await,
             Self::TakeSnapshot(name) => cluster.take_snapshot(&name).await,
             Self::DeleteSnapshot(name) => cluster.delete_snapshot(&name).await,
-            Self::Retention(retention) => {
-                cluster.order(|nonce| mgs::Request::SetRetention { nonce, retention }).await
-            }
+            Self::Retention(retention) => cluster.order(|nonce| mgs::SetRetention { nonce, retention }).await,
         }
     }
 }
@@ -78,8 +76,8 @@ fn fitting(mut links: Links) -> Links {
     links
 }
 
-async fn shared(root: &Namespace, shard: (Fid, u16), cursor: u64) -> Result<Shared> {
-    let (shards, sifted) = root.find(shard, cursor, &Filter::default(), Depth::Inode).await?;
+async fn shared(root: &Namespace, directory: Fid, shard: u16, cursor: u64) -> Result<Shared> {
+    let (shards, sifted) = root.find(directory, shard, cursor, &Filter::default(), Depth::Inode).await?;
     let mut shared = Shared { shards, next: sifted.next, ..Shared::default() };
     for Hit { child, attr, .. } in sifted.hits {
         if child.kind == FileKind::Directory {
@@ -123,7 +121,8 @@ fn is_device(node: &Node) -> bool {
 
 /// A question that is not finished is answered by nothing.
 pub(crate) async fn answer_get(
-    (client, namespace): (&Client, &Namespace),
+    client: &Client,
+    namespace: &Namespace,
     asker: Asker,
     fid: Fid,
     asked: Option<Get>,
@@ -131,42 +130,42 @@ pub(crate) async fn answer_get(
     let Some(asked) = asked else { return Ok(Vec::new()) };
     Ok(match asked {
         Get::Whole(
-            Question::Scrub(..)
-            | Question::HardLinks(..)
-            | Question::Links(..)
-            | Question::Diff(..)
-            | Question::Shared(..)
-            | Question::Check(..)
+            Question::Scrub(_)
+            | Question::HardLinks(_)
+            | Question::Links(_)
+            | Question::Diff(_)
+            | Question::Shared(_)
+            | Question::Check(_)
             | Question::Give(_),
         ) if !asker.is_admin() => {
             return Err(Error::NotPermitted);
         }
-        Get::Find { .. } | Get::Unlink(_) if asker.is_root_without(OVERRIDE) => {
+        Get::Find(_) | Get::Unlink(_) if asker.is_root_without(OVERRIDE) => {
             return Err(Error::NotPermitted);
         }
-        Get::MakeCopies(node, _) if is_device(&node) || asker.is_root_without(COPY) => {
+        Get::MakeCopies(get::MakeCopies { node, .. }) if is_device(&node) || asker.is_root_without(COPY) => {
             return Err(Error::NotPermitted);
         }
         Get::Whole(question) => question.answer(client).await,
-        Get::Fid => encode(&fid),
-        Get::Striping => encode(&(fid, namespace.striping(fid).await?)),
-        Get::Sharding => encode(&namespace.sharding(fid).await?),
-        Get::Relaxed => encode(&namespace.attr(fid).await?.relaxed),
-        Get::Passes(filter) => encode(&namespace.passes(fid, &filter).await?),
-        Get::Find { shard, cursor, filter, depth } => {
-            let (shards, mut sifted) = namespace.find((fid, shard), cursor, &filter, depth).await?;
+        Get::Fid(_) => get::Fid::ok(fid),
+        Get::Striping(_) => get::Striping::ok((fid, namespace.striping(fid).await?)),
+        Get::Sharding(_) => get::Sharding::ok(namespace.sharding(fid).await?),
+        Get::Relaxed(_) => get::Relaxed::ok(namespace.attr(fid).await?.relaxed),
+        Get::Passes(get::Passes { filter }) => get::Passes::ok(namespace.passes(fid, &filter).await?),
+        Get::Find(get::Find { shard, cursor, filter, depth }) => {
+            let (shards, mut sifted) = namespace.find(fid, shard, cursor, &filter, depth).await?;
             if depth > Depth::Entry || filter.needs_inode() {
                 censor(&mut sifted, asker, fid, &filter);
             }
-            encode(&(shards, sifted))
+            get::Find::ok((shards, sifted))
         }
-        Get::Attr => encode(&namespace.attr(fid).await?),
-        Get::MakeCopies(node, copies) => {
+        Get::Attr(_) => get::Attr::ok(namespace.attr(fid).await?),
+        Get::MakeCopies(get::MakeCopies { node, copies }) => {
             let made = namespace.make_copies(fid, &node, &copies).await?.into_iter();
-            encode(&made.map(|made| made.ok().map(|attr| (attr.uid, attr.gid))).collect::<Vec<_>>())
+            get::MakeCopies::ok(made.map(|made| made.ok().map(|attr| (attr.uid, attr.gid))).collect())
         }
-        Get::Unlink(names) => encode(&unlink(namespace, asker, fid, &names).await?),
-        Get::OwnDefault => encode(&namespace.own_default(fid).await?),
+        Get::Unlink(get::Unlink { names }) => get::Unlink::ok(unlink(namespace, asker, fid, &names).await?),
+        Get::OwnDefault(_) => get::OwnDefault::ok(namespace.own_default(fid).await?),
     })
 }
 

@@ -13,9 +13,9 @@ use sheen_client::{Attr, Fid, Node, ShardSpec, Sharding, StripeSpec, Striping, T
 use sheen_proto::copy::NewFile;
 use sheen_proto::find::{Filter, Sifted};
 use sheen_proto::mds::Depth;
-use sheen_proto::{decode, encode};
+use sheen_proto::{Call, decode, encode};
 
-use super::{CONFIG, Get, PREFIX, PUT, Question, Set};
+use super::{CONFIG, Get, PREFIX, PUT, Question, Set, get, question};
 
 /// The kernel's limit on a value.
 const MAX_VALUE: usize = 64 << 10;
@@ -38,11 +38,15 @@ pub enum Link {
     Keep,
 }
 
-fn get<T: DeserializeOwned>(path: &Path, asked: &Get) -> io::Result<T> {
+fn get<C: Call + Into<Get>>(path: &Path, asked: C) -> io::Result<C::Reply> {
     get_of(path, Link::Follow, asked)
 }
 
-fn get_of<T: DeserializeOwned>(path: &Path, link: Link, asked: &Get) -> io::Result<T> {
+fn get_of<C: Call + Into<Get>>(path: &Path, link: Link, asked: C) -> io::Result<C::Reply> {
+    exchange(path, link, &asked.into())
+}
+
+fn exchange<T: DeserializeOwned>(path: &Path, link: Link, asked: &Get) -> io::Result<T> {
     let question = encode(asked);
     let token = rand::random::<u64>();
     let mut sent = 0;
@@ -64,7 +68,7 @@ fn get_of<T: DeserializeOwned>(path: &Path, link: Link, asked: &Get) -> io::Resu
         }
         .map_err(explain)?;
         if end == question.len() {
-            return Ok(decode(&value)?);
+            return Ok(decode::<sheen_proto::Result<T>>(&value)??);
         }
         sent = end;
     }
@@ -83,27 +87,27 @@ pub fn config_path(path: &Path) -> io::Result<PathBuf> {
 
 /// Whether `path` is in a mount of this version. It needs no server.
 pub fn is_sheen(path: &Path) -> bool {
-    ask::<u64>(path, Question::Dirty).is_ok()
+    ask(path, question::Dirty).is_ok()
 }
 
 /// The FID of what `path` names. A symbolic link is not followed.
 pub fn fid(path: &Path) -> io::Result<Fid> {
-    get_of(path, Link::Keep, &Get::Fid)
+    get_of(path, Link::Keep, get::Fid)
 }
 
 /// The FID and the striping of the file or directory at `path`.
 pub fn striping(path: &Path) -> io::Result<(Fid, Striping)> {
-    get(path, &Get::Striping)
+    get(path, get::Striping)
 }
 
 /// How `directory` is spread over the MDTs.
 pub fn sharding(directory: &Path) -> io::Result<Sharding> {
-    get(directory, &Get::Sharding)
+    get(directory, get::Sharding)
 }
 
 /// Whether the inode at `path` passes the tests of `filter` that need it.
 pub fn passes(path: &Path, link: Link, filter: &Filter) -> io::Result<bool> {
-    get_of(path, link, &Get::Passes(filter.clone()))
+    get_of(path, link, get::Passes { filter: filter.clone() })
 }
 
 /// How many shards `directory` has, and what passes `filter` after `cursor` in one of them.
@@ -113,17 +117,17 @@ pub fn find(
     filter: &Filter,
     depth: Depth,
 ) -> io::Result<(u16, Sifted)> {
-    get(directory, &Get::Find { shard, cursor, filter: filter.clone(), depth })
+    get(directory, get::Find { shard, cursor, filter: filter.clone(), depth })
 }
 
 /// The attributes of what `path` names.
 pub fn attr(path: &Path, link: Link) -> io::Result<Attr> {
-    get_of(path, link, &Get::Attr)
+    get_of(path, link, get::Attr)
 }
 
 /// The default layout of `directory`, without what the root's adds to it.
 pub fn own_default(directory: &Path) -> io::Result<StripeSpec> {
-    get(directory, &Get::OwnDefault)
+    get(directory, get::OwnDefault)
 }
 
 /// Makes copies in `directory` that are each a `node`, and returns the owner and the group of each that has been
@@ -133,22 +137,22 @@ pub fn make_copies(
     node: Node,
     copies: Vec<NewFile>,
 ) -> io::Result<Vec<Option<(u32, u32)>>> {
-    get(directory, &Get::MakeCopies(node, copies))
+    get(directory, get::MakeCopies { node, copies })
 }
 
 /// Removes names from `directory`, and returns which have been removed.
 pub fn unlink(directory: &Path, names: Vec<Vec<u8>>) -> io::Result<Vec<bool>> {
-    get(directory, &Get::Unlink(names))
+    get(directory, get::Unlink { names })
 }
 
 /// The targets of the file system that `path` is in.
 pub fn targets(path: &Path) -> io::Result<Targets> {
-    ask(path, Question::Targets)
+    ask(path, question::Targets)
 }
 
 /// Asks the mount that `path` is in.
-pub fn ask<T: DeserializeOwned>(path: &Path, question: Question) -> io::Result<T> {
-    get(path, &Get::Whole(question))
+pub fn ask<C: Call + Into<Question>>(path: &Path, question: C) -> io::Result<C::Reply> {
+    exchange(path, Link::Follow, &Get::Whole(question.into()))
 }
 
 /// Sets the default layout of `directory`.
@@ -163,7 +167,7 @@ pub fn set_default_shards(directory: &Path, spec: Option<ShardSpec>) -> io::Resu
 
 /// Whether the file or directory at `path` is relaxed.
 pub fn is_relaxed(path: &Path) -> io::Result<bool> {
-    get(path, &Get::Relaxed)
+    get(path, get::Relaxed)
 }
 
 /// Makes it so, or strict.

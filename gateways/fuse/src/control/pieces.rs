@@ -103,7 +103,7 @@ impl Questions {
 #[test]
 fn a_full_table_drops_the_oldest_of_its_greediest_user_and_refuses_the_rest_of_that() {
     let questions = Questions::default();
-    let order = sheen_proto::encode(&Get::Unlink(vec![b"x".into()]));
+    let order = sheen_proto::encode(&Get::Unlink(super::get::Unlink { names: vec![b"x".into()] }));
     let user = |uid| Asker { uid: Some(uid), thread: 0 };
     let put = |uid, place: &str, piece: &[u8]| questions.put(user(uid), Fid::ROOT, place, piece);
     let is_whole = |uid, token: &str, len: usize| {

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::{OptionFuture, try_join_all};
 use serde::Serialize;
-use sheen_fuse::control::{Order, Question};
+use sheen_fuse::control::{Order, question};
 use tokio::task::{block_in_place, spawn_blocking};
 use tokio::time::{sleep, sleep_until};
 
@@ -109,7 +109,7 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     async fn gauges(&self) -> Result<Gauges> {
-        Ok(Gauges::new(&self.reach.survey_replicas().await?, self.reach.ask(Question::Dirty).await?))
+        Ok(Gauges::new(&self.reach.survey_replicas().await?, self.reach.ask(question::Dirty).await?))
     }
 
     async fn take(&self, events: &mut Vec<Event>) -> Result<()> {

@@ -6,8 +6,8 @@
 use std::rc::Rc;
 
 use sheen_proto::lock::{Lock, LockMode, LockOwner};
-use sheen_proto::mds::Demand;
-use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
+use sheen_proto::mds::{Demand, Serial, SetLock};
+use sheen_proto::{Error, Fid, Result, SessionId};
 
 use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::leases::Opener;
@@ -38,13 +38,8 @@ impl Service {
         }
     }
 
-    pub(crate) async fn set_lock(
-        self: &Rc<Self>,
-        id: RequestId,
-        fid: Fid,
-        lock: Lock,
-        waits: bool,
-    ) -> Result<u64> {
+    pub(crate) async fn set_lock(self: &Rc<Self>, request: SetLock) -> Result<Serial> {
+        let SetLock { id, fid, lock, waits } = request;
         let session = id.session;
         let takes = lock.mode != LockMode::Unlocked;
         let conflict = self.conflict(session, fid, lock).await?;

@@ -5,7 +5,6 @@
 //! file needs no write state, since only the exclusive holder writes to it.
 
 use futures_util::future::{join_all, try_join_all};
-use serde::de::DeserializeOwned;
 use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials, FileKind};
@@ -14,7 +13,7 @@ use sheen_proto::mds::{
     Demand, Depth, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, Name, OpenIntent, Opened, Reached, Storage,
 };
 use sheen_proto::oss::{self, ObjectStat};
-use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Target, Timestamp};
+use sheen_proto::{Call, Error, Fid, RequestId, Result, SessionId, Target, Timestamp};
 
 use crate::metadata::mds::grants::Grantor;
 use crate::metadata::mds::service::Service;
@@ -386,18 +385,18 @@ impl Service {
     /// The file according to its objects, and whether they have staged data past its end.
     async fn inspect(&self, layout: &Layout) -> Result<(ObjectStat, bool)> {
         self.fenced(layout.osts()).await?;
-        let inspect = |stripe| oss::Request::Inspect { object: layout.object(stripe).1 };
+        let inspect = |stripe| oss::Inspect { object: layout.object(stripe).1 };
         let (objects, ends): (Vec<_>, Vec<u64>) =
-            self.ask_objects::<(ObjectStat, u64)>(layout, inspect).await?.into_iter().unzip();
+            self.ask_objects(layout, inspect).await?.into_iter().unzip();
         let file = ObjectStat::of_file(layout, &objects);
         Ok((file, (0..).zip(ends).any(|(stripe, end)| layout.file_size(stripe, end) > file.size)))
     }
 
-    async fn ask_objects<T: DeserializeOwned>(
+    async fn ask_objects<C: Call<Family = oss::Request>>(
         &self,
         layout: &Layout,
-        request: impl Fn(u16) -> oss::Request,
-    ) -> Result<Vec<T>> {
+        request: impl Fn(u16) -> C,
+    ) -> Result<Vec<C::Reply>> {
         let ask = async |stripe| {
             self.node.cluster.call(Target::Ost(layout.object(stripe).0), Lane::Normal, &request(stripe)).await
         };
@@ -441,7 +440,7 @@ impl Service {
         }
         let size = inode.attr.size;
         let layout = &inode.file()?.layout;
-        let cut = |stripe| oss::Request::Truncate {
+        let cut = |stripe| oss::Truncate {
             object: layout.object(stripe).1,
             parent: layout.parent(file, stripe),
             size: layout.object_size(stripe, size),

@@ -10,10 +10,10 @@ use sheen_lnet::{Bulk, Lane};
 use sheen_proto::capability::Access;
 use sheen_proto::checksum_block::Checksums;
 use sheen_proto::layout::Layout;
-use sheen_proto::mds::{Lease, Outcomes, Storage};
-use sheen_proto::oss::{self, INLINE_BELOW, ObjectStat, Part, Write, WriteMode, WriteReply};
+use sheen_proto::mds::{Lease, Outcomes, Storage, Store};
+use sheen_proto::oss::{INLINE_BELOW, ObjectStat, Part, Write, WriteMode};
 use sheen_proto::small::Contents;
-use sheen_proto::{Error, Fid, RequestId, Result, Target, Timestamp};
+use sheen_proto::{Error, Fid, RequestId, Result, Target};
 use tokio::time::timeout;
 
 use crate::metadata::mds::namespace::changes::only;
@@ -48,13 +48,8 @@ impl Service {
         Ok(self.next_serial())
     }
 
-    pub(crate) async fn store(
-        self: &Rc<Self>,
-        id: RequestId,
-        fid: Fid,
-        contents: Contents,
-        stamp: Timestamp,
-    ) -> Result<()> {
+    pub(crate) async fn store(self: &Rc<Self>, store: Store) -> Result<()> {
+        let Store { id, fid, contents, stamp } = store;
         let _guard = self.lock_request(id).await;
         // While a file has a writer, no watcher trusts its size or its times, and none has its data.
         let holding = self.hold(Terms { silent: true, ..Terms::default() }, |plan| {
@@ -162,7 +157,6 @@ impl Service {
             inline,
         };
         let target = Target::Ost(layout.object(0).0);
-        let request = oss::Request::Write(write);
-        self.node.cluster.call_with::<WriteReply>(target, Lane::Bulk, &request, &mut bulk).await.map(drop)
+        self.node.cluster.call_with(target, Lane::Bulk, &write, &mut bulk).await.map(drop)
     }
 }

@@ -10,7 +10,7 @@ use sheen_proto::inode::FileKind;
 use sheen_proto::layout::Layout;
 use sheen_proto::lfsck::{Damage, Finding, Step};
 use sheen_proto::mds::Lease;
-use sheen_proto::oss::{Object, ObjectListing, ObjectStat, Parent, Request};
+use sheen_proto::oss::{List, Object, ObjectListing, ObjectStat, Parent};
 use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target, decode, encode};
 use sheen_volume::Key;
 
@@ -53,7 +53,7 @@ impl Service {
         objects: Range<Fid>,
         limit: usize,
     ) -> Result<ObjectListing> {
-        let request = Request::List { objects, limit: limit.try_into().unwrap_or(u16::MAX) };
+        let request = List { objects, limit: limit.try_into().unwrap_or(u16::MAX) };
         self.node.cluster.call(Target::Ost(ost), Lane::Normal, &request).await
     }
 

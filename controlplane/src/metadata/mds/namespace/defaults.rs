@@ -9,7 +9,7 @@ use sheen_proto::{Error, Fid, Result};
 use tokio::time::sleep;
 
 use crate::metadata::mds::service::Service;
-use crate::metadata::mds::transactions::peers::Peer;
+use crate::metadata::mds::transactions::peers::{RootDefault, SetRootDefault};
 use crate::metadata::mdt::Command;
 
 const RETRY: Duration = Duration::from_millis(50);
@@ -36,12 +36,10 @@ impl Service {
     pub(crate) async fn spread_root_default(&self) -> Result<()> {
         let (version, spec) = self.versioned_root_default()?;
         let map = self.node.cluster.current_map().await;
-        let tell = Peer::SetRootDefault(version, spec);
-        try_join_all(
-            map.mdts().filter(|mdt| *mdt != self.fids.mdt).map(|mdt| self.call_peer::<()>(mdt, &tell)),
-        )
-        .await
-        .map(drop)
+        let tell = || SetRootDefault { version, spec: spec.clone() };
+        try_join_all(map.mdts().filter(|mdt| *mdt != self.fids.mdt).map(|mdt| self.call_peer(mdt, tell())))
+            .await
+            .map(drop)
     }
 
     /// Fetches the first copy, or finishes spreading a change that a crash may have interrupted.
@@ -53,7 +51,7 @@ impl Service {
             if self.tables().root_default()?.is_some() {
                 return Ok(());
             }
-            let (version, spec) = self.call_peer(Fid::ROOT.mdt(), &Peer::RootDefault).await?;
+            let (version, spec) = self.call_peer(Fid::ROOT.mdt(), RootDefault).await?;
             self.propose(&Command::RootDefault(version, spec)).await
         };
         while let Err(error) = share().await {

@@ -5,17 +5,16 @@ use std::rc::Rc;
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Child, Credentials, FileKind, MAX_NAME};
 use sheen_proto::mds::{
-    Depth, Found, Gathered, Links, MAX_AT_ONCE, MAY_EXECUTE, MAY_READ, Name, Query, Storage, Striping,
+    Depth, Found, Gathered, Links, MAX_AT_ONCE, MAY_EXECUTE, MAY_READ, Name, Query, Storage, Striping, query,
 };
 use sheen_proto::shards::Sharding;
-use sheen_proto::{Error, Fid, Result, SessionId, encode, xattr};
+use sheen_proto::{Call, Error, Fid, Result, SessionId, encode, xattr};
 
 use crate::metadata::mds::grants::{Grantor, MAX_TOLD_BYTES};
 use crate::metadata::mds::service::Service;
 use crate::metadata::mdt::inode::{Body, File, Inode, WriteState};
 use crate::metadata::mdt::tables::Entry;
 use crate::metadata::plan::Item;
-use crate::ok;
 
 impl Service {
     pub(crate) async fn query(
@@ -26,53 +25,63 @@ impl Service {
     ) -> Result<Vec<u8>> {
         let grantor = &mut self.grantor(session);
         let answer = match query {
-            Query::Lookup { at, depth } => self.lookup(grantor, who, &at, depth).await.map(ok),
-            Query::Inode { fid, depth } => {
+            Query::Lookup(query::Lookup { at, depth }) => {
+                self.lookup(grantor, who, &at, depth).await.map(query::Lookup::ok)
+            }
+            Query::Inode(query::Inode { fid, depth }) => {
                 let inode = self.sure_inode(fid).await?;
                 if depth == Depth::Contents {
                     self.follow_link(grantor, who, fid)?;
                 }
-                self.describe(grantor, who, inode, depth).await.map(ok)
+                self.describe(grantor, who, inode, depth).await.map(query::Inode::ok)
             }
-            Query::Many { names, depth } => Ok(ok(self.many(session, who, &names, depth).await)),
-            Query::GetAttr { fid, check } => {
+            Query::Many(query::Many { names, depth }) => {
+                Ok(query::Many::ok(self.many(session, who, &names, depth).await))
+            }
+            Query::GetAttr(query::GetAttr { fid, check }) => {
                 let inode = self.tell(grantor, fid).await?;
                 inode.check(who, check)?;
-                self.attr_for(session, inode).await.map(ok)
+                self.attr_for(session, inode).await.map(query::GetAttr::ok)
             }
-            Query::ReadDir { fid, cursor } => self.read_dir(grantor, who, fid, cursor).await.map(ok),
-            Query::Find { fid, cursor, filter, depth } => {
-                self.find(session, who, fid, cursor, &filter, depth).await.map(ok)
+            Query::ReadDir(query::ReadDir { fid, cursor }) => {
+                self.read_dir(grantor, who, fid, cursor).await.map(query::ReadDir::ok)
             }
-            Query::Sharding(fid) => {
+            Query::Find(query::Find { fid, cursor, filter, depth }) => {
+                self.find(session, who, fid, cursor, &filter, depth).await.map(query::Find::ok)
+            }
+            Query::Sharding(query::Sharding { fid }) => {
                 let inode = self.sure_inode(fid).await?;
-                Ok(ok(Sharding::new(inode.shards().to_vec(), inode.directory()?.shard_default)))
+                let sharding = Sharding::new(inode.shards().to_vec(), inode.directory()?.shard_default);
+                Ok(query::Sharding::ok(sharding))
             }
-            Query::ReadLink(fid) => match self.inode_or_lingering(fid)?.body {
-                Body::Symlink(target) => Ok(ok(target)),
+            Query::ReadLink(query::ReadLink { fid }) => match self.inode_or_lingering(fid)?.body {
+                Body::Symlink(target) => Ok(query::ReadLink::ok(target)),
                 _ => Err(Error::invalid("not a symbolic link")),
             },
-            Query::Links { .. } if who.uid != 0 => Err(Error::NotPermitted),
-            Query::Links { fid, after } => {
+            Query::Links(_) if who.uid != 0 => Err(Error::NotPermitted),
+            Query::Links(query::Links { fid, after }) => {
                 let of = self.sure_inode(fid).await?.whole();
-                Ok(ok(Links { of, names: self.tables().links(fid, after.as_ref(), MAX_AT_ONCE)? }))
+                let names = self.tables().links(fid, after.as_ref(), MAX_AT_ONCE)?;
+                Ok(query::Links::ok(Links { of, names }))
             }
-            Query::Striping(fid) => self.striping(fid).await.map(ok),
-            Query::OwnDefault(fid) => Ok(ok(self.sure_inode(fid).await?.directory()?.default.clone())),
-            Query::GetXattr { fid, name } => {
+            Query::Striping(query::Striping { fid }) => self.striping(fid).await.map(query::Striping::ok),
+            Query::OwnDefault(query::OwnDefault { fid }) => {
+                Ok(query::OwnDefault::ok(self.sure_inode(fid).await?.directory()?.default.clone()))
+            }
+            Query::GetXattr(query::GetXattr { fid, name }) => {
                 let inode = self.tell(grantor, fid).await?;
                 match inode.view(false).xattr(who, &name) {
                     Ok(None) => self.tables().xattr(&inode, &name),
                     Err(Error::NoXattr) => Ok(None),
                     answer => answer,
                 }
-                .map(ok)
+                .map(query::GetXattr::ok)
             }
-            Query::ListXattrs(fid) => {
+            Query::ListXattrs(query::ListXattrs { fid }) => {
                 let inode = self.tell(grantor, fid).await?;
                 let plain =
                     self.tables().xattr_names(&inode)?.into_iter().filter(|name| xattr::is_listed(name, who));
-                Ok(ok(plain.chain(inode.view(false).acl_names()).collect::<Vec<_>>()))
+                Ok(query::ListXattrs::ok(plain.chain(inode.view(false).acl_names()).collect()))
             }
         };
         // A pair is encoded as its halves in turn.

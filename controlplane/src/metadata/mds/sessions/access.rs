@@ -13,14 +13,14 @@ use sheen_proto::capability::Access;
 use sheen_proto::inode::Credentials;
 use sheen_proto::key::Power;
 use sheen_proto::lock::Lock;
-use sheen_proto::mds::{MAY_EXECUTE, Reclaim, Request};
+use sheen_proto::mds::{Create, HeldFile, MAY_EXECUTE, Modify, Request};
 use sheen_proto::{Error, Fid, Result, SessionId, Target};
 use tokio::time::Instant;
 
 use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::holder::may_hold;
 use crate::metadata::mds::state::leases::Opener;
-use crate::metadata::mds::transactions::peers::{Peer, Step};
+use crate::metadata::mds::transactions::peers::{Above, Step};
 use crate::metadata::mdt::inode::Inode;
 
 /// Whether a session may learn about the inodes that its request names.
@@ -80,7 +80,7 @@ impl Service {
     pub(crate) async fn check_claims(
         self: &Rc<Self>,
         session: SessionId,
-        claims: &mut Vec<Reclaim>,
+        claims: &mut Vec<HeldFile>,
         locks: &[(Fid, Lock)],
     ) -> Result<()> {
         let Some(caller) = self.confined(session)? else { return Ok(()) };
@@ -91,7 +91,7 @@ impl Service {
             && self.sessions.locks(session)? + locks.len() <= 2 * limits.locks;
         // A file or a snapshot that does not exist yet would be open as soon as it does.
         claims.retain(|claim| !matches!(self.tables().find(claim.fid), Ok(None)));
-        for Reclaim { fid, access, lease, .. } in &*claims {
+        for HeldFile { fid, access, lease, .. } in &*claims {
             let Some(inode) = self.tables().find(*fid)? else { continue };
             fits = fits
                 && may_hold(power, &inode, *access)
@@ -133,7 +133,7 @@ impl Service {
     /// A request that has had its answer gets that again, but learns nothing of what it names now.
     pub(crate) async fn check_paths(&self, request: &Request, user: &Credentials) -> Result<Paths> {
         let Some(session) = request.session() else { return Ok(Paths::Allowed) };
-        if let Request::Change { id, .. } | Request::Create { id, .. } = request
+        if let Request::Modify(Modify { id, .. }) | Request::Create(Create { id, .. }) = request
             && self.tables().answer(*id)?.1.is_some()
         {
             return Ok(Paths::Unchecked);
@@ -168,7 +168,7 @@ impl Service {
                 _ if !seen.insert(step) => continue,
                 mdt if mdt == self.fids.mdt => self.above(user, step).await,
                 mdt if self.node.cluster.has(Target::Mdt(mdt)).await => {
-                    self.call_peer(mdt, &Peer::Above(user.clone(), step)).await
+                    self.call_peer(mdt, Above { who: user.clone(), step }).await
                 }
                 _ => Err(Error::Stale),
             };

@@ -33,11 +33,9 @@ impl Service {
     }
 
     async fn fence_on(&self, ost: OstIndex, identity: SessionId) {
-        let request = oss::Request::Fence { session: identity };
+        let request = oss::Fence { session: identity };
         let insist = async {
-            while let Err(error) =
-                self.node.cluster.call::<()>(Target::Ost(ost), Lane::Urgent, &request).await
-            {
+            while let Err(error) = self.node.cluster.call(Target::Ost(ost), Lane::Urgent, &request).await {
                 self.fences.fail(ost, identity, error);
                 self.progress.notify_waiters();
                 sleep(Duration::from_secs(1)).await;

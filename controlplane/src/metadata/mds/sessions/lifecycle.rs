@@ -7,8 +7,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use sheen_lnet::Caller;
-use sheen_proto::lock::Lock;
-use sheen_proto::mds::{Demand, Notice, Owner, Polled, Reclaim, SessionReport};
+use sheen_proto::activity::Label;
+use sheen_proto::mds::{Connect, Demand, Notice, Poll, Polled, Reclaim, SessionReport};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Fid, Result, SessionId};
 use sheen_volume::Key;
@@ -17,9 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::absences::Absences;
-use crate::metadata::mds::state::sessions::{
-    Overdue, POLL_TIME, Phase, Poll, Renewal, SetAside, orphan_holder,
-};
+use crate::metadata::mds::state::sessions::{Overdue, POLL_TIME, Phase, Renewal, SetAside, orphan_holder};
 use crate::metadata::mdt::Command;
 use crate::metadata::mdt::tables::{
     FENCES, OPEN_ORPHANS, Presence, SESSIONS, SessionRow, Suspensions, data_identity,
@@ -74,13 +72,8 @@ impl Service {
         }
     }
 
-    pub(crate) async fn connect(
-        self: &Rc<Self>,
-        id: SessionId,
-        caller: &Rc<Caller>,
-        owner: Option<Owner>,
-        inherits: bool,
-    ) -> Result<u64> {
+    pub(crate) async fn connect(self: &Rc<Self>, connect: Connect, caller: &Rc<Caller>) -> Result<u64> {
+        let Connect { session: id, owner, inherits } = connect;
         self.sessions.check_room(id, caller, self.node.limits.sessions)?;
         self.propose(&Command::Connect { session: id, owner, key: caller.claim.name.clone() }).await?;
         let row = self.group.rows().get::<SessionRow>(&Key::new(SESSIONS).u128(id.0))?;
@@ -107,10 +100,10 @@ impl Service {
         Ok(if phase == Phase::Reclaiming { 0 } else { self.incarnation })
     }
 
-    pub(crate) async fn poll(&self, id: SessionId, poll: Poll) -> Result<Polled> {
-        let Poll { incarnation, after, suspensions, .. } = poll;
+    pub(crate) async fn poll(&self, poll: Poll, process: Label) -> Result<Polled> {
+        let Poll { session: id, incarnation, after, suspensions, .. } = poll;
         let Renewal { phase, suspensions: count, overdue } =
-            self.sessions.renew(id, &poll, self.node.env.lease_clock())?;
+            self.sessions.renew(&poll, process, self.node.env.lease_clock())?;
         if phase == Phase::Suspending {
             return Err(Error::NotReady);
         }
@@ -148,15 +141,8 @@ impl Service {
         self.sessions.notify(id, Notice { id: self.next_serial(), fid, demand })
     }
 
-    pub(crate) fn reclaim(
-        &self,
-        id: SessionId,
-        incarnation: u64,
-        floor: u64,
-        claims: &[Reclaim],
-        locks: &[(Fid, Lock)],
-        last: bool,
-    ) -> Result<()> {
+    pub(crate) fn reclaim(&self, reclaim: &Reclaim) -> Result<()> {
+        let Reclaim { session: id, incarnation, floor, ref claims, ref locks, last } = *reclaim;
         if self.sessions.is_evicted(id) {
             return Err(Error::Evicted);
         }

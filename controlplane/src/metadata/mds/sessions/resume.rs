@@ -9,8 +9,8 @@ use std::rc::Rc;
 use sheen_proto::capability::Access;
 use sheen_proto::inode::FileKind;
 use sheen_proto::lock::{Lock, LockMode};
-use sheen_proto::mds::{BATCH, Lease, OpenIntent, Reclaim, Reopened};
-use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
+use sheen_proto::mds::{BATCH, HeldFile, Lease, OpenIntent, Reopen, Reopened};
+use sheen_proto::{Error, Fid, Result, SessionId};
 
 use crate::metadata::mds::files::open::Arrival;
 use crate::metadata::mds::service::Service;
@@ -18,15 +18,6 @@ use crate::metadata::mds::state::keyed_locks::Locked;
 use crate::metadata::mdt::Command;
 use crate::metadata::mdt::inode::Inode;
 use crate::metadata::mdt::tables::{Exposure, Forfeit, Presence, Suspensions};
-
-/// A request to reopen a file.
-pub(crate) struct Reopening<'a> {
-    pub(crate) id: RequestId,
-    pub(crate) suspensions: u32,
-    pub(crate) claim: Reclaim,
-    pub(crate) locks: &'a [Lock],
-    pub(crate) unfinished: bool,
-}
 
 impl Service {
     /// Commits that `actor` overtakes `sessions` on the file.
@@ -51,8 +42,8 @@ impl Service {
         Ok(())
     }
 
-    pub(crate) async fn reopen(self: &Rc<Self>, asked: Reopening<'_>) -> Result<Reopened> {
-        let Reopening { id, claim: Reclaim { fid, .. }, .. } = asked;
+    pub(crate) async fn reopen(self: &Rc<Self>, asked: &Reopen) -> Result<Reopened> {
+        let Reopen { id, claim: HeldFile { fid, .. }, .. } = *asked;
         let _guard = self.lock_request(id).await;
         // Once the file is open again, whoever has its lock may be waiting for writes that wait for this answer.
         let locked = if self.is_reopened(id.session, fid) { None } else { Some(self.lock(fid).await?) };
@@ -68,9 +59,9 @@ impl Service {
         let restore = async {
             let contended = match before.and_then(|before| before.reopened) {
                 Some(contended) => contended,
-                None => self.restore_open(locked.as_ref().ok_or(Error::Suspended)?, &asked).await?,
+                None => self.restore_open(locked.as_ref().ok_or(Error::Suspended)?, asked).await?,
             };
-            self.restore_locks(&asked).await?;
+            self.restore_locks(asked).await?;
             Result::<_>::Ok(contended)
         };
         let contended = restore.await.inspect_err(|_| {
@@ -101,8 +92,8 @@ impl Service {
     }
 
     /// Returns whether another session may have written meanwhile.
-    async fn restore_open(&self, locked: &Locked<'_>, asked: &Reopening<'_>) -> Result<bool> {
-        let Reopening { id, claim, unfinished, .. } = *asked;
+    async fn restore_open(&self, locked: &Locked<'_>, asked: &Reopen) -> Result<bool> {
+        let Reopen { id, claim, unfinished, .. } = *asked;
         let fid = claim.fid;
         let session = id.session;
         let inode = self.tables().inode(fid)?;
@@ -140,10 +131,10 @@ impl Service {
         })
     }
 
-    async fn restore_locks(&self, asked: &Reopening<'_>) -> Result<()> {
+    async fn restore_locks(&self, asked: &Reopen) -> Result<()> {
         let fid = asked.claim.fid;
         let session = asked.id.session;
-        for &lock in asked.locks {
+        for &lock in &asked.locks {
             if self.tables().forfeit(session, fid)?.locks || lock.mode == LockMode::Unlocked {
                 return Err(Error::invalid("another client has locked it"));
             }

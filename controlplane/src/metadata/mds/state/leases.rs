@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use sheen_proto::capability::Access;
-use sheen_proto::mds::{Lease, OpenIntent, Reclaim};
+use sheen_proto::mds::{HeldFile, Lease, OpenIntent};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,7 +139,7 @@ impl Leases {
     }
 
     /// As [`Leases::open`], after a suspension.
-    pub(crate) fn reopen(&mut self, id: RequestId, claim: Reclaim) {
+    pub(crate) fn reopen(&mut self, id: RequestId, claim: HeldFile) {
         let before = self.opener(claim.fid, id.session).unwrap_or(Opener::NEW);
         let opener = Opener {
             access: before.access.max(claim.access),
@@ -151,8 +151,8 @@ impl Leases {
     }
 
     /// Takes a session's word, after a restart, for how it has a file open. Nobody writes to a snapshot.
-    pub(crate) fn reclaim(&mut self, session: SessionId, claim: Reclaim) {
-        let Reclaim { fid, access, lease, paged, page_token } = claim;
+    pub(crate) fn reclaim(&mut self, session: SessionId, claim: HeldFile) {
+        let HeldFile { fid, access, lease, paged, page_token } = claim;
         if fid.is_read_only() && (access != Access::Read || lease.writes_behind()) {
             return;
         }

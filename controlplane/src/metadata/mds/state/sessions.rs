@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use sheen_lnet::{Caller, ConnectionState};
 use sheen_proto::activity::Label;
-use sheen_proto::mds::{BATCH, LEASE_TIME, Notice, Owner, SessionReport};
+use sheen_proto::mds::{BATCH, LEASE_TIME, Notice, Owner, Poll, SessionReport};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId, encode};
 use tokio::sync::{Notify, oneshot};
@@ -67,15 +67,6 @@ pub(crate) enum Phase {
     Suspended,
     /// Its eviction is being committed.
     Leaving,
-}
-
-/// What a poll says of its sender.
-pub(crate) struct Poll {
-    pub(crate) process: Label,
-    pub(crate) incarnation: u64,
-    pub(crate) after: u64,
-    pub(crate) suspensions: u32,
-    pub(crate) has_kernel: bool,
 }
 
 /// How a poll has found its session.
@@ -334,12 +325,12 @@ impl Sessions {
         self.table.borrow().iter().filter_map(replaced).collect()
     }
 
-    pub(crate) fn renew(&self, id: SessionId, poll: &Poll, now: Instant) -> Result<Renewal> {
-        self.with(id, |session| {
+    pub(crate) fn renew(&self, poll: &Poll, process: Label, now: Instant) -> Result<Renewal> {
+        self.with(poll.session, |session| {
             let overdue = session.lease_ends < now + POLL_TIME;
             session.lease_ends = now + LEASE_TIME;
             session.lapsed = false;
-            session.process = poll.process;
+            session.process = process;
             session.has_kernel = poll.has_kernel;
             Renewal { phase: session.phase, suspensions: session.suspensions, overdue }
         })

@@ -15,7 +15,7 @@ use sheen_volume::Key;
 use tokio::task::unconstrained;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::peers::{Peer, Seen};
+use super::peers::{Prepare, Read, Resolve, Seen, Sure};
 use crate::metadata::mds::grants::Changing;
 use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::keyed_locks::KeyGuard;
@@ -71,11 +71,12 @@ impl Drop for Open<'_> {
         self.service.transactions.end(self.serial);
         for (mdt, serial) in self.intents.drain(..) {
             let service = self.service.clone();
-            let abort = Peer::Resolve { serial, commit: None };
+            let abort = Resolve { serial, commit: None };
             // One that does not hear of it asks.
-            self.service.node.env.spawn_local(async move {
-                drop(timeout(PATIENCE, service.call_peer::<()>(mdt, &abort)).await)
-            });
+            self.service
+                .node
+                .env
+                .spawn_local(async move { drop(timeout(PATIENCE, service.call_peer(mdt, abort)).await) });
         }
     }
 }
@@ -98,7 +99,7 @@ impl Service {
                 Err(item) => item,
             };
             let value = match self.node.cluster.has(Target::Mdt(item.mdt())).await {
-                true => self.call_peer(item.mdt(), &Peer::Read(item.clone())).await?,
+                true => self.call_peer(item.mdt(), Read { item: item.clone() }).await?,
                 false => Value::Absent,
             };
             fetched.insert(item, value);
@@ -126,9 +127,8 @@ impl Service {
                 };
                 // It waits for an absent MDT, or for an absent coordinator's intent, with no lock held.
                 let began = Instant::now();
-                let items = locks.get(&mdt).into_iter().flat_map(Locks::keys).cloned().collect();
-                let sure = Peer::Sure(items);
-                while !self.call_peer::<bool>(mdt, &sure).await? {}
+                let items: BTreeSet<_> = locks.get(&mdt).into_iter().flat_map(Locks::keys).cloned().collect();
+                while !self.call_peer(mdt, Sure { items: items.clone() }).await? {}
                 if silent && began.elapsed() < LOCK_PATIENCE {
                     patience = (patience * 2).min(20 * PATIENCE);
                 }
@@ -186,13 +186,13 @@ impl Service {
                 own = Some(((guards, self.before_effects(&effects, terms).await), effects));
             } else if self.node.cluster.has(Target::Mdt(mdt)).await {
                 let adds = terms.adds && !effects.is_empty();
-                let prepare = Peer::Prepare {
+                let prepare = Prepare {
                     intent: TransactionIntent { transaction: (here, open.serial), locks, effects },
                     seen,
                     adds,
                     patience,
                 };
-                match timeout(patience, self.call_peer(mdt, &prepare)).await.ok().transpose()? {
+                match timeout(patience, self.call_peer(mdt, prepare)).await.ok().transpose()? {
                     Some(Some(serial)) => open.intents.push((mdt, serial)),
                     Some(None) => return Ok(Err(Setback::Refused(mdt))),
                     None => return Ok(Err(Setback::Silent(mdt))),
@@ -241,8 +241,7 @@ impl Service {
     /// Returns once every participant has committed.
     async fn announce(self: &Rc<Self>, serial: u64, decision: &Decision) {
         let tell = async |&(mdt, serial): &(MdtIndex, u64)| {
-            while let Err(error) =
-                self.call_peer::<()>(mdt, &Peer::Resolve { serial, commit: Some(decision.epoch) }).await
+            while let Err(error) = self.call_peer(mdt, Resolve { serial, commit: Some(decision.epoch) }).await
             {
                 tracing::warn!("{} cannot commit a transaction: {error}", Target::Mdt(mdt));
                 sleep(PATIENCE).await;

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::coordinator::{LOCK_PATIENCE, Terms};
-use super::peers::{Peer, Seen};
+use super::peers::{Seen, Verdict};
 use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::transactions::PreparedTransaction;
 use crate::metadata::mdt::inode::Inode;
@@ -94,8 +94,8 @@ impl Service {
         let (coordinator, transaction) = transaction;
         loop {
             sleep(ASK_INTERVAL).await;
-            let ask = Peer::Verdict { transaction, intent: (self.fids.mdt, serial) };
-            if let Ok(Some(commit)) = self.call_peer(coordinator, &ask).await {
+            let ask = || Verdict { transaction, intent: (self.fids.mdt, serial) };
+            if let Ok(Some(commit)) = self.call_peer(coordinator, ask()).await {
                 let _ = self.resolve(serial, commit).await;
             }
         }

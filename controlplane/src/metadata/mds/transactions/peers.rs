@@ -3,17 +3,16 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sheen_lnet::Lane;
 use sheen_proto::inode::Credentials;
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::Request;
-use sheen_proto::{Epoch, Fid, MdtIndex, Result, Target, encode};
+use sheen_proto::{Call, Carrier, Epoch, Fid, MdtIndex, Result, Target, encode, requests};
 
 use crate::metadata::mds::service::Service;
 use crate::metadata::mdt::TransactionIntent;
-use crate::metadata::plan::Item;
+use crate::metadata::plan::{Item, Value};
 
 /// Each item that a decision has read, with the digest of its value.
 pub(crate) type Seen = Vec<(Item, [u8; 16])>;
@@ -26,34 +25,41 @@ pub(crate) struct Step {
     pub(crate) searched: bool,
 }
 
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Peer {
-    /// Answered by the value. It waits for no lock.
-    Read(Item),
-    /// Answered by the serial of the intent, or `None` if the decision has to be made again. With `adds`, it needs room.
-    Prepare { intent: TransactionIntent, seen: Seen, adds: bool, patience: Duration },
-    /// Answered, after a short wait, by whether the intents that changed these items have ended.
-    Sure(BTreeSet<Item>),
-    /// With the epoch of the decision, it commits. Answered by `()`.
-    Resolve { serial: u64, commit: Option<Epoch> },
-    /// Answered by the `commit` of [`Peer::Resolve`], or `None` while that is open.
-    Verdict { transaction: u64, intent: (MdtIndex, u64) },
-    /// Answered by the [`Step`]s that lead to this one for the user.
-    Above(Credentials, Step),
-    /// Answered by a version, and the root's default layout.
-    RootDefault,
-    /// Answered by `()`.
-    SetRootDefault(u64, StripeSpec),
+requests! {
+    #[derive(Serialize, Deserialize)]
+    pub(crate) enum Peer {
+        /// It waits for no lock.
+        Read { item: Item } -> Value;
+        /// With `adds`, it needs room. The reply is the serial of the intent, or `None` if the decision has to be made again.
+        Prepare { intent: TransactionIntent, seen: Seen, adds: bool, patience: Duration } -> Option<u64>;
+        /// Asks, with a short wait, whether the intents that changed these items have ended.
+        Sure { items: BTreeSet<Item> } -> bool;
+        /// With the epoch of the decision, it commits.
+        Resolve { serial: u64, commit: Option<Epoch> } -> ();
+        /// Asks for the `commit` of [`Resolve`]. The reply is `None` while that is open.
+        Verdict { transaction: u64, intent: (MdtIndex, u64) } -> Option<Option<Epoch>>;
+        /// Asks for the steps that lead to this one for the user.
+        Above { who: Credentials, step: Step } -> Option<Vec<Step>>;
+        /// Asks for a version, and the root's default layout.
+        RootDefault -> (u64, StripeSpec);
+        SetRootDefault { version: u64, spec: StripeSpec } -> ();
+    }
 }
 
 impl Service {
     /// Whatever frees a lock has a lane that no request waits in.
-    pub(crate) async fn call_peer<T: DeserializeOwned>(&self, mdt: MdtIndex, peer: &Peer) -> Result<T> {
-        let lane = if let Peer::Prepare { .. } | Peer::Sure(_) | Peer::Above(..) = peer {
+    pub(crate) async fn call_peer<C: Call + Into<Peer>>(
+        &self,
+        mdt: MdtIndex,
+        request: C,
+    ) -> Result<C::Reply> {
+        let peer = request.into();
+        let lane = if let Peer::Prepare(_) | Peer::Sure(_) | Peer::Above(_) = peer {
             Lane::Normal
         } else {
             Lane::Urgent
         };
-        Box::pin(self.node.cluster.call(Target::Mdt(mdt), lane, &Request::Peer(encode(peer).into()))).await
+        let request = Carrier::new(Request::Peer(encode(&peer).into()));
+        Box::pin(self.node.cluster.call(Target::Mdt(mdt), lane, &request)).await
     }
 }

@@ -182,7 +182,7 @@ impl Service {
             if absent.borrow().contains(&ost) {
                 return false;
             }
-            let request = oss::Request::Destroy { object, until };
+            let request = oss::Destroy { object, until };
             match timeout(PATIENCE, self.node.cluster.call(Target::Ost(ost), Lane::Bulk, &request)).await {
                 Ok(Ok(())) => return true,
                 Ok(Err(Error::NoSpace)) => drop(refused.borrow_mut().insert(fid, until)),
