@@ -7,6 +7,7 @@
 mod management;
 mod metadata;
 mod raft;
+mod stored_as;
 
 pub use management::mgs::Mgs;
 pub use management::recovery::MgtRecovery;

@@ -35,7 +35,6 @@ pub enum FileKind {
 
 /// An inode's attributes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Attr {
     /// The inode's identity.
     pub fid: Fid,

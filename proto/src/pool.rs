@@ -16,7 +16,6 @@ pub type Pools = BTreeMap<String, BTreeSet<OstIndex>>;
 
 /// A change to one pool. It affects only files that are made afterwards.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum PoolChange {
     /// Makes the pool, of these OSTs.
     New(BTreeSet<OstIndex>),

@@ -200,20 +200,78 @@ fn declarations(source: &str) -> Vec<String> {
     if uses_serde { found } else { Vec::new() }
 }
 
+/// The [`declarations`] of the files under `place`.
+fn declared_in(place: &str) -> Vec<String> {
+    let files = walkdir::WalkDir::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(place));
+    let files = files.into_iter().map(Result::unwrap).filter(|file| file.file_type().is_file());
+    files.flat_map(|file| declarations(&std::fs::read_to_string(file.path()).unwrap())).collect()
+}
+
+fn words(code: &str) -> impl Iterator<Item = &str> {
+    code.split(|letter: char| !letter.is_alphanumeric() && letter != '_').filter(|word| !word.is_empty())
+}
+
+/// Without the fields that are stored in a form of their own, and the names of the types that forms stand for.
+fn stored_plainly(declaration: &str) -> String {
+    let mut parts = declaration.split("#[serde(");
+    let mut plain = parts.next().unwrap().to_owned();
+    for part in parts {
+        let (attribute, mut rest) = part.split_once(")]").unwrap();
+        if attribute.starts_with("with") {
+            let mut depth = 0;
+            let ends_field = |letter| {
+                depth += i32::from("<(".contains(letter)) - i32::from(">)}".contains(letter));
+                depth < 0 || (depth == 0 && letter == ',')
+            };
+            rest = &rest[rest.find(ends_field).unwrap()..];
+        }
+        plain += rest;
+    }
+    plain
+}
+
+#[test]
+fn stored_types_share_only_frozen_values_with_messages() {
+    let frozen = "Acls Checksums Child Claim Contents Cursor DeviceId Epoch Fid FileKind Layout MdtIndex Name ObjectStat \
+                  OstIndex Parent Power ReplicaIndex RequestId Result SessionId StripeCount Target Timestamp";
+    let names = |all: &[String]| {
+        let name = |line| words(line).skip_while(|word| !["struct", "enum", "type"].contains(word)).nth(1);
+        all.iter().filter_map(|line| name(line).map(String::from)).collect::<BTreeSet<_>>()
+    };
+    let sent = names(&declared_in("proto/src"));
+    let stores = [
+        "volume/src",
+        "dataplane/src/store",
+        "controlplane/src/raft/stored.rs",
+        "controlplane/src/metadata/mdt",
+        "controlplane/src/management/mgt",
+    ];
+    for store in stores {
+        let stored = declared_in(store);
+        let own = names(&stored);
+        for declaration in &stored {
+            // The name of a variant is no type.
+            let plain = stored_plainly(declaration);
+            let mut depth = 0;
+            let is_within_variant = |letter: &char| {
+                depth += i32::from("({".contains(*letter)) - i32::from(")}".contains(*letter));
+                depth != 1 || !plain.contains("enum ") || ")}".contains(*letter)
+            };
+            let types: String = plain.chars().filter(is_within_variant).collect();
+            let is_shared = |word: &&str| sent.contains(*word) && !own.contains(*word);
+            let thawed =
+                words(&types).filter(is_shared).find(|word| !words(frozen).any(|name| name == *word));
+            assert_eq!(thawed, None, "{store} needs a form of its own for that, in {declaration}");
+        }
+    }
+}
+
 /// The order and the types of fields and variants are the format of every message, record and row.
 #[test]
 fn no_encoded_type_has_changed() {
-    let crates = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let mut found = BTreeSet::new();
     for name in ["proto", "lnet", "rpc", "volume", "dataplane", "controlplane", "gateways/fuse"] {
-        for file in walkdir::WalkDir::new(crates.join(name).join("src")).into_iter().map(Result::unwrap) {
-            let source = if file.file_type().is_file() {
-                std::fs::read_to_string(file.path()).unwrap()
-            } else {
-                String::new()
-            };
-            found.extend(declarations(&source).into_iter().map(|line| format!("{name}: {line}\n")));
-        }
+        found.extend(declared_in(&format!("{name}/src")).into_iter().map(|line| format!("{name}: {line}\n")));
     }
     let lab = Lab::new();
     let found = found.into_iter().collect::<String>();

@@ -4,17 +4,30 @@
 
 use std::sync::{Arc, Mutex};
 
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use sheen_hw::IoBuf;
 use sheen_hw::disk::Device;
 use sheen_proto::recovery::{Backup, BackupArea, MAX_BACKUP};
-use sheen_proto::{Error, Result, decode, encode};
+use sheen_proto::{Error, Result, Timestamp};
 
+use crate::stored::{Stored, decode, encode};
 use crate::superblock::BACKUPS;
 use crate::{Superblock, device_error, frame};
 
 const MAGIC: frame::Magic = *b"SHEENMGT";
 const AREA_BYTES: usize = 764 << 10;
 const SLOT_BYTES: usize = 380 << 10;
+
+/// What a slot holds: a [`Backup`].
+#[derive(Serialize, Deserialize)]
+struct Slot {
+    version: u64,
+    time: Timestamp,
+    rows: Bytes,
+}
+
+impl Stored for Slot {}
 
 /// The place of the copy on one device.
 pub struct Backups {
@@ -37,7 +50,14 @@ impl Backups {
         let slot = |start: usize| {
             let (_, payload) =
                 frame::unseal(MAGIC, self.superblock.place(BACKUPS + start as u64), &area[start..])?;
-            Some((decode::<Backup>(payload).ok()?, start))
+            Some((
+                decode::<Slot>(payload).ok().map(|Slot { version, time, rows }| Backup {
+                    version,
+                    time,
+                    rows,
+                })?,
+                start,
+            ))
         };
         [0, SLOT_BYTES].into_iter().filter_map(slot).max_by_key(|(backup, _)| backup.version)
     }
@@ -53,7 +73,7 @@ impl BackupArea for Backups {
         if backup.rows.len() > MAX_BACKUP {
             return Err(Error::TooLarge);
         }
-        let payload = encode(backup);
+        let payload = encode(&Slot { version: backup.version, time: backup.time, rows: backup.rows.clone() });
         let fits = frame::size(payload.len()) <= SLOT_BYTES;
         let start = if fits && matches!(self.newest(), Some((_, 0))) { SLOT_BYTES } else { 0 };
         let offset = BACKUPS + start as u64;

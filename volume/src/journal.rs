@@ -7,14 +7,13 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
 use sheen_hw::disk::Disk;
 use sheen_hw::{BLOCK, Env, Task};
 use sheen_proto::{Error, Result};
 use tokio::sync::watch;
 
 use crate::superblock::JOURNAL_MARK;
-use crate::{Superblock, device_error, frame};
+use crate::{Stored, Superblock, device_error, frame, stored};
 
 const BATCH_MAGIC: frame::Magic = *b"SHEENJNL";
 const MARK_MAGIC: frame::Magic = *b"SHEENMRK";
@@ -32,15 +31,14 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// The records, if the owner wrote them one after another with [`sheen_proto::encode`].
-    pub fn decode<R: DeserializeOwned>(&self) -> Result<Vec<R>> {
+    /// The records, if the owner wrote them one after another with [`stored::encode`].
+    pub fn decode<R: Stored>(&self) -> Result<Vec<R>> {
         let mut records = Vec::new();
         let mut rest = &self.records[..];
         while !rest.is_empty() {
-            let next = postcard::take_from_bytes(rest);
+            let next = stored::take(rest);
             let record;
-            (record, rest) =
-                next.map_err(|error| Error::Io(format!("batch {} is undecodable: {error}", self.number)))?;
+            (record, rest) = next.map_err(|error| Error::Io(format!("in batch {}: {error}", self.number)))?;
             records.push(record);
         }
         Ok(records)

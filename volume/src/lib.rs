@@ -12,7 +12,9 @@ mod frame;
 mod index;
 mod journal;
 mod key;
+mod merge;
 mod overlay;
+pub mod stored;
 mod superblock;
 mod watchdog;
 
@@ -24,9 +26,11 @@ pub use commit::{Committer, MAX_RECORD, Owner, fill_batch};
 pub use index::{Change, Frozen, Index, Order};
 pub use journal::{Batch, Flushed};
 pub use key::{Fields, Key};
+pub use merge::{Layer, merge_layers};
 use sheen_hw::Env;
 use sheen_hw::disk::Disk;
 use sheen_proto::{Error, Result};
+pub use stored::Stored;
 pub use superblock::{Geometry, Label, MIN_SIZE, Refusal, Superblock, format, holds, wipe};
 pub use watchdog::{Awaited, Watchdog};
 

@@ -8,13 +8,12 @@ use bytes::Bytes;
 use openraft::async_runtime::WatchReceiver;
 use openraft::type_config::alias::WatchReceiverOf;
 use openraft::{Raft, RaftMetrics, ReadPolicy};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sheen_cluster::Validity;
 use sheen_hw::Env;
 use sheen_proto::map::DeviceId;
 use sheen_proto::{Error, Result, decode, encode};
-use sheen_volume::MAX_RECORD;
+use sheen_volume::{MAX_RECORD, Stored, stored};
 
 use super::rows::Rows;
 use super::storage::{Member, Storage};
@@ -47,8 +46,8 @@ impl Group {
 
     /// Commits `command` durably on a majority, applies it, and returns its outcome. Without a
     /// majority it waits, until the tenure ends.
-    pub(crate) async fn propose<T: DeserializeOwned>(&self, command: &impl Serialize) -> Result<T> {
-        let command = Bytes::from(encode(command));
+    pub(crate) async fn propose<T: DeserializeOwned>(&self, command: &impl Stored) -> Result<T> {
+        let command = Bytes::from(stored::encode(command));
         if command.len() > MAX_RECORD - 64 {
             return Err(Error::invalid("the request is too large"));
         }

@@ -5,18 +5,16 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use sheen_proto::{Error, Result, decode, encode};
-use sheen_volume::{Change, Frozen, Index, Key, Order};
+use sheen_proto::{Error, Result};
+use sheen_volume::stored::{decode, encode};
+use sheen_volume::{Change, Frozen, Index, Key, Layer, Order, Stored, merge_layers};
 use tokio::sync::SetOnce;
 
 /// Each row's encoded value, or `None` if it is removed.
 pub(crate) type Changes = BTreeMap<Key, Option<Vec<u8>>>;
-type Layer = RefCell<Changes>;
 
 pub(crate) struct Rows {
     index: Arc<Index>,
@@ -25,11 +23,11 @@ pub(crate) struct Rows {
     /// How many commands have been applied.
     version: Cell<u64>,
     /// The command being applied.
-    staged: Layer,
+    staged: RefCell<Changes>,
     /// Commands since the last capture.
-    recent: Layer,
+    recent: RefCell<Changes>,
     /// The checkpoint being written.
-    captured: Layer,
+    captured: RefCell<Changes>,
     /// The bytes put into `recent` and into `captured`.
     unstored_bytes: Cell<[u64; 2]>,
     /// The first failure to read the index.
@@ -45,6 +43,14 @@ pub(crate) struct FrozenRows {
 
 type Page = Vec<(Key, Vec<u8>)>;
 
+fn as_layer(stored: Page) -> Layer<Vec<u8>> {
+    stored.into_iter().map(|(key, value)| (key, Some(value))).collect()
+}
+
+fn start_of(changes: &Changes, range: impl RangeBounds<Key>, step: usize) -> Layer<Vec<u8>> {
+    changes.range(range).take(step + 1).map(|(key, value)| (key.clone(), value.clone())).collect()
+}
+
 impl FrozenRows {
     /// About `bytes` of rows from `from` on, and where the rest starts. It blocks.
     pub(crate) fn page(&self, from: Key, bytes: usize) -> Result<(Page, Option<Key>)> {
@@ -54,23 +60,11 @@ impl FrozenRows {
         let mut next = Some(from);
         while let Some(from) = next.take_if(|_| size < bytes) {
             let stored = self.stored.scan(&(from.clone()..Key::all().end), Order::Ascending, STEP + 1)?;
-            let newer = self.newer.range(from..).take(STEP + 1);
-            next = stored
-                .get(STEP)
-                .map(|(key, _)| key)
-                .into_iter()
-                .chain(newer.clone().nth(STEP).map(|(key, _)| key))
-                .min()
-                .cloned();
-            let mut merged: BTreeMap<_, _> =
-                stored.into_iter().map(|(key, value)| (key, Some(value))).collect();
-            merged.extend(newer.map(|(key, value)| (key.clone(), value.clone())));
-            for (key, value) in
-                merged.into_iter().take_while(|(key, _)| next.as_ref().is_none_or(|next| key < next))
-            {
-                size += key.suffix().len() + value.as_ref().map_or(0, Vec::len);
-                page.extend(value.map(|value| (key, value)));
-            }
+            let newer = start_of(&self.newer, from.., STEP);
+            let rows;
+            (rows, next) = merge_layers(vec![as_layer(stored), newer], STEP);
+            size += rows.iter().map(|(key, value)| key.suffix().len() + value.len()).sum::<usize>();
+            page.extend(rows);
         }
         Ok((page, next))
     }
@@ -120,7 +114,7 @@ impl Rows {
         self.version.get()
     }
 
-    fn newest_first(&self) -> [&Layer; 3] {
+    fn newest_first(&self) -> [&RefCell<Changes>; 3] {
         [&self.staged, &self.recent, &self.captured]
     }
 
@@ -131,7 +125,7 @@ impl Rows {
         newer.map_or_else(|| self.read_stored(|stored| stored.get(key)), Ok)
     }
 
-    pub(crate) fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>> {
+    pub(crate) fn get<T: Stored>(&self, key: &Key) -> Result<Option<T>> {
         for layer in self.newest_first() {
             if let Some(value) = layer.borrow().get(key) {
                 return value.as_deref().map(decode).transpose();
@@ -156,48 +150,25 @@ impl Rows {
     }
 
     /// The first `limit` rows of `range`.
-    pub(crate) fn scan<T: DeserializeOwned>(
-        &self,
-        mut range: Range<Key>,
-        limit: usize,
-    ) -> Result<Vec<(Key, T)>> {
+    pub(crate) fn scan<T: Stored>(&self, mut range: Range<Key>, limit: usize) -> Result<Vec<(Key, T)>> {
         let mut found = Vec::new();
         let step = limit.clamp(16, 1024);
         while found.len() < limit && !range.is_empty() {
-            // Take a step's worth from every source, and trust the merge as far as all of them reach.
             let stored = self.read_stored(|stored| stored.scan(&range, Order::Ascending, step + 1))?;
-            let mut sources =
-                vec![stored.into_iter().map(|(key, value)| (key, Some(value))).collect::<Vec<_>>()];
-            for layer in self.newest_first().into_iter().rev() {
-                sources.push(
-                    layer
-                        .borrow()
-                        .range(range.clone())
-                        .take(step + 1)
-                        .map(|(k, v)| (k.clone(), v.clone()))
-                        .collect(),
-                );
-            }
-            let reach = sources
-                .iter()
-                .filter_map(|source| Some(&source.get(step)?.0))
-                .min()
-                .unwrap_or(&range.end)
-                .clone();
-            let mut merged = BTreeMap::new();
-            merged.extend(sources.into_iter().flatten().filter(|(key, _)| *key < reach));
-            for (key, value) in
-                merged.into_iter().filter_map(|(key, value)| Some((key, value?))).take(limit - found.len())
-            {
+            let newer = self.newest_first().into_iter().rev();
+            let newer = newer.map(|layer| start_of(&layer.borrow(), range.clone(), step));
+            let (rows, next) = merge_layers([as_layer(stored)].into_iter().chain(newer).collect(), step);
+            for (key, value) in rows.into_iter().take(limit - found.len()) {
                 found.push((key, decode(&value)?));
             }
-            range.start = reach;
+            let Some(next) = next else { break };
+            range.start = next;
         }
         Ok(found)
     }
 
     /// Only a command may call this.
-    pub(crate) fn put(&self, key: Key, value: &impl Serialize) {
+    pub(crate) fn put(&self, key: Key, value: &impl Stored) {
         self.staged.borrow_mut().insert(key, Some(encode(value)));
     }
 

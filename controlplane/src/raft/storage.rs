@@ -18,14 +18,15 @@ use openraft::type_config::alias::{
     EntryOf, LogIdOf, SnapshotMetaOf, SnapshotOf, StoredMembershipOf, VoteOf,
 };
 use openraft::{EntryPayload, LogState, RaftLogReader, RaftSnapshotBuilder};
-use sheen_proto::{Error, Result, encode};
+use sheen_proto::{Error, Result};
+use sheen_volume::stored::encode;
 use sheen_volume::{Awaited, Batch, Change, Flushed, Key, Owner, Watchdog};
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::DropGuard;
 
 use super::rows::Rows;
 use super::snapshot::Contents;
-use super::stored::{Applied, Entry, EntryId, Record, Vote};
+use super::stored::{Applied, Checkpoint, Entry, EntryId, Record, Vote};
 use super::types::{Apply, Proposal, Types};
 
 /// This member's vote and log. Each checkpoint writes it, so one that comes with a snapshot is replaced.
@@ -96,7 +97,7 @@ impl Log {
 
 impl Member {
     pub(super) fn recover(rows: Rows, batches: &[Batch], mark: u64, apply: Apply) -> Result<Self> {
-        let (vote, applied, entries): (_, Applied, _) = rows.get(&Key::new(RAFT_ROW))?.unwrap_or_default();
+        let Checkpoint { vote, applied, entries } = rows.get(&Key::new(RAFT_ROW))?.unwrap_or_default();
         let mut log = Log { vote, entries };
         for batch in batches {
             batch.decode()?.iter().for_each(|record| log.take(record));
@@ -296,7 +297,9 @@ impl Owner for Member {
         let applied = self.applied.borrow();
         let mut changes = self.rows.capture();
         durable.drop_through(applied.last);
-        changes.push((Key::new(RAFT_ROW), Some(encode(&(durable.vote, &*applied, &durable.entries)))));
+        let row =
+            Checkpoint { vote: durable.vote, applied: applied.clone(), entries: durable.entries.clone() };
+        changes.push((Key::new(RAFT_ROW), Some(encode(&row))));
         self.waiting.borrow_mut().swap(0, 1);
         changes
     }

@@ -1,13 +1,14 @@
 //! Raft's state as Sheen stores and sends it. `openraft`'s own types stay off the disk and the wire, so that its releases
 //! cannot change the format.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use openraft::impls::leader_id_adv::LeaderId;
 use openraft::type_config::alias::{EntryOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf};
 use openraft::{EntryPayload, Membership};
 use serde::{Deserialize, Deserializer, Serialize, de};
+use sheen_volume::Stored;
 
 use super::types::{Proposal, Types};
 
@@ -62,6 +63,17 @@ pub(super) struct Applied {
     pub(super) members: Option<(EntryId, Members)>,
 }
 
+/// The row that a checkpoint keeps of Raft's own state.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Checkpoint {
+    pub(super) vote: Option<Vote>,
+    pub(super) applied: Applied,
+    /// The log, by index.
+    pub(super) entries: BTreeMap<u64, Entry>,
+}
+
+impl Stored for Checkpoint {}
+
 /// A record of the journal.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Record {
@@ -70,6 +82,8 @@ pub(super) enum Record {
     /// Drops the entries from this index on.
     Truncate(u64),
 }
+
+impl Stored for Record {}
 
 impl From<&VoteOf<Types>> for Vote {
     fn from(vote: &VoteOf<Types>) -> Self {

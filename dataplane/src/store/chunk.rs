@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use sheen_proto::Epoch;
 use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, Checksums, checksum_blocks, intersect};
 use sheen_proto::oss::Seek;
+use sheen_volume::Stored;
 
 use super::runs::{Run, Tag, joined};
 
@@ -45,6 +46,8 @@ pub(crate) struct Chunk {
     /// Of a snapshot version, the newest snapshot that pins it.
     pub(super) pinned_by: Epoch,
 }
+
+impl Stored for Chunk {}
 
 /// Blocks that a row refers to no more.
 #[derive(Debug, PartialEq, Eq)]

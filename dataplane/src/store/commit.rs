@@ -3,7 +3,8 @@
 //! A record is applied only once it is durable, so a reader never sees what a crash could take
 //! back. It is never refused then: the head has decided that beforehand.
 
-use sheen_proto::{Error, Result, encode};
+use sheen_proto::{Error, Result};
+use sheen_volume::stored::encode;
 use sheen_volume::{Change, Flushed, Key, Owner};
 
 use super::Store;
@@ -21,7 +22,7 @@ pub(crate) struct Loaded {
 
 impl Store {
     pub(super) async fn load(&self, entry: Entry) -> Result<Loaded> {
-        let rows = self.objects.load_for(&entry.0, entry.1.newest).await?;
+        let rows = self.objects.load_for(&entry.record, entry.epoch_stamp.newest).await?;
         Ok(Loaded { entry, rows })
     }
 
@@ -45,7 +46,7 @@ impl Store {
     }
 
     pub(super) fn apply(&self, loaded: Loaded, batch: u64, effects: &mut Effects) {
-        let Loaded { entry: (record, epoch_stamp, note), rows } = loaded;
+        let Loaded { entry: Entry { record, epoch_stamp, note }, rows } = loaded;
         note.into_iter().for_each(|note| self.tail.borrow_mut().note(note));
         if let Some((id, reach)) = record.request() {
             self.sessions.borrow_mut().note_applied(id, reach, self.now());

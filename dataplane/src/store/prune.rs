@@ -13,8 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Store;
 use super::chunk::Chunk;
 use super::objects::Objects;
-use super::op::EpochStamp;
-use super::record::Record;
+use super::record::{Entry, Record};
 use super::rows::{CHUNK_VERSIONS, pinned_key};
 use super::table::{Backing, Held};
 
@@ -115,11 +114,9 @@ impl Store {
             return Ok(false);
         }
         let heir = self.snapshots.borrow().newest(walk.pinned_by);
-        self.commit(
-            self.load((Record::Prune { snapshot_versions, heir }, EpochStamp::default(), None)).await?,
-        )
-        .await
-        .map(|()| true)
+        self.commit(self.load(Entry::local(Record::Prune { snapshot_versions, heir })).await?)
+            .await
+            .map(|()| true)
     }
 
     pub(super) async fn prune(&self) -> Infallible {

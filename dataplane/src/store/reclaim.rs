@@ -19,8 +19,8 @@ use tokio::time::{Instant, sleep};
 use super::Store;
 use super::admission::Taker;
 use super::chunk::Extent;
-use super::op::{EpochStamp, Source};
-use super::record::Record;
+use super::op::Source;
+use super::record::{Entry, Record};
 use super::rows::{TOMBSTONES, UNTIDY, tombstones_before};
 use super::runs::{Run, Tag, digest_of, joined};
 use super::space::Room;
@@ -187,8 +187,7 @@ impl Store {
             };
             buffer[..bytes.start % CHECKSUM_BLOCK].fill(0);
             buffer[bytes.start % CHECKSUM_BLOCK + bytes.len()..].fill(0);
-            self.commit(self.place((record, EpochStamp::default(), None), buffer.freeze(), room).await?)
-                .await?;
+            self.commit(self.place(Entry::local(record), buffer.freeze(), room).await?).await?;
             self.counters.relocated_bytes.update(|count| count + bytes.len() as u64);
         }
         Ok(chunk.row().gain() < before)

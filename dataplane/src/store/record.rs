@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use sheen_proto::oss::Parent;
 use sheen_proto::{Epoch, Fid, RequestId, SessionId, Timestamp};
-use sheen_volume::Key;
+use sheen_volume::{Key, Stored};
 
 use super::chunk::Extent;
 use super::op::{EpochStamp, Origin, Source};
@@ -61,8 +61,23 @@ pub(super) enum Record {
     },
 }
 
-/// What the journal holds. Only an OST with several replicas makes notes.
-pub(super) type Entry = (Record, EpochStamp, Option<Note>);
+/// What the journal holds.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub(super) record: Record,
+    pub(super) epoch_stamp: EpochStamp,
+    /// Only an OST with several replicas makes notes.
+    pub(super) note: Option<Note>,
+}
+
+impl Stored for Entry {}
+
+impl Entry {
+    /// For a record that concerns only this replica, and changes no data.
+    pub(super) fn local(record: Record) -> Self {
+        Self { record, epoch_stamp: EpochStamp::default(), note: None }
+    }
+}
 
 impl Record {
     /// The client's request that it answers, and where that began if it is a punch.

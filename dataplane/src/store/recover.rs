@@ -6,7 +6,8 @@ use std::rc::Rc;
 use sheen_hw::Env;
 use sheen_hw::disk::Disk;
 use sheen_proto::checksum_block::CHECKSUM_BLOCK;
-use sheen_proto::{Error, Result, decode};
+use sheen_proto::{Error, Result};
+use sheen_volume::stored::decode;
 use sheen_volume::{Batch, Committer, Key, Order, Superblock, Volume, device_error};
 
 use super::Store;
@@ -72,7 +73,7 @@ impl Store {
     async fn replay(&self, batch: Batch) -> Result<()> {
         let entries: Vec<Entry> = batch.decode()?;
         let extents = || {
-            entries.iter().flat_map(|(record, ..)| match record {
+            entries.iter().flat_map(|entry| match &entry.record {
                 Record::Write { extents, .. } => &extents[..],
                 _ => &[],
             })
@@ -101,11 +102,14 @@ impl Store {
                     "dropping the last batch of the journal, whose data was not written before the crash"
                 );
                 self.queue.note_dropped(batch.number);
-                entries.iter().flat_map(|(.., note)| note).for_each(|note| self.tail.borrow_mut().lose(note));
+                entries
+                    .iter()
+                    .flat_map(|entry| &entry.note)
+                    .for_each(|note| self.tail.borrow_mut().lose(note));
                 return Ok(());
             }
         }
-        extents().for_each(|extent| self.space.reclaim(&extent.blocks()));
+        extents().try_for_each(|extent| self.space.reclaim(&extent.blocks()))?;
         let mut effects = Effects::default();
         for entry in entries {
             self.apply(self.load(entry).await?, batch.number, &mut effects);

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use sheen_proto::oss::{ObjectStat, Parent};
 use sheen_proto::scrub::Cursor;
 use sheen_proto::{Epoch, Error, Fid, Result, Timestamp};
-use sheen_volume::Key;
+use sheen_volume::{Key, Stored};
 
 use super::chunk::{Chunk, Extent};
 use super::table::Row;
@@ -56,6 +56,8 @@ pub(crate) struct Object {
     /// It may lack writes, as may its snapshots after this one. Truncating it to nothing ends that.
     pub(crate) lost_after: Option<Epoch>,
 }
+
+impl Stored for Object {}
 
 /// Format 1 has only the first two.
 #[derive(Serialize, Deserialize)]

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sheen_proto::{Error, RequestId, Result, SessionId, Timestamp, capability, decode, encode};
-use sheen_volume::{Change, Key};
+use sheen_proto::{Error, RequestId, Result, SessionId, Timestamp, capability, encode};
+use sheen_volume::stored::decode;
+use sheen_volume::{Change, Key, Stored};
 
 use super::rows::SESSIONS;
 
@@ -22,6 +23,8 @@ pub(crate) struct Session {
     fenced: bool,
     forget_after: Timestamp,
 }
+
+impl Stored for Session {}
 
 #[derive(Default)]
 pub(super) struct Sessions {

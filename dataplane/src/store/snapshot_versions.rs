@@ -10,7 +10,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use sheen_proto::checksum_block::CHECKSUM_BLOCK;
 use sheen_proto::snapshot::{Retained, Snapshots};
-use sheen_proto::{Epoch, Fid, Result, encode};
+use sheen_proto::{Epoch, Fid, Result};
+use sheen_volume::Stored;
+use sheen_volume::stored::encode;
 
 use super::chunk::{Chunk, Heir, References};
 use super::op::EpochStamp;
@@ -44,6 +46,8 @@ pub(super) struct Tallies {
     /// The newest snapshot version that has come from another replica.
     copied: Epoch,
 }
+
+impl Stored for Tallies {}
 
 impl Tallies {
     /// Notes that a snapshot version has changed its pinning snapshot or its number of blocks.

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use sheen_proto::{Error, Result};
-use sheen_volume::{Change, Key, Order};
+use sheen_volume::{Change, Key, Order, Stored};
 use tokio::sync::Notify;
 
 use super::chunk::{Blocks, Effects, Freed};
@@ -27,6 +27,8 @@ const CACHE_BYTES: usize = 4 << 20;
 /// A bit for each block of a group. It has no words while no bit is set.
 #[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Bitmap(Vec<[u8; 8]>, Sharers);
+
+impl Stored for Bitmap {}
 
 /// For each bit of a shared block, how many further rows refer to it.
 type Sharers = BTreeMap<u64, u32>;
@@ -291,13 +293,16 @@ impl Space {
     }
 
     /// Holds blocks that the journal says were allocated. Only for replay.
-    pub(super) fn reclaim(&self, blocks: &Blocks) {
+    pub(super) fn reclaim(&self, blocks: &Blocks) -> Result<()> {
         for (group, bits) in by_group(blocks) {
             let mut state = self.state.borrow_mut();
             state.set_free(group, |free| free.saturating_sub(bits.end - bits.start));
-            state.hold(group, bits, true);
+            if !state.held.entry(group).or_default().flip(bits, true) {
+                return Err(inconsistent());
+            }
         }
         self.held.update(|held| held + (blocks.end - blocks.start));
+        Ok(())
     }
 
     /// Brings the space map in line with `effects`. The freed blocks are left held, and returned.

@@ -9,18 +9,17 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use sheen_hw::{BLOCK, Env};
-use sheen_proto::{Error, Result, decode, encode};
-use sheen_volume::{Change, Index, Key, Order};
+use sheen_proto::{Error, Result};
+use sheen_volume::stored::{decode, encode};
+use sheen_volume::{Change, Index, Key, Order, Stored, merge_layers};
 use tokio::sync::{OnceCell, RwLock};
 
 /// What an entry costs in memory besides its row.
 const ENTRY_BYTES: usize = 300;
 
 /// A stored value. The default value is stored as no row at all.
-pub(crate) trait Row: Default + PartialEq + Serialize + DeserializeOwned {
+pub(crate) trait Row: Default + PartialEq + Stored {
     /// About how many bytes it takes in memory.
     fn weight(&self) -> usize;
     /// A further key, with no value, that lets rows like this one be found.
@@ -212,18 +211,8 @@ impl<R: Row> Table<R> {
             loaded.take(limit + 1).map(|(key, entry)| (key.clone(), see(&entry.row()))).collect()
         };
         let stored = self.backing.scan(range, Order::Ascending, limit + 1).await?;
-        let next = cached
-            .get(limit)
-            .map(|(key, _)| key)
-            .into_iter()
-            .chain(stored.get(limit).map(|(key, _)| key))
-            .min()
-            .cloned();
         let stored = stored.into_iter().map(|(key, bytes)| Ok((key, see(&self.decode(&bytes)?))));
-        let mut rows = stored.collect::<Result<BTreeMap<_, _>>>()?;
-        rows.extend(cached);
-        let before_next = rows.into_iter().take_while(|(key, _)| next.as_ref().is_none_or(|next| key < next));
-        Ok((before_next.filter_map(|(key, seen)| Some((key, seen?))).collect(), next))
+        Ok(merge_layers(vec![stored.collect::<Result<_>>()?, cached], limit))
     }
 
     /// The keys of the rows that are `wanted`, among those that the index does not have as they are.

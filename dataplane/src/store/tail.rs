@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use sheen_volume::Stored;
 
 use super::op::{Footprint, Op, Step, Version};
 
@@ -27,6 +28,8 @@ pub(crate) struct Tail {
     /// The oldest that recovery dropped for its data. If that was settled, it had been here, and has rotted.
     pub(crate) dropped: Option<Version>,
 }
+
+impl Stored for Tail {}
 
 impl Tail {
     pub(crate) fn floor(&self) -> Version {

@@ -375,3 +375,11 @@ fn tombstones_of_objects_that_were_never_written_leave_room_for_writers() {
         );
     });
 }
+
+#[test]
+fn a_journal_whose_extents_overlap_is_an_error() {
+    simulate(1, 64, async |rig| {
+        assert_eq!(rig.store.space.reclaim(&(0..2)), Ok(()));
+        assert!(matches!(rig.store.space.reclaim(&(1..3)), Err(Error::Io(_))));
+    });
+}

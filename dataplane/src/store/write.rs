@@ -116,8 +116,9 @@ impl Store {
         // A repair preserves nothing, since the snapshot versions are repaired too.
         let epoch_stamp =
             if op.is_repair() { EpochStamp { newest: Epoch(0), ..epoch_stamp } } else { epoch_stamp };
-        let commit =
-            async |record, whole| self.commit(self.load((record, epoch_stamp, note(whole))).await?).await;
+        let commit = async |record, whole| {
+            self.commit(self.load(Entry { record, epoch_stamp, note: note(whole) }).await?).await
+        };
         let load = |object| self.objects.load(object);
         match *op {
             Op::Write { object, chunk, ref pieces, ref holes, source } => {
@@ -127,7 +128,7 @@ impl Store {
                 let record =
                     Record::Write { object, chunk, extents: extents.collect(), holes: holes.clone(), source };
                 let held = load(object).await?;
-                let loaded = self.place((record, epoch_stamp, note(true)), data, room).await?;
+                let loaded = self.place(Entry { record, epoch_stamp, note: note(true) }, data, room).await?;
                 let _shared = held.lock.read().await;
                 self.commit(loaded).await?;
                 let counter = if source.origin().is_some() {

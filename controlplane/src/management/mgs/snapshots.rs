@@ -10,7 +10,7 @@ use sheen_proto::{Call, Epoch, Error, Fid, Result, Target, Timestamp, mds, oss};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Service;
-use crate::management::mgt::snapshots::{self, Command};
+use crate::management::mgt::snapshots::{self, Command, Pending, Schedule};
 use crate::management::mgt::{self, Order};
 
 /// A delete waits no longer for the name to go. The MDT also learns of it from the map.
@@ -29,7 +29,9 @@ impl Service {
 
     /// Finishes the snapshot that is being taken, or else abandons it. The caller has the lock.
     async fn finish_pending(&self) -> Result<()> {
-        let Some((Snapshot { epoch, name, .. }, _)) = snapshots::pending(self.group.rows())? else {
+        let Some(Pending { snapshot: Snapshot { epoch, name, .. }, .. }) =
+            snapshots::pending(self.group.rows())?
+        else {
             return Ok(());
         };
         let deadline = Instant::now() + SEAL_TIME;
@@ -63,12 +65,12 @@ impl Service {
         let begin = Command::Begin { nonce, name: name.clone(), time: self.node.now(), scheduled: false };
         self.order(nonce, Order::Snapshot(begin)).await?;
         self.finish_pending().await?;
-        let taken = snapshots::named(self.group.rows(), &name)?.filter(|(_, order)| *order == nonce);
+        let taken = snapshots::named(self.group.rows(), &name)?.filter(|named| named.nonce == nonce);
         taken.map(drop).ok_or_else(|| Error::invalid("the snapshot was given up, or has been deleted"))
     }
 
     pub(super) async fn delete_snapshot(&self, nonce: u128, name: Vec<u8>) -> Result<()> {
-        let doomed = snapshots::named(self.group.rows(), &name)?.map(|(epoch, _)| epoch);
+        let doomed = snapshots::named(self.group.rows(), &name)?.map(|named| named.epoch);
         self.order(nonce, Order::Snapshot(Command::Delete(name, None))).await?;
         if let Some(snapshot) = doomed.filter(|snapshot| self.map().snapshots.is_deleted(*snapshot)) {
             let root = Target::Mdt(Fid::ROOT.mdt());
@@ -83,7 +85,7 @@ impl Service {
     }
 
     pub(super) fn retention(&self) -> Result<Option<Retention>> {
-        Ok(snapshots::retention(self.group.rows())?.map(|(retention, _)| retention))
+        Ok(snapshots::retention(self.group.rows())?.map(|schedule| schedule.retention))
     }
 
     pub(super) async fn set_retention(&self, nonce: u128, retention: Option<Retention>) -> Result<()> {
@@ -96,7 +98,7 @@ impl Service {
     /// Takes a snapshot if this period has had none, prunes, and returns how long to wait.
     async fn follow_retention(&self) -> Result<Duration> {
         let guard = self.lock_snapshots().await;
-        let Some((retention, last)) = snapshots::retention(self.group.rows())? else {
+        let Some(Schedule { retention, last }) = snapshots::retention(self.group.rows())? else {
             return Ok(LONGEST_WAIT);
         };
         let since_1970 = |time: Timestamp| {

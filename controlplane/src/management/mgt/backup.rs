@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use sheen_proto::map::{Chain, ClusterMap, DeviceId, Replica};
 use sheen_proto::recovery::{Backup, MAX_BACKUP};
 use sheen_proto::{Epoch, Error, Result, Target, Timestamp, decode, encode};
-use sheen_volume::Key;
+use sheen_volume::{Key, Stored, stored};
 
 use super::keys::KEYS;
-use super::{DEPARTURES, FORK, GIVEN_UP, INTERVAL, MAP, RETIRED, give_up, map, snapshots};
+use super::{DEPARTURES, FORK, GIVEN_UP, INTERVAL, MAP, MapRow, RETIRED, give_up, map, snapshots};
 use crate::raft::{Changes, Rows};
 
 /// Servers and clients may have seen later versions and epochs than any that is left, though not this much later.
@@ -27,6 +27,8 @@ pub(crate) struct Fork {
     /// Whether an OST has gone on without a replica, which such a copy may take for the one in sync.
     pub(crate) has_dropped: bool,
 }
+
+impl Stored for Fork {}
 
 impl Fork {
     /// The versions of such copies. Those of an earlier recovery's outcome lie beyond them.
@@ -75,7 +77,7 @@ pub(crate) fn make(rows: &Rows, time: Timestamp) -> Result<Backup> {
             .values_mut()
             .flat_map(|chain| chain.replicas.values_mut())
             .for_each(|place| place.nids.clear());
-        copied.insert(Key::new(MAP), Some(encode(&map)));
+        copied.insert(Key::new(MAP), Some(stored::encode(&MapRow(map.clone()))));
         copied.retain(|key, _| key.table() != KEYS);
         encoded = encode(&copied);
     }
@@ -89,7 +91,8 @@ pub(crate) fn make(rows: &Rows, time: Timestamp) -> Result<Backup> {
 }
 
 pub(crate) fn map_of(backup: &Backup) -> Result<ClusterMap> {
-    decode(&decode::<Changes>(&backup.rows)?.remove(&Key::new(MAP)).flatten().unwrap_or_default())
+    let row = decode::<Changes>(&backup.rows)?.remove(&Key::new(MAP)).flatten().unwrap_or_default();
+    stored::decode(&row).map(|MapRow(map)| map)
 }
 
 /// Puts the rows of `backup` in place of the MGT's own.
@@ -127,6 +130,6 @@ pub(crate) fn go_on_alone(
     }
     let epoch = &mut Arc::make_mut(&mut map.snapshots).epoch;
     *epoch = Epoch(epoch.0.max(newest.snapshots.epoch.0).saturating_add(EPOCH_MARGIN));
-    rows.put(Key::new(MAP), &map);
+    rows.put(Key::new(MAP), &MapRow(map));
     Ok(())
 }

@@ -1,10 +1,12 @@
 //! The keys that have been issued or used. A server needs none of this to check a key: it is here to list and rotate them.
 
 use serde::{Deserialize, Serialize};
+use serde_with::As;
 use sheen_proto::key::{Claim, KeyChange, Power, Record};
 use sheen_proto::{Error, Result, Timestamp};
-use sheen_volume::Key;
+use sheen_volume::{Key, Stored};
 
+use super::stored::{StoredKeyChange, StoredRecord};
 use super::{change_map, map};
 use crate::raft::Rows;
 
@@ -16,28 +18,34 @@ const PAGE: usize = 192;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Order {
     pub(crate) name: String,
+    #[serde(with = "As::<StoredKeyChange>")]
     pub(crate) change: KeyChange,
     /// The fingerprint of the server secret in use.
     pub(crate) issuer: u32,
     pub(crate) now: Timestamp,
 }
 
+#[derive(Serialize, Deserialize)]
+struct RecordRow(#[serde(with = "As::<StoredRecord>")] Record);
+
+impl Stored for RecordRow {}
+
 fn row(name: &str) -> Key {
     Key::new(KEYS).bytes(name.as_bytes())
 }
 
 pub(crate) fn record(rows: &Rows, name: &str) -> Result<Option<Record>> {
-    rows.get(&row(name))
+    Ok(rows.get(&row(name))?.map(|RecordRow(record)| record))
 }
 
 pub(crate) fn list(rows: &Rows, after: &str) -> Result<Vec<Record>> {
     let page = rows.scan(row(after).bytes(&[0])..Key::new(KEYS).and_extensions().end, PAGE)?;
-    Ok(page.into_iter().map(|(_, record)| record).collect())
+    Ok(page.into_iter().map(|(_, RecordRow(record))| record).collect())
 }
 
 pub(super) fn meet(rows: &Rows, met: &Record) -> Result<()> {
     let record = record(rows, &met.claim.name)?.map(|known| Record { oldest: met.oldest, ..known });
-    rows.put(row(&met.claim.name), record.as_ref().unwrap_or(met));
+    rows.put(row(&met.claim.name), &RecordRow(record.unwrap_or_else(|| met.clone())));
     Ok(())
 }
 
@@ -52,9 +60,9 @@ pub(super) fn carry_out(rows: &Rows, Order { name, change, issuer, now }: Order)
     let refuse = |cause: &str| Err(Error::invalid(format!("the key {name} {cause}")));
     let issue = |power| {
         let claim = Claim { issuer, ..Claim::new(&name, next, power) };
-        claim
-            .check()
-            .map(|()| rows.put(row(&name), &Record { claim, oldest: oldest.unwrap_or(next), since: now }))
+        claim.check().map(|()| {
+            rows.put(row(&name), &RecordRow(Record { claim, oldest: oldest.unwrap_or(next), since: now }))
+        })
     };
     let revoke_below = |serial| {
         change_map(rows, |map| {

@@ -4,11 +4,13 @@ pub(crate) mod backup;
 pub(crate) mod keys;
 mod replicas;
 pub(crate) mod snapshots;
+mod stored;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_with::{As, Same};
 use sheen_lnet::MAX_REPLY;
 use sheen_proto::key::Record;
 use sheen_proto::map::{ClusterMap, DeviceId, Replica};
@@ -16,10 +18,14 @@ use sheen_proto::mgs::Reshape;
 use sheen_proto::pool::PoolChange;
 use sheen_proto::recovery::Departure;
 use sheen_proto::scrub::{Cursor, DEFAULT_INTERVAL, Findings};
-use sheen_proto::{Epoch, Error, OstIndex, ReplicaIndex, Result, Target, Timestamp, decode, encode};
-use sheen_volume::Key;
+use sheen_proto::{Epoch, Error, OstIndex, ReplicaIndex, Result, Target, Timestamp, encode};
+use sheen_volume::stored::decode;
+use sheen_volume::{Key, Stored};
 
 use self::replicas::next_chain;
+use self::stored::{
+    StoredClusterMap, StoredDeparture, StoredFindings, StoredPoolChange, StoredRecord, StoredReshape,
+};
 use crate::raft::Rows;
 
 /// One row: the map.
@@ -34,7 +40,7 @@ const GIVEN_UP: u8 = b'g';
 const DEPARTURES: u8 = b'd';
 /// One row, once the MGT has been recovered: the last [`backup::Fork`].
 const FORK: u8 = b'f';
-/// One row: the latest orders' nonces and outcomes.
+/// One row: [`Nonces`].
 const NONCES: u8 = b'n';
 const MAX_NONCES: usize = 256;
 /// One row: the time between scrubs.
@@ -54,6 +60,7 @@ pub(crate) enum Command {
         target: Target,
         version: u64,
         replica: ReplicaIndex,
+        #[serde(with = "As::<StoredReshape>")]
         change: Reshape,
     },
     /// Carried out once for each nonce.
@@ -61,15 +68,17 @@ pub(crate) enum Command {
     Scrubs(Scrubs),
     Snapshot(snapshots::Command),
     /// A key that was made without the MGS has been used.
-    Meet(Record),
+    Meet(#[serde(with = "As::<StoredRecord>")] Record),
     /// Raises the map's version, so that every device takes a new copy of the MGT.
     Touch,
 }
 
+impl Stored for Command {}
+
 /// What an operator asks for.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Order {
-    Pool(String, PoolChange),
+    Pool(String, #[serde(with = "As::<StoredPoolChange>")] PoolChange),
     Interval(Option<Duration>),
     Replace(DeviceId),
     Key(keys::Order),
@@ -87,14 +96,41 @@ pub(crate) enum Order {
 pub(crate) struct Scrubs {
     /// When the last one ended, or else the file system first ran.
     pub(crate) since: Timestamp,
+    #[serde(with = "As::<Option<StoredFindings>>")]
     pub(crate) last: Option<Findings>,
     /// Where the one under way has got to, and what it has found.
+    #[serde(with = "As::<Option<(Same, Same, StoredFindings)>>")]
     pub(crate) running: Option<(Target, Option<Cursor>, Findings)>,
 }
 
+impl Stored for Scrubs {}
+
+#[derive(Serialize, Deserialize)]
+struct MapRow(#[serde(with = "As::<StoredClusterMap>")] ClusterMap);
+
+impl Stored for MapRow {}
+
+#[derive(Serialize, Deserialize)]
+struct DepartureRow(#[serde(with = "As::<StoredDeparture>")] Departure);
+
+impl Stored for DepartureRow {}
+
+#[derive(Serialize, Deserialize)]
+struct Interval(Option<Duration>);
+
+impl Stored for Interval {}
+
+/// The latest orders' nonces, each with its outcome.
+#[derive(Default, Serialize, Deserialize)]
+struct Nonces(VecDeque<(u128, Result<()>)>);
+
+impl Stored for Nonces {}
+
 pub(crate) fn map(rows: &Rows) -> Result<ClusterMap> {
     // A caller that knows nothing has version 0, and must still be sent the map.
-    Ok(rows.get(&Key::new(MAP))?.unwrap_or(ClusterMap { version: 1, ..ClusterMap::default() }))
+    Ok(rows
+        .get(&Key::new(MAP))?
+        .map_or(ClusterMap { version: 1, ..ClusterMap::default() }, |MapRow(map)| map))
 }
 
 pub(crate) fn mark(rows: &Rows, volume: u128) -> Result<u64> {
@@ -110,11 +146,11 @@ pub(crate) fn was_given_up(rows: &Rows, volume: u128) -> Result<bool> {
 }
 
 pub(crate) fn departure(rows: &Rows, volume: u128) -> Result<Option<Departure>> {
-    rows.get(&Key::new(DEPARTURES).u128(volume))
+    Ok(rows.get(&Key::new(DEPARTURES).u128(volume))?.map(|DepartureRow(departure)| departure))
 }
 
 pub(crate) fn interval(rows: &Rows) -> Result<Option<Duration>> {
-    Ok(rows.get(&Key::new(INTERVAL))?.unwrap_or(Some(DEFAULT_INTERVAL)))
+    Ok(rows.get(&Key::new(INTERVAL))?.map_or(Some(DEFAULT_INTERVAL), |Interval(every)| every))
 }
 
 pub(crate) fn scrubs(rows: &Rows) -> Result<Option<Scrubs>> {
@@ -139,7 +175,7 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
             }
         }
         Command::Order(nonce, order) => {
-            let mut done: VecDeque<(u128, Result<()>)> = rows.get(&Key::new(NONCES))?.unwrap_or_default();
+            let Nonces(mut done) = rows.get(&Key::new(NONCES))?.unwrap_or_default();
             if let Some((_, outcome)) = done.iter().find(|(known, _)| *known == nonce) {
                 return Ok(encode(outcome));
             }
@@ -149,7 +185,7 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
             }
             done.truncate(MAX_NONCES - 1);
             done.push_front((nonce, outcome.clone()));
-            rows.put(Key::new(NONCES), &done);
+            rows.put(Key::new(NONCES), &Nonces(done));
             return Ok(encode(&outcome));
         }
         Command::Touch => change_map(rows, |_| Ok(()))?,
@@ -175,7 +211,7 @@ fn reshape(rows: &Rows, target: Target, replica: ReplicaIndex, change: Reshape) 
                 let unsealed = u32::from(snapshots::pending(rows)?.is_some());
                 let epoch = Epoch(before.snapshots.epoch.0.saturating_sub(unsealed));
                 let chain = before.targets[&target].version + 1;
-                rows.put(key, &Departure { version: before.version + 1, chain, epoch })
+                rows.put(key, &DepartureRow(Departure { version: before.version + 1, chain, epoch }))
             }
             Reshape::Drop => {}
             Reshape::Promote | Reshape::Forget | Reshape::Distrust => rows.remove(key),
@@ -225,7 +261,7 @@ fn change_map<T>(rows: &Rows, change: impl FnOnce(&mut ClusterMap) -> Result<T>)
             "that does not fit in the cluster map, which is limited to {MAX_REPLY} bytes"
         )));
     }
-    rows.put(Key::new(MAP), &map);
+    rows.put(Key::new(MAP), &MapRow(map));
     Ok(outcome)
 }
 
@@ -239,7 +275,7 @@ fn carry_out(rows: &Rows, order: Order) -> Result<()> {
         Order::Outlive(device, is_older_copy) => outlive(rows, device, is_older_copy),
         Order::Key(order) => keys::carry_out(rows, order),
         Order::Interval(every) => {
-            rows.put(Key::new(INTERVAL), &every);
+            rows.put(Key::new(INTERVAL), &Interval(every));
             Ok(())
         }
         Order::Replace(device) => {

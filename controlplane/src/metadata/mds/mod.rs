@@ -25,8 +25,8 @@ use sheen_volume::Superblock;
 
 use self::service::Service;
 use self::state::placer::Surveyed;
-use crate::metadata::mdt::Command;
 use crate::metadata::mdt::tables::Tables;
+use crate::metadata::mdt::{Command, LogEntry};
 use crate::raft::{self, Group};
 
 /// A metadata server that is listening.
@@ -75,7 +75,10 @@ impl Service {
         root_owner: (u32, u32),
     ) -> Result<Rc<Self>> {
         node.cluster.adopt(Tables(group.rows()).clock()?.epoch);
-        let start = (node.cluster.epoch(), Command::Start { index, root_owner, now: node.now() });
+        let start = LogEntry {
+            epoch: node.cluster.epoch(),
+            command: Command::Start { index, root_owner, now: node.now() },
+        };
         let incarnation = group.propose(&start).await?;
         let env = node.env.clone();
         let service = Rc::new(Service::new(node, group, index, incarnation)?);

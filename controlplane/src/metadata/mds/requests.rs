@@ -249,7 +249,7 @@ impl Service {
             Peer::Above(Above { who, step }) => self.above(&who, step).await.map(Above::ok),
             Peer::RootDefault(_) => self.versioned_root_default().map(RootDefault::ok),
             Peer::SetRootDefault(SetRootDefault { version, spec }) => {
-                self.propose(&Command::RootDefault(version, spec)).await.map(SetRootDefault::ok)
+                self.propose(Command::RootDefault(version, spec)).await.map(SetRootDefault::ok)
             }
         }
     }

@@ -21,7 +21,7 @@ use super::state::sessions::Sessions;
 use super::state::transactions::Transactions;
 use super::state::watchers::Watchers;
 use crate::metadata::mdt::tables::Tables;
-use crate::metadata::mdt::{Command, Transaction, survivor};
+use crate::metadata::mdt::{Command, LogEntry, Transaction, survivor};
 use crate::metadata::plan::{Fids, Item};
 use crate::raft::Group;
 
@@ -109,8 +109,8 @@ impl Service {
     }
 
     /// Commits `command` in the newest epoch that this server has heard of.
-    pub(super) async fn propose(&self, command: &Command) -> Result<()> {
-        self.group.propose(&(self.node.cluster.epoch(), command)).await
+    pub(super) async fn propose(&self, command: Command) -> Result<()> {
+        self.group.propose(&LogEntry { epoch: self.node.cluster.epoch(), command }).await
     }
 
     pub(super) fn next_serial(&self) -> u64 {

@@ -10,8 +10,9 @@ use sheen_proto::{Fid, Result, Timestamp};
 use sheen_volume::Key;
 
 use super::inode::{Body, Inode, WriteState};
+use super::rows::{Entry, Listed};
 use super::tables::{
-    CONTENTS, Entry, ORPHANS, SPARES, TRUNCATES, Tables, link_key, listing_key, name_in, name_key, xattr_key,
+    CONTENTS, ORPHANS, SPARES, TRUNCATES, Tables, link_key, listing_key, name_in, name_key, xattr_key,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -183,7 +184,7 @@ impl Tables<'_> {
                 directory.last_cursor += 1;
                 let cursor = old.map_or(directory.last_cursor, |old| old.cursor);
                 self.0.put(name_key(at), &Entry { child, cursor });
-                self.0.put(listing_key(at.parent, cursor), &(&at.name, child));
+                self.0.put(listing_key(at.parent, cursor), &Listed { name: at.name.clone(), child });
             }
             (None, Some(old)) => [name_key(at), listing_key(at.parent, old.cursor)]
                 .into_iter()

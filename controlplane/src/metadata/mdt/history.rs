@@ -7,10 +7,10 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use bytes::Bytes;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use sheen_proto::{Epoch, Fid, Result, decode};
-use sheen_volume::Key;
+use sheen_proto::{Epoch, Fid, Result};
+use sheen_volume::stored::decode;
+use sheen_volume::{Key, Stored};
 
 use super::tables::{CONTENTS, INODES, LINKS, LISTING, NAMES, Tables, UNSETTLED, XATTRS};
 use crate::raft::Changes;
@@ -43,6 +43,8 @@ pub(crate) struct Clock {
     pub(crate) bytes: u64,
 }
 
+impl Stored for Clock {}
+
 /// A snapshot that exists, or is still to be pruned.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Kept {
@@ -53,6 +55,8 @@ pub(crate) struct Kept {
     pub(crate) bytes: u64,
     pub(crate) deleted: bool,
 }
+
+impl Stored for Kept {}
 
 fn kept_key(snapshot: Epoch) -> Key {
     Key::new(KEPT).u64(snapshot.0.into())
@@ -124,7 +128,7 @@ impl Tables<'_> {
     }
 
     /// The value of a live key in `snapshot`, or with epoch 0 now.
-    pub(super) fn get_in<T: DeserializeOwned>(self, row: &Key, snapshot: Epoch) -> Result<Option<T>> {
+    pub(super) fn get_in<T: Stored>(self, row: &Key, snapshot: Epoch) -> Result<Option<T>> {
         match if snapshot == Epoch(0) { None } else { self.first_saved(row, snapshot)? } {
             Some(saved) => saved.as_deref().map(decode).transpose(),
             None => self.0.get(row),
@@ -132,7 +136,7 @@ impl Tables<'_> {
     }
 
     /// The same for the first `limit` rows of `range`.
-    pub(super) fn scan_in<T: DeserializeOwned>(
+    pub(super) fn scan_in<T: Stored>(
         self,
         mut range: Range<Key>,
         limit: usize,

@@ -1,6 +1,7 @@
 //! An inode, as an MDT stores it.
 
 use serde::{Deserialize, Serialize};
+use serde_with::As;
 use sheen_proto::acl::Acls;
 use sheen_proto::checksum_block::whole_checksum_blocks;
 use sheen_proto::inode::{Attr, Credentials, FileKind};
@@ -9,14 +10,17 @@ use sheen_proto::oss::ObjectStat;
 use sheen_proto::shards::{ShardSpec, shard_of};
 use sheen_proto::view::View;
 use sheen_proto::{Epoch, Error, Fid, Result, SessionId, Timestamp};
+use sheen_volume::Stored;
 
-use super::tables::DataVersion;
+use super::rows::DataVersion;
+use super::stored::{StoredAttr, StoredShardSpec, StoredStripeSpec};
 
 /// What `stat` shows as a directory's size.
 const DIRECTORY_SIZE: u64 = 4096;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Inode {
+    #[serde(with = "As::<StoredAttr>")]
     pub(crate) attr: Attr,
     pub(crate) body: Body,
     pub(crate) acls: Acls,
@@ -24,6 +28,8 @@ pub(crate) struct Inode {
     pub(crate) xattr_bytes: (usize, usize),
     pub(crate) has_capabilities: bool,
 }
+
+impl Stored for Inode {}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Body {
@@ -52,6 +58,7 @@ pub(crate) struct File {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Small {
     /// Its limit, and the layout that it asks for beyond that.
+    #[serde(with = "As::<StoredStripeSpec>")]
     pub(crate) spec: StripeSpec,
     pub(crate) stamp: Timestamp,
 }
@@ -75,7 +82,9 @@ pub(crate) enum WriteState {
 pub(crate) struct Directory {
     /// Only the first shard's is kept true.
     pub(crate) parent: Fid,
+    #[serde(with = "As::<StoredStripeSpec>")]
     pub(crate) default: StripeSpec,
+    #[serde(with = "As::<Option<StoredShardSpec>>")]
     pub(crate) shard_default: Option<ShardSpec>,
     /// Empty unless it is striped.
     pub(crate) shards: Vec<Fid>,

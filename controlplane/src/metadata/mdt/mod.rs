@@ -5,32 +5,45 @@ mod diff;
 pub(crate) mod effects;
 mod history;
 pub(crate) mod inode;
+pub(crate) mod rows;
+mod stored;
 pub(crate) mod survivor;
 pub(crate) mod tables;
 
 use serde::{Deserialize, Serialize};
+use serde_with::{As, Same};
 use sheen_proto::inode::{Attr, FileKind};
 use sheen_proto::layout::{Layout, StripeSpec};
 use sheen_proto::mds::{Name, Outcomes, Owner};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::recovery::Missed;
-use sheen_proto::{
-    Epoch, Error, Fid, MdtIndex, OstIndex, RequestId, Result, SessionId, Timestamp, decode, encode,
-};
-use sheen_volume::Key;
+use sheen_proto::{Epoch, Error, Fid, MdtIndex, OstIndex, RequestId, Result, SessionId, Timestamp, encode};
+use sheen_volume::stored::decode;
+use sheen_volume::{Key, Stored};
 
 use self::effects::Effect;
 use self::history::Clock;
 use self::inode::{Body, Directory, Inode, WriteState};
+use self::rows::{
+    Answer, Counters, Forfeit, MissedRow, Presence, RootDefault, SessionRow, Spare, Suspensions,
+};
+use self::stored::{StoredMissed, StoredOutcomes, StoredOwner, StoredStripeSpec};
 use self::tables::{
-    Counters, DECISIONS, FENCES, Forfeit, INTENTS, OPEN_ORPHANS, Presence, ROOT_DEFAULT, SPARES, SessionRow,
-    Suspensions, TRUNCATES, Tables, UNSETTLED_AFTER, answer_key, data_identity, forfeit_key, missed_of,
-    session_key, suspensions_key,
+    DECISIONS, FENCES, INTENTS, OPEN_ORPHANS, ROOT_DEFAULT, SPARES, TRUNCATES, Tables, UNSETTLED_AFTER,
+    answer_key, data_identity, forfeit_key, missed_of, session_key, suspensions_key,
 };
 use crate::metadata::plan::Locks;
 use crate::raft::Rows;
 
-/// An entry of the MDT's log is an epoch and one of these.
+/// An entry of the MDT's log.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct LogEntry {
+    pub(crate) epoch: Epoch,
+    pub(crate) command: Command,
+}
+
+impl Stored for LogEntry {}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Command {
     /// Makes the root if this is the first start. The outcome is the new incarnation.
@@ -41,6 +54,7 @@ pub(crate) enum Command {
     },
     Connect {
         session: SessionId,
+        #[serde(with = "As::<Option<StoredOwner>>")]
         owner: Option<Owner>,
         key: String,
     },
@@ -51,6 +65,7 @@ pub(crate) enum Command {
     /// It does none of that if the request is refused as late, or as an evicted session's.
     Change {
         effects: Vec<Effect>,
+        #[serde(with = "As::<Option<(Same, StoredOutcomes)>>")]
         answer: Option<(RequestId, Outcomes)>,
         decision: Option<(u64, Decision)>,
         now: Timestamp,
@@ -77,7 +92,7 @@ pub(crate) enum Command {
     /// Every participant has committed.
     DropDecision(u64),
     /// The root's default layout, unless a higher version is known.
-    RootDefault(u64, StripeSpec),
+    RootDefault(u64, #[serde(with = "As::<StoredStripeSpec>")] StripeSpec),
     /// Only brings its epoch.
     Seal,
     /// One step of freeing a deleted snapshot.
@@ -93,7 +108,7 @@ pub(crate) enum Command {
     /// These orphans are open.
     KeepOrphans(Vec<Fid>),
     /// Adds to what replicas may have missed of these objects.
-    Miss(Vec<(OstIndex, Fid, Missed)>),
+    Miss(#[serde(with = "As::<Vec<(Same, Same, StoredMissed)>>")] Vec<(OstIndex, Fid, Missed)>),
     /// Drops what was missed of these objects, unless that is newer than this version of the map.
     ForgetMissed(OstIndex, Vec<Fid>, u64),
     /// Every file that a recovery left in doubt has been compared with its objects.
@@ -111,6 +126,8 @@ pub(crate) struct TransactionIntent {
     pub(crate) effects: Vec<Effect>,
 }
 
+impl Stored for TransactionIntent {}
+
 /// A transaction that has committed, and that some participant may not know of.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Decision {
@@ -122,9 +139,11 @@ pub(crate) struct Decision {
     pub(crate) epoch: Epoch,
 }
 
+impl Stored for Decision {}
+
 pub(crate) fn apply(rows: &Rows, entry: &[u8]) -> Result<Vec<u8>> {
     let tables = Tables(rows);
-    let (epoch, command) = decode(entry)?;
+    let LogEntry { epoch, command } = decode(entry)?;
     let clock = tables.enter(epoch)?;
     let outcome = carry_out(tables, command, &clock)?;
     tables.preserve(clock.newest).map(|()| outcome)
@@ -136,7 +155,7 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
             return Ok(encode(&start(tables, index, root_owner, now)?));
         }
         Command::Change { effects, answer, decision, now } => {
-            answer.map_or(Ok(()), |(id, answer)| remember(tables, id, &answer))?;
+            answer.map_or(Ok(()), |(id, answer)| remember(tables, id, answer))?;
             effects.into_iter().try_for_each(|effect| tables.apply(effect, now))?;
             if let Some((serial, decision)) = decision {
                 rows.put(Key::new(DECISIONS).u64(serial), &Decision { epoch: clock.epoch, ..decision });
@@ -151,17 +170,18 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
         Command::Miss(objects) => {
             for (ost, object, more) in objects {
                 let key = missed_of(ost).fid(object);
-                let Missed { written, destroyed, .. } = rows.get(&key)?.unwrap_or(more);
+                let Missed { written, destroyed, .. } =
+                    rows.get(&key)?.map_or(more, |MissedRow(known)| known);
                 let written = written.max(more.written);
                 let destroyed = destroyed.max(more.destroyed);
-                rows.put(key, &Missed { written, destroyed, ..more });
+                rows.put(key, &MissedRow(Missed { written, destroyed, ..more }));
             }
         }
         Command::ForgetMissed(ost, objects, version) => {
             for key in objects.into_iter().map(|object| missed_of(ost).fid(object)) {
                 if rows
-                    .get::<Missed>(&key)?
-                    .is_some_and(|missed| missed.written.max(missed.destroyed) <= version)
+                    .get(&key)?
+                    .is_some_and(|MissedRow(missed)| missed.written.max(missed.destroyed) <= version)
                 {
                     rows.remove(key);
                 }
@@ -227,7 +247,7 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
         Command::Reap(fids) => fids.into_iter().try_for_each(|fid| tables.remove_inode(fid))?,
         Command::Spare(file, layout) => {
             tables.take_objects(&layout)?;
-            rows.put(Key::new(SPARES).fid(layout.object(0).1), &(file, layout));
+            rows.put(Key::new(SPARES).fid(layout.object(0).1), &Spare { file, layout });
         }
         Command::DropSpare(first) => rows.remove(Key::new(SPARES).fid(first)),
         Command::Prepare(serial, intent) => {
@@ -244,8 +264,8 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
         Command::Prune(snapshot) => tables.prune(snapshot)?,
         Command::DropDecision(serial) => rows.remove(Key::new(DECISIONS).u64(serial)),
         Command::RootDefault(version, spec) => {
-            if rows.get::<u64>(&Key::new(ROOT_DEFAULT))?.is_none_or(|known| known < version) {
-                rows.put(Key::new(ROOT_DEFAULT), &(version, spec));
+            if rows.get::<RootDefault>(&Key::new(ROOT_DEFAULT))?.is_none_or(|known| known.version < version) {
+                rows.put(Key::new(ROOT_DEFAULT), &RootDefault { version, spec });
             }
         }
     }
@@ -301,9 +321,9 @@ fn resolve(tables: Tables<'_>, serial: u64, commit: Option<(Timestamp, Epoch)>, 
 }
 
 /// Remembers the answer to request `id`, a refusal too, and drops those below its floor.
-fn remember(tables: Tables<'_>, id: RequestId, answer: &Outcomes) -> Result<()> {
+fn remember(tables: Tables<'_>, id: RequestId, answer: Outcomes) -> Result<()> {
     let (session, None) = tables.answer(id)? else { return Err(Error::NotReady) };
-    tables.0.put(answer_key(id.session, id.number), answer);
+    tables.0.put(answer_key(id.session, id.number), &Answer(answer));
     if id.floor > session.floor {
         drop_answers(tables.0, id.session, session.floor..id.floor)?;
         tables.0.put(session_key(id.session), &SessionRow { floor: id.floor, ..session });

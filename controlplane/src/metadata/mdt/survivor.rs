@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 use sheen_proto::map::ClusterMap;
 use sheen_proto::recovery::Missed;
 use sheen_proto::{Epoch, Fid, Result, Target};
-use sheen_volume::Key;
+use sheen_volume::{Key, Stored};
 
-use super::tables::{DOUBTS, SESSIONS, SessionRow, Tables, missed_of};
+use super::rows::{MissedRow, SessionRow};
+use super::tables::{DOUBTS, SESSIONS, Tables, missed_of};
 use crate::raft::Rows;
 
 /// It has not seen the FIDs and the incarnations that the others have given out, but those are within this many
@@ -26,6 +27,8 @@ pub(crate) struct Doubts {
     /// The lost members may have given out these FIDs, so the count of inodes lacks them.
     pub(super) skipped: Vec<Range<Fid>>,
 }
+
+impl Stored for Doubts {}
 
 pub(crate) fn doubts(rows: &Rows) -> Result<Doubts> {
     Ok(rows.get(&Key::new(DOUBTS))?.unwrap_or_default())
@@ -50,7 +53,7 @@ pub(crate) fn go_on_alone(rows: &Rows, map: &ClusterMap) -> Result<()> {
     // It does not know all that was written while these had stale replicas.
     for ost in map.osts().filter(|ost| !map.targets[&Target::Ost(*ost)].is_whole()) {
         let missed = Missed { file: Fid::ROOT, written: map.version, destroyed: 0 };
-        rows.put(missed_of(ost).fid(Missed::EVERY_OBJECT), &missed);
+        rows.put(missed_of(ost).fid(Missed::EVERY_OBJECT), &MissedRow(missed));
     }
     let skipped = tables.count(|counters| {
         let first = counters.next_file;

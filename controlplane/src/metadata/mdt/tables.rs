@@ -1,15 +1,17 @@
 //! The rows of an MDT, and typed access to them. What is read of a FID in a snapshot is as that has it, with its FIDs.
 
-use serde::{Deserialize, Serialize};
 use sheen_proto::inode::{Child, DirEntry, FileKind};
 use sheen_proto::layout::StripeSpec;
-use sheen_proto::mds::{Name, Outcomes, Owner};
+use sheen_proto::mds::{Name, Outcomes};
 use sheen_proto::recovery::Missed;
 use sheen_proto::small::Contents;
-use sheen_proto::{Epoch, Error, Fid, OstIndex, RequestId, Result, SessionId, Timestamp, encode};
+use sheen_proto::{Epoch, Error, Fid, OstIndex, RequestId, Result, SessionId, encode};
 use sheen_volume::{Fields, Key};
 
 use super::inode::{Inode, WriteState};
+use super::rows::{
+    Answer, Counters, Entry, Forfeit, Listed, MissedRow, RootDefault, SessionRow, Suspensions,
+};
 use crate::raft::Rows;
 
 /// One row: [`Counters`].
@@ -20,7 +22,7 @@ pub(crate) const INODES: u8 = b'i';
 pub(crate) const CONTENTS: u8 = b'c';
 /// Shard, name → [`Entry`].
 pub(crate) const NAMES: u8 = b'd';
-/// Shard, cursor → name, child: the same entries in the order of a listing.
+/// Shard, cursor → [`Listed`]: the same entries in the order of a listing.
 pub(crate) const LISTING: u8 = b'e';
 /// FID, shard, name: the linkEA.
 pub(crate) const LINKS: u8 = b'l';
@@ -40,17 +42,17 @@ pub(super) const UNSETTLED_AFTER: u8 = b'q';
 pub(crate) const MISSED: u8 = b'm';
 /// One row, once the MDT has been recovered: its [`Doubts`](super::survivor::Doubts).
 pub(super) const DOUBTS: u8 = b'V';
-/// First object → a small file, and a layout that it is being copied to, or was before that was given up.
+/// First object → [`Spare`](super::rows::Spare).
 pub(crate) const SPARES: u8 = b'p';
-/// Serial → [`TransactionIntent`](super::Intent).
+/// Serial → [`TransactionIntent`](super::TransactionIntent).
 pub(crate) const INTENTS: u8 = b'w';
 /// Serial → [`Decision`](super::Decision).
 pub(crate) const DECISIONS: u8 = b'y';
-/// One row, on the MDTs without the root: a version, and a copy of the root's default layout.
+/// One row, on the MDTs without the root: [`RootDefault`].
 pub(super) const ROOT_DEFAULT: u8 = b'r';
 /// Session → [`SessionRow`].
 pub(crate) const SESSIONS: u8 = b's';
-/// Session, request number → the answer.
+/// Session, request number → [`Answer`].
 const ANSWERS: u8 = b'a';
 /// Session → [`Suspensions`], once it has had any.
 const SUSPENSIONS: u8 = b'u';
@@ -58,89 +60,6 @@ const SUSPENSIONS: u8 = b'u';
 const FORFEITS: u8 = b'v';
 /// The identity that a session had towards the OSTs before a suspension, until they all refuse it.
 pub(crate) const FENCES: u8 = b'z';
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Counters {
-    /// How many times an MDS has started on this MDT.
-    pub(crate) incarnation: u64,
-    pub(crate) inodes: u64,
-    pub(crate) next_file: Fid,
-    pub(crate) next_object: Fid,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Entry {
-    pub(crate) child: Child,
-    pub(crate) cursor: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct SessionRow {
-    pub(crate) owner: Option<Owner>,
-    /// The name of the key that began it.
-    pub(crate) key: String,
-    /// It has ended, and the OSTs may not all know yet.
-    pub(crate) evicted: bool,
-    pub(super) floor: u64,
-}
-
-impl SessionRow {
-    pub(super) const EVICTED: Self = Self { owner: None, key: String::new(), evicted: true, floor: 0 };
-}
-
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(crate) struct Suspensions {
-    pub(crate) count: u32,
-    /// How far it has come since the last.
-    pub(crate) presence: Presence,
-}
-
-/// A session is *absent* in the first two.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Presence {
-    /// It holds nothing, so a restart need not wait for it.
-    Away,
-    /// It is reopening its files.
-    Returning,
-    #[default]
-    Present,
-}
-
-/// What other sessions have done to a file that an absent one may have open.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Forfeit {
-    pub(crate) data: Exposure,
-    /// One has taken a lock that may conflict with its own.
-    pub(crate) locks: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Exposure {
-    /// Nobody has been let write.
-    #[default]
-    None,
-    /// Somebody has, when the data was at this version.
-    Since(DataVersion),
-    Changed,
-}
-
-impl Forfeit {
-    /// The first version stays, since any write after it counts.
-    pub(crate) fn and(self, more: Self) -> Self {
-        let data = match (self.data, more.data) {
-            (Exposure::None, _) | (_, Exposure::Changed) => more.data,
-            _ => self.data,
-        };
-        Self { data, locks: self.locks || more.locks }
-    }
-}
-
-/// Any write or truncate changes it, if the writer has been given this stamp to exceed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct DataVersion {
-    pub(crate) generation: Option<u32>,
-    pub(crate) stamp: Timestamp,
-}
 
 /// What the capabilities of `session` name it. Each suspension fences one identity and begins another.
 pub(crate) fn data_identity(session: SessionId, suspensions: u32) -> SessionId {
@@ -258,7 +177,7 @@ impl Tables<'_> {
     ) -> Result<Vec<(Fid, Missed)>> {
         let all = missed_of(ost).and_extensions();
         let start = after.map_or(all.start, |after| missed_of(ost).fid(after).bytes(&[0]));
-        let row = |(key, missed): (Key, Missed)| {
+        let row = |(key, MissedRow(missed)): (Key, MissedRow)| {
             let mut fields = key.fields();
             Ok((fields.u64().and_then(|_| fields.fid())?, missed))
         };
@@ -328,7 +247,7 @@ impl Tables<'_> {
     pub(crate) fn listed(self, shard: Fid, cursor: u64) -> Result<Option<(Vec<u8>, Child)>> {
         Ok(self
             .get_in(&listing_key(shard, cursor), Epoch(shard.ver))?
-            .map(|(name, child)| (name, child_of(shard, child))))
+            .map(|Listed { name, child }| (name, child_of(shard, child))))
     }
 
     /// Up to `limit` entries after `cursor`.
@@ -340,7 +259,7 @@ impl Tables<'_> {
         };
         let rows =
             self.scan_in(listing_key(shard, cursor.saturating_add(1))..end, limit, Epoch(shard.ver))?;
-        let entry = |(key, (name, child)): (Key, _)| {
+        let entry = |(key, Listed { name, child }): (Key, Listed)| {
             let mut fields = key.fields();
             Ok(DirEntry::new(name, child_of(shard, child), fields.fid().and_then(|_| fields.u64())?))
         };
@@ -376,8 +295,8 @@ impl Tables<'_> {
 
     /// The root's default layout, unless this MDT has yet to learn it.
     pub(crate) fn root_default(self) -> Result<Option<StripeSpec>> {
-        match self.0.get::<(u64, StripeSpec)>(&Key::new(ROOT_DEFAULT))? {
-            Some((_, copy)) => Ok(Some(copy)),
+        match self.0.get::<RootDefault>(&Key::new(ROOT_DEFAULT))? {
+            Some(copy) => Ok(Some(copy.spec)),
             None => self.find(Fid::ROOT)?.map(|root| Ok(root.directory()?.default.clone())).transpose(),
         }
     }
@@ -402,6 +321,6 @@ impl Tables<'_> {
         if id.number < session.floor.max(id.floor) {
             return Err(Error::invalid("the request's number is below its session's floor"));
         }
-        Ok((session, self.0.get(&answer_key(id.session, id.number))?))
+        Ok((session, self.0.get(&answer_key(id.session, id.number))?.map(|Answer(outcomes)| outcomes)))
     }
 }

@@ -6,7 +6,7 @@ use sheen_proto::layout::Layout;
 use sheen_proto::{Fid, MdtIndex, Result};
 
 use super::Placement;
-use crate::metadata::mdt::tables::Counters;
+use crate::metadata::mdt::rows::Counters;
 
 pub(crate) struct Fids {
     pub(crate) mdt: MdtIndex,

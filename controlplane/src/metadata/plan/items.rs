@@ -9,7 +9,8 @@ use sheen_proto::{Fid, MdtIndex, Result, Timestamp, encode};
 use super::Fids;
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::{Body, Inode};
-use crate::metadata::mdt::tables::{Entry, Tables};
+use crate::metadata::mdt::rows::Entry;
+use crate::metadata::mdt::tables::Tables;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Item {

@@ -26,7 +26,8 @@ use sheen_volume::MAX_RECORD;
 use self::make::Blueprint;
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::Inode;
-use crate::metadata::mdt::tables::{Entry, Tables};
+use crate::metadata::mdt::rows::Entry;
+use crate::metadata::mdt::tables::Tables;
 
 /// More than an [`Attr`] or an error takes in an answer.
 const ANSWER_BYTES: usize = 160;

@@ -9,7 +9,8 @@ use std::ops::Range;
 
 use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, Span};
 use sheen_proto::oss::Parent;
-use sheen_proto::{Epoch, Fid, Result, Timestamp, encode};
+use sheen_proto::{Epoch, Fid, Result, Timestamp};
+use sheen_volume::stored::encode;
 use sheen_volume::{Change, Key, Order};
 
 use super::chunk::{Chunk, Effects, Extent, References};

@@ -23,7 +23,7 @@ use crate::metadata::mds::upkeep::missed::Touched;
 use crate::metadata::mdt::Command;
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::{Inode, WriteState};
-use crate::metadata::mdt::tables::{Exposure, Forfeit};
+use crate::metadata::mdt::rows::{Exposure, Forfeit};
 use crate::metadata::plan::Item;
 
 /// What entitles a session to open a file.
@@ -209,7 +209,7 @@ impl Service {
             // A watcher trusts the size only while the write state is clear.
             let trusted = (write_state == WriteState::Clear).then_some((fid, aware.then_some(session)));
             let _changing = self.before_change(trusted.into_iter().collect()).await;
-            self.propose(&Command::OpenForWriting(fid)).await?;
+            self.propose(Command::OpenForWriting(fid)).await?;
         }
         let storage = self.storage(session, fid)?;
         let stamp = inode.stat().stamp.max(least_stamp);
@@ -258,8 +258,7 @@ impl Service {
         file.write_state = WriteState::Truncating;
         file.layout.advance_generation()?;
         let effects = vec![Effect::Rewrite { inode: Box::new(inode), sets_mtime: false }];
-        self.propose(&Command::Change { effects, answer: None, decision: None, now: self.node.now() })
-            .await?;
+        self.propose(Command::Change { effects, answer: None, decision: None, now: self.node.now() }).await?;
         self.finish_truncate(locked).await
     }
 
@@ -341,8 +340,7 @@ impl Service {
         }
         let touched = |layout| Touched { file: locked.key, layout, written: true, destroyed: false };
         self.note_touched(inode.layout().map(touched).as_slice(), map).await?;
-        self.propose(&Command::Settle { fid: locked.key, written, write_state: WriteState::Clear, made })
-            .await
+        self.propose(Command::Settle { fid: locked.key, written, write_state: WriteState::Clear, made }).await
     }
 
     /// Whether someone else may know its size better.
@@ -451,6 +449,6 @@ impl Service {
         let write_state =
             if self.leases.borrow().has_writer(file) { WriteState::Open } else { WriteState::Clear };
         let written = ObjectStat { size, ..ObjectStat::of_file(layout, &objects) };
-        self.propose(&Command::Settle { fid: file, written, write_state, made: layout.stripe_count() }).await
+        self.propose(Command::Settle { fid: file, written, write_state, made: layout.stripe_count() }).await
     }
 }

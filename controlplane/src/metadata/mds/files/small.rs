@@ -127,7 +127,7 @@ impl Service {
                 return Ok(held);
             }
             let data = self.tables().contents(&inode)?.data().clone();
-            self.propose(&Command::Spare(fid, layout.clone())).await?;
+            self.propose(Command::Spare(fid, layout.clone())).await?;
             self.reaper.wake();
             if let Ok(copied) = timeout(patience, self.copy(&inode, &layout, data)).await {
                 return copied.map(|()| held);

@@ -23,7 +23,8 @@ use self::rows::check_row;
 use crate::metadata::mds::service::Service;
 use crate::metadata::mds::transactions::coordinator::Terms;
 use crate::metadata::mdt::effects::Effect;
-use crate::metadata::mdt::tables::{CONTENTS, Entry, INODES, LINKS, LISTING, NAMES};
+use crate::metadata::mdt::rows::Entry;
+use crate::metadata::mdt::tables::{CONTENTS, INODES, LINKS, LISTING, NAMES};
 use crate::metadata::plan::Planner;
 
 /// How many rows are looked at at once.
@@ -123,8 +124,9 @@ impl Service {
                     let rows;
                     (rows, next) = frozen.page(from, 1 << 20)?;
                     for (_, row) in rows.iter().take_while(|(key, _)| *key < all.end) {
-                        count =
-                            count.saturating_add(is_directory(sheen_proto::decode::<Entry>(row)?.child.kind));
+                        count = count.saturating_add(is_directory(
+                            sheen_volume::stored::decode::<Entry>(row)?.child.kind,
+                        ));
                     }
                 }
                 Result::<_, Error>::Ok(count)

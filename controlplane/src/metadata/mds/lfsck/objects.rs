@@ -19,6 +19,7 @@ use crate::metadata::mds::service::Service;
 use crate::metadata::mds::transactions::coordinator::Terms;
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::{Body, File, WriteState};
+use crate::metadata::mdt::rows::Spare;
 use crate::metadata::mdt::tables::SPARES;
 use crate::metadata::plan::{Item, Planner};
 
@@ -72,8 +73,8 @@ impl Service {
         {
             return Ok(true);
         }
-        let spares = self.tables().0.scan::<(Fid, Layout)>(Key::new(SPARES).and_extensions(), usize::MAX)?;
-        Ok(spares.iter().any(|(_, (_, layout))| names(layout, ost, object.fid)))
+        let spares = self.tables().0.scan::<Spare>(Key::new(SPARES).and_extensions(), usize::MAX)?;
+        Ok(spares.iter().any(|(_, spare)| names(&spare.layout, ost, object.fid)))
     }
 
     /// The result is certain only if the caller has the file's lock.

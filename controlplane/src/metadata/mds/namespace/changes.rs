@@ -14,7 +14,7 @@ use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::keyed_locks::{KeyGuard, Locked};
 use crate::metadata::mds::transactions::coordinator::{Held, PATIENCE, Terms};
 use crate::metadata::mdt::Command;
-use crate::metadata::mdt::tables::{Exposure, Forfeit};
+use crate::metadata::mdt::rows::{Exposure, Forfeit};
 use crate::metadata::plan::{Call, Item, Planner, Prepared};
 
 /// A full MDT remembers no more answers than this for one session.
@@ -93,7 +93,7 @@ impl Service {
                     decision: None,
                     now,
                 };
-                self.propose(&command).await.map(|()| answer)
+                self.propose(command).await.map(|()| answer)
             }
         }
     }

@@ -52,7 +52,7 @@ impl Service {
                 return Ok(());
             }
             let (version, spec) = self.call_peer(Fid::ROOT.mdt(), RootDefault).await?;
-            self.propose(&Command::RootDefault(version, spec)).await
+            self.propose(Command::RootDefault(version, spec)).await
         };
         while let Err(error) = share().await {
             tracing::warn!("cannot share the root's default layout: {error}");

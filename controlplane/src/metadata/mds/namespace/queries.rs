@@ -13,7 +13,7 @@ use sheen_proto::{Call, Error, Fid, Result, SessionId, encode, xattr};
 use crate::metadata::mds::grants::{Grantor, MAX_TOLD_BYTES};
 use crate::metadata::mds::service::Service;
 use crate::metadata::mdt::inode::{Body, File, Inode, WriteState};
-use crate::metadata::mdt::tables::Entry;
+use crate::metadata::mdt::rows::Entry;
 use crate::metadata::plan::Item;
 
 impl Service {

@@ -28,7 +28,7 @@ impl Service {
             service.fences.list(identity, &osts);
             service.progress.notify_waiters();
             join_all(osts.iter().map(|ost| service.fence_on(*ost, identity))).await;
-            let _ = service.propose(&done).await;
+            let _ = service.propose(done).await;
         });
     }
 

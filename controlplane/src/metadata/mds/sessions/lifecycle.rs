@@ -19,9 +19,8 @@ use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::absences::Absences;
 use crate::metadata::mds::state::sessions::{Overdue, POLL_TIME, Phase, Renewal, SetAside, orphan_holder};
 use crate::metadata::mdt::Command;
-use crate::metadata::mdt::tables::{
-    FENCES, OPEN_ORPHANS, Presence, SESSIONS, SessionRow, Suspensions, data_identity,
-};
+use crate::metadata::mdt::rows::{Presence, SessionRow, Suspensions};
+use crate::metadata::mdt::tables::{FENCES, OPEN_ORPHANS, SESSIONS, data_identity};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 const LAPSED: &str = "which has not renewed its lease";
@@ -75,7 +74,7 @@ impl Service {
     pub(crate) async fn connect(self: &Rc<Self>, connect: Connect, caller: &Rc<Caller>) -> Result<u64> {
         let Connect { session: id, owner, inherits } = connect;
         self.sessions.check_room(id, caller, self.node.limits.sessions)?;
-        self.propose(&Command::Connect { session: id, owner, key: caller.claim.name.clone() }).await?;
+        self.propose(Command::Connect { session: id, owner, key: caller.claim.name.clone() }).await?;
         let row = self.group.rows().get::<SessionRow>(&Key::new(SESSIONS).u128(id.0))?;
         let row = row.filter(|row| !row.evicted).ok_or(Error::Evicted)?;
         // Others may have come in during the commit.
@@ -114,7 +113,7 @@ impl Service {
             return Ok(Polled::Restarted(self.incarnation));
         }
         if phase == Phase::Suspended {
-            self.propose(&Command::Resume(id, Suspensions { count, presence: Presence::Returning })).await?;
+            self.propose(Command::Resume(id, Suspensions { count, presence: Presence::Returning })).await?;
             self.sessions.resume(id, count, self.node.env.lease_clock())?;
         }
         let due = || self.sessions.notices_after(id, after);
@@ -192,7 +191,7 @@ impl Service {
 
     async fn suspend(self: &Rc<Self>, id: SessionId, before: Phase) -> Result<()> {
         // Durable first, or after a restart the session could reclaim what others were given.
-        self.propose(&Command::Suspend(id)).await?;
+        self.propose(Command::Suspend(id)).await?;
         let count = self.tables().suspensions(id)?.count;
         let identity = data_identity(id, count.wrapping_sub(1));
         self.fence(identity, Command::Fenced(identity));
@@ -233,7 +232,7 @@ impl Service {
 
     async fn see_off(self: &Rc<Self>, id: SessionId) -> Result<()> {
         // Durable first, or after a restart the session could reclaim what others were given.
-        self.propose(&Command::Evict(id)).await?;
+        self.propose(Command::Evict(id)).await?;
         self.fence(data_identity(id, self.tables().suspensions(id)?.count), Command::Forget(id));
         self.absences.borrow_mut().remove(id);
         // Whoever waits for one of its notices goes on once all that it held is free.

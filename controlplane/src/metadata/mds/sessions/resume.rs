@@ -17,7 +17,7 @@ use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::keyed_locks::Locked;
 use crate::metadata::mdt::Command;
 use crate::metadata::mdt::inode::Inode;
-use crate::metadata::mdt::tables::{Exposure, Forfeit, Presence, Suspensions};
+use crate::metadata::mdt::rows::{Exposure, Forfeit, Presence, Suspensions};
 
 impl Service {
     /// Commits that `actor` overtakes `sessions` on the file.
@@ -37,7 +37,7 @@ impl Service {
             }
         }
         for some in news.chunks(BATCH) {
-            self.propose(&Command::Forfeit(fid, some.to_vec())).await?;
+            self.propose(Command::Forfeit(fid, some.to_vec())).await?;
         }
         Ok(())
     }
@@ -151,7 +151,7 @@ impl Service {
 
     pub(crate) async fn resumed(&self, session: SessionId, count: u32) -> Result<()> {
         self.sessions.check_suspensions(session, count)?;
-        self.propose(&Command::Resume(session, Suspensions { count, presence: Presence::Present })).await?;
+        self.propose(Command::Resume(session, Suspensions { count, presence: Presence::Present })).await?;
         self.sessions.check_suspensions(session, count)?;
         self.absences.borrow_mut().remove(session);
         self.reaper.wake();

@@ -20,7 +20,8 @@ use tokio::time::Instant;
 
 use super::holder::Holder;
 use super::walks::Walks;
-use crate::metadata::mdt::tables::{Presence, SessionRow, Suspensions, data_identity};
+use crate::metadata::mdt::rows::{Presence, SessionRow, Suspensions};
+use crate::metadata::mdt::tables::data_identity;
 
 /// How long a poll waits for a notice.
 pub(crate) const POLL_TIME: Duration = Duration::from_secs(2);

@@ -221,7 +221,7 @@ impl Service {
     }
 
     /// Commits a command whose effects have these [`removals`].
-    pub(crate) async fn apply(&self, removals: Vec<(Fid, bool)>, command: &Command) -> Result<()> {
+    pub(crate) async fn apply(&self, removals: Vec<(Fid, bool)>, command: Command) -> Result<()> {
         removals.iter().filter(|(_, lingers)| *lingers).for_each(|(fid, _)| self.let_linger(*fid));
         self.propose(command).await?;
         for (fid, _) in removals {
@@ -249,7 +249,7 @@ impl Service {
         };
         join_all(decision.intents.iter().map(tell)).await;
         let service = self.clone();
-        self.node.env.spawn_local(async move { drop(service.propose(&Command::DropDecision(serial)).await) });
+        self.node.env.spawn_local(async move { drop(service.propose(Command::DropDecision(serial)).await) });
     }
 
     /// Finishes the transactions that an earlier incarnation decided on. A retry of their requests waits for that.
@@ -284,7 +284,7 @@ impl<T> Held<'_, T> {
         let now = service.node.now();
         let decides = decision.is_some();
         service
-            .apply(removals, &Command::Change { effects, answer, decision, now })
+            .apply(removals, Command::Change { effects, answer, decision, now })
             .await
             // It may have been applied all the same, so the participants have to ask.
             .inspect_err(|_| open.intents.clear())?;

@@ -77,7 +77,7 @@ impl Service {
             match new {
                 Some((_, deadline)) if Instant::now() > deadline => return drop(answer.send(Ok(None))),
                 Some(_) => {
-                    if let Err(error) = service.propose(&Command::Prepare(serial, intent)).await {
+                    if let Err(error) = service.propose(Command::Prepare(serial, intent)).await {
                         return drop(answer.send(Err(error)));
                     }
                 }
@@ -107,7 +107,7 @@ impl Service {
         };
         self.apply(
             if commit.is_some() { removals } else { Vec::new() },
-            &Command::Resolve(serial, commit.map(|epoch| (self.node.now(), epoch))),
+            Command::Resolve(serial, commit.map(|epoch| (self.node.now(), epoch))),
         )
         .await?;
         self.transactions.end_prepared(serial);

@@ -60,7 +60,7 @@ impl Service {
             }
         }
         for some in objects.chunks(BATCH) {
-            self.propose(&Command::Miss(some.to_vec())).await?;
+            self.propose(Command::Miss(some.to_vec())).await?;
         }
         Ok(())
     }
@@ -105,7 +105,7 @@ impl Service {
             {
                 after = Some(*last);
                 let objects = page.into_iter().map(|(object, _)| object).collect();
-                self.propose(&Command::ForgetMissed(ost, objects, map.version)).await?;
+                self.propose(Command::ForgetMissed(ost, objects, map.version)).await?;
                 sleep(REST).await;
             }
         }

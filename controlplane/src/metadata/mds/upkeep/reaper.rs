@@ -19,6 +19,7 @@ use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::reaper::AFTERLIFE;
 use crate::metadata::mdt::Command;
 use crate::metadata::mdt::inode::{Body, File, Inode, WriteState};
+use crate::metadata::mdt::rows::Spare;
 use crate::metadata::mdt::tables::{ORPHANS, SPARES, TRUNCATES};
 use crate::metadata::plan::Item;
 
@@ -88,16 +89,18 @@ impl Service {
 
     /// Returns whether none is left.
     async fn reap_spares(&self, refused: &Refused) -> Result<bool> {
-        let spares = self.tables().0.scan::<(Fid, Layout)>(Key::new(SPARES).and_extensions(), usize::MAX)?;
+        let spares = self.tables().0.scan::<Spare>(Key::new(SPARES).and_extensions(), usize::MAX)?;
         let absent = RefCell::default();
         // A copy holds the file's lock from before its spare is stored until that has become the layout.
-        let given_up: Vec<_> =
-            spares.iter().filter(|(_, (file, _))| !self.busy.items.is_taken(&Item::Inode(*file))).collect();
-        for (_, (file, layout)) in given_up {
+        let given_up: Vec<_> = spares
+            .iter()
+            .filter(|(_, Spare { file, .. })| !self.busy.items.is_taken(&Item::Inode(*file)))
+            .collect();
+        for (_, Spare { file, layout }) in given_up {
             if self.destroy(layout, &absent, refused).await {
                 self.note_touched(&[Touched { file: *file, layout, written: false, destroyed: true }], 0)
                     .await?;
-                self.propose(&Command::DropSpare(layout.object(0).1)).await?;
+                self.propose(Command::DropSpare(layout.object(0).1)).await?;
             }
         }
         Ok(spares.is_empty())
@@ -133,7 +136,7 @@ impl Service {
             all_gone &= gone.len() == closed.len();
             if !gone.is_empty() {
                 self.note_destroyed(&gone).await?;
-                self.propose(&Command::Reap(gone)).await?;
+                self.propose(Command::Reap(gone)).await?;
             }
         }
         Ok(all_gone)
@@ -164,7 +167,7 @@ impl Service {
                 news.push(fid);
             }
         }
-        if news.is_empty() { Ok(()) } else { self.propose(&Command::KeepOrphans(news)).await }
+        if news.is_empty() { Ok(()) } else { self.propose(Command::KeepOrphans(news)).await }
     }
 
     /// Returns whether all of the objects are gone.

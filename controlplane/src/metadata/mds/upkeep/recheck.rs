@@ -12,11 +12,10 @@ use tokio::time::sleep;
 use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::keyed_locks::Locked;
 use crate::metadata::mds::state::recheck::{Comparison, compare};
-use crate::metadata::mdt::Command;
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::{Body, WriteState};
-use crate::metadata::mdt::survivor;
 use crate::metadata::mdt::tables::INODES;
+use crate::metadata::mdt::{Command, survivor};
 
 const AT_ONCE: usize = 64;
 const RETRY: Duration = Duration::from_secs(5);
@@ -43,9 +42,7 @@ impl Service {
                 // An object that is known to have been made gives EIO, and not zeros.
                 let made = layout.stripe_count();
                 let write_state = WriteState::Clear;
-                return self
-                    .propose(&Command::Settle { fid, written: inode.stat(), write_state, made })
-                    .await;
+                return self.propose(Command::Settle { fid, written: inode.stat(), write_state, made }).await;
             }
             Comparison::Truncating => {
                 self.finish_truncate(locked).await?;
@@ -61,8 +58,7 @@ impl Service {
         file.has_objects = true;
         file.layout = layout.in_generation(generation.saturating_add(1));
         let effects = vec![Effect::Rewrite { inode: Box::new(inode), sets_mtime: false }];
-        self.propose(&Command::Change { effects, answer: None, decision: None, now: self.node.now() })
-            .await?;
+        self.propose(Command::Change { effects, answer: None, decision: None, now: self.node.now() }).await?;
         self.finish_truncate(locked).await
     }
 
@@ -75,7 +71,7 @@ impl Service {
         };
         stream::iter(files.iter().copied()).map(Ok).try_for_each_concurrent(AT_ONCE, lock).await?;
         if files.is_empty() {
-            self.propose(&Command::Rechecked).await?;
+            self.propose(Command::Rechecked).await?;
             self.recheck.reload(survivor::doubts(self.group.rows())?);
             tracing::info!("every file has been compared with its objects");
         }

@@ -62,7 +62,7 @@ impl Service {
         if self.recheck.is_under_way() || self.recheck.doubts(Fid::ROOT.at(self.node.cluster.epoch())) {
             return Err(Error::invalid("it is comparing its files with their objects, after a recovery"));
         }
-        self.propose(&Command::Seal).await?;
+        self.propose(Command::Seal).await?;
         for (key, ()) in self.tables().0.scan(Key::new(INTENTS).and_extensions(), usize::MAX)? {
             let mut pause = Duration::from_millis(1);
             while self.tables().0.get::<()>(&key)?.is_some() {
@@ -111,7 +111,7 @@ impl Service {
         for (snapshot, _) in self.tables().all_kept()? {
             while snapshots.is_deleted(snapshot) && self.tables().kept(snapshot)?.is_some() {
                 let began = Instant::now();
-                self.propose(&Command::Prune(snapshot)).await?;
+                self.propose(Command::Prune(snapshot)).await?;
                 if std::mem::replace(&mut requests, self.counters.requests.get()) != requests {
                     // Small files stop fitting once half of the room is taken.
                     let (limit, used) = self.tables().0.limit_and_used();
