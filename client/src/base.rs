@@ -11,15 +11,16 @@ use sheen_hw::{Arena, Env};
 use sheen_lnet::driver::Driver;
 use sheen_proto::{Error, Fid, Result};
 
+use crate::kernel::Kernel;
+use crate::meters::Meters;
 use crate::prefetch::PrefetchBudget;
 use crate::shard_lists::ShardLists;
-use crate::{Kernel, Meters};
 
 /// Memory for data that has been read, or is being read ahead.
 pub(crate) const READ_BYTES: usize = 128 << 20;
 /// Memory for data that is being written.
 pub(crate) const WRITE_BYTES: usize = 64 << 20;
-#[doc(hidden)]
+/// The memory that a client keeps for buffers, and with RDMA pins.
 pub const BUFFER_BYTES: usize = READ_BYTES + WRITE_BYTES;
 
 /// What outlasts a session.

@@ -6,14 +6,14 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::{StreamExt, stream};
 use sheen_proto::copy::NewFile;
-use sheen_proto::inode::{Attr, MAX_NAME};
+use sheen_proto::inode::MAX_NAME;
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::{Change, Depth, Gathered, MAX_AT_ONCE, Name, Node, query};
 use sheen_proto::shards::shard_of;
 use sheen_proto::small::{Contents, MAX_SMALL};
-use sheen_proto::{Error, Fid, Result};
+use sheen_proto::{Error, Fid, Result, inode};
 
-use crate::{Namespace, OpenOptions};
+use crate::{Attr, Namespace, OpenOptions};
 
 /// How many requests, or files that are handled alone, are in flight.
 const IN_FLIGHT: usize = 16;
@@ -78,6 +78,11 @@ impl Namespace {
         Ok(outcomes.into_iter().flatten().collect())
     }
 
+    async fn change_all(&self, shard: Fid, changes: Vec<Change>) -> Result<Answers<Attr>> {
+        let outcomes = self.changes(shard, changes).await?.into_iter();
+        Ok(outcomes.map(|outcome| Some(outcome?.map(Attr::from))).collect())
+    }
+
     /// Makes regular files with the permission bits `mode`, each with a name and its data, durably. A file that fits in
     /// its inode appears whole. It fails as a whole only if the directory cannot be used.
     pub async fn create_many(
@@ -107,7 +112,7 @@ impl Namespace {
                 atime_nanos: None,
                 like: None,
             };
-            async move { self.changes(parent, members.into_iter().map(make).collect()).await }.boxed()
+            async move { self.change_all(parent, members.into_iter().map(make).collect()).await }.boxed()
         };
         let alone = |index: usize| {
             async move {
@@ -131,9 +136,7 @@ impl Namespace {
         self.in_groups(directory, names, weight, together, alone).await
     }
 
-    /// Makes copies that are each a `node`, whole and durably. One that its inode cannot hold is not made.
-    #[doc(hidden)]
-    pub async fn make_copies(
+    pub(crate) async fn make_each(
         &self,
         directory: Fid,
         node: &Node,
@@ -158,7 +161,7 @@ impl Namespace {
         let together = |parent, members: Vec<usize>| {
             let changes =
                 members.into_iter().map(|index| make(Name { parent, name: names[index].to_vec() }, index));
-            self.changes(parent, changes.collect()).boxed()
+            self.change_all(parent, changes.collect()).boxed()
         };
         let alone = |index: usize| {
             let change = move || self.change(make(self.route(directory, names[index]).0, index));
@@ -172,7 +175,7 @@ impl Namespace {
         let names = &names.iter().map(AsRef::as_ref).collect::<Vec<_>>();
         let together = |parent, members: Vec<usize>| {
             let unlink = move |index: usize| Change::Unlink(Name { parent, name: names[index].to_vec() });
-            async move { self.changes(parent, members.into_iter().map(unlink).collect()).await }.boxed()
+            async move { self.change_all(parent, members.into_iter().map(unlink).collect()).await }.boxed()
         };
         let weight = |index: usize| FILE_BYTES + 2 * names[index].len();
         self.in_groups(directory, names, weight, together, |index| {
@@ -229,9 +232,9 @@ impl Namespace {
     pub async fn lookup_many(&self, directory: Fid, names: &[impl AsRef<[u8]>]) -> Result<Vec<Result<Attr>>> {
         let names = &names.iter().map(AsRef::as_ref).collect::<Vec<_>>();
         let gathered = self.gather(&self.route_all(directory, names).await?, Depth::Inode).await;
-        let finish = |(index, found): (usize, Option<Result<(Attr, _)>>)| async move {
+        let finish = |(index, found): (usize, Option<Result<(inode::Attr, _)>>)| async move {
             match found {
-                Some(found) => found.map(|(attr, _)| attr),
+                Some(found) => found.map(|(attr, _)| attr.into()),
                 None => Box::pin(self.lookup(directory, names[index])).await,
             }
         };

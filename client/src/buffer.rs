@@ -10,9 +10,7 @@ use sheen_hw::IoBuf;
 pub struct Buffer(pub(crate) IoBuf);
 
 impl Buffer {
-    /// For one read: RDMA pins each MiB only while that is on its way.
-    #[doc(hidden)]
-    pub fn unregistered(memory: impl AsMut<[u8]> + Send + 'static) -> Self {
+    pub(crate) fn adopt(memory: impl AsMut<[u8]> + Send + 'static) -> Self {
         Self(IoBuf::adopt(memory).0)
     }
 }

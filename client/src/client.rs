@@ -1,8 +1,7 @@
 //! The handle to a file system.
 
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use futures_util::future::join_all;
@@ -10,8 +9,8 @@ use rustix_futex_sync::Mutex;
 use serde::{Deserialize, Serialize};
 use sheen_cluster::{Cluster, Unreachable, job};
 use sheen_hw::{Arena, Env, IoBuf};
+use sheen_lnet::Net;
 use sheen_lnet::driver::{self, Driver};
-use sheen_lnet::{Lane, Net, Route};
 use sheen_proto::inode::Credentials;
 use sheen_proto::key::Power;
 use sheen_proto::map::Replica;
@@ -21,9 +20,10 @@ use sheen_proto::{Error, Fid, MdtIndex, ReplicaIndex, Result, Target};
 
 use crate::base::{Base, READ_BYTES, WRITE_BYTES};
 use crate::file::OpenFile;
+use crate::mount_point::MountPoint;
 use crate::prefetch::PrefetchBudget;
 use crate::session::{Registry, Session};
-use crate::{Buffer, Config, Kernel, Meters};
+use crate::{Buffer, Config};
 
 /// A connection to a file system. Clones share it.
 ///
@@ -60,10 +60,8 @@ pub struct Targets {
     /// The OSTs that take no new files.
     pub closed: Vec<Target>,
     /// The replicas of OSTs that are out of their chains.
-    #[doc(hidden)]
     pub stale: Vec<(Target, ReplicaIndex)>,
     /// The replicas that a target is formed with, and that have never been started.
-    #[doc(hidden)]
     pub unstarted: Vec<(Target, ReplicaIndex)>,
 }
 
@@ -79,13 +77,15 @@ impl Client {
             groups: groups.iter().map(|group| group.as_raw()).collect(),
         };
         let env = Env::real();
-        let client = Self::connect_through(env.clone(), driver::host(&env), config, credentials).await?;
-        client.cluster().introduce(std::env::var_os(job::VARIABLE).unwrap_or_default().as_encoded_bytes());
+        let client = Self::connect_in(env.clone(), driver::host(&env), config, credentials).await?;
+        client
+            .base()
+            .cluster
+            .introduce(std::env::var_os(job::VARIABLE).unwrap_or_default().as_encoded_bytes());
         Ok(client)
     }
 
-    #[doc(hidden)]
-    pub async fn connect_through(
+    pub(crate) async fn connect_in(
         env: Env,
         driver: Arc<dyn Driver>,
         config: &Config,
@@ -141,12 +141,6 @@ impl Client {
         })))
     }
 
-    /// Gives a client [for a mount](Config::for_mount) its kernel.
-    #[doc(hidden)]
-    pub fn attach_kernel(&self, kernel: Arc<dyn Kernel>) {
-        self.0.base.kernel.get_or_init(|| kernel);
-    }
-
     /// Lists the targets, as the MGS knows them now or, if it is away, last did.
     pub async fn targets(&self) -> Targets {
         let map = self.0.base.cluster.refresh().await;
@@ -176,61 +170,13 @@ impl Client {
         self.0.base.cluster.health(target).await
     }
 
-    /// How this client has fared on each of a target's NIDs, and whether it has fallen back to TCP.
-    #[doc(hidden)]
-    pub fn route(&self, target: Target) -> Route {
-        self.0.base.cluster.route(target, None)
-    }
-
-    /// For the `sheen` command's verbs about the whole file system.
-    #[doc(hidden)]
-    pub fn cluster(&self) -> &Cluster {
-        &self.0.base.cluster
-    }
-
-    /// The key that it connected with.
-    #[doc(hidden)]
-    pub fn key(&self) -> &sheen_lnet::Keyring {
-        &self.0.config.key
-    }
-
-    /// The `client.toml` that it was made from.
-    #[doc(hidden)]
-    pub fn config_path(&self) -> Option<&Path> {
-        self.0.config.path.as_deref()
+    pub(crate) fn config(&self) -> &Config {
+        &self.0.config
     }
 
     /// The mount that it was made from.
-    pub(crate) fn mount_point(&self) -> Option<&crate::MountPoint> {
+    pub(crate) fn mount_point(&self) -> Option<&MountPoint> {
         self.0.config.mount.as_ref()
-    }
-
-    /// Frees, within about a second, the [`Buffer`]s that servers still have from reads that were given up.
-    #[doc(hidden)]
-    pub fn take_back_buffers(&self) {
-        self.0.base.cluster.hang_up(Lane::Bulk);
-    }
-
-    /// The bytes of the buffers whose writes are not durable yet.
-    #[doc(hidden)]
-    pub fn dirty_bytes(&self) -> u64 {
-        self.0.base.write_memory.used_bytes() as u64
-    }
-
-    #[doc(hidden)]
-    pub fn meters(&self) -> &Arc<Meters> {
-        &self.base().meters
-    }
-
-    /// The bytes of the buffers that are being read into, or hold cached data.
-    #[doc(hidden)]
-    pub fn cached_bytes(&self) -> u64 {
-        self.base().read_memory.used_bytes() as u64
-    }
-
-    #[doc(hidden)]
-    pub fn open_files(&self) -> u64 {
-        self.base().open_files.load(Ordering::Relaxed) as u64
     }
 
     /// Makes a buffer of the caller's own memory, for [`File::read_into`](crate::File::read_into).

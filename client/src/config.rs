@@ -9,7 +9,7 @@ use sheen_lnet::{Keyring, Networks};
 use sheen_proto::mds::Owner;
 use sheen_proto::{Error, Result};
 
-use crate::MountPoint;
+use crate::mount_point::MountPoint;
 
 /// How to reach a file system.
 #[derive(Clone, Debug)]
@@ -42,7 +42,7 @@ impl Config {
         let key = Keyring::read(&path.with_file_name("").join(key_file))?;
         let networks = Networks::from_rdma_only(rdma_only);
         let path = std::path::absolute(path).ok();
-        Ok(Self { networks, path, ..Self::new(mgs, key) })
+        Ok(Self { networks, path, ..Self::of_parts(mgs, key) })
     }
 
     /// Reads the `client.toml` of the mount that `path` is in.
@@ -52,21 +52,18 @@ impl Config {
     pub fn of_mount(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         match MountPoint::find(path) {
-            Ok(Some(mount)) => Self::of_mount_point(mount),
+            Ok(Some(mount)) => Self::of_found_mount(mount),
             Ok(None) => Err(Error::invalid(format!("{} is not in a Sheen mount", path.display()))),
             Err(error) => Err(Error::Io(format!("{}: {error}", path.display()))),
         }
     }
 
-    /// As [`Config::of_mount`], for a mount that another process may have found.
-    #[doc(hidden)]
-    pub fn of_mount_point(mount: MountPoint) -> Result<Self> {
+    pub(crate) fn of_found_mount(mount: MountPoint) -> Result<Self> {
         let config = Self::load(mount.config())?;
         Ok(Self { mount: Some(mount), ..config })
     }
 
-    #[doc(hidden)]
-    pub fn new(mgs: MgsList, key: Keyring) -> Self {
+    pub(crate) fn of_parts(mgs: MgsList, key: Keyring) -> Self {
         Self {
             mgs,
             networks: Networks::Any,
@@ -86,43 +83,9 @@ impl Config {
         Self { networks: Networks::RdmaOnly, ..self }
     }
 
-    #[doc(hidden)]
-    pub fn parts(&self) -> (MgsList, Keyring, Networks) {
-        (self.mgs.clone(), self.key.clone(), self.networks)
-    }
-
     /// Has connecting wait this long for an MGS that is away, and not just a few seconds.
     #[must_use]
     pub fn waiting(self, patience: Duration) -> Self {
         Self { patience, ..self }
-    }
-
-    /// Has connecting succeed although the MGS is away. The client then knows only of the MGT's members.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn even_without_mgs(self) -> Self {
-        Self { needs_map: false, ..self }
-    }
-
-    /// Has the MDS tell the client what its [kernel](crate::Client::attach_kernel) has to know.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn for_mount(self) -> Self {
-        Self { has_kernel: true, ..self }
-    }
-
-    /// Has the MDS evict any earlier client of the same `owner` at once, without waiting out its
-    /// lease. The caller must know that client to be dead.
-    #[doc(hidden)]
-    #[must_use]
-    pub fn succeeding(self, owner: u128) -> Self {
-        Self { owner: Some(Owner { id: owner, recovers_locks: false }), ..self }
-    }
-
-    /// As [`Config::succeeding`], and it gets that client's locks: see [`Client::inherited_locks`](crate::Client::inherited_locks).
-    #[doc(hidden)]
-    #[must_use]
-    pub fn inheriting(self, owner: u128) -> Self {
-        Self { owner: Some(Owner { id: owner, recovers_locks: true }), ..self }
     }
 }

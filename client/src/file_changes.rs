@@ -1,10 +1,9 @@
 //! The changes of an inode that have to be ordered with this client's open file: naming it, and setting its attributes.
 
-use sheen_proto::inode::{Attr, SetAttr};
 use sheen_proto::mds::Change;
 use sheen_proto::{Fid, Result};
 
-use crate::{File, Namespace};
+use crate::{Attr, File, Namespace, SetAttr};
 
 impl Namespace {
     /// As [`Namespace::link`], for a file from [`Namespace::open_unnamed`], which may have no name yet.
@@ -19,11 +18,12 @@ impl Namespace {
         let truncates = set.size.is_some();
         let takes_lease = set.size.is_some() || set.relaxed.is_some();
         let through_handle = through.is_some_and(|file| file.fid() == fid && file.is_writable());
-        through.map_or(Ok(()), File::check_session)?;
+        through.map_or(Ok(()), |file| file.shared.check_not_lost())?;
         let open = self.client.session(fid).await?.open_file(fid);
         if let Some(file) = &open {
             file.send_relaxed().await;
         }
+        let set = set.sent_by(&self.credentials);
         let change = || self.change(Change::SetAttr { fid, set: set.clone(), through_handle });
         let attr = match through.filter(|_| through_handle && truncates) {
             Some(file) => {

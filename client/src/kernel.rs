@@ -3,9 +3,8 @@
 use sheen_proto::Fid;
 
 /// A mount's kernel. Its methods may block.
-#[doc(hidden)]
 pub trait Kernel: Send + Sync {
-    /// Has the file's pages written back, through [`File::write_pages`](crate::File::write_pages), and dropped.
+    /// Has the file's pages written back, through [`write_pages`](crate::gateway::PagesExt::write_pages), and dropped.
     fn drop_pages(&self, fid: Fid);
 
     /// Has the kernel take the file to be at least `size` long.

@@ -8,6 +8,7 @@
 #![doc = include_str!("../examples/striped.rs")]
 //! ```
 
+pub mod admin;
 mod base;
 mod batches;
 mod buffer;
@@ -16,7 +17,7 @@ mod client;
 mod config;
 mod file;
 mod file_changes;
-mod gateways;
+pub mod gateway;
 mod kernel;
 mod listing;
 mod lookup;
@@ -30,13 +31,13 @@ mod path_names;
 mod paths;
 mod prefetch;
 mod progress;
+mod public;
 mod reads;
 mod session;
 mod session_file;
 mod shard_lists;
 mod shards;
 mod space;
-mod tools;
 
 pub use base::BUFFER_BYTES;
 pub use buffer::Buffer;
@@ -44,28 +45,20 @@ pub use bytes::Bytes;
 pub use client::{Client, Targets};
 pub use config::Config;
 pub use file::{AppendTurn, File};
-pub use kernel::Kernel;
 pub use listing::ReadDir;
-pub use meters::Meters;
-#[doc(hidden)]
-pub use mount_point::{CONFIG_XATTR, FID_XATTR, MountPoint};
 pub use namespace::Namespace;
 pub use options::OpenOptions;
 pub use progress::Progress;
+pub use public::{Attr, DirEntry, Layout, SetAttr, Striping};
 pub use reads::{Got, Portion};
-#[doc(hidden)]
-pub use sheen_lnet::{Network, Nid, PathReport, PathState, Route};
-#[doc(hidden)]
-pub use sheen_proto::inode::Credentials;
-pub use sheen_proto::inode::{Attr, DirEntry, FileKind, RenameMode, SetAttr, SetTime};
-pub use sheen_proto::layout::{Layout, StripeCount, StripeSpec};
+pub use sheen_proto::inode::{FileKind, RenameMode, SetTime};
+pub use sheen_proto::layout::{StripeCount, StripeSpec};
 pub use sheen_proto::lock::{Lock, LockMode, LockOwner};
-pub use sheen_proto::mds::{Node, Striping};
+pub use sheen_proto::mds::Node;
 pub use sheen_proto::oss::Seek;
 pub use sheen_proto::pool::Pools;
 pub use sheen_proto::shards::{ShardSpec, Sharding};
 pub use sheen_proto::status::{Condition, Health, Role};
 pub use sheen_proto::xattr::XattrMode;
-pub use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target, Timestamp};
+pub use sheen_proto::{Error, Fid, MdtIndex, OstIndex, ReplicaIndex, Result, Target, Timestamp};
 pub use space::{Space, Usable};
-pub use tools::HardLink;

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use sheen_cluster::job;
 use sheen_hw::Task;
-use sheen_proto::inode::{DirEntry, Listing};
+use sheen_proto::inode::Listing;
 use sheen_proto::mds::query;
 use sheen_proto::shards::CURSOR_BITS;
 use sheen_proto::{Error, Fid, Result};
 use tokio::sync::oneshot;
 
-use crate::Namespace;
+use crate::{DirEntry, Namespace};
 
 /// A listing in progress. It returns each name that stays exactly once, and ends although names are added.
 pub struct ReadDir {
@@ -78,7 +78,7 @@ impl ReadDir {
                             .task(job::carry(async move { drop(done.send(request.await)) }));
                         self.ahead = Some((last, task, answer));
                     }
-                    return Ok(entries);
+                    return Ok(entries.into_iter().map(Into::into).collect());
                 }
             }
             cursor = (shard as u64 + 1) << CURSOR_BITS;

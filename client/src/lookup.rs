@@ -68,33 +68,18 @@ impl Namespace {
     }
 
     /// What `name` in the directory `parent` is. The name may be `.` or `..`.
-    pub async fn lookup(&self, parent: Fid, name: &[u8]) -> Result<Attr> {
+    pub async fn lookup(&self, parent: Fid, name: &[u8]) -> Result<crate::Attr> {
         self.lookup_to(parent, name, Depth::Inode).await
     }
 
-    /// As [`Namespace::lookup`], for a gateway whose kernel may be about to open the file.
-    #[doc(hidden)]
-    pub async fn lookup_for_kernel(&self, parent: Fid, name: &[u8]) -> Result<Attr> {
-        let prefetch_budget = &self.client.base().prefetch_budget;
-        self.lookup_to(parent, name, prefetch_budget.depth())
-            .await
-            .inspect(|attr| prefetch_budget.note_lookup(attr))
-    }
-
-    /// The directory that holds `directory`. It needs no MDT but that of `directory`.
-    #[doc(hidden)]
-    pub async fn parent(&self, directory: Fid) -> Result<Fid> {
-        Ok(self.resolve(directory, b"..").await?.fid)
-    }
-
-    async fn lookup_to(&self, parent: Fid, name: &[u8], depth: Depth) -> Result<Attr> {
+    pub(crate) async fn lookup_to(&self, parent: Fid, name: &[u8], depth: Depth) -> Result<crate::Attr> {
         let mut gone = None;
         loop {
             let Found { child: Child { fid, .. }, attr } = self.find_name(parent, name, depth).await?;
             let whole = async {
                 match attr {
-                    Some(attr) => self.whole(attr).await,
-                    None => self.whole(self.inode(fid, query::Inode { fid, depth }, 0).await?).await,
+                    Some(attr) => self.whole(attr.into()).await,
+                    None => self.whole(self.inode(fid, query::Inode { fid, depth }, 0).await?.into()).await,
                 }
             };
             match whole.await {

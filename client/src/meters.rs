@@ -5,8 +5,9 @@ use std::sync::atomic::AtomicU64;
 
 use sheen_cluster::Meter;
 
-#[doc(hidden)]
+/// A client's counters.
 #[derive(Default)]
+#[expect(missing_docs, reason = "each is the metric of its name")]
 pub struct Meters {
     /// The gateway keeps these three.
     pub calls: Arc<Meter>,

@@ -1,16 +1,15 @@
 //! The namespace, by FID.
 
-use serde::de::DeserializeOwned;
-use sheen_proto::inode::{Attr, Credentials, RenameMode};
+use sheen_proto::inode::{Credentials, RenameMode};
 use sheen_proto::layout::StripeSpec;
-use sheen_proto::mds::{Change, Node, Outcomes, Query, Request, Striping, query};
+use sheen_proto::mds::{Change, Node, Outcomes, Query, Request, query};
 use sheen_proto::shards::ShardSpec;
 use sheen_proto::small::Contents;
 use sheen_proto::view::View;
 use sheen_proto::xattr::{self, XattrMode};
 use sheen_proto::{Call, Error, Fid, Result, mds};
 
-use crate::Client;
+use crate::{Attr, Client, Striping};
 
 /// Operations on inodes and names, checked against one user's credentials. Start from [`Fid::ROOT`].
 #[derive(Clone)]
@@ -25,14 +24,12 @@ pub struct Namespace {
 impl Client {
     /// The namespace by FID, as the connecting user.
     pub fn namespace(&self) -> Namespace {
-        Namespace { is_gateway: false, ..self.namespace_for(self.credentials().clone()) }
+        Namespace { is_gateway: false, ..self.on_behalf_of(self.credentials().clone()) }
     }
 
-    /// The namespace by FID, on behalf of another user. This is what a gateway needs.
-    #[doc(hidden)]
-    pub fn namespace_for(&self, mut credentials: Credentials) -> Namespace {
+    pub(crate) fn on_behalf_of(&self, mut credentials: Credentials) -> Namespace {
         // So that the cache decides as the MDS does. That refuses a user whom the key does not speak for.
-        let _ = self.key().claim().power.vouch(&mut credentials);
+        let _ = self.config().key.claim().power.vouch(&mut credentials);
         Namespace { client: self.clone(), credentials, umask: 0, is_gateway: true }
     }
 }
@@ -84,8 +81,8 @@ impl Namespace {
         let attr =
             self.changes(first, vec![change]).await?.pop().flatten().unwrap_or(Err(Error::Outgrown))?;
         Ok(match self.client.valid_session(attr.fid) {
-            Some(session) => session.with_own_writes(attr),
-            None => attr,
+            Some(session) => session.with_own_writes(attr).into(),
+            None => attr.into(),
         })
     }
 
@@ -96,7 +93,7 @@ impl Namespace {
 
     /// As [`Namespace::attr`], if the user has the permissions `mask`, as in `access(2)`.
     pub async fn access(&self, fid: Fid, mask: u16) -> Result<Attr> {
-        self.whole(self.inode(fid, query::GetAttr { fid, check: mask }, mask).await?).await
+        self.whole(self.inode(fid, query::GetAttr { fid, check: mask }, mask).await?.into()).await
     }
 
     /// The value of an extended attribute. ACLs have the names and the encoding that they have on Linux.
@@ -141,7 +138,7 @@ impl Namespace {
 
     /// A file's layout, or a directory's default.
     pub async fn striping(&self, fid: Fid) -> Result<Striping> {
-        self.query(fid, query::Striping { fid }).await
+        self.query(fid, query::Striping { fid }).await.map(Into::into)
     }
 
     /// Sets the layout of a directory's future files. An empty `stripe` drops the default.
@@ -192,12 +189,10 @@ impl Namespace {
 
     /// Moves a name, given as a directory and a name in it.
     pub async fn rename(&self, from: (Fid, &[u8]), to: (Fid, &[u8]), mode: RenameMode) -> Result<()> {
-        self.rename_leaving(from, to, mode, false).await
+        self.move_name(from, to, mode, false).await
     }
 
-    /// As [`Namespace::rename`]. With `whiteout`, a character device numbered 0 takes the old name, as overlayfs needs.
-    #[doc(hidden)]
-    pub async fn rename_leaving(
+    pub(crate) async fn move_name(
         &self,
         from: (Fid, &[u8]),
         to: (Fid, &[u8]),

@@ -1,10 +1,10 @@
 //! Opening regular files, by FID and by name.
 
-use sheen_proto::inode::{Attr, Child, FileKind, SetAttr};
+use sheen_proto::inode::{Child, FileKind};
 use sheen_proto::mds::{Depth, OpenIntent, query};
 use sheen_proto::{Error, Fid, Result};
 
-use crate::{File, Namespace, OpenOptions};
+use crate::{Attr, File, Namespace, OpenOptions, SetAttr};
 
 /// How often an open may lose its name to other clients. In a damaged directory it could seem to for ever.
 const RACES: usize = 1000;
@@ -17,9 +17,7 @@ impl Namespace {
             if options.read {
                 self.access(fid, options.permission_bits()).await?;
             }
-            let mut set = SetAttr::default();
-            set.size = Some(0);
-            set.drop_privileges = self.credentials.uid != 0;
+            let set = SetAttr { size: Some(0), ..SetAttr::default() };
             Box::pin(self.set_attr(fid, set, None)).await?;
         }
         let session = self.client.session(fid).await?;

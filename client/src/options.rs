@@ -52,12 +52,6 @@ impl OpenOptions {
         Self { write, ..self }
     }
 
-    /// Whether the caller needs permission to execute, which then stands in for that to read.
-    #[doc(hidden)]
-    pub fn execute(self, execute: bool) -> Self {
-        Self { execute, ..self }
-    }
-
     /// Empties an existing file.
     pub fn truncate(self, truncate: bool) -> Self {
         Self { truncate, ..self }
@@ -81,12 +75,6 @@ impl OpenOptions {
     /// As [`Namespace::with_umask`](crate::Namespace::with_umask), for this file.
     pub fn umask(self, umask: u16) -> Self {
         Self { umask, ..self }
-    }
-
-    /// Gives a new file's atime these nanoseconds, by which its maker can know it again.
-    #[doc(hidden)]
-    pub fn atime_nanos(self, atime_nanos: Option<u32>) -> Self {
-        Self { atime_nanos, ..self }
     }
 
     /// The layout of a new file. What it leaves open comes from the directory.

@@ -9,14 +9,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use futures_util::future::{BoxFuture, FutureExt};
-use sheen_proto::inode::{Attr, Child, DirEntry, FileKind, RenameMode};
+use sheen_proto::inode::{Child, FileKind, RenameMode};
 use sheen_proto::mds::Node;
 use sheen_proto::snapshot::FOLDER;
 use sheen_proto::{Error, Fid, Result};
 
 use crate::mount_point::{Crossing, MountPoint};
 use crate::path_names::{MAX_SYMLINKS, Names, reversed};
-use crate::{Client, File, Namespace, OpenOptions};
+use crate::{Attr, Client, DirEntry, File, Namespace, OpenOptions};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum LastLink {

@@ -2,8 +2,10 @@
 
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use sheen_proto::inode::{Attr, FileKind};
+use sheen_proto::inode::FileKind;
 use sheen_proto::mds::Depth;
+
+use crate::Attr;
 
 /// How much data of small files lookups may bring before one is opened, and what a file counts for at least.
 const PREFETCH_BYTES: i64 = 128 << 10;

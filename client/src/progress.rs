@@ -1,5 +1,4 @@
 //! How a long call shows that it is not stuck.
 
 /// Called whenever a long call has got further.
-#[doc(hidden)]
 pub type Progress<'a> = &'a (dyn Fn() + Sync);

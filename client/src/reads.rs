@@ -24,9 +24,9 @@ const IN_FLIGHT: usize = 64;
 const SHORT_BUFFER: &str = "the buffer has";
 
 /// What to read of a file.
-#[doc(hidden)]
 #[derive(Default)]
 pub struct Portion {
+    /// Where it starts.
     pub offset: u64,
     /// Without one, it reaches to the end.
     pub len: Option<u64>,
@@ -35,8 +35,8 @@ pub struct Portion {
 }
 
 /// What has been read.
-#[doc(hidden)]
 pub struct Got {
+    /// How many bytes.
     pub len: usize,
     /// It is empty if the portion had a buffer.
     pub data: Bytes,
@@ -69,7 +69,7 @@ impl Portion {
         let mut memory = Vec::new();
         memory.try_reserve_exact(len).map_err(|_| Error::TooLarge)?;
         memory.resize(len, 0);
-        Ok(own.insert(Buffer::unregistered(memory)))
+        Ok(own.insert(Buffer::adopt(memory)))
     }
 }
 
@@ -198,7 +198,6 @@ impl Client {
     }
 
     /// Reads a portion of each file, which is shorter only at the file's end. Each has an outcome of its own.
-    #[doc(hidden)]
     pub async fn read_many(
         &self,
         wanted: Vec<(PathBuf, Portion)>,

@@ -101,7 +101,7 @@ impl Namespace {
 
     /// Completes the attributes of a directory's first shard. A shard that is away is left out, or no path through the
     /// others would work. The link count is then 1, which programs take for unknown.
-    pub(crate) async fn whole(&self, mut attr: Attr) -> Result<Attr> {
+    pub(crate) async fn whole(&self, mut attr: crate::Attr) -> Result<crate::Attr> {
         if attr.shards < 2 || attr.nlink == 0 {
             return Ok(attr);
         }

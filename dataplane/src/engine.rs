@@ -6,7 +6,7 @@ use sheen_hw::disk::Disk;
 use sheen_hw::{Env, IoBuf, Task};
 use sheen_proto::checksum_block::{Checksums, Span};
 use sheen_proto::oss::ReadReply;
-use sheen_proto::{Epoch, Fid, MdtIndex, Result, SessionId};
+use sheen_proto::{Epoch, Fid, FidSequences, MdtIndex, Result, SessionId};
 use sheen_volume::Superblock;
 
 use crate::store::runs::{Run, Tag};

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::fid::FidSequences;
 use crate::layout::Layout;
 use crate::{Error, Fid, Result, SessionId, Timestamp};
 

@@ -52,25 +52,24 @@ pub enum Error {
     Stale,
     #[error("this client was evicted, or lost the file to another while it was out of contact")]
     Evicted,
+    /// Between a client and a server. The client deals with it.
     #[error("the capability has expired or predates a truncate")]
-    #[doc(hidden)]
     StaleCapability,
+    /// Between a client and a server. The client deals with it.
     #[error("the target is not ready at this address")]
-    #[doc(hidden)]
     NotReady,
+    /// Between a client and a server. The client deals with it.
     #[error("the replica has been moved or removed")]
-    #[doc(hidden)]
     Retired,
+    /// Between a client and a server. The client deals with it.
     #[error("the name belongs to another shard of its directory")]
-    #[doc(hidden)]
     WrongShard,
+    /// Between a client and a server. The client deals with it.
     #[error("the inode cannot hold that data")]
-    #[doc(hidden)]
     Outgrown,
     #[error("snapshots are read-only")]
     ReadOnly,
     #[error("that takes {0}")]
-    #[doc(hidden)]
     NeedsKey(crate::key::Rank),
     #[error("this client's key has been revoked")]
     Revoked,
@@ -82,8 +81,8 @@ pub enum Error {
     Invalid(String),
     #[error("{0}")]
     Io(String),
+    /// Between a client and a server. The client deals with it.
     #[error("the session is suspended until its client polls")]
-    #[doc(hidden)]
     Suspended,
     #[error("waiting for the lock would deadlock")]
     Deadlock,

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use easy_ext::ext;
 use serde::{Deserialize, Serialize};
 
 use crate::{Epoch, Error, MdtIndex};
@@ -31,13 +32,11 @@ impl Fid {
     pub const SNAPSHOTS: Self = Self { oid: 2, ..Self::ROOT };
 
     /// The snapshot that this is in, unless it is live.
-    #[doc(hidden)]
     pub fn snapshot(self) -> Option<Epoch> {
         (self.ver > 0).then_some(Epoch(self.ver))
     }
 
     /// The same file or object in a snapshot, or with epoch 0 the live one.
-    #[doc(hidden)]
     #[must_use]
     pub fn at(self, Epoch(ver): Epoch) -> Self {
         Self { ver, ..self }
@@ -54,40 +53,11 @@ impl Fid {
         self.ver > 0 || self == Self::SNAPSHOTS
     }
 
-    /// The first FID that `mdt` gives to a file.
-    #[doc(hidden)]
-    pub fn first_file(mdt: MdtIndex) -> Self {
-        Self { seq: FIRST_FILE_SEQUENCE + (u64::from(mdt.0) << SEQUENCE_BITS), oid: 1, ver: 0 }
-    }
-
-    /// The first FID that `mdt` gives to an object.
-    #[doc(hidden)]
-    pub fn first_object(mdt: MdtIndex) -> Self {
-        Self { seq: FIRST_OBJECT_SEQUENCE + (u64::from(mdt.0) << SEQUENCE_BITS), oid: 1, ver: 0 }
-    }
-
-    /// Treats `self` as a counter: takes `count` consecutive FIDs of one sequence, and returns the first.
-    #[doc(hidden)]
-    pub fn take(&mut self, count: u16) -> Self {
-        if self.oid.checked_add(count.into()).is_none() {
-            *self = Self { seq: self.seq + 1, oid: 1, ver: 0 };
-        }
-        let first = *self;
-        self.oid += u32::from(count);
-        first
-    }
-
     /// The MDT that holds this file.
     pub fn mdt(self) -> MdtIndex {
         MdtIndex(
             u16::try_from(self.seq.saturating_sub(FIRST_FILE_SEQUENCE) >> SEQUENCE_BITS).unwrap_or(u16::MAX),
         )
-    }
-
-    /// Whether this object was made before the object `later`, by the same MDT.
-    #[doc(hidden)]
-    pub fn precedes(self, later: Self) -> bool {
-        self < later && self.seq >> SEQUENCE_BITS == later.seq >> SEQUENCE_BITS
     }
 
     /// The live file's inode number, the same on every client. The root's is 1.
@@ -97,10 +67,38 @@ impl Fid {
 
     /// The inverse of [`Fid::inode_number`].
     #[expect(clippy::cast_possible_truncation, reason = "the low half is the object number")]
-    #[doc(hidden)]
     pub fn from_inode_number(number: u64) -> Self {
         let seq = if number >> 32 == 0 { Self::ROOT.seq } else { (number >> 32) + FIRST_FILE_SEQUENCE - 1 };
         Self { seq, oid: number as u32, ver: 0 }
+    }
+}
+
+/// How MDTs give out FIDs.
+#[ext(FidSequences)]
+pub impl Fid {
+    /// The first FID that `mdt` gives to a file.
+    fn first_file(mdt: MdtIndex) -> Self {
+        Self { seq: FIRST_FILE_SEQUENCE + (u64::from(mdt.0) << SEQUENCE_BITS), oid: 1, ver: 0 }
+    }
+
+    /// The first FID that `mdt` gives to an object.
+    fn first_object(mdt: MdtIndex) -> Self {
+        Self { seq: FIRST_OBJECT_SEQUENCE + (u64::from(mdt.0) << SEQUENCE_BITS), oid: 1, ver: 0 }
+    }
+
+    /// Treats `self` as a counter: takes `count` consecutive FIDs of one sequence, and returns the first.
+    fn take(&mut self, count: u16) -> Self {
+        if self.oid.checked_add(count.into()).is_none() {
+            *self = Self { seq: self.seq + 1, oid: 1, ver: 0 };
+        }
+        let first = *self;
+        self.oid += u32::from(count);
+        first
+    }
+
+    /// Whether this object was made before the object `later`, by the same MDT.
+    fn precedes(self, later: Self) -> bool {
+        self < later && self.seq >> SEQUENCE_BITS == later.seq >> SEQUENCE_BITS
     }
 }
 

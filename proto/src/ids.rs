@@ -30,7 +30,6 @@ pub enum Target {
 
 impl Target {
     /// The numbers of replicas that it may be formed with. The last is the most that it may grow to.
-    #[doc(hidden)]
     pub fn replica_counts(self) -> [u8; 3] {
         if let Self::Ost(_) = self { [1, 2, 3] } else { [1, 3, 5] }
     }
@@ -82,13 +81,11 @@ pub struct Timestamp {
 
 impl Timestamp {
     /// Its nanoseconds since the epoch, as far as they fit.
-    #[doc(hidden)]
     pub fn wrapping_nanos(self) -> u64 {
         self.secs.cast_unsigned().wrapping_mul(1_000_000_000).wrapping_add(self.nanos.into())
     }
 
     /// In UTC, as RFC 3339 writes it.
-    #[doc(hidden)]
     pub fn date(self) -> String {
         // `humantime` takes only the years from 1970 to 9999.
         let time = UNIX_EPOCH + Duration::from_secs(self.secs.clamp(0, 1 << 37).cast_unsigned());
@@ -97,7 +94,6 @@ impl Timestamp {
 
     /// The time that lies `duration` later.
     #[must_use]
-    #[doc(hidden)]
     pub fn plus(self, duration: Duration) -> Self {
         let total = duration.saturating_add(Duration::from_nanos(self.nanos.into()));
         Self { secs: self.secs.saturating_add_unsigned(total.as_secs()), nanos: total.subsec_nanos() }

@@ -33,7 +33,7 @@ pub enum FileKind {
     BlockDevice,
 }
 
-/// An inode's attributes.
+/// An inode's attributes, as they are sent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attr {
     /// The inode's identity.
@@ -68,10 +68,8 @@ pub struct Attr {
     /// When it was made.
     pub btime: Timestamp,
     /// Whether somebody may be writing to it. Writes land in any order, so its times may then be final before its data is.
-    #[doc(hidden)]
     pub being_written: bool,
     /// Of a striped directory, a sum over the ctimes of its further shards, whose clocks may be behind the first's.
-    #[doc(hidden)]
     #[serde(skip)]
     pub shard_times: u64,
 }
@@ -79,7 +77,6 @@ pub struct Attr {
 impl Attr {
     /// The mode that a write or a change of owner by `who` leaves, as on Linux. Without group execute, setgid
     /// stays if `who` could have set it.
-    #[doc(hidden)]
     pub fn mode_without_privileges(&self, who: &Credentials) -> u16 {
         let keeps_setgid = self.mode & GROUP_EXECUTE == 0 && (who.is_root() || who.in_group(self.gid));
         match self.kind {
@@ -90,7 +87,6 @@ impl Attr {
     }
 
     /// The attributes of an empty inode with one link, made at `now`.
-    #[doc(hidden)]
     pub fn new(fid: Fid, kind: FileKind, mode: u16, (uid, gid): (u32, u32), now: Timestamp) -> Self {
         let nlink = if kind == FileKind::Directory { 2 } else { 1 };
         Self {
@@ -115,14 +111,12 @@ impl Attr {
     }
 
     /// What a name of the inode stands for.
-    #[doc(hidden)]
     pub fn child(&self) -> Child {
         Child { fid: self.fid, kind: self.kind }
     }
 
     /// Takes in what a lease holder or the objects know. A write counts for the mtime only if its
     /// stamp is above `counted`, so a time that was set after it stays.
-    #[doc(hidden)]
     pub fn absorb(&mut self, written: ObjectStat, counted: Timestamp) {
         self.size = written.size;
         self.allocated = written.allocated.min(whole_checksum_blocks(written.size));
@@ -149,12 +143,12 @@ impl Credentials {
         self.uid == 0
     }
 
-    #[doc(hidden)]
+    /// Whether `gid` is the primary group or a supplementary one.
     pub fn in_group(&self, gid: u32) -> bool {
         self.gid == gid || self.groups.contains(&gid)
     }
 
-    #[doc(hidden)]
+    /// Whether it may do what an inode's owner may.
     pub fn owns(&self, attr: &Attr) -> bool {
         self.is_root() || self.uid == attr.uid
     }
@@ -171,7 +165,6 @@ pub enum SetTime {
 
 /// Changes to an inode. A field left at `None` stays as it is.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 #[expect(missing_docs, reason = "the fields are those of `Attr`")]
 pub struct SetAttr {
     pub mode: Option<u16>,
@@ -182,10 +175,8 @@ pub struct SetAttr {
     pub mtime: Option<SetTime>,
     pub relaxed: Option<bool>,
     /// Clear setuid and setgid, as a write by an unprivileged user does.
-    #[doc(hidden)]
     pub drop_privileges: bool,
     /// Remove `security.capability`, as any write does.
-    #[doc(hidden)]
     pub drop_capabilities: bool,
 }
 
@@ -212,7 +203,6 @@ pub struct Child {
 
 /// One name in a directory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct DirEntry {
     /// Any bytes but `/` and NUL.
     pub name: Vec<u8>,
@@ -237,12 +227,12 @@ pub struct Listing {
 }
 
 impl DirEntry {
-    #[doc(hidden)]
+    /// An entry without attributes.
     pub fn new(name: Vec<u8>, Child { fid, kind }: Child, cursor: u64) -> Self {
         Self { name, fid, kind, attr: None, cursor }
     }
 
-    #[doc(hidden)]
+    /// What the name stands for.
     pub fn child(&self) -> Child {
         Child { fid: self.fid, kind: self.kind }
     }

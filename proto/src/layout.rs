@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use easy_ext::ext;
 use serde::{Deserialize, Serialize};
 
 use crate::checksum_block::Span;
@@ -52,10 +53,16 @@ pub struct StripeSpec {
 }
 
 impl StripeSpec {
+    fn own_small_limit(&self) -> Option<u32> {
+        self.small_limit.or((*self != Self::default()).then_some(0))
+    }
+}
+
+/// How an MDS makes a layout of it.
+#[ext(StripeRules)]
+pub impl StripeSpec {
     /// Fills what this leaves open from `parent`.
-    #[must_use]
-    #[doc(hidden)]
-    pub fn or(self, parent: &Self) -> Self {
+    fn or(self, parent: &Self) -> Self {
         // An inherited OST need not be in a pool that is asked for, nor the reverse.
         let names_osts = self.first_ost.is_some() || !self.osts.is_empty();
         let placed = names_osts || self.pool.is_some();
@@ -69,19 +76,13 @@ impl StripeSpec {
         }
     }
 
-    fn own_small_limit(&self) -> Option<u32> {
-        self.small_limit.or((*self != Self::default()).then_some(0))
-    }
-
     /// The size up to which a file with this layout lives in its inode.
-    #[doc(hidden)]
-    pub fn small_up_to(&self) -> u32 {
+    fn small_up_to(&self) -> u32 {
         self.own_small_limit().unwrap_or(MAX_SMALL)
     }
 
     /// How many stripes a file gets where `osts` OSTs can take it.
-    #[doc(hidden)]
-    pub fn stripes_on(&self, osts: usize) -> usize {
+    fn stripes_on(&self, osts: usize) -> usize {
         match self.count {
             _ if !self.osts.is_empty() => osts,
             Some(StripeCount::Overstriped(stripes)) => stripes.into(),
@@ -92,8 +93,7 @@ impl StripeSpec {
     }
 
     /// Checks the limits, and that the OSTs and the pool that it names exist. Returns the stripe size to use.
-    #[doc(hidden)]
-    pub fn validate(&self, osts: &[OstIndex], pools: &Pools) -> Result<u32> {
+    fn validate(&self, osts: &[OstIndex], pools: &Pools) -> Result<u32> {
         if self.osts.len() > MAX_STRIPE_COUNT.into() {
             return Err(Error::invalid(format!("the list has more than {MAX_STRIPE_COUNT} OSTs")));
         }
@@ -156,7 +156,6 @@ pub struct Piece {
 
 impl Layout {
     /// A layout whose objects are numbered consecutively from `first_object`.
-    #[doc(hidden)]
     pub fn new(stripe_size: u32, osts: Vec<OstIndex>, first_object: Fid) -> Result<Self> {
         let count = u16::try_from(osts.len()).unwrap_or(u16::MAX);
         StripeSpec {
@@ -170,7 +169,6 @@ impl Layout {
     }
 
     /// Notes the pool that the OSTs were taken from.
-    #[doc(hidden)]
     #[must_use]
     pub fn in_pool(self, pool: Option<String>) -> Self {
         Self { pool, ..self }
@@ -206,32 +204,27 @@ impl Layout {
     }
 
     /// What the object of `stripe` records of `file`.
-    #[doc(hidden)]
     pub fn parent(&self, file: Fid, stripe: u16) -> Parent {
         Parent { file, stripe, stripe_count: self.stripe_count(), stripe_size: self.stripe_size }
     }
 
     /// Rises with every truncate.
-    #[doc(hidden)]
     pub fn generation(&self) -> u32 {
         self.generation
     }
 
     /// The same layout in another generation.
-    #[doc(hidden)]
     #[must_use]
     pub fn in_generation(self, generation: u32) -> Self {
         Self { generation, ..self }
     }
 
     /// The same objects, as a snapshot has them.
-    #[doc(hidden)]
     pub fn move_to(&mut self, snapshot: crate::Epoch) {
         self.first_object = self.first_object.at(snapshot);
     }
 
     /// Starts the next generation.
-    #[doc(hidden)]
     pub fn advance_generation(&mut self) -> Result<()> {
         self.generation =
             self.generation.checked_add(1).ok_or(Error::invalid("the file has been truncated 2^32 times"))?;
@@ -239,7 +232,6 @@ impl Layout {
     }
 
     /// Splits `range` of the file, in order, at stripe and chunk boundaries.
-    #[doc(hidden)]
     pub fn pieces(&self, mut range: Range<u64>) -> impl Iterator<Item = Piece> {
         let size = u64::from(self.stripe_size);
         let count = u64::from(self.stripe_count());
@@ -256,7 +248,6 @@ impl Layout {
     }
 
     /// How long `stripe`'s object is in a file of `file_size` bytes.
-    #[doc(hidden)]
     pub fn object_size(&self, stripe: u16, file_size: u64) -> u64 {
         let size = u64::from(self.stripe_size);
         let row = size * u64::from(self.stripe_count());
@@ -264,7 +255,6 @@ impl Layout {
     }
 
     /// How long the file is at least, if `stripe`'s object has `object_size` bytes.
-    #[doc(hidden)]
     pub fn file_size(&self, stripe: u16, object_size: u64) -> u64 {
         let Some(last) = object_size.checked_sub(1) else { return 0 };
         let size = u64::from(self.stripe_size);

@@ -37,7 +37,7 @@ pub mod xattr;
 
 pub use call::{Call, Carrier};
 pub use error::{Error, Result};
-pub use fid::Fid;
+pub use fid::{Fid, FidSequences};
 pub use ids::{Epoch, MdtIndex, OstIndex, ReplicaIndex, RequestId, SessionId, Target, Timestamp};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -52,7 +52,6 @@ impl Lock {
     }
 
     /// Whether the range is not empty, and lies within the largest file.
-    #[doc(hidden)]
     pub fn is_valid(&self) -> bool {
         self.first <= self.last && self.last <= MAX_FILE_SIZE
     }

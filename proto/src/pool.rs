@@ -48,7 +48,6 @@ pub(crate) fn check_known<'a>(
 
 impl PoolChange {
     /// Applies the change to the pool `name` of a file system with `osts`.
-    #[doc(hidden)]
     pub fn apply(&self, pools: &mut Pools, name: &str, osts: &[OstIndex]) -> Result<()> {
         if let Self::New(named) | Self::Add(named) = self {
             check_known(named, osts)?;

@@ -43,7 +43,7 @@ pub struct Sharding {
 }
 
 impl Sharding {
-    #[doc(hidden)]
+    /// A directory of these shards.
     pub fn new(shards: Vec<Fid>, default: Option<ShardSpec>) -> Self {
         Self { shards, default }
     }

@@ -42,7 +42,6 @@ pub enum Condition {
 
 impl Condition {
     /// A resync that has got through `done` of `total`.
-    #[doc(hidden)]
     pub fn resyncing(done: u64, total: u64) -> Self {
         let percent = u128::from(done) * 100 / u128::from(total.max(1));
         Self::Resyncing { percent: u8::try_from(percent.min(99)).expect("at most 99") }

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::OFlags;
 use rustix::process::{Pid, Signal, kill_process};
+use sheen_client::gateway::ClientExt;
 use sheen_client::{Client, Config, OstIndex, Target};
 
 use super::failover::Load;

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::de::DeserializeOwned;
+use sheen_client::admin::ClientAdmin;
+use sheen_client::gateway::{ClientExt, ConfigExt, Credentials, FileExt};
 use sheen_client::{
-    Client, Config, Credentials, Error, Fid, Lock, LockMode, LockOwner, Node, OpenOptions, Result, SetAttr,
-    Target, XattrMode,
+    Client, Config, Error, Fid, Lock, LockMode, LockOwner, Node, OpenOptions, Result, SetAttr, Target,
+    XattrMode,
 };
 use sheen_cluster::keys::{Claim, KeyChange, Keyring, NOBODY, Power, Rank, Wrapped};
 use sheen_cluster::{Cluster, Limits, Numbers};
@@ -18,7 +20,9 @@ use sheen_proto::mds::{
     self, Change, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, OpenIntent, Opened, Polled, Query, SessionReport,
     Storage, query,
 };
-use sheen_proto::{Call, Carrier, Epoch, RequestId, SessionId, decode, encode, mgs, oss, replica, scrub};
+use sheen_proto::{
+    Call, Carrier, Epoch, RequestId, SessionId, decode, encode, inode, mgs, oss, replica, scrub,
+};
 use tokio::time::sleep;
 
 use super::world::{Host, Shape, World, server_key};
@@ -64,7 +68,7 @@ async fn put(host: &Host, path: &str, mode: u16) -> Fid {
 }
 
 fn touch(fid: Fid) -> Vec<Change> {
-    vec![Change::SetAttr { fid, set: SetAttr::default(), through_handle: false }]
+    vec![Change::SetAttr { fid, set: inode::SetAttr::default(), through_handle: false }]
 }
 
 /// Sends whatever requests it likes, in a session with MDT 0.
@@ -189,7 +193,17 @@ fn each_request_takes_its_kind_of_key() {
             (
                 ost,
                 server,
-                sent(oss::Truncate { object, parent: layout.parent(file, 0), size: 0, generation: 9 }),
+                sent(oss::Truncate {
+                    object,
+                    parent: oss::Parent {
+                        file,
+                        stripe: 0,
+                        stripe_count: layout.stripe_count(),
+                        stripe_size: layout.stripe_size(),
+                    },
+                    size: 0,
+                    generation: 9,
+                }),
             ),
             (ost, server, sent(oss::Fence { session })),
         ];
@@ -247,12 +261,15 @@ fn an_oss_honours_only_the_mdss_capability_for_that_file_while_it_lasts() {
             raw.cluster.call(Target::Ost(ost), Lane::Normal, &request).await.map(|stat| stat.size)
         };
         let ours = layout.object(0).0;
+        let known =
+            sheen_proto::layout::Layout::new(other.stripe_size(), other.osts().into(), other.object(0).1)
+                .unwrap();
         let theirs = other.object(0).0;
         assert_eq!(stat(ours, &genuine, 0).await, Ok(6));
 
         let guessed = Signer::new(vec![(server_key().claim().issuer, [0; 32])]);
         let made_up =
-            guessed.issue(raw.session, closed, &other, 0, Access::Read, world.env.wall_clock().into());
+            guessed.issue(raw.session, closed, &known, 0, Access::Read, world.env.wall_clock().into());
         assert_eq!(stat(theirs, &made_up, 0).await, Err(Error::Access));
         let mut moved = genuine.clone();
         moved.rights.file = closed;
@@ -512,8 +529,7 @@ fn a_node_key_speaks_for_its_users_and_may_have_root_squashed() {
             for who in [who(0), Credentials { groups: vec![0], ..who(5) }] {
                 assert_eq!(raw.open(who, closed, OpenIntent::Read, MAY_READ).await.is_ok(), root == 0);
             }
-            let mut set = SetAttr::default();
-            set.mode = Some(0o660);
+            let set = inode::SetAttr { mode: Some(0o660), ..Default::default() };
             let changes = vec![Change::SetAttr { fid: closed, set, through_handle: false }];
             let chmod = mds::Modify {
                 id: raw.numbers.take().id(),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_client::admin::ClientAdmin;
 use sheen_client::{Error, Target};
 use sheen_cluster::job;
 use sheen_proto::ReplicaIndex;

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_client::admin::{ClientAdmin, NamespaceAdmin};
 use sheen_client::{Fid, File, FileKind, OpenOptions, OstIndex, StripeCount, StripeSpec, XattrMode};
 use sheen_proto::diff::{self, Difference};
 use tokio::time::sleep;

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use sheen_client::{Attr, Fid, FileKind, Node, OstIndex, StripeCount, StripeSpec, Target};
+use sheen_client::admin::NamespaceAdmin;
+use sheen_client::{Fid, FileKind, Node, OstIndex, StripeCount, StripeSpec, Target};
 use sheen_hw::disk::ThreadedDisk;
-use sheen_proto::inode::Child;
+use sheen_proto::inode::{Attr, Child};
 use sheen_proto::lfsck::{Damage, Finding};
 use sheen_proto::oss::Parent;
 use sheen_proto::shards::shard_of;
-use sheen_proto::{decode, encode};
+use sheen_proto::{FidSequences, decode, encode};
 use sheen_volume::{Change, Flushed, Key, Order, Owner, Volume};
 use tokio::time::sleep;
 

@@ -4,10 +4,12 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_client::gateway::ClientExt;
 use sheen_client::{
     Error, Fid, MdtIndex, Node, RenameMode, SetAttr, ShardSpec, StripeCount, StripeSpec, Striping, Target,
 };
 use sheen_lnet::driver::Hindrance;
+use sheen_proto::FidSequences;
 use sheen_proto::shards::shard_of;
 use tokio::time::{sleep, timeout};
 
@@ -282,8 +284,11 @@ fn every_shard_enforces_its_directorys_permissions_and_counts_for_its_times() {
     four(1, async |world, host| {
         let directory = host.place(ROOT, "d", (1, 4)).await;
         let other = world.host().await;
-        let user =
-            other.client.namespace_for(sheen_client::Credentials { uid: 7, gid: 7, groups: Vec::new() });
+        let user = other.client.namespace_for(sheen_client::gateway::Credentials {
+            uid: 7,
+            gid: 7,
+            groups: Vec::new(),
+        });
         for (mode, expected) in [(0o777, Ok(())), (0o755, Err(Error::Access))] {
             let mut set = SetAttr::default();
             set.mode = Some(mode);

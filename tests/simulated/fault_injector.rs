@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use sheen_client::Target;
+use sheen_client::admin::ClientAdmin;
 use sheen_lnet::driver::Hindrance;
 use tokio::time::sleep;
 

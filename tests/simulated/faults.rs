@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_client::gateway::FileExt;
 use sheen_client::{Error, OpenOptions};
 use sheen_proto::mds::LEASE_TIME;
 use tokio::time::{Instant, sleep, timeout};
@@ -239,7 +240,7 @@ fn a_write_lost_behind_the_callers_back_is_reported() {
             .flat_map(|server| server.drives())
             .for_each(|drive| drive.borrow().disk.fail_next_flush());
         sleep(Duration::from_secs(2)).await;
-        assert!(matches!(file.flush().await, Err(Error::Io(_))));
+        assert!(matches!(file.close_descriptor(0).await, Err(Error::Io(_))));
         assert!(matches!(file.close().await, Err(Error::Io(_))));
         host.client.remove_file("f").await.unwrap();
     });

@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
+use sheen_client::admin::ClientAdmin;
+use sheen_client::gateway::{ClientExt, ConfigExt, Credentials, FileExt};
 use sheen_client::{
-    Client, Config, Credentials, Fid, Lock, LockMode, LockOwner, Node, Result, Seek, ShardSpec, XattrMode,
+    Client, Config, Fid, Lock, LockMode, LockOwner, Node, Result, Seek, ShardSpec, XattrMode,
 };
 use sheen_cluster::keys::{Claim, Power};
 use sheen_hw::disk::ThreadedDisk;

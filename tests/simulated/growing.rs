@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use sheen_client::gateway::BufferExt;
 use sheen_client::{Buffer, File, Seek, SetAttr};
 use sheen_lnet::driver::Hindrance;
 use sheen_proto::mds::LEASE_TIME;

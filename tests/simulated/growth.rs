@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_client::admin::ClientAdmin;
 use sheen_client::{Error, Fid, OstIndex, Role, StripeCount, StripeSpec, Striping, Target};
 use sheen_cluster::ServerContext;
 use sheen_fuse::control::Order;

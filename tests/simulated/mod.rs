@@ -29,6 +29,8 @@ mod world;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use sheen_client::admin::{ClientAdmin, NamespaceAdmin};
+use sheen_client::gateway::NamespaceExt;
 use sheen_client::{
     Fid, FileKind, Health, MdtIndex, Node, OpenOptions, OstIndex, ShardSpec, StripeSpec, Target,
 };

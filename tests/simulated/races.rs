@@ -5,6 +5,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_client::gateway::{NamespaceExt, PagesExt};
 use sheen_client::{Error, Fid, File, Lock, LockMode, LockOwner, Node, OpenOptions, RenameMode, Result};
 use sheen_proto::inode::Credentials;
 use tokio::time::{sleep, timeout};

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
+use sheen_client::admin::ClientAdmin;
 use sheen_client::{Error, Fid, OpenOptions, OstIndex, Result, StripeCount, StripeSpec, Target};
 use sheen_cluster::keys::{KeyChange, Keyring};
 use sheen_cluster::{Collection, Limits, ServerContext};

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_client::admin::{ClientAdmin, NamespaceAdmin};
 use sheen_client::{Condition, Error, OstIndex, Role, StripeCount, StripeSpec, Striping, Target};
 use sheen_fuse::control::Order;
 use sheen_proto::mgs;

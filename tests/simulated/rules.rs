@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use sheen_client::{
-    Credentials, Error, Fid, Node, OpenOptions, RenameMode, SetAttr, SetTime, Target, Timestamp,
-};
+use sheen_client::gateway::{ClientExt, Credentials};
+use sheen_client::{Error, Fid, Node, OpenOptions, RenameMode, SetAttr, SetTime, Target, Timestamp};
 use tokio::time::sleep;
 
 use super::{MDT, OSTS, simulate, writing};

@@ -5,6 +5,7 @@ use std::future::pending;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_client::gateway::{FileExt, PagesExt};
 use sheen_client::{Error, File, Lock, LockMode, LockOwner, SetAttr};
 use sheen_proto::mds::LEASE_TIME;
 use tokio::time::{Instant, sleep};

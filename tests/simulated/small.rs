@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_client::gateway::NamespaceExt;
 use sheen_client::{
     Error, Fid, Node, OpenOptions, Portion, SetAttr, SetTime, StripeCount, StripeSpec, Striping, Timestamp,
 };

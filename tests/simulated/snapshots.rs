@@ -4,9 +4,10 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use sheen_client::admin::{ClientAdmin, NamespaceAdmin};
+use sheen_client::gateway::{ClientExt, Credentials};
 use sheen_client::{
-    Credentials, Error, Fid, Node, OpenOptions, OstIndex, Seek, SetAttr, StripeCount, StripeSpec, Target,
-    XattrMode,
+    Error, Fid, Node, OpenOptions, OstIndex, Seek, SetAttr, StripeCount, StripeSpec, Target, XattrMode,
 };
 use sheen_fuse::control::Order;
 use sheen_proto::snapshot::{MAX_SNAPSHOTS, Retention};

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_client::admin::NamespaceAdmin;
 use sheen_client::{Error, Fid, File, Lock, LockMode, LockOwner, Node, OstIndex, StripeCount, StripeSpec};
 use sheen_proto::Timestamp;
 use sheen_proto::copy::{Likeness, NewFile};
@@ -85,7 +86,10 @@ async fn copy_files(maker: &Host, reader: &Host) {
         contents: Contents::new(noise(number, 900).into()),
         like: like.clone(),
     };
-    let node = Node::File(StripeSpec::default());
+    // The root's default layout may keep files out of their inodes.
+    let mut small = StripeSpec::default();
+    small.small_limit = Some(900);
+    let node = Node::File(small);
     let made = maker.client.namespace().make_copies(Fid::ROOT, &node, &[0, 1].map(copy)).await.unwrap();
     for (number, made) in (0..).zip(made) {
         let found = reader.client.metadata(name(number)).await.unwrap();

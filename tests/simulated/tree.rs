@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use sheen_client::gateway::NamespaceExt;
 use sheen_client::{
     Error, Fid, FileKind, MdtIndex, Namespace, Node, OpenOptions, RenameMode, Result, SetAttr, ShardSpec,
 };

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex, Once};
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, LocalBoxFuture, join_all};
-use sheen_client::{Client, Config, Credentials, Target};
+use sheen_client::admin::ClientAdmin;
+use sheen_client::gateway::{ClientExt, ConfigExt, Credentials};
+use sheen_client::{Client, Config, Target};
 use sheen_cluster::{Identity, Limits, MgsList, ServerContext};
 use sheen_controlplane::{Mds, Mgs};
 use sheen_dataplane::{Buffers, Oss};

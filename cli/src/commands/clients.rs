@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
 use serde_json::json;
+use sheen_client::admin::ClientAdmin;
 use sheen_client::{Client, MdtIndex, Target};
 use sheen_lnet::Lane;
 use sheen_proto::activity::Label;

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
-use sheen_client::{Client, Credentials};
+use sheen_client::Client;
+use sheen_client::admin::ClientAdmin;
+use sheen_client::gateway::Credentials;
 use sheen_cluster::keys::{Claim, KeyChange, Keyring, Power, Record};
 use sheen_proto::mgs;
 use tempfile::NamedTempFile;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use sheen_client::gateway::ConfigExt;
 use sheen_client::{Client, Config, Fid, FileKind};
 use sheen_fuse::{Flags, Mount, Options};
 

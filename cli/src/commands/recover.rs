@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use sheen_client::gateway::ConfigExt;
 use sheen_client::{Client, Config, Target};
 use sheen_cluster::{Collection, ServerContext};
 use sheen_controlplane::{MdtRecovery, MgtRecovery};

@@ -4,6 +4,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use sheen_client::gateway::ConfigExt;
 use sheen_client::{Client, Config};
 use sheen_cluster::keys::{Claim, Power};
 use sheen_hw::Env;

@@ -12,7 +12,6 @@ use super::OpenFile;
 use super::write::Manner;
 
 /// Keeps the parts of one append together: while it lives, nobody else appends to the file.
-#[doc(hidden)]
 #[derive(Default)]
 pub struct AppendTurn {
     held: Option<OwnedMutexGuard<()>>,

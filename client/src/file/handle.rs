@@ -9,10 +9,7 @@ use rustix_futex_sync::Mutex;
 use sheen_cluster::job;
 use sheen_proto::activity::Label;
 use sheen_proto::capability::Access;
-use sheen_proto::inode::{Attr, SetAttr};
-use sheen_proto::layout::Layout;
 use sheen_proto::lock::{Lock, LockMode, LockOwner};
-
 use sheen_proto::oss::Seek;
 use sheen_proto::{Error, Fid, Result};
 
@@ -21,11 +18,10 @@ use super::state::pattern::Pattern;
 use super::state::write_behind::follows;
 use super::write::Manner;
 use super::{AppendTurn, OpenFile};
-
-use crate::{Buffer, Namespace, Progress};
+use crate::{Attr, Buffer, Layout, Namespace, Progress, SetAttr};
 
 /// A long read is done in steps of this many bytes, which bounds the memory that it needs.
-const READ_STEP: usize = 16 << 20;
+pub(super) const READ_STEP: usize = 16 << 20;
 
 /// An open regular file. Many tasks may use it at once.
 ///
@@ -78,15 +74,8 @@ impl File {
     }
 
     /// Whether it is open for writing.
-    #[doc(hidden)]
     pub fn is_writable(&self) -> bool {
         self.access == Access::Write
-    }
-
-    /// Fails once the client has been evicted, or has lost the file in a suspension.
-    #[doc(hidden)]
-    pub fn check_session(&self) -> Result<()> {
-        self.shared.check_not_lost()
     }
 
     /// The file's attributes.
@@ -116,18 +105,6 @@ impl File {
         self.shared.read(offset, len.min(READ_STEP), Some(&self.pattern)).await
     }
 
-    /// As [`File::read_parts`], with no read-ahead.
-    #[doc(hidden)]
-    pub async fn read_no_further(&self, len: usize, offset: u64) -> Result<Vec<Bytes>> {
-        self.shared.read(offset, len.min(READ_STEP), None).await
-    }
-
-    /// The size, if a lease vouches for it.
-    #[doc(hidden)]
-    pub fn known_size(&self) -> Option<u64> {
-        self.shared.lease().caches().then(|| self.shared.state.lock().size.get())?
-    }
-
     /// As [`File::read_at`] into `range` of `buffer`, where the network puts the data with no copy.
     /// It bypasses the cache and reads nothing ahead, so ask for much at once. The part of the range
     /// that it does not fill, which after an error is all of it, holds anything.
@@ -139,7 +116,6 @@ impl File {
     }
 
     /// As [`File::read_into`], for a caller that gives up when nothing happens.
-    #[doc(hidden)]
     pub async fn read_into_with(
         &self,
         buffer: &mut Buffer,
@@ -172,21 +148,7 @@ impl File {
             .inspect_err(|_| drop(self.report_failure()))
     }
 
-    /// Writes all of `data` durably. Its outcome does not depend on what other tasks are told through this handle.
-    #[doc(hidden)]
-    pub async fn write_durably(&self, data: &[u8], offset: u64) -> Result<()> {
-        self.is_writable().then_some(()).ok_or(Error::BadHandle)?;
-        let failures = self.shared.state.lock().failures.count();
-        let small = self.layout().is_none();
-        self.shared.write(data, offset, Manner::Through).await?;
-        if small {
-            self.shared.write_back().await;
-        }
-        self.shared.failure_since(failures).map_or(Ok(()), |(_, error)| Err(error))
-    }
-
     /// Moves a file that lives in its inode to objects, so that it has a [`File::layout`].
-    #[doc(hidden)]
     pub async fn move_to_objects(&self) -> Result<()> {
         self.is_writable().then_some(()).ok_or(Error::BadHandle)?;
         self.shared.until_ready().await?;
@@ -200,7 +162,6 @@ impl File {
     }
 
     /// As [`File::append`]. The parts that are appended in one `turn` lie end to end.
-    #[doc(hidden)]
     pub async fn append_part(&self, turn: &mut AppendTurn, data: &[u8]) -> Result<u64> {
         self.check_writable()?;
         if !data.is_empty() && !turn.is_held() {
@@ -209,11 +170,11 @@ impl File {
         self.shared.append(turn, data).await.inspect_err(|_| drop(self.report_failure()))
     }
 
-    fn check_writable(&self) -> Result<()> {
+    pub(super) fn check_writable(&self) -> Result<()> {
         if self.is_writable() { self.report_failure() } else { Err(Error::BadHandle) }
     }
 
-    fn report_failure(&self) -> Result<()> {
+    pub(super) fn report_failure(&self) -> Result<()> {
         let Some((count, error)) = self.shared.failure_since(self.failures_seen.load(Ordering::Relaxed))
         else {
             return Ok(());
@@ -225,9 +186,7 @@ impl File {
     /// Cuts or extends the file to `size` bytes, durably.
     pub async fn set_len(&self, size: u64) -> Result<()> {
         self.check_writable()?;
-        let mut set = SetAttr::default();
-        set.size = Some(size);
-        set.drop_privileges = self.namespace.credentials.uid != 0;
+        let set = SetAttr { size: Some(size), ..SetAttr::default() };
         self.namespace.set_attr(self.fid(), set, Some(self)).await.map(drop)
     }
 
@@ -304,56 +263,15 @@ impl File {
         Ok(())
     }
 
-    /// As [`File::sync`], but a lost write is reported again by the next call. For a gateway's
-    /// `close(2)`, which may be a child process's, and ignored.
-    #[doc(hidden)]
-    pub async fn flush(&self) -> Result<()> {
+    /// As [`File::sync`], but a lost write is reported again by the next call.
+    pub(crate) async fn flush(&self) -> Result<()> {
         self.publish().await?;
         self.shared
             .failure_since(self.failures_seen.load(Ordering::Relaxed))
             .map_or(Ok(()), |(_, error)| Err(error))
     }
 
-    /// As [`File::sync`], but it leaves other clients' mappings alone, and so never waits for their kernels.
-    #[doc(hidden)]
-    pub async fn write_back(&self) -> Result<()> {
-        self.shared.write_back().await;
-        self.report_failure()
-    }
-
-    /// As [`File::read_parts`], for a kernel's page cache.
-    #[doc(hidden)]
-    pub async fn read_pages(&self, len: usize, offset: u64) -> Result<Vec<Bytes>> {
-        self.shared.read_pages(offset, len, self.read_parts(len, offset)).await
-    }
-
-    /// Writes back pages of a kernel's cache: only the bytes that have been stored to, and none past the end.
-    #[doc(hidden)]
-    pub async fn write_pages(&self, data: &[u8], offset: u64) -> Result<()> {
-        self.check_writable()?;
-        self.shared.write_pages(data, offset).await.and(self.report_failure())
-    }
-
-    /// Has the MDS know that the kernel keeps pages, for those that it fills without a read.
-    #[doc(hidden)]
-    pub async fn note_paged(&self) -> Result<()> {
-        self.shared.note_paged().await
-    }
-
-    /// Notes a change that a kernel has also made to its pages.
-    #[doc(hidden)]
-    pub fn note_cached(&self, data: &[u8], offset: u64) {
-        self.shared.note_cached(offset, data);
-    }
-
-    /// Has the kernel drop its pages, and take the file to be at least `size` long.
-    #[doc(hidden)]
-    pub async fn refresh_kernel(&self, size: u64) {
-        self.shared.refresh_kernel(size).await;
-    }
-
     /// The size, with every write that has returned. It asks the MDS only about a file that lives in its inode.
-    #[doc(hidden)]
     pub async fn size(&self) -> Result<u64> {
         self.shared.current_size().await
     }

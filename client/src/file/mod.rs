@@ -4,6 +4,7 @@
 //! of the file, and decide. The other modules wait, send requests and call the kernel, each for one kind of operation.
 
 mod append;
+pub(crate) mod gateway;
 mod handle;
 mod holes;
 mod in_session;

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use sheen_proto::capability::Access;
-use sheen_proto::inode::{Attr, Child};
+use sheen_proto::inode::Child;
 use sheen_proto::mds::{Name, OpenIntent, Opened, Reached};
 use sheen_proto::{Error, Fid, Result, mds};
 use tokio::time::Instant;
 
 use super::{File, OpenFile};
 use crate::session::Session;
-use crate::{Namespace, OpenOptions};
+use crate::{Attr, Namespace, OpenOptions};
 
 impl File {
     pub(crate) async fn open(
@@ -35,7 +35,7 @@ impl File {
         let shared = session.resumed_file(fid).await?;
         let mut handles = shared.handles.lock().await;
         let attr = shared.request(&handles, intent, &namespace.credentials, check).await?;
-        Ok((attr, Self::new(shared.clone(), &mut handles, namespace, intent.access())))
+        Ok((attr.into(), Self::new(shared.clone(), &mut handles, namespace, intent.access())))
     }
 
     /// Opens a small file for reading with no request, if the cache has its data.
@@ -55,7 +55,9 @@ impl File {
         view.check(&namespace.credentials, options.permission_bits())?;
         let attr = shared.state.lock().open_with(data, Instant::now()).then(|| view.attr.clone());
         drop(cache);
-        Ok(attr.map(|attr| (attr, Self::new(shared.clone(), &mut handles, namespace.clone(), Access::Read))))
+        Ok(attr.map(|attr| {
+            (attr.into(), Self::new(shared.clone(), &mut handles, namespace.clone(), Access::Read))
+        }))
     }
 
     /// If the MDS does not open the file, this says what the name stands for.
@@ -152,6 +154,6 @@ impl File {
         if attr.is_err() {
             shared.disown(&handles).await;
         }
-        Ok((attr?, Self::new(shared.clone(), &mut handles, namespace, intent.access())))
+        Ok((attr?.into(), Self::new(shared.clone(), &mut handles, namespace, intent.access())))
     }
 }

@@ -28,7 +28,7 @@ pub(crate) struct OpenFile {
     pub(crate) session: Arc<Session<Self>>,
     pub(super) fid: Fid,
     /// Unset while the file is taken to live in its inode.
-    pub(super) layout: OnceLock<Layout>,
+    pub(super) layout: OnceLock<crate::Layout>,
     /// The size of a file in a snapshot. If it was being truncated then, its objects have another.
     pub(super) fixed_size: OnceLock<u64>,
     pub(super) small: Arc<tokio::sync::Mutex<()>>,
@@ -73,7 +73,7 @@ impl OpenFile {
     }
 
     pub(super) fn layout(&self) -> &Layout {
-        self.layout.get().expect("the caller has found the file to be in objects")
+        &self.layout.get().expect("the caller has found the file to be in objects").0
     }
 
     /// No read goes past this.

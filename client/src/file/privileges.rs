@@ -1,12 +1,13 @@
 //! Changing a file's data takes its privileges away, as on Linux: its capabilities, and for most users setuid and setgid.
 
-use sheen_proto::Result;
-use sheen_proto::inode::{Credentials, SETGID, SETUID, SetAttr};
+use sheen_proto::inode::{Credentials, SETGID, SETUID};
 use sheen_proto::view::View;
 use sheen_proto::xattr::CAPABILITIES;
+use sheen_proto::{Result, inode};
 
 use super::File;
 use super::inquiries::Privileges;
+use crate::SetAttr;
 
 impl File {
     /// Whichever client set them.
@@ -38,23 +39,25 @@ impl File {
         Ok(Privileges { mode: attr.mode, capable })
     }
 
-    /// A gateway calls this before it changes the data, since any of its users may do that through any handle. `writer` is
-    /// asked only if the file has such a bit, and gives `None` for a user who may keep it.
-    #[doc(hidden)]
-    pub async fn drop_privileges(&self, writer: impl FnOnce() -> Option<Credentials>) -> Result<()> {
+    /// `writer` is asked only if the file has setuid or setgid, and gives `None` for a user who may keep it.
+    pub(super) async fn drop_privileges_of(
+        &self,
+        writer: impl FnOnce() -> Option<Credentials>,
+    ) -> Result<()> {
         self.shared.until_ready().await?;
         let Privileges { mode, capable } = self.privileges().await?;
         let writer = if mode & (SETUID | SETGID) == 0 { None } else { writer() };
-        let mut set = SetAttr::default();
-        set.drop_capabilities = capable;
+        let mut drops = false;
         let mut namespace = &self.namespace;
-        let writer = writer.map(|writer| self.namespace.client.namespace_for(writer));
+        let writer = writer.map(|writer| self.namespace.client.on_behalf_of(writer));
         if let Some(writer) = &writer {
-            let attr = Box::pin(self.metadata()).await?;
-            set.drop_privileges = attr.mode != attr.mode_without_privileges(&writer.credentials);
+            let attr = inode::Attr::from(Box::pin(self.metadata()).await?);
+            drops = attr.mode != attr.mode_without_privileges(&writer.credentials);
             namespace = writer;
         }
-        if set.drop_privileges || set.drop_capabilities {
+        if drops || capable {
+            let set =
+                SetAttr { drop_privileges: Some(drops), drop_capabilities: capable, ..SetAttr::default() };
             Box::pin(namespace.set_attr(self.fid(), set, Some(self))).await?;
         }
         Ok(())
@@ -65,6 +68,6 @@ impl File {
         if self.namespace.is_gateway {
             return Ok(());
         }
-        self.drop_privileges(|| Some(self.namespace.credentials.clone()).filter(|who| who.uid != 0)).await
+        self.drop_privileges_of(|| Some(self.namespace.credentials.clone()).filter(|who| who.uid != 0)).await
     }
 }

@@ -82,7 +82,7 @@ impl OpenFile {
         let file = Arc::new(Self::new(session, attr.fid));
         let pieces = layout.pieces(bytes).collect::<Vec<_>>();
         file.state.lock().capability.set(capability, Instant::now());
-        let layout = file.layout.get_or_init(|| layout);
+        let layout = &file.layout.get_or_init(|| crate::Layout(layout)).0;
         let unchanged = |(piece, reply): (&Piece, ReadReply)| {
             reply.generation <= layout.generation()
                 && reply.object_size == layout.object_size(piece.stripe, attr.size)

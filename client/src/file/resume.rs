@@ -22,7 +22,7 @@ impl Drop for Writing<'_> {
 }
 
 impl OpenFile {
-    pub(super) fn check_not_lost(&self) -> Result<()> {
+    pub(crate) fn check_not_lost(&self) -> Result<()> {
         if self.lost.is_cancelled() || self.session.is_evicted() { Err(Error::Evicted) } else { Ok(()) }
     }
 

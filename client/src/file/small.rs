@@ -64,7 +64,7 @@ impl OpenFile {
                 }
             }
             Storage::Objects(layout, capability) => {
-                self.layout.get_or_init(|| layout);
+                self.layout.get_or_init(|| crate::Layout(layout));
                 state.capability.set(capability, Instant::now());
                 state.small.drop_clean_data();
             }

@@ -48,7 +48,7 @@ use sheen_hw::disk::Disk;
 use sheen_proto::checksum_block::CHECKSUM_BLOCK;
 use sheen_proto::snapshot::{Retained, Snapshots};
 use sheen_proto::status::Health;
-use sheen_proto::{Error, Fid, Result, Timestamp};
+use sheen_proto::{Error, Fid, FidSequences, Result, Timestamp};
 use sheen_volume::Committer;
 use tokio::sync::{Mutex, watch};
 

@@ -8,7 +8,8 @@ use sheen_proto::checksum_block::{CHECKSUM_BLOCK, CHUNK, Checksums, Span, checks
 use sheen_proto::map::DeviceId;
 use sheen_proto::oss::Parent;
 use sheen_proto::{
-    Epoch, Error, Fid, MdtIndex, OstIndex, ReplicaIndex, RequestId, Result, SessionId, Target, Timestamp,
+    Epoch, Error, Fid, FidSequences, MdtIndex, OstIndex, ReplicaIndex, RequestId, Result, SessionId, Target,
+    Timestamp,
 };
 use sheen_volume::{Label, Superblock};
 use tokio::time::{sleep, timeout};

@@ -4,7 +4,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use fuser::Errno;
-use sheen_client::{Meters, Result};
+use sheen_client::Result;
+use sheen_client::gateway::Meters;
 use sheen_cluster::job;
 use sheen_proto::activity::Op;
 

@@ -1,11 +1,10 @@
 //! Between the kernel's types and the client's.
 
-use fuser::{Errno, FileAttr, FileType, RenameFlags, Request, TimeOrNow};
-use rustix::fs::{OFlags, XattrFlags};
+use fuser::{Errno, FileAttr, FileType, Request, TimeOrNow};
+use rustix::fs::OFlags;
 use rustix::thread::CapabilitySet;
-use sheen_client::{
-    Attr, Credentials, Error, FileKind, Node, OpenOptions, RenameMode, Result, SetTime, StripeSpec, XattrMode,
-};
+use sheen_client::gateway::{Credentials, OpenOptionsExt, posix};
+use sheen_client::{Attr, Error, FileKind, OpenOptions, SetTime};
 
 /// Tools size their buffers by this, and a request of this size costs the least per byte.
 const PREFERRED_IO: u32 = 1 << 20;
@@ -18,10 +17,6 @@ pub(crate) fn errno(error: &Error) -> Errno {
         tracing::debug!("answering EIO: {error}");
     }
     Errno::from_i32(error.errno())
-}
-
-pub(crate) fn permission_bits(mode: u32) -> u16 {
-    (mode & 0o7777) as u16
 }
 
 pub(crate) fn file_type(kind: FileKind) -> FileType {
@@ -63,46 +58,12 @@ pub(crate) fn set_time(time: TimeOrNow) -> SetTime {
     }
 }
 
-pub(crate) fn node(mode: u32, rdev: u32) -> Result<Node> {
-    use rustix::fs::FileType::*;
-    match rustix::fs::FileType::from_raw_mode(mode) {
-        RegularFile => Ok(Node::File(StripeSpec::default())),
-        Fifo => Ok(Node::Fifo),
-        Socket => Ok(Node::Socket),
-        CharacterDevice => Ok(Node::CharDevice(rdev)),
-        BlockDevice => Ok(Node::BlockDevice(rdev)),
-        _ => Err(Error::invalid("mknod cannot make this kind of file")),
-    }
-}
-
-pub(crate) fn rename_mode(flags: RenameFlags) -> Result<RenameMode> {
-    match flags - RenameFlags::RENAME_WHITEOUT {
-        RenameFlags::RENAME_NOREPLACE => Ok(RenameMode::NoReplace),
-        RenameFlags::RENAME_EXCHANGE => Ok(RenameMode::Exchange),
-        rest if rest.is_empty() => Ok(RenameMode::Replace),
-        _ => Err(Error::invalid("an unknown kind of rename")),
-    }
-}
-
-pub(crate) fn xattr_mode(raw: i32) -> XattrMode {
-    match XattrFlags::from_bits_retain(raw.cast_unsigned()) {
-        XattrFlags::CREATE => XattrMode::Create,
-        XattrFlags::REPLACE => XattrMode::Replace,
-        _ => XattrMode::Any,
-    }
-}
-
 pub(crate) fn flags(raw: i32) -> OFlags {
     OFlags::from_bits_retain(raw.cast_unsigned())
 }
 
 pub(crate) fn open_options(flags: OFlags) -> OpenOptions {
-    let access = flags & OFlags::ACCMODE;
-    OpenOptions::new()
-        .read(access != OFlags::WRONLY)
-        .write(access != OFlags::RDONLY)
-        .execute(flags.bits() & OPEN_TO_EXECUTE != 0)
-        .truncate(flags.contains(OFlags::TRUNC))
+    posix::open_options(flags).execute(flags.bits() & OPEN_TO_EXECUTE != 0)
 }
 
 /// A line of `/proc/THREAD/status`, or nothing if the thread cannot be seen.

@@ -1,13 +1,15 @@
 //! An open directory. The MDS lists many entries at a time and the kernel takes few, so the rest wait here.
 
-use fuser::{FileType, ReplyDirectory};
-use sheen_client::{DirEntry, Fid, Namespace, ReadDir, Result};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+
+use fuser::{FileType, ReplyDirectory};
+use sheen_client::gateway::NamespaceExt;
+use sheen_client::gateway::posix::or_removed;
+use sheen_client::{DirEntry, Fid, Namespace, ReadDir, Result};
 use tokio::sync::Mutex;
 
 use crate::convert::file_type;
-use crate::removed::or_removed;
 use crate::subtree;
 
 /// Offsets 1 and 2 are `.` and `..`, and an entry's offset is its cursor plus this.

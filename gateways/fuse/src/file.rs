@@ -8,6 +8,7 @@ use fuser::FopenFlags;
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::param::page_size;
 use rustix_futex_sync::Mutex;
+use sheen_client::gateway::{FileExt, PagesExt};
 use sheen_client::{Attr, Error, File, Namespace, Result, SetAttr};
 
 use crate::convert::Writer;
@@ -17,9 +18,8 @@ use crate::kernel::MountKernel;
 use crate::pieces::Piece;
 use crate::rollback::{Own, Rollback};
 
-/// One request copies at most this much, in steps of the second size.
+/// One request copies at most this much.
 const MAX_COPY: u64 = 256 << 20;
-const COPY_STEP: usize = 1 << 20;
 
 pub(crate) struct OpenFile {
     pub(crate) file: File,
@@ -77,7 +77,8 @@ impl OpenFile {
     pub(crate) fn new(
         attr: &Attr,
         file: File,
-        (flags, mode): (OFlags, FopenFlags),
+        flags: OFlags,
+        mode: FopenFlags,
         inode: Arc<OpenInode>,
         kernel: Arc<MountKernel>,
     ) -> Self {
@@ -199,62 +200,24 @@ impl OpenFile {
         writer: Writer,
     ) -> Result<()> {
         let end = offset.saturating_add(len);
-        let clears = FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE;
-        if !(clears | FallocateFlags::KEEP_SIZE).contains(mode) {
-            return Err(Error::Unsupported);
-        }
-        if !mode.contains(FallocateFlags::PUNCH_HOLE) {
-            self.file.check_room(offset..end).await?;
-        }
-        self.file.drop_privileges(|| writer.unless_privileged()).await?;
-        if mode.intersects(clears) {
-            self.file.punch_hole(offset..end).await?;
-            self.note_zeroed_edges(offset..end);
-        }
+        self.file.allocate(offset..end, mode, || writer.unless_privileged()).await?;
         if !mode.contains(FallocateFlags::KEEP_SIZE) {
-            self.file.grow(end).await?;
             self.inode.note_end(end);
         }
         Ok(())
     }
 
-    /// The kernel drops the pages within `hole`, and zeroes its part of those at its ends.
-    fn note_zeroed_edges(&self, hole: Range<u64>) {
-        let page = page_size() as u64;
-        let head = hole.start..hole.end.min(hole.start.next_multiple_of(page));
-        let tail = head.end.max(hole.end - hole.end % page)..hole.end;
-        for edge in [head, tail] {
-            let len = usize::try_from(edge.end - edge.start).expect("within a page");
-            self.file.note_cached(&vec![0; len], edge.start);
-        }
-    }
-
     /// Left to itself the kernel would copy from its page cache, which may be behind another client's writes.
     pub(crate) async fn copy(
         &self,
-        (source, from): (&Self, u64),
+        source: &Self,
+        from: u64,
         to: u64,
         len: u64,
         writer: Writer,
     ) -> Result<u32> {
-        self.file.drop_privileges(|| writer.unless_privileged()).await?;
-        let mut copied = 0;
-        let len = len.min(MAX_COPY);
-        let copy = async {
-            while let left @ 1.. = len - copied
-                && let step = usize::try_from(left).map_or(COPY_STEP, |left| left.min(COPY_STEP))
-                && let parts = source.file.read_parts(step, from.saturating_add(copied)).await?
-                && !parts.is_empty()
-            {
-                for part in parts {
-                    self.file.write_at(&part, to.saturating_add(copied)).await?;
-                    copied += part.len() as u64;
-                }
-            }
-            Result::<()>::Ok(())
-        };
-        // An error may be that of an earlier write, which is reported only once.
-        copy.await?;
+        let bytes = from..from.saturating_add(len.min(MAX_COPY));
+        let copied = self.file.copy_from(&source.file, bytes, to, || writer.unless_privileged()).await?;
         if copied > 0 {
             self.inode.note_end(to.saturating_add(copied));
         }

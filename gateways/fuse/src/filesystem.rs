@@ -14,10 +14,12 @@ use fuser::{
     ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 use rustix::fs::{FallocateFlags, OFlags};
-use sheen_client::LockOwner::{Flock, Record};
+use sheen_client::LockOwner::Flock;
+use sheen_client::gateway::posix::{self, in_directory, or_removed, permission_bits};
+use sheen_client::gateway::{AttrExt, FileExt, NamespaceExt, PagesExt, SetAttrExt};
 use sheen_client::{Error, LockMode, Node, Result, Seek, SetAttr, Space};
 
-use crate::convert::{self, Writer, file_attr, permission_bits};
+use crate::convert::{self, Writer, file_attr};
 use crate::directory::OpenDirectory;
 use crate::file::{OpenFile, Write, size_at_open};
 use crate::gateway::{Gateway, MAX_BACKGROUND, MAX_REQUEST};
@@ -25,9 +27,9 @@ use crate::held::Held;
 use crate::inodes::{fid, generation};
 use crate::interrupts::{repeatable, to_the_end};
 use crate::pieces::Place;
-use crate::removed::{in_directory, last_attr, or_removed};
+use crate::removed::last_attr;
 use crate::replies::{UNCACHED, answer, attributes, bytes, created, entry};
-use crate::{locks, subtree};
+use crate::subtree;
 
 const BLOCK: u32 = 4096;
 
@@ -106,7 +108,7 @@ impl Filesystem for Gateway {
             let attr =
                 or_removed(fid, namespace.attr(fid).await, || last_attr(held, fid, &SetAttr::default()))?;
             // The kernel discards an answer that a notice has overtaken, and would keep that notice's size.
-            if let Some(open) = attr.being_written.then(|| held.handle(fid, |_| true)).flatten() {
+            if let Some(open) = attr.is_being_written().then(|| held.handle(fid, |_| true)).flatten() {
                 open.show_growth(attr.size).await;
             }
             Ok(attr)
@@ -153,7 +155,7 @@ impl Filesystem for Gateway {
         set.size = size;
         set.atime = atime.map(convert::set_time);
         set.mtime = mtime.map(convert::set_time);
-        set.drop_privileges = drop_privileges;
+        set.drop_privileges(drop_privileges);
         let open = handle.and_then(|handle| self.files.get(handle).ok());
         let caller = request.into();
         let held = self.held.clone();
@@ -206,7 +208,7 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, (parent, name), (mode, umask), convert::node(mode, rdev), reply);
+        self.make(request, (parent, name), (mode, umask), posix::node(mode, rdev), reply);
     }
 
     fn mkdir(
@@ -298,7 +300,14 @@ impl Filesystem for Gateway {
             let whiteout = flags.contains(RenameFlags::RENAME_WHITEOUT);
             in_directory(
                 from.0,
-                namespace.rename_leaving(from, to, convert::rename_mode(flags)?, whiteout).await,
+                namespace
+                    .rename_leaving(
+                        from,
+                        to,
+                        posix::rename_mode(rustix::fs::RenameFlags::from_bits_retain(flags.bits()))?,
+                        whiteout,
+                    )
+                    .await,
             )
         };
         answer!(self, Rename, request, reply, rename.await, |()| reply.ok());
@@ -343,10 +352,7 @@ impl Filesystem for Gateway {
         let retries = self.retries.clone();
         let thread = request.pid();
         let opener = self.opener(flags);
-        let options = convert::open_options(flags)
-            .create(true)
-            .create_new(flags.contains(OFlags::EXCL))
-            .mode(permission_bits(mode));
+        let options = convert::open_options(flags).create(true).mode(permission_bits(mode));
         let create = async move {
             match namespace.open_at(parent, &name, &options).await {
                 // Another client has made a symbolic link since the kernel looked.
@@ -471,8 +477,7 @@ impl Filesystem for Gateway {
         let close = async move {
             let open = open?;
             open.inode.appends.end_for(thread);
-            let flushed = if open.writable { Box::pin(open.file.flush()).await } else { Ok(()) };
-            flushed.and(open.file.unlock(Record(process.0)).await)
+            open.file.close_descriptor(process.0).await
         };
         answer!(self, Close, request, reply, to_the_end(close).await, |()| reply.ok());
     }
@@ -490,10 +495,10 @@ impl Filesystem for Gateway {
         reply: ReplyLock,
     ) {
         let open = self.files.get(handle);
-        let lock = locks::lock(Record(owner.0), kind, pid, Some((first, last)));
+        let lock = posix::record_lock(owner.0, kind, pid, first, last);
         answer!(self, Lock, request, reply, open?.file.conflicting_lock(lock?).await, |found| match found {
-            Some(lock) => reply.locked(lock.first, lock.last, locks::kind(lock.mode), lock.pid),
-            None => reply.locked(first, last, locks::kind(LockMode::Unlocked), 0),
+            Some(lock) => reply.locked(lock.first, lock.last, posix::lock_kind(lock.mode), lock.pid),
+            None => reply.locked(first, last, posix::lock_kind(LockMode::Unlocked), 0),
         });
     }
 
@@ -510,13 +515,7 @@ impl Filesystem for Gateway {
         waits: bool,
         reply: ReplyEmpty,
     ) {
-        self.set_lock(
-            request,
-            handle,
-            locks::lock(Record(owner.0), kind, pid, Some((first, last))),
-            waits,
-            reply,
-        );
+        self.set_lock(request, handle, posix::record_lock(owner.0, kind, pid, first, last), waits, reply);
     }
 
     fn flock(
@@ -530,7 +529,7 @@ impl Filesystem for Gateway {
         waits: bool,
         reply: ReplyEmpty,
     ) {
-        self.set_lock(request, handle, locks::lock(Flock(owner.0), kind, pid, None), waits, reply);
+        self.set_lock(request, handle, posix::lock(Flock(owner.0), kind, pid), waits, reply);
     }
 
     fn fallocate(
@@ -595,7 +594,7 @@ impl Filesystem for Gateway {
             Other,
             request,
             reply,
-            target?.copy((&*source?, from), to, len, writer).await,
+            target?.copy(&*source?, from, to, len, writer).await,
             |copied| reply.written(copied)
         );
     }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use fuser::{Errno, FileHandle, FopenFlags, Request};
 use rustix::fs::OFlags;
 use rustix_futex_sync::RwLock;
+use sheen_client::gateway::ClientExt;
 use sheen_client::{Attr, Client, Error, File, Namespace, Result};
 use sheen_proto::activity::Op;
 use slab::Slab;
@@ -100,7 +101,7 @@ impl Gateway {
         let mode = self.open_mode(flags);
         move |attr, file| {
             held.add_handle(attr, |inode| {
-                let open = Arc::new(OpenFile::new(attr, file, (flags, mode), inode, kernel));
+                let open = Arc::new(OpenFile::new(attr, file, flags, mode, inode, kernel));
                 (files.insert(open.clone()), open)
             })
         }

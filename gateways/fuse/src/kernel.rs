@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use fuser::{INodeNo, Notifier};
-use sheen_client::{Fid, Kernel};
+use sheen_client::Fid;
+use sheen_client::gateway::Kernel;
 use sheen_hw::fuse::{OwnCall, call_own_mount, write_with_unreadable_byte};
 
 use crate::held::Held;

@@ -16,11 +16,6 @@ use crate::gateway::Gateway;
 /// The kernel reports a file's last close only after `close(2)` has returned. A program that takes
 /// its turn right then must not find the old `flock` still in place.
 const CLOSE_LAG: Duration = Duration::from_millis(50);
-const MODES: [(i32, LockMode); 3] = [
-    (libc::F_UNLCK, LockMode::Unlocked),
-    (libc::F_RDLCK, LockMode::Shared),
-    (libc::F_WRLCK, LockMode::Exclusive),
-];
 
 /// The requests that may be waiting. Removing one ends its wait.
 #[derive(Clone, Default)]
@@ -30,21 +25,6 @@ impl Waiters {
     pub(crate) fn interrupt(&self, request: RequestId) {
         self.0.lock().remove(&request.0);
     }
-}
-
-pub(crate) fn lock(owner: LockOwner, kind: i32, pid: u32, bytes: Option<(u64, u64)>) -> Result<Lock> {
-    let (_, mode) = MODES
-        .iter()
-        .find(|(raw, _)| *raw == kind)
-        .ok_or_else(|| Error::invalid("an unknown kind of lock"))?;
-    let mut lock = Lock::new(owner, *mode);
-    (lock.first, lock.last) = bytes.unwrap_or((lock.first, lock.last));
-    lock.pid = pid;
-    Ok(lock)
-}
-
-pub(crate) fn kind(mode: LockMode) -> i32 {
-    MODES.iter().find(|(_, known)| *known == mode).expect("every mode is listed").0
 }
 
 impl Gateway {

@@ -12,6 +12,7 @@ use fuser::{Config, MountOption, Session, SessionACL};
 use rustix::io::Errno;
 pub use rustix::mount::MountFlags as Flags;
 use rustix::mount::UnmountFlags;
+use sheen_client::gateway::ClientExt;
 use sheen_client::{Client, Fid};
 use tokio::sync::oneshot;
 

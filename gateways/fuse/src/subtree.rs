@@ -4,6 +4,7 @@
 use std::io;
 use std::sync::OnceLock;
 
+use sheen_client::gateway::NamespaceExt;
 use sheen_client::{Attr, DirEntry, Error, Fid, Namespace, ReadDir, Result};
 use sheen_proto::snapshot::FOLDER;
 

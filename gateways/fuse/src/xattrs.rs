@@ -5,12 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 
 use fuser::{Errno, INodeNo, ReplyEmpty, ReplyXattr, Request};
 use sheen_client::Error;
+use sheen_client::admin::ClientAdmin;
+use sheen_client::gateway::posix::{self, or_removed};
 
 use crate::gateway::Gateway;
 use crate::inodes::fid;
 use crate::interrupts::repeatable;
 use crate::kernel::PROBE_XATTR;
-use crate::removed::or_removed;
 use crate::replies::{answer, bytes};
 use crate::{control, convert};
 
@@ -35,7 +36,7 @@ impl Gateway {
         if let Some(path) = self.client.config_path().filter(|_| name == control::CONFIG) {
             return xattr(reply, path.as_os_str().as_bytes(), size);
         }
-        if name == sheen_client::FID_XATTR {
+        if name == sheen_client::gateway::FID_XATTR {
             return xattr(reply, fid(inode).to_string().as_bytes(), size);
         }
         let client = self.client.clone();
@@ -90,8 +91,7 @@ impl Gateway {
             match verb {
                 Some(_) => Box::pin(control::answer_set(&namespace, asker, fid(inode), &value)).await,
                 None => {
-                    let set =
-                        namespace.set_xattr(fid(inode), &name, &value, convert::xattr_mode(flags)).await;
+                    let set = namespace.set_xattr(fid(inode), &name, &value, posix::xattr_mode(flags)).await;
                     or_removed(fid(inode), set, || Ok(()))
                 }
             },

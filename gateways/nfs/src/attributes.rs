@@ -1,5 +1,6 @@
 //! Attributes, to and from their encoding, and the operations on them.
 
+use sheen_client::gateway::{AttrExt, NamespaceExt};
 use sheen_client::{Attr, Fid, FileKind, SetAttr, SetTime, Space, Timestamp};
 use sheen_proto::inode::{MAX_FILE_SIZE, MAX_LINKS, MAX_NAME};
 use sheen_proto::mds::{MAY_EXECUTE, MAY_READ, MAY_WRITE};
@@ -55,12 +56,12 @@ fn members(bits: u128) -> impl Iterator<Item = u32> {
 impl Server {
     /// The change attribute. A file that is being written never has the same one twice.
     pub(crate) fn change(&self, attr: &Attr) -> u64 {
-        if attr.being_written {
+        if attr.is_being_written() {
             return self.env.random();
         }
         // An odd factor keeps an mtime that is set back from making up for the ctime.
         let mtime = attr.mtime.wrapping_nanos().wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        [attr.ctime.wrapping_nanos(), attr.shard_times, attr.size.rotate_left(32)]
+        [attr.ctime.wrapping_nanos(), attr.shard_times(), attr.size.rotate_left(32)]
             .into_iter()
             .fold(mtime, u64::wrapping_add)
     }
@@ -204,7 +205,7 @@ impl Compound<'_> {
 
     pub(crate) async fn set_attributes(&mut self) -> Result<()> {
         let stateid = self.stateid()?;
-        let (mut set, bits) = changes(&mut self.args)?;
+        let (set, bits) = changes(&mut self.args)?;
         let fid = self.fid_to_change()?;
         let through = match set.size {
             Some(_) if ![StateId::ANONYMOUS, StateId::BYPASS].contains(&stateid) => {
@@ -213,7 +214,6 @@ impl Compound<'_> {
             Some(_) => self.server.shares.check(fid, WRITE).map(|()| None)?,
             None => None,
         };
-        set.drop_privileges = set.size.is_some() && self.who.uid != 0;
         if bits != 0 {
             self.namespace().set_attr(fid, set, through.as_deref()).await?;
         }

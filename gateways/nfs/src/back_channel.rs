@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use rustix_futex_sync::Mutex;
-use sheen_client::Credentials;
+use sheen_client::gateway::Credentials;
 
 use crate::Server;
 use crate::connection::Link;

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use sheen_client::{Credentials, Fid, Namespace};
+use sheen_client::gateway::{ClientExt, Credentials};
+use sheen_client::{Fid, Namespace};
 
 use crate::connection::{Link, Permits, SMALL_MESSAGE};
 use crate::peers::Peer;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use rustix_futex_sync::Mutex;
+use sheen_client::gateway::ClientExt;
 use sheen_client::{Layout, OstIndex};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;

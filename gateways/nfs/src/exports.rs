@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use sheen_client::Credentials;
+use sheen_client::gateway::Credentials;
 
 const NOBODY: u32 = 65_534;
 

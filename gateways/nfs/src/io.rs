@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use sheen_client::File;
+use sheen_client::gateway::{ClientExt, FileExt};
 
 use crate::Role;
 use crate::compound::Compound;

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sheen_client::Fid;
+use sheen_client::gateway::FileExt;
 use tokio::time::Instant;
 
 use crate::Server;

@@ -19,7 +19,9 @@ impl Compound<'_> {
         let lacks = |entry: &&DirEntry| entry.attr.is_none() && wanted.needs_inode();
         let names: Vec<_> = entries.iter().filter(lacks).map(|entry| entry.name.clone()).collect();
         let mut found = self.namespace().lookup_many(self.fid()?, &names).await?.into_iter();
-        let bare = |entry: &DirEntry| Attr::new(entry.fid, entry.kind, 0, (0, 0), Timestamp::default());
+        let bare = |entry: &DirEntry| {
+            Attr::from(sheen_proto::inode::Attr::new(entry.fid, entry.kind, 0, (0, 0), Timestamp::default()))
+        };
         let attr = |entry| match lacks(&entry) {
             true => found.next().expect("each name has an outcome"),
             false => Ok(entry.attr.clone().unwrap_or_else(|| bare(entry))),

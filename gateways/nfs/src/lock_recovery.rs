@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
-use sheen_client::{Credentials, Error, Fid, File, Lock, MdtIndex, OpenOptions, Target};
+use sheen_client::gateway::{ClientExt, Credentials, FileExt};
+use sheen_client::{Error, Fid, File, Lock, MdtIndex, OpenOptions, Target};
 use sheen_proto::lock::Table;
 use tokio::sync::OnceCell;
 

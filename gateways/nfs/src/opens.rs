@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use sheen_client::{Attr, Client, Credentials, Error, Fid, File, FileKind, OpenOptions, SetAttr};
+use sheen_client::gateway::{ClientExt, Credentials, FileExt, OpenOptionsExt};
+use sheen_client::{Attr, Client, Error, Fid, File, FileKind, OpenOptions, SetAttr};
 
 use crate::attributes::{self, SIZE, set};
 use crate::compound::Compound;
@@ -251,7 +252,6 @@ impl Compound<'_> {
                 Share::take(&self.server.shares, file.fid(), mode)?;
                 let mut empty = SetAttr::default();
                 empty.size = Some(0);
-                empty.drop_privileges = self.who.uid != 0;
                 self.namespace().set_attr(file.fid(), empty, Some(&file)).await.map(|_| set(&[SIZE]))?
             }
             _ => 0,

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
 use sheen_client::Fid;
+use sheen_client::gateway::FileExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 

@@ -4,7 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use bytes::Bytes;
-use sheen_client::Credentials;
+use sheen_client::gateway::Credentials;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader};
 
 use crate::protocol::{FILES_LAYOUT, MAX_MESSAGE, Status, op};

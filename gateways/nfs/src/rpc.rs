@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice};
 
 use bytes::{BufMut, Bytes};
-use sheen_client::Credentials;
+use sheen_client::gateway::Credentials;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::protocol::{Result, Status};

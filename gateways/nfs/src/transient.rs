@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
-use sheen_client::{Client, Credentials, Fid, File};
+use sheen_client::gateway::{Credentials, FileExt};
+use sheen_client::{Client, Fid, File};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 

@@ -13,12 +13,12 @@ use pyo3::prelude::*;
 use rustix::io::Errno;
 use rustix_futex_sync::Mutex;
 use sheen_client::Client;
+use sheen_client::gateway::ClientExt;
+use sheen_client::gateway::fork::Own;
 use tokio::runtime::Runtime;
 use tokio::time::timeout;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
-
-use crate::process::Own;
 
 /// How often signals are looked for.
 const TICK: Duration = Duration::from_millis(50);
@@ -89,7 +89,7 @@ impl<'a> Call<'a> {
         let mut task = Own::new(AbortOnDropHandle::new(runtime.spawn(work)));
         let mut looked = Instant::now();
         loop {
-            let waited = task.as_mut();
+            let waited = &mut *task;
             if let Ok(outcome) = self.py.detach(|| runtime.block_on(async { timeout(TICK, waited).await })) {
                 return Ok(outcome.map_err(std::io::Error::from)?);
             }

@@ -10,15 +10,14 @@ use pyo3::exceptions::{PyConnectionError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use rustix::fs::OFlags;
-use sheen_client::{
-    Client, Config, Error, Fid, Got, MountPoint, Node, OpenOptions, Portion, RenameMode, Result,
-};
+use sheen_client::gateway::fork::{Own, runtime};
+use sheen_client::gateway::{ConfigExt, MountPoint, posix};
+use sheen_client::{Client, Config, Error, Fid, Got, Node, OpenOptions, Portion, RenameMode, Result};
 
 use crate::call::{Call, Caller, Watchdog};
 use crate::convert::{self, At, Layout, Stat, os_error};
 use crate::file::Handle;
 use crate::memory::{Registration, View};
-use crate::process::{Own, runtime};
 
 /// The `client.toml` of the mount that `path` is in, and a description of the mount for [`Connection::new`].
 #[pyfunction]
@@ -62,7 +61,7 @@ impl Connection {
         patience: Option<Duration>,
         mount: Option<&[u8]>,
     ) -> PyResult<Self> {
-        let caller = Own::new(Caller { runtime: runtime(py)?, client: None, patience });
+        let caller = Own::new(Caller { runtime: runtime()?, client: None, patience });
         // The file may be on a mount, where a thread of the runtime must not get stuck.
         let config = py.detach(|| match mount {
             Some(mount) => Config::of_mount_point(MountPoint::from_bytes(mount)?),
@@ -184,15 +183,7 @@ impl Connection {
         umask: u16,
         layout: Layout,
     ) -> PyResult<Handle> {
-        let flags = OFlags::from_bits_retain(flags);
-        let options = OpenOptions::new()
-            .read(!flags.contains(OFlags::WRONLY))
-            .write(flags.intersects(OFlags::WRONLY | OFlags::RDWR))
-            .create(flags.contains(OFlags::CREATE))
-            .create_new(flags.contains(OFlags::EXCL))
-            .truncate(flags.contains(OFlags::TRUNC))
-            .mode(0o666)
-            .umask(umask);
+        let options = posix::open_options(OFlags::from_bits_retain(flags)).mode(0o666).umask(umask);
         let file = self.call(py, &path, |client, path, _| async move {
             client.open(path, &options.stripe(convert::spec(layout)?)).await
         })?;

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
-use rustix::fs::FileType;
-use sheen_client::{Attr, Error, FileKind, OstIndex, StripeCount, StripeSpec, Striping, Timestamp};
+use sheen_client::gateway::{StripeRules, posix};
+use sheen_client::{Attr, Error, OstIndex, StripeCount, StripeSpec, Striping, Timestamp};
 
 /// Python picks the subclass by the number.
 pub(crate) fn os_error(error: &Error, path: &Path) -> PyErr {
@@ -35,18 +35,9 @@ impl<T> At<T> for PyResult<sheen_client::Result<T>> {
 pub(crate) type Stat = (u32, u64, u32, u32, u32, u32, u64, u64, i128, i128, i128);
 
 pub(crate) fn stat(attr: &Attr) -> Stat {
-    let kind = match attr.kind {
-        FileKind::File => FileType::RegularFile,
-        FileKind::Directory => FileType::Directory,
-        FileKind::Symlink => FileType::Symlink,
-        FileKind::Fifo => FileType::Fifo,
-        FileKind::Socket => FileType::Socket,
-        FileKind::CharDevice => FileType::CharacterDevice,
-        FileKind::BlockDevice => FileType::BlockDevice,
-    };
     let nanos = |time: Timestamp| i128::from(time.secs) * 1_000_000_000 + i128::from(time.nanos);
     (
-        kind.as_raw_mode() | u32::from(attr.mode),
+        posix::mode(attr),
         attr.fid.inode_number(),
         attr.fid.ver,
         attr.nlink,

@@ -9,12 +9,12 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use rustix_futex_sync::Mutex;
+use sheen_client::gateway::fork::Own;
 use sheen_client::{AppendTurn, Attr, Buffer, File, Result};
 
 use crate::call::{Call, Caller, Watchdog};
 use crate::convert::{self, At, Stat};
 use crate::memory::View;
-use crate::process::Own;
 
 /// From this length on, the network fills the caller's memory. Shorter reads gain more from read-ahead.
 const DIRECT_BYTES: usize = 4 << 20;

@@ -7,7 +7,6 @@ mod connection;
 mod convert;
 mod file;
 mod memory;
-mod process;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;

@@ -10,11 +10,12 @@ use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
+use sheen_client::gateway::BufferExt;
+use sheen_client::gateway::fork::Own;
 use sheen_client::{Buffer, Client};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use crate::call::Call;
-use crate::process::Own;
 
 /// Contiguous memory, which stays where it is for as long as this lives.
 pub(crate) struct View {

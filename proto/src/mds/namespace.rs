@@ -192,7 +192,6 @@ pub enum Node {
 
 /// How a file is striped, or how a directory's new files will be.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Striping {
     /// A file's layout.
     File(Layout),

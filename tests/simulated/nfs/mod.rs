@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sheen_client::{Credentials, Lock, LockMode, LockOwner, OpenOptions, StripeSpec};
+use sheen_client::gateway::{ConfigExt, Credentials};
+use sheen_client::{Lock, LockMode, LockOwner, OpenOptions, StripeSpec};
 use sheen_nfs::probe::{Failure, Opened, Probe, StateId, next};
 use sheen_nfs::protocol::{MAX_MESSAGE, Status, op};
 use sheen_nfs::xdr::{Reader, Writer};

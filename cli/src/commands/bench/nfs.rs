@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use serde_json::json;
-use sheen_client::Credentials;
+use sheen_client::gateway::Credentials;
 use sheen_nfs::probe::{Opened, Probe, Striping};
 use sheen_nfs::protocol::MAX_IO;
 use tokio::net::{TcpSocket, TcpStream};

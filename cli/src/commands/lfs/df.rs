@@ -59,7 +59,7 @@ impl Report {
             .targets
             .iter()
             .filter_map(|answer| Some((answer.target, answer.health.as_ref().ok()?)));
-        let Space { total_bytes, used_bytes, free_bytes, total_inodes, free_inodes } =
+        let Space { total_bytes, used_bytes, free_bytes, total_inodes, free_inodes, .. } =
             Space::of(healths, &self.usable);
         ([total_bytes, used_bytes, free_bytes], [total_inodes, total_inodes - free_inodes, free_inodes])
     }

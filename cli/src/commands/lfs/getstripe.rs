@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
+use sheen_client::gateway::LayoutExt;
 use sheen_client::{Fid, Layout, OstIndex, StripeCount, StripeSpec, Striping};
 use sheen_fuse::control;
-use sheen_proto::layout::{DEFAULT_STRIPE_COUNT, DEFAULT_STRIPE_SIZE};
+use sheen_proto::layout::{DEFAULT_STRIPE_COUNT, DEFAULT_STRIPE_SIZE, StripeRules};
 
 use super::{Failures, osts_of};
 use crate::output::{self, say, text};

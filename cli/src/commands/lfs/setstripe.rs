@@ -8,6 +8,7 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Command};
 use sheen_client::{Node, OstIndex, StripeCount, StripeSpec};
 use sheen_fuse::control;
+use sheen_proto::layout::StripeRules;
 
 use super::{Failures, indexes, osts_of, split, take_umask};
 use crate::config::size::Size;

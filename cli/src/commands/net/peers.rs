@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use sheen_client::Config;
+use sheen_client::gateway::ConfigExt;
 use sheen_cluster::Cluster;
 use sheen_hw::Env;
 use sheen_lnet::driver::{self, Driver};

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use sheen_client::{PathReport, PathState};
+use sheen_client::admin::{PathReport, PathState};
 use sheen_hw::{rdma, topology};
 use sheen_lnet::Nid;
 

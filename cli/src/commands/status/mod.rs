@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
+use sheen_client::gateway::ConfigExt;
 use sheen_client::{Condition, Config, Fid, Health, Target};
 use tokio::time::{Instant, sleep};
 

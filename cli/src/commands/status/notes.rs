@@ -1,5 +1,7 @@
 //! What the state of a target's replicas means, and which command comes next.
 
+use sheen_client::admin::ClientAdmin;
+use sheen_client::gateway::ConfigExt;
 use sheen_client::{Condition, Role, Target};
 use sheen_fuse::control;
 use sheen_proto::ReplicaIndex;

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::join_all;
+use sheen_client::admin::ClientAdmin;
 use sheen_client::{Client, Config, Error};
 use sheen_proto::activity::WINDOWS;
 

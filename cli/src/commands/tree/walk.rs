@@ -226,7 +226,7 @@ impl<'a, V: Visitor> Walk<'a, V> {
                     .into_iter()
                     .for_each(|next| go_on(Cursor::Shard((at.0, next), Some(end))));
                 let entry = |Hit { name, child, passes, attr, original }| {
-                    let status = attr.map(|attr| handle.status_from(&attr));
+                    let status = attr.map(|attr| handle.status_from(&attr.into()));
                     Entry { name: OsString::from_vec(name), kind: child.kind, passes, status, original }
                 };
                 hits.into_iter().map(entry).collect()

@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use sheen_client::Config;
+use sheen_client::gateway::ConfigExt;
 use sheen_cluster::Cluster;
 use sheen_hw::Env;
 use sheen_lnet::Lane;

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use sheen_client::Client;
+use sheen_client::gateway::ClientExt;
 
 use super::page::{Metric, Page, Requests};
 

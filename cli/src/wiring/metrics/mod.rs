@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 use sheen_client::Client;
+use sheen_client::admin::ClientAdmin;
 use sheen_cluster::ServerContext;
 use sheen_hw::Task;
 use sheen_proto::map::{ClusterMap, DeviceId};

@@ -17,7 +17,9 @@ use sheen_proto::layout::{Layout, StripeSpec};
 use sheen_proto::mds::{Name, Outcomes, Owner};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::recovery::Missed;
-use sheen_proto::{Epoch, Error, Fid, MdtIndex, OstIndex, RequestId, Result, SessionId, Timestamp, encode};
+use sheen_proto::{
+    Epoch, Error, Fid, FidSequences, MdtIndex, OstIndex, RequestId, Result, SessionId, Timestamp, encode,
+};
 use sheen_volume::stored::decode;
 use sheen_volume::{Key, Stored};
 

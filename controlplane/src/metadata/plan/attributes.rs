@@ -1,6 +1,7 @@
 //! The changes to an inode itself.
 
 use sheen_proto::inode::{Attr, FileKind, MAX_FILE_SIZE, SetAttr, SetTime};
+use sheen_proto::layout::StripeRules;
 use sheen_proto::mds::MAY_WRITE;
 use sheen_proto::small::Contents;
 use sheen_proto::xattr::{CAPABILITIES, XattrMode};

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use sheen_proto::layout::Layout;
-use sheen_proto::{Fid, MdtIndex, Result};
+use sheen_proto::{Fid, FidSequences, MdtIndex, Result};
 
 use super::Placement;
 use crate::metadata::mdt::rows::Counters;

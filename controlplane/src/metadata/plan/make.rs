@@ -2,7 +2,7 @@
 
 use sheen_proto::copy::Likeness;
 use sheen_proto::inode::{Attr, FileKind, MAX_SYMLINK, SETGID, SETUID};
-use sheen_proto::layout::StripeSpec;
+use sheen_proto::layout::{StripeRules, StripeSpec};
 use sheen_proto::mds::{MAY_EXECUTE, MAY_WRITE, Name, Node};
 use sheen_proto::small::Contents;
 use sheen_proto::xattr::XattrMode;

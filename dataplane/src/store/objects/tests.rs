@@ -5,7 +5,7 @@ use sheen_hw::Env;
 use sheen_hw::disk::{FakeDisk, ThreadedDisk};
 use sheen_proto::checksum_block::Checksums;
 use sheen_proto::map::DeviceId;
-use sheen_proto::{MdtIndex, OstIndex, ReplicaIndex, RequestId, SessionId, Target};
+use sheen_proto::{FidSequences, MdtIndex, OstIndex, ReplicaIndex, RequestId, SessionId, Target};
 use sheen_volume::{Label, Volume};
 
 use super::*;

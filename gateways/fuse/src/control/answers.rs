@@ -1,7 +1,9 @@
 //! The mount's end.
 
 use futures_util::future::join_all;
-use sheen_client::{Client, Credentials, Error, Fid, FileKind, Namespace, Node, Result, SetAttr};
+use sheen_client::admin::{ClientAdmin, NamespaceAdmin};
+use sheen_client::gateway::{ClientExt, Credentials};
+use sheen_client::{Client, Error, Fid, FileKind, Namespace, Node, Result, SetAttr};
 use sheen_proto::find::{Filter, Hit, Sifted};
 use sheen_proto::mds::{Depth, Links};
 use sheen_proto::{Call, decode, mgs};
@@ -84,8 +86,8 @@ async fn shared(root: &Namespace, directory: Fid, shard: u16, cursor: u64) -> Re
             shared.directories.push(child.fid);
             continue;
         }
-        let attr = if let Some(attr) = attr { attr } else { root.attr(child.fid).await? };
-        shared.files.extend((attr.nlink > 1).then_some(child.fid));
+        let links = if let Some(attr) = attr { attr.nlink } else { root.attr(child.fid).await?.nlink };
+        shared.files.extend((links > 1).then_some(child.fid));
     }
     Ok(shared)
 }

@@ -32,7 +32,7 @@ use sheen_proto::{OstIndex, ReplicaIndex};
 /// Under `system.` the kernel checks no permission, for which it would need the MDS to be up.
 const PREFIX: &str = "system.sheen.2.";
 /// The path of the mount's `client.toml`. The Python package reads it, so this name has no version.
-pub(crate) const CONFIG: &str = sheen_client::CONFIG_XATTR;
+pub(crate) const CONFIG: &str = sheen_client::gateway::CONFIG_XATTR;
 /// With a place after it, the attribute that takes a piece of a question.
 pub(crate) const PUT: &str = "put.";
 

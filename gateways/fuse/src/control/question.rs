@@ -1,7 +1,8 @@
 //! Questions about the whole file system.
 
 use serde::{Deserialize, Serialize};
-use sheen_client::{Attr, Fid, HardLink, MdtIndex, Result, Route, Target};
+use sheen_client::admin::{HardLink, Route};
+use sheen_client::{Attr, Fid, MdtIndex, Result, Target};
 use sheen_proto::mds::{self, Name};
 use sheen_proto::snapshot::{self, Snapshot};
 use sheen_proto::{Epoch, ReplicaIndex, diff, lfsck, requests, scrub, status};

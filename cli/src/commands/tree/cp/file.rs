@@ -14,6 +14,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use sheen_client::{FileKind, Node, StripeSpec};
 use sheen_fuse::control;
 use sheen_proto::copy::{Likeness, NewFile, Original};
+use sheen_proto::layout::StripeRules;
 use sheen_proto::small::{Contents, MAX_SMALL};
 
 use super::Copier;

@@ -8,7 +8,7 @@ use futures_util::future::{join_all, try_join_all};
 use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials, FileKind};
-use sheen_proto::layout::Layout;
+use sheen_proto::layout::{Layout, StripeRules};
 use sheen_proto::mds::{
     Demand, Depth, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, Name, OpenIntent, Opened, Reached, Storage,
 };

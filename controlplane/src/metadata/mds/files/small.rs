@@ -9,7 +9,7 @@ use bytes::Bytes;
 use sheen_lnet::{Bulk, Lane};
 use sheen_proto::capability::Access;
 use sheen_proto::checksum_block::Checksums;
-use sheen_proto::layout::Layout;
+use sheen_proto::layout::{Layout, StripeRules};
 use sheen_proto::mds::{Lease, Outcomes, Storage, Store};
 use sheen_proto::oss::{INLINE_BELOW, ObjectStat, Part, Write, WriteMode};
 use sheen_proto::small::Contents;

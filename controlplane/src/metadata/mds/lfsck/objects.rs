@@ -11,7 +11,7 @@ use sheen_proto::layout::Layout;
 use sheen_proto::lfsck::{Damage, Finding, Step};
 use sheen_proto::mds::Lease;
 use sheen_proto::oss::{List, Object, ObjectListing, ObjectStat, Parent};
-use sheen_proto::{Error, Fid, MdtIndex, OstIndex, Result, Target, decode, encode};
+use sheen_proto::{Error, Fid, FidSequences, MdtIndex, OstIndex, Result, Target, decode, encode};
 use sheen_volume::Key;
 
 use super::findings::{MAX_FINDINGS, PAGE, Verdict, found, stand_in};

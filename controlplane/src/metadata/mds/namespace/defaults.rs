@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use sheen_proto::layout::StripeSpec;
+use sheen_proto::layout::{StripeRules, StripeSpec};
 use sheen_proto::{Error, Fid, Result};
 use tokio::time::sleep;
 

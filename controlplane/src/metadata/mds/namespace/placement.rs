@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use sheen_proto::layout::StripeSpec;
+use sheen_proto::layout::{StripeRules, StripeSpec};
 use sheen_proto::map::ClusterMap;
 use sheen_proto::mds::Name;
 use sheen_proto::shards::{MAX_SHARDS, ShardSpec};

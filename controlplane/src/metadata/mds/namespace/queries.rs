@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Child, Credentials, FileKind, MAX_NAME};
+use sheen_proto::layout::StripeRules;
 use sheen_proto::mds::{
     Depth, Found, Gathered, Links, MAX_AT_ONCE, MAY_EXECUTE, MAY_READ, Name, Query, Storage, Striping, query,
 };

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use sheen_proto::layout::{StripeCount, StripeSpec};
+use sheen_proto::layout::{StripeCount, StripeRules, StripeSpec};
 use sheen_proto::map::ClusterMap;
 use sheen_proto::shards::ShardSpec;
 use sheen_proto::status::Health;
