@@ -52,7 +52,7 @@ pub(crate) struct Session<F> {
     pub(crate) cache: Mutex<Cache>,
     /// Signalled when the lease is renewed or ends, and when a file comes further after a suspension.
     pub(crate) changed: Notify,
-    keeper: Mutex<Option<Task>>,
+    poller: Mutex<Option<Task>>,
 }
 
 pub(crate) struct State<F> {
@@ -126,11 +126,11 @@ impl<F: SessionFile> Session<F> {
             state,
             cache,
             changed: Notify::new(),
-            keeper: Mutex::default(),
+            poller: Mutex::default(),
         });
         session.registry.sessions.lock().insert(index, Arc::downgrade(&session));
         let keep = keep(Arc::downgrade(&session), session.base.clone(), mdt, id, incarnation);
-        *session.keeper.lock() = Some(session.base.env.task(keep));
+        *session.poller.lock() = Some(session.base.env.task(keep));
         Ok(session)
     }
 
@@ -258,7 +258,7 @@ impl<F: SessionFile> Session<F> {
     pub(crate) async fn end(&self) -> Result<()> {
         let lost: Vec<_> = join_all(self.files().iter().map(|file| file.finish())).await;
         if self.state.lock().lease.take().is_some() {
-            self.keeper.lock().take();
+            self.poller.lock().take();
             self.changed.notify_waiters();
             match self.call(Lane::Urgent, &mds::Disconnect { session: self.id }).await {
                 // The MDS has ended it already.

@@ -91,13 +91,13 @@ impl Oss {
         excuses.borrow_mut().remove(&device.target);
         let backups = Arc::new(Backups::new(disk.device(), superblock));
         let opened = Store::open(&node.env, disk, superblock).await;
-        let marks = opened
+        let (mark, version) = opened
             .as_ref()
             .map_or((Registration::UNCHECKED, 0), |(store, _)| (store.last_batch(), store.floor().term));
         let registration = tokio::select! {
             biased;
             () = &mut stop => return Ok(()),
-            registration = Registration::take(node, device, &self.nids, marks, backups) => registration?,
+            registration = Registration::take(node, device, &self.nids, mark, version, backups) => registration?,
         };
         let outcome = async {
             let (store, committer) = opened?;

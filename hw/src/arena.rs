@@ -67,10 +67,10 @@ impl Arena {
         }
         let memory = Memory::new(start.cast(), len, Pages(start.expose_provenance(), len));
         let start = NonNull::new(start.cast()).expect("mmap does not return null");
-        Ok(Self::over((start, len, memory), (0..len).step_by(MAX_BUFFER).collect()))
+        Ok(Self::over(start, len, memory, (0..len).step_by(MAX_BUFFER).collect()))
     }
 
-    fn over((start, len, memory): (NonNull<u8>, usize, Memory), pieces: BTreeSet<usize>) -> Self {
+    fn over(start: NonNull<u8>, len: usize, memory: Memory, pieces: BTreeSet<usize>) -> Self {
         let capacity = AtomicUsize::new(pieces.len() * MAX_BUFFER);
         let mut free: [BTreeSet<usize>; TOP_ORDER + 1] = Default::default();
         free[TOP_ORDER] = pieces;
@@ -87,7 +87,7 @@ impl Arena {
         let pieces = std::iter::from_fn(|| free[TOP_ORDER].pop_last()).take(len.div_ceil(MAX_BUFFER));
         let pieces: BTreeSet<_> = pieces.collect();
         self.0.capacity.fetch_sub(pieces.len() * MAX_BUFFER, Ordering::Relaxed);
-        Self::over((self.0.start, self.0.len, self.0.memory.clone()), pieces)
+        Self::over(self.0.start, self.0.len, self.0.memory.clone(), pieces)
     }
 
     /// How many bytes it has to hand out.

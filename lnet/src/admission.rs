@@ -78,14 +78,13 @@ pub(crate) struct AuthenticatedConnection(Rc<Admission>, (String, String));
 
 impl Admission {
     pub(crate) fn new() -> Self {
-        let (limits, pending, arrivals, authenticated, authenticated_count) = Default::default();
         Self {
-            limits,
+            limits: Default::default(),
             is_revoked: Box::new(|_| false),
-            pending,
-            arrivals,
-            authenticated,
-            authenticated_count,
+            pending: Default::default(),
+            arrivals: Default::default(),
+            authenticated: Default::default(),
+            authenticated_count: Default::default(),
         }
     }
 

@@ -100,13 +100,14 @@ impl Net {
         give_up: impl Future<Output = ()>,
     ) -> Result<Bytes, Failure> {
         self.dialler.driver.overhear(nids, body, bulk.as_ref());
-        self.send(nids, (lane, Kind::Request), body, bulk, give_up).await
+        self.send(nids, lane, Kind::Request, body, bulk, give_up).await
     }
 
     pub(crate) async fn send(
         &self,
         nids: &[Nid],
-        how: (Lane, Kind),
+        lane: Lane,
+        kind: Kind,
         body: &[u8],
         bulk: &mut Option<Bulk>,
         give_up: impl Future<Output = ()>,
@@ -121,13 +122,13 @@ impl Net {
         let mut untried: Vec<_> = peer.paths.iter().collect();
         let mut failures = Vec::new();
         while let Some((path, patience)) = peer.choose(&mut untried) {
-            let mut call = std::pin::pin!(path.call(how, body, bulk, patience));
+            let mut call = std::pin::pin!(path.call(lane, kind, body, bulk, patience));
             let outcome = tokio::select! {
                 biased;
                 outcome = &mut call => outcome,
                 () = &mut give_up => {
                     if lends {
-                        path.hang_up(how.0);
+                        path.hang_up(lane);
                         let _ = call.await;
                     }
                     return Err(Failure(vec![(path.nid, Error::Abandoned)]));

@@ -76,7 +76,8 @@ fn proof(secret: &Secret, side: &str, said: &[&[u8]]) -> blake3::Hash {
 /// The connecting side. Returns the credits that the server grants.
 pub(crate) async fn connect(
     env: &Env,
-    (keyring, id): (&Keyring, CallerId),
+    keyring: &Keyring,
+    id: CallerId,
     link: &dyn Link,
     inbox: &mut dyn Inbox,
 ) -> Result<usize, Error> {
@@ -100,8 +101,10 @@ pub(crate) async fn connect(
 
 /// The listening side. `admit` is asked once the caller has proved its key.
 pub(crate) async fn accept<T>(
-    (env, server_key): (&Env, &Keyring),
-    (link, inbox): (&dyn Link, &mut dyn Inbox),
+    env: &Env,
+    server_key: &Keyring,
+    link: &dyn Link,
+    inbox: &mut dyn Inbox,
     admit: impl FnOnce(&Caller) -> Result<T, Error>,
 ) -> Result<(Caller, T), Error> {
     let ours = Greeting::new(env, CallerId::default());

@@ -133,7 +133,8 @@ impl Path {
 
     pub(crate) async fn call(
         self: &Arc<Self>,
-        (lane, kind): (Lane, Kind),
+        lane: Lane,
+        kind: Kind,
         body: &[u8],
         bulk: &mut Option<Bulk>,
         patience: Patience,
@@ -269,7 +270,7 @@ impl Path {
         let (link, inbox, credits) = loop {
             let (link, mut inbox) = driver.connect(self.nid).await?;
             let shown = key.lock().clone();
-            match handshake::connect(env, (&shown, *id), &*link, &mut *inbox).await {
+            match handshake::connect(env, &shown, *id, &*link, &mut *inbox).await {
                 Err(refusal @ (Error::WrongKey | Error::Revoked)) => {
                     let successor = env.blocking(move || shown.successor()).await.ok_or(refusal)?;
                     *key.lock() = successor;

@@ -27,7 +27,7 @@ pub fn test_pattern() -> impl Iterator<Item = u8> {
 impl Net {
     /// Asks the server at any of `nids` for all of its own.
     pub async fn discover(&self, nids: &[Nid]) -> Result<Nids, Failure> {
-        let reply = self.send(nids, (Lane::Urgent, Kind::Query), NIDS, &mut None, pending()).await?;
+        let reply = self.send(nids, Lane::Urgent, Kind::Query, NIDS, &mut None, pending()).await?;
         String::from_utf8_lossy(&reply)
             .parse()
             .map_err(|_| Failure(vec![(nids[0], Error::Protocol("a bad list of NIDs"))]))
@@ -37,7 +37,7 @@ impl Net {
     /// but with no disk. Without a buffer it is a bare round trip.
     pub async fn test(&self, nids: &[Nid], bulk: &mut Option<Bulk>) -> Result<(), Failure> {
         let body = if let Some(Bulk::Source(_)) = bulk { FETCH } else { DELIVER };
-        match self.send(nids, (Lane::Bulk, Kind::Query), body, bulk, pending()).await? {
+        match self.send(nids, Lane::Bulk, Kind::Query, body, bulk, pending()).await? {
             complaint if complaint.is_empty() => Ok(()),
             complaint => {
                 let cause =

@@ -176,7 +176,7 @@ impl Service {
     }
 
     async fn converse(self: Rc<Self>, (link, mut inbox): Connected, pending: PendingConnection) {
-        let greet = handshake::accept((&self.env, &self.key), (&*link, &mut *inbox), |caller| {
+        let greet = handshake::accept(&self.env, &self.key, &*link, &mut *inbox, |caller| {
             self.admission.admit(caller)
         });
         let failure = match timeout(handshake::DEADLINE, greet).await.unwrap_or(Err(Error::TimedOut)) {
@@ -245,8 +245,14 @@ impl Service {
                     return Err(Error::Protocol("more requests than credits"));
                 }
                 peer.unanswered.set(peer.unanswered.get() + 1);
-                let (fetched, delivered) = Default::default();
-                Ok(Request { peer: peer.clone(), header, body, answered: false, fetched, delivered })
+                Ok(Request {
+                    peer: peer.clone(),
+                    header,
+                    body,
+                    answered: false,
+                    fetched: Default::default(),
+                    delivered: Default::default(),
+                })
             };
             match header.kind {
                 Kind::Request => (self.handle)(admit()?),

@@ -192,7 +192,7 @@ mod tests {
             (Other, 1),
         ]);
         assert_eq!(Acl::parse(&acl.to_bytes()), Ok(Some(acl.clone())));
-        let attr = Attr::new(Fid::ROOT, FileKind::File, acl.mode(), (1, 10), Default::default());
+        let attr = Attr::new(Fid::ROOT, FileKind::File, acl.mode(), 1, 10, Default::default());
         let acls = Acls { access: Some(acl.clone()), default: None };
         let allowed = |uid, groups: &[u32]| {
             let who = Credentials { uid, gid: 99, groups: groups.to_vec() };

@@ -87,7 +87,7 @@ impl Attr {
     }
 
     /// The attributes of an empty inode with one link, made at `now`.
-    pub fn new(fid: Fid, kind: FileKind, mode: u16, (uid, gid): (u32, u32), now: Timestamp) -> Self {
+    pub fn new(fid: Fid, kind: FileKind, mode: u16, uid: u32, gid: u32, now: Timestamp) -> Self {
         let nlink = if kind == FileKind::Directory { 2 } else { 1 };
         Self {
             fid,

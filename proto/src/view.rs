@@ -53,7 +53,7 @@ impl View {
 
     /// The value of an extended attribute, or `None` if `who` may read it and only the MDT has it.
     pub fn xattr(&self, who: &Credentials, name: &[u8]) -> Result<Option<Vec<u8>>> {
-        let acl = match xattr::check(name, (&self.attr, &self.acls), who, MAY_READ)? {
+        let acl = match xattr::check(name, &self.attr, &self.acls, who, MAY_READ)? {
             Kind::AccessAcl => &self.acls.access,
             Kind::DefaultAcl => &self.acls.default,
             Kind::Plain if name == xattr::CAPABILITIES && !self.has_capabilities => &None,

@@ -47,7 +47,7 @@ pub enum Kind {
 }
 
 /// Checks that `who` may read the attribute `name` of an inode, or change it if `wanted` is [`MAY_WRITE`].
-pub fn check(name: &[u8], (attr, acls): (&Attr, &Acls), who: &Credentials, wanted: u16) -> Result<Kind> {
+pub fn check(name: &[u8], attr: &Attr, acls: &Acls, who: &Credentials, wanted: u16) -> Result<Kind> {
     if !(1..=MAX_NAME).contains(&name.len()) {
         return Err(Error::XattrName);
     }

@@ -291,9 +291,9 @@ fn an_oss_honours_only_the_mdss_capability_for_that_file_while_it_lasts() {
 fn a_user_key_is_its_user_and_no_more() {
     simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
         let host = world.host().await;
-        let private = host.place(Fid::ROOT, "private", (1, 2)).await;
-        host.place(private, "below", (0, 1)).await;
-        host.place(Fid::ROOT, "tmp", (2, 4)).await;
+        let private = host.place(Fid::ROOT, "private", 1, 2).await;
+        host.place(private, "below", 0, 1).await;
+        host.place(Fid::ROOT, "tmp", 2, 4).await;
         let hidden = put(&host, "private/below/f", 0o644).await;
         let closed = put(&host, "closed", 0o660).await;
         let program = put(&host, "program", 0o713).await;

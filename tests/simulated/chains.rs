@@ -49,11 +49,11 @@ fn number(bytes: &[u8]) -> u64 {
 
 impl<'a> Chain<'a> {
     pub(super) async fn new(world: &'a World, hosts: &'a [Host], name: &str) -> Self {
-        let top = hosts[0].place(Fid::ROOT, name, (0, 1)).await;
+        let top = hosts[0].place(Fid::ROOT, name, 0, 1).await;
         let last = world.shape.mdts - 1;
         let mut files = Vec::new();
         for (side, mdt) in [("0", last), ("1", last / 2)] {
-            hosts[0].place(top, side, (mdt, 1)).await;
+            hosts[0].place(top, side, mdt, 1).await;
         }
         for host in hosts {
             let open = async |ost| {

@@ -160,10 +160,10 @@ struct Scene {
 impl Scene {
     async fn build(host: &Host) -> Self {
         let names = host.client.namespace();
-        let a = host.place(Fid::ROOT, "a", (1, 1)).await;
-        let c = host.place(Fid::ROOT, "c", (2, 1)).await;
-        let sub = host.place(a, "sub", (3, 1)).await;
-        let striped = host.place(Fid::ROOT, "w", (1, 4)).await;
+        let a = host.place(Fid::ROOT, "a", 1, 1).await;
+        let c = host.place(Fid::ROOT, "c", 2, 1).await;
+        let sub = host.place(a, "sub", 3, 1).await;
+        let striped = host.place(Fid::ROOT, "w", 1, 4).await;
         for (seed, path) in (0..).zip(
             ["a/small".into(), "a/sub/x".into()]
                 .into_iter()
@@ -367,7 +367,7 @@ fn a_committed_change_that_damage_stops_is_logged() {
     let _logging = tracing::subscriber::set_default(subscriber);
     let absent = simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
         let host = world.host().await;
-        let absent = Fid { oid: 9999, ..host.place(Fid::ROOT, "a", (1, 1)).await };
+        let absent = Fid { oid: 9999, ..host.place(Fid::ROOT, "a", 1, 1).await };
         // MDT 0 has decided on its transaction 1, of which MDT 1's part adds a link to an inode that is gone.
         let no_locks = Vec::<()>::new();
         let count = (9u8, absent, 1i64, false);

@@ -35,7 +35,7 @@ fn top_level_trees_spread_and_defaults_are_inherited_across_mdts() {
         }
         assert_eq!(tally, [2; 4]);
 
-        let far = host.place(ROOT, "far", (3, 1)).await;
+        let far = host.place(ROOT, "far", 3, 1).await;
         let mut stripe = StripeSpec::default();
         stripe.count = Some(StripeCount::Overstriped(7));
         names.set_default_stripe(ROOT, stripe).await.unwrap();
@@ -64,7 +64,7 @@ fn a_create_costs_the_same_with_any_number_of_mdts_and_touches_only_one() {
     let cost = |mdts| {
         simulate_shape(Shape { mdts, ..Shape::PLAIN }, 1, async |world| {
             let host = world.host().await;
-            let directory = host.place(ROOT, "d", (0, mdts)).await;
+            let directory = host.place(ROOT, "d", 0, mdts).await;
             let shards = host.client.namespace().sharding(directory).await.unwrap().shards;
             for number in 0..40 {
                 host.put_small(&format!("d/warm{number}"), b"data").await;
@@ -112,9 +112,9 @@ fn a_transaction_is_atomic_through_a_crash_at_each_step() {
     let in_doubt = Cell::new(0);
     for (kind, client_dies) in (0..6).flat_map(|kind| [(kind, false), (kind, true)]) {
         four(kind, async |world, observer| {
-            let a = observer.place(ROOT, "a", (1, 1)).await;
-            let b = observer.place(ROOT, "b", (2, 1)).await;
-            let c = observer.place(ROOT, "c", (3, 1)).await;
+            let a = observer.place(ROOT, "a", 1, 1).await;
+            let b = observer.place(ROOT, "b", 2, 1).await;
+            let c = observer.place(ROOT, "c", 3, 1).await;
             let names = observer.client.namespace();
             for (from, to) in world.all().flat_map(|from| world.all().map(move |to| (from, to))) {
                 world.network.hinder(from, to, Hindrance::Delay(1));
@@ -127,7 +127,7 @@ fn a_transaction_is_atomic_through_a_crash_at_each_step() {
                             observer.put_small("c/f", b"data").await;
                             names.rename((c, b"f"), (a, b"x"), RenameMode::Replace).await.unwrap();
                         }
-                        3..5 => _ = observer.place(a, "x", (0, 4)).await,
+                        3..5 => _ = observer.place(a, "x", 0, 4).await,
                         _ => {}
                     }
                     let before = state(&observer, PATHS).await;
@@ -219,7 +219,7 @@ fn two_directories_moved_into_each_other_at_once_form_no_cycle() {
         four(seed, async |world, host| {
             let other = world.host().await;
             let place = async |parent, name| {
-                host.place(parent, name, (world.env.random::<u16>() % 4, [1, 4][world.below(2)])).await
+                host.place(parent, name, world.env.random::<u16>() % 4, [1, 4][world.below(2)]).await
             };
             let p = place(ROOT, "p").await;
             let q = place(ROOT, "q").await;
@@ -249,7 +249,7 @@ fn a_rename_across_mdts_shows_at_one_moment() {
         four(seed, async |world, host| {
             let lookers = [world.host().await, world.host().await];
             let done = Cell::new(false);
-            host.place(ROOT, "d", (0, 4)).await;
+            host.place(ROOT, "d", 0, 4).await;
             host.put_small("d/0", b"token").await;
             for (from, to) in world.all().flat_map(|from| world.all().map(move |to| (from, to))) {
                 world.network.hinder(from, to, Hindrance::Delay(1 + world.env.below(9)));
@@ -282,7 +282,7 @@ fn a_rename_across_mdts_shows_at_one_moment() {
 #[test]
 fn every_shard_enforces_its_directorys_permissions_and_counts_for_its_times() {
     four(1, async |world, host| {
-        let directory = host.place(ROOT, "d", (1, 4)).await;
+        let directory = host.place(ROOT, "d", 1, 4).await;
         let other = world.host().await;
         let user = other.client.namespace_for(sheen_client::gateway::Credentials {
             uid: 7,
@@ -316,10 +316,10 @@ fn every_shard_enforces_its_directorys_permissions_and_counts_for_its_times() {
 #[test]
 fn a_lost_mdt_blocks_only_the_paths_through_it() {
     four(1, async |world, host| {
-        let striped = host.place(ROOT, "striped", (1, 4)).await;
+        let striped = host.place(ROOT, "striped", 1, 4).await;
         let shards = host.client.namespace().sharding(striped).await.unwrap().shards;
-        host.place(ROOT, "near", (1, 1)).await;
-        host.place(ROOT, "far", (2, 1)).await;
+        host.place(ROOT, "near", 1, 1).await;
+        host.place(ROOT, "far", 2, 1).await;
         let lost = world.find(Target::Mdt(MdtIndex(2)), 0).0;
         world.kill(lost);
         for user in [host, world.host().await] {

@@ -1,9 +1,7 @@
 //! Faults drawn from the seed. None lasts long enough to cost a client its lease, and none destroys
 //! the last copy of anything, so no call may fail.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
-use std::rc::Rc;
 use std::time::Duration;
 
 use sheen_client::Target;
@@ -12,7 +10,6 @@ use sheen_lnet::driver::Hindrance;
 use tokio::time::sleep;
 
 use super::growth::Operator;
-use super::world::Drive;
 use super::{Host, World};
 
 /// Has one spell of faults, and heals it. Returns how many bytes a scrub repaired.
@@ -29,9 +26,10 @@ pub(super) async fn spell(world: &World, hosts: &[Host]) -> u64 {
         4.. if has_spare => {
             let storm = async {
                 sleep(Duration::from_millis(world.env.below(1 << world.below(11)))).await;
-                storm(world, hosts, world.find(target, replica)).await;
+                storm(world, hosts, target, replica).await;
             };
-            tokio::join!(biased; relocate(world, all().nth(world.below(all().count())).unwrap()), storm);
+            let (moved, old) = all().nth(world.below(all().count())).unwrap();
+            tokio::join!(biased; relocate(world, moved, old), storm);
         }
         0 => {
             hosts[0].until_in_sync().await;
@@ -56,13 +54,13 @@ pub(super) async fn spell(world: &World, hosts: &[Host]) -> u64 {
             }
             panic!("no scrub reached every replica");
         }
-        _ => storm(world, hosts, world.find(target, replica)).await,
+        _ => storm(world, hosts, target, replica).await,
     }
     0
 }
 
 /// Moves a replica to a spare server: in one step, or by adding one and removing one.
-async fn relocate(world: &World, (target, old): (Target, u8)) {
+async fn relocate(world: &World, target: Target, old: u8) {
     let operator = Operator::new(world).await;
     let present: Vec<_> = operator.replicas(target).await;
     let new = present.last().unwrap() + 1;
@@ -79,7 +77,8 @@ async fn relocate(world: &World, (target, old): (Target, u8)) {
     }
 }
 
-async fn storm(world: &World, hosts: &[Host], (owner, drive): (usize, Rc<RefCell<Drive>>)) {
+async fn storm(world: &World, hosts: &[Host], target: Target, replica: u8) {
+    let (owner, drive) = world.find(target, replica);
     let length = Duration::from_millis([world.env.below(400), 2500 + world.env.below(2000)][world.below(2)]);
     let mut down = BTreeSet::new();
     let everyone = || world.all().chain(hosts.iter().map(|host| host.id));

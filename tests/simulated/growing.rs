@@ -34,7 +34,7 @@ async fn read_on(world: &World, file: &File, offset: u64) -> u64 {
 
 /// One host adds records that cross stripes, while another reads at the end.
 pub(super) async fn follow(world: &World, hosts: &[Host], name: &str, done: &Cell<bool>) {
-    let files = open_everywhere(&hosts[..2], name, (0, 3)).await;
+    let files = open_everywhere(&hosts[..2], name, 0, 3).await;
     let relaxed = world.below(3) == 0;
     let appends = world.below(2) == 0;
     let mut set = SetAttr::default();
@@ -94,7 +94,7 @@ fn a_snapshot_and_a_dead_writer_leave_a_log_with_no_gap_and_nothing_behind_its_e
     for seed in seeds("0..12") {
         simulate(seed, async |world| {
             let hosts = [world.host().await, world.host().await];
-            let file = open_everywhere(&hosts[..1], "log", (0, 3)).await.remove(0);
+            let file = open_everywhere(&hosts[..1], "log", 0, 3).await.remove(0);
             file.write_at(&log_bytes(0, 1000), 0).await.and(file.sync().await).unwrap();
             slow_down(world, &hosts[0]);
             let write = async {
@@ -129,7 +129,7 @@ fn a_snapshot_and_a_dead_writer_leave_a_log_with_no_gap_and_nothing_behind_its_e
             }
             cut_short += u64::from(stored > size + (200 << 10));
             sleep([Duration::ZERO, 8 * LEASE_TIME][world.below(2)]).await;
-            let heir = open_everywhere(&hosts[1..], "log", (0, 3)).await.remove(0);
+            let heir = open_everywhere(&hosts[1..], "log", 0, 3).await.remove(0);
             timeout(LEASE_TIME, heir.grow(9 << 20)).await.unwrap().unwrap();
             let grown = hosts[1].read("log").await.unwrap();
             assert!(grown[size.try_into().unwrap()..].iter().all(|byte| *byte == 0), "seed {seed}");

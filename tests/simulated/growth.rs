@@ -88,10 +88,10 @@ impl<'a> Operator<'a> {
 async fn under_load(world: &World, change: impl AsyncFnOnce(&Operator<'_>, &Host)) -> Duration {
     let hosts = [world.host().await, world.host().await];
     hosts[0].until_in_sync().await;
-    let files = open_everywhere(&hosts, "shared", (0, 3)).await;
+    let files = open_everywhere(&hosts, "shared", 0, 3).await;
     let done = Cell::new(false);
     let mut longest = Duration::ZERO;
-    let probe = open_everywhere(&hosts, "probe", (0, 3)).await;
+    let probe = open_everywhere(&hosts, "probe", 0, 3).await;
     let old = noise(7, 3 << 20);
     hosts[0].put("old", StripeSpec::default(), &old).await.unwrap();
     let snapshot = hosts[0].take("before").await;
@@ -120,7 +120,7 @@ async fn under_load(world: &World, change: impl AsyncFnOnce(&Operator<'_>, &Host
         sleep(SECOND).await;
         done.set(true);
     };
-    let registers = join_all((0..3).map(|slot| register(world, (&files, slot), &done)));
+    let registers = join_all((0..3).map(|slot| register(world, &files, slot, &done)));
     tokio::join!(biased; calls, timed, registers, names(world, &hosts, &done), locks(world, &files, &done), Box::pin(change));
 
     // What has been acknowledged is on the devices that are left.
@@ -187,7 +187,7 @@ fn the_old_copy_of_a_moved_ost_serves_nothing_stale_from_behind_a_partition() {
         simulate_shape(Shape { spares: 1, ..Shape::PLAIN }, seed, async |world| {
             let hosts = [world.host().await, world.host().await];
             let operator = Operator::new(world).await;
-            let files = open_everywhere(&hosts, "f", (2, 1)).await;
+            let files = open_everywhere(&hosts, "f", 2, 1).await;
             let old = world.find(OSTS[2], 0).0;
             files[0].write_at(b"old", 0).await.unwrap();
             world.start(operator.order_join(OSTS[2], 1, Some(0)).await.unwrap());
@@ -461,7 +461,7 @@ fn a_new_ost_and_a_new_mdt_serve_running_clients_with_snapshots_defaults_and_poo
                 operator.node.cluster.map_where(|map| map.targets.contains_key(&target)).await;
             }
             sleep(2 * SECOND).await;
-            host.place(Fid::ROOT, "new", (1, 1)).await;
+            host.place(Fid::ROOT, "new", 1, 1).await;
             assert_eq!(
                 host.landing("new/wide", StripeSpec::default()).await,
                 Ok(([0, 1, 2, 3].into(), 128 << 10))

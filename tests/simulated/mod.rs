@@ -177,7 +177,7 @@ impl Host {
     }
 
     /// Makes a directory of `count` shards from MDT `first` on.
-    async fn place(&self, parent: Fid, name: &str, (first, count): (u16, u16)) -> Fid {
+    async fn place(&self, parent: Fid, name: &str, first: u16, count: u16) -> Fid {
         let node = Node::PlacedDirectory(ShardSpec::new(count, Some(MdtIndex(first))));
         self.client.namespace().make(parent, name.as_bytes(), 0o755, node).await.unwrap().fid
     }

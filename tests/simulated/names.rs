@@ -134,8 +134,8 @@ fn cached_names_and_attributes_agree_with_the_model() {
             seed,
             async |world| {
                 let hosts = [world.host().await, world.host().await, world.host().await];
-                let a = hosts[0].place(Fid::ROOT, "a", (world.shape.mdts - 1, 1)).await;
-                let folders = [Fid::ROOT, a, hosts[0].place(a, "b", (0, 4)).await];
+                let a = hosts[0].place(Fid::ROOT, "a", world.shape.mdts - 1, 1).await;
+                let folders = [Fid::ROOT, a, hosts[0].place(a, "b", 0, 4).await];
                 let mut model = Model::default();
                 let name = || (folders[world.below(3)], format!("f{}", world.below(2)).into_bytes());
                 let done = Cell::new(!seed.is_multiple_of(4));

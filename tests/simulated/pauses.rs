@@ -284,7 +284,7 @@ fn calls_that_are_under_way_when_a_client_is_cut_off_end_once_it_is_back() {
 fn writers_of_one_file_all_go_on_after_a_pause_unless_a_write_was_unfinished() {
     simulate(1, async |world| {
         let hosts = [world.host().await, world.host().await, world.host().await];
-        let files = open_everywhere(&hosts, "f", (0, 1)).await;
+        let files = open_everywhere(&hosts, "f", 0, 1).await;
         let mut set = SetAttr::default();
         set.relaxed = Some(true);
         hosts[0].client.namespace().set_attr(files[0].fid(), set, None).await.unwrap();
@@ -308,9 +308,9 @@ fn a_lost_lock_takes_the_shared_files_that_it_may_guard_with_it() {
     for (seed, taken) in [(1, true), (2, true), (3, false)] {
         simulate_shape(Shape::FOUR_MDTS, seed, async |world| {
             let hosts = [world.host().await, world.host().await];
-            hosts[0].place(Fid::ROOT, "locks", (u16::from(seed > 1), 1)).await;
-            let guards = open_everywhere(&hosts, "locks/guard", (0, 1)).await;
-            let logs = open_everywhere(&hosts, "log", (0, 1)).await;
+            hosts[0].place(Fid::ROOT, "locks", u16::from(seed > 1), 1).await;
+            let guards = open_everywhere(&hosts, "locks/guard", 0, 1).await;
+            let logs = open_everywhere(&hosts, "log", 0, 1).await;
             guards[1].lock(exclusive(), async {}).await.unwrap();
             hosts[1].process.freeze(3 * LEASE_TIME);
             sleep(2 * LEASE_TIME).await;
@@ -329,7 +329,7 @@ fn a_pause_between_the_parts_of_an_append_splits_it_only_with_an_error() {
     for between in ["", "other"] {
         simulate(1, async |world| {
             let hosts = [world.host().await, world.host().await];
-            let logs = open_everywhere(&hosts, "log", (0, 1)).await;
+            let logs = open_everywhere(&hosts, "log", 0, 1).await;
             let mut turn = AppendTurn::default();
             logs[1].append_part(&mut turn, b"first ").await.unwrap();
             hosts[1].process.freeze(3 * LEASE_TIME);

@@ -46,7 +46,7 @@ pub(super) async fn make_and_remove(world: &World, hosts: &[Host], done: &Cell<b
 /// Each host keeps a page as a kernel does, stores to its own bytes of it, and writes it back whole.
 pub(super) async fn store_to_one_page(world: &World, hosts: &[Host], done: &Cell<bool>) {
     const AT: u64 = 300 << 10;
-    let files = open_everywhere(hosts, "mapped", (1, 2)).await;
+    let files = open_everywhere(hosts, "mapped", 1, 2).await;
     files[0].set_len(2 * AT).await.unwrap();
     let store = async |(rank, file): (usize, &File)| {
         let mut page = file.read_pages(4096, AT).await.unwrap().concat();
@@ -118,8 +118,8 @@ fn an_unnamed_file_goes_at_its_close_unless_it_is_linked_and_a_whiteout_takes_an
     simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
         let host = world.host().await;
         let names = host.client.namespace();
-        let near = host.place(Fid::ROOT, "near", (1, 2)).await;
-        let far = host.place(Fid::ROOT, "far", (3, 1)).await;
+        let near = host.place(Fid::ROOT, "near", 1, 2).await;
+        let far = host.place(Fid::ROOT, "far", 3, 1).await;
         for (name, options) in [("small", small()), ("large", writing())] {
             let (attr, kept) = names.open_unnamed(near, &options).await.unwrap();
             let (_, dropped) = names.open_unnamed(near, &options).await.unwrap();
@@ -181,8 +181,8 @@ fn every_change_through_the_library_takes_privileges_away() {
 fn a_wait_that_would_close_a_circle_of_record_locks_is_refused() {
     simulate(1, async |world| {
         let hosts = [world.host().await, world.host().await];
-        let first = open_everywhere(&hosts, "first", (0, 1)).await;
-        let second = open_everywhere(&hosts, "second", (0, 1)).await;
+        let first = open_everywhere(&hosts, "first", 0, 1).await;
+        let second = open_everywhere(&hosts, "second", 0, 1).await;
         let owner = LockOwner::Record(1);
         let moment = || sleep(Duration::from_millis(100));
         let lock = Lock::new(owner, LockMode::Exclusive);

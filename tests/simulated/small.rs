@@ -254,7 +254,7 @@ fn a_small_file_that_was_closed_survives_a_power_cut_and_one_that_was_evicted_re
 fn each_file_of_a_batch_has_its_own_outcome() {
     simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
         let host = world.host().await;
-        let directory = host.place(Fid::ROOT, "d", (1, 4)).await;
+        let directory = host.place(Fid::ROOT, "d", 1, 4).await;
         let names = host.client.namespace();
         let other = world.host().await.client.namespace();
         names.make(directory, b"folder", 0o755, Node::Directory).await.unwrap();

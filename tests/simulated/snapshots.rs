@@ -162,7 +162,7 @@ fn snapshots_are_read_only_and_keep_permissions_and_names_are_checked() {
         let client = &host.client;
         let names = host.client.namespace();
         let cluster = host.client.cluster();
-        let directory = host.place(Fid::ROOT, "d", (1, 4)).await;
+        let directory = host.place(Fid::ROOT, "d", 1, 4).await;
         host.put_small("d/small", b"old").await;
         host.overwrite("d/large", &noise(1, MIB), 0).await;
         let chmod = async |fid, mode| {

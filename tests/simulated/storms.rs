@@ -28,7 +28,7 @@ pub(super) async fn rest(world: &World, up_to_millis: u64) {
 }
 
 /// Opens `name` on every host, with a stripe on each of `count` OSTs.
-pub(super) async fn open_everywhere(hosts: &[Host], name: &str, (first, count): (u16, u16)) -> Vec<File> {
+pub(super) async fn open_everywhere(hosts: &[Host], name: &str, first: u16, count: u16) -> Vec<File> {
     let mut stripe = StripeSpec::default();
     let mut files = Vec::new();
     stripe.size = Some(STRIPE as u64);
@@ -42,7 +42,7 @@ pub(super) async fn open_everywhere(hosts: &[Host], name: &str, (first, count): 
 
 /// A record that one host at a time counts up and all read, past every cache. A read must show a
 /// whole value, none older than one that was acknowledged or seen before it began, and none unwritten.
-pub(super) async fn register(world: &World, (files, slot): (&[File], usize), done: &Cell<bool>) {
+pub(super) async fn register(world: &World, files: &[File], slot: usize, done: &Cell<bool>) {
     let len = [8, 5000][world.below(2)];
     let at = (slot * STRIPE + world.below(9000)) as u64;
     let record = |value: u64| value.to_le_bytes().repeat(len / 8);
@@ -139,7 +139,7 @@ pub(super) async fn locks(world: &World, files: &[File], done: &Cell<bool>) {
 
 /// Fills an OST. All that was synced is there, and deleting makes room.
 async fn fill(hosts: &[Host]) {
-    let file = open_everywhere(&hosts[..1], "full", (0, 1)).await.remove(0);
+    let file = open_everywhere(&hosts[..1], "full", 0, 1).await.remove(0);
     let block = noise(1, 700_000);
     let mut synced = 0;
     let refusal = loop {
@@ -166,10 +166,10 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
         seed,
         async |world| {
             let hosts = [world.host().await, world.host().await, world.host().await];
-            let files = open_everywhere(&hosts, "shared", (2, 3)).await;
+            let files = open_everywhere(&hosts, "shared", 2, 3).await;
             let done = Cell::new(false);
             let began = Instant::now();
-            hosts[0].place(Fid::ROOT, "files", (mdts - 1, mdts)).await;
+            hosts[0].place(Fid::ROOT, "files", mdts - 1, mdts).await;
             let max_size =
                 [40_000, 40_000, 300_000, 300_000, 300_000, 300_000, 300_000, 1_300_000][pick(8, 3)];
             let mut tree = Tree::new(world, &hosts).await;
@@ -226,7 +226,7 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
                     tokio::join!(biased; chains[0].run(&done), keep_snapshots(world, &hosts, &chains, &done));
                 }
             };
-            let registers = join_all((0..3).map(|slot| register(world, (&files, slot), &done)));
+            let registers = join_all((0..3).map(|slot| register(world, &files, slot, &done)));
             let work = async {
                 tokio::join!(biased; calls, changes, checks, Box::pin(snapshots), Box::pin(paused), Box::pin(everyday), registers, names(world, &hosts, &done), locks(world, &files, &done), spells)
             };

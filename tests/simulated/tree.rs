@@ -28,7 +28,7 @@ pub(super) struct Tree<'a> {
 
 impl<'a> Tree<'a> {
     pub(super) async fn new(world: &'a World, hosts: &'a [Host]) -> Self {
-        let top = hosts[0].place(Fid::ROOT, "tree", (0, world.shape.mdts)).await;
+        let top = hosts[0].place(Fid::ROOT, "tree", 0, world.shape.mdts).await;
         Self {
             world,
             hosts,

@@ -385,13 +385,8 @@ impl World {
     pub(super) fn node(&self, id: HostId) -> ServerContext {
         let (process, link) = self.boot(id);
         let identity = Identity { name: "sim".into(), id: 1 };
-        let mut node = ServerContext::new(
-            process,
-            link,
-            identity,
-            self.key.borrow().clone(),
-            (self.mgs(), Networks::Any),
-        );
+        let mut node =
+            ServerContext::new(process, link, identity, self.key.borrow().clone(), self.mgs(), Networks::Any);
         node.limits = self.limits.get();
         node.data_servers = Arc::new(
             OSTS.into_iter()

@@ -129,7 +129,7 @@ fn carry_out(identity: &Identity, slot: &Slot, step: Step) -> Result<&'static st
         }
         Step::Overwrite(device) => device,
     };
-    devices::overwrite(identity, (DeviceId { volume: rand::random(), ..slot.id }, Vec::new()), device)?;
+    devices::overwrite(identity, DeviceId { volume: rand::random(), ..slot.id }, Vec::new(), device)?;
     Ok("formatted")
 }
 
@@ -147,7 +147,8 @@ fn check_no_second_mgt(identity: &Identity, slot: &Slot, at_hand: &[Slot]) -> Re
 
 fn format(
     identity: &Identity,
-    (slots, at_hand): (&[Slot], &[Slot]),
+    slots: &[Slot],
+    at_hand: &[Slot],
     licence: Licence,
     report: impl Fn(&Slot, &str) -> Result<()>,
 ) -> Result<()> {
@@ -172,7 +173,7 @@ fn format(
 
 /// Formats what is missing or blank, and says nothing.
 pub(crate) fn all_blank(config: &NodeConfig) -> Result<()> {
-    format(&config.identity()?, (&config.devices().collect::<Vec<_>>(), &[]), Licence::Nothing, |_, _| Ok(()))
+    format(&config.identity()?, &config.devices().collect::<Vec<_>>(), &[], Licence::Nothing, |_, _| Ok(()))
 }
 
 pub(crate) fn run(Arguments { config: path, devices: named, force }: &Arguments) -> Result<()> {
@@ -188,5 +189,5 @@ pub(crate) fn run(Arguments { config: path, devices: named, force }: &Arguments)
     };
     let report = |slot: &Slot, outcome: &str| Ok(say!("{}: {} {outcome}", slot.id, text(&slot.path))?);
     let slots: Vec<_> = config.devices().filter(wanted).collect();
-    format(&config.identity()?, (&slots, &config.devices_at_hand(path)), licence, report)
+    format(&config.identity()?, &slots, &config.devices_at_hand(path), licence, report)
 }

@@ -160,7 +160,7 @@ impl Recovery {
             let device =
                 if slot.path.exists() { FileDevice::open(&slot.path)? } else { devices::create(slot)? };
             let id = DeviceId { volume: rand::random(), replicas: DeviceId::LATECOMER, ..slot.id };
-            devices::overwrite(&node.identity, (id, Vec::new()), device)?;
+            devices::overwrite(&node.identity, id, Vec::new(), device)?;
             let (superblock, disk) = self.attach()?;
             plan.use_blank(&superblock, disk).await?;
         }

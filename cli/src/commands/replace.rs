@@ -57,7 +57,7 @@ pub(crate) async fn open(slot: &Slot) -> Result<Option<FileDevice>, OpenError> {
 }
 
 /// Whether `device` is to be formatted.
-fn is_due(node: &ServerContext, (slot, device): (&Slot, &FileDevice), named: bool) -> Result<bool> {
+fn is_due(node: &ServerContext, slot: &Slot, device: &FileDevice, named: bool) -> Result<bool> {
     match Superblock::read(device) {
         Ok(Superblock { label, .. }) => devices::check_label(&label, &node.identity, slot).map(|()| named),
         // A file may hold data anywhere.
@@ -103,7 +103,7 @@ async fn give_up(
 /// Fails unless the other replicas can fill a new device.
 pub(crate) async fn to_copy(node: &ServerContext, id: DeviceId) -> Result<Contents> {
     let votes = node.cluster.map().targets.get(&id.target).map_or(0, |chain| chain.settled().count());
-    let used = Size(node.cluster.check_others((id.target, id.replica), votes).await?.used_bytes);
+    let used = Size(node.cluster.check_others(id.target, id.replica, votes).await?.used_bytes);
     let Target::Ost(_) = id.target else { return Ok(Contents { used, lost_below: Vec::new() }) };
     let asked = timeout(STALL, node.cluster.call(id.target, Lane::Normal, &oss::Losses)).await;
     Ok(Contents { used, lost_below: asked.with_context(|| format!("{} does not answer", id.target))?? })
@@ -145,7 +145,7 @@ pub(crate) async fn install<C: Call<Family = mgs::Request, Reply = ()>>(
         used.rounded()
     );
     node.cluster.order(order).await?;
-    devices::overwrite(&node.identity, (id, lost_below), device)
+    devices::overwrite(&node.identity, id, lost_below, device)
 }
 
 /// Returns false if no server has the device.
@@ -198,7 +198,7 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
                 device => device?,
             };
             match &device {
-                Some(device) if !is_due(&node, (&slot, device), wanted.is_some())? => Ok(None),
+                Some(device) if !is_due(&node, &slot, device, wanted.is_some())? => Ok(None),
                 _ => replace(&node, &slot, device, arguments.lose_data).await.map(Some),
             }
         };

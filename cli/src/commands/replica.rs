@@ -109,7 +109,8 @@ fn predecessor(chain: &Chain, new: DeviceId, named: Option<ReplicaIndex>) -> Res
 fn earlier_volume(
     node: &ServerContext,
     chain: &Chain,
-    (slot, device): (&Slot, &FileDevice),
+    slot: &Slot,
+    device: &FileDevice,
 ) -> Result<Option<u128>> {
     let is_written_file = slot.path.is_file() && !devices::has_no_data(&slot.path)?;
     let label = match Superblock::read(device) {
@@ -146,7 +147,7 @@ async fn begin(
         Err(OpenError::InUse) if place.is_some() => (None, place.and_then(|place| place.volume)),
         opened => match opened? {
             Some(device) => {
-                earlier_volume(node, chain, (slot, &device)).map(|volume| (Some(device), volume))?
+                earlier_volume(node, chain, slot, &device).map(|volume| (Some(device), volume))?
             }
             None => (None, None),
         },
@@ -168,7 +169,8 @@ async fn begin(
 
 async fn follow(
     node: &ServerContext,
-    (id, succeeds): (DeviceId, Option<ReplicaIndex>),
+    id: DeviceId,
+    succeeds: Option<ReplicaIndex>,
     config: &str,
 ) -> Result<()> {
     let (true, Some(old)) = (replace::follow(node, id, config).await?, succeeds) else { return Ok(()) };
@@ -201,7 +203,7 @@ async fn check_not_given_up(node: &ServerContext, slot: &Slot) -> Result<()> {
     Ok(())
 }
 
-async fn join(path: &Path, names: Vec<Name>, (moving, force): (bool, bool)) -> Result<()> {
+async fn join(path: &Path, names: Vec<Name>, moving: bool, force: bool) -> Result<()> {
     let config = NodeConfig::load(path)?;
     let file = text(path);
     let joiners = || config.devices().filter(|slot| slot.id.replicas == DeviceId::LATECOMER);
@@ -255,7 +257,10 @@ async fn join(path: &Path, names: Vec<Name>, (moving, force): (bool, bool)) -> R
         let outcome = begin(&node, &slot, moved).await;
         begun.push(outcome.with_context(|| format!("cannot make {} {}", text(&slot.path), slot.id))?);
     }
-    join_all(begun.into_iter().map(|change| follow(&node, change, &file))).await.into_iter().collect()
+    join_all(begun.into_iter().map(|(id, succeeds)| follow(&node, id, succeeds, &file)))
+        .await
+        .into_iter()
+        .collect()
 }
 
 async fn remove(cluster: &Path, names: Vec<Name>) -> Result<()> {
@@ -289,8 +294,8 @@ async fn remove(cluster: &Path, names: Vec<Name>) -> Result<()> {
 
 pub(crate) async fn run(command: Command) -> Result<()> {
     match command {
-        Command::Add { config, targets, force } => join(&config, targets, (false, force)).await,
-        Command::Move { config, replicas } => join(&config, replicas, (true, false)).await,
+        Command::Add { config, targets, force } => join(&config, targets, false, force).await,
+        Command::Move { config, replicas } => join(&config, replicas, true, false).await,
         Command::Remove { cluster, replicas } => remove(&cluster, replicas).await,
     }
 }

@@ -149,11 +149,6 @@ impl NodeConfig {
         Ok(nids.context("a port in `listen` is too high")?.try_into()?)
     }
 
-    /// Where the MGS is, and which networks may be used.
-    fn uplink(&self) -> (MgsList, Networks) {
-        (self.mgs.clone(), Networks::from_rdma_only(self.rdma_only))
-    }
-
     pub(crate) fn identity(&self) -> Result<Identity> {
         let id = u128::from_str_radix(self.id.trim(), 16).ok().filter(|_| self.id.trim().len() == 32);
         Ok(Identity { name: self.name.clone(), id: id.context("`id` must be 32 hexadecimal digits")? })
@@ -184,8 +179,15 @@ impl NodeConfig {
 
     /// The surroundings of a server, or of a command that acts as one, on the current runtime.
     pub(crate) fn node(&self, env: &Env) -> Result<ServerContext> {
-        let mut node =
-            ServerContext::new(env.clone(), driver::host(env), self.identity()?, self.key()?, self.uplink());
+        let networks = Networks::from_rdma_only(self.rdma_only);
+        let mut node = ServerContext::new(
+            env.clone(),
+            driver::host(env),
+            self.identity()?,
+            self.key()?,
+            self.mgs.clone(),
+            networks,
+        );
         node.cluster.introduce(b"(servers)");
         node.limits.min_replicas = self.min_replicas.unwrap_or(1).into();
         node.data_servers = Arc::new(

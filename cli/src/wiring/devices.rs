@@ -101,7 +101,8 @@ pub(crate) fn create(slot: &Slot) -> Result<FileDevice> {
 /// Makes `device` an empty `id`, whatever it held.
 pub(crate) fn overwrite(
     identity: &Identity,
-    (id, lost_below): (DeviceId, Vec<Fid>),
+    id: DeviceId,
+    lost_below: Vec<Fid>,
     device: FileDevice,
 ) -> Result<()> {
     let label = Label {

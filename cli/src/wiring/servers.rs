@@ -177,7 +177,7 @@ impl Core {
                 oss.excuse(target, cause);
                 std::future::pending().await
             };
-            let tend = |device| self.tend(device, ring.as_ref(), &serve, &excuse);
+            let tend = |(opened, slot)| self.tend(opened, slot, ring.as_ref(), &serve, &excuse);
             return try_join_all(devices.into_iter().map(tend)).await.map(drop);
         }
         let owner = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
@@ -205,7 +205,8 @@ impl Core {
             }
             std::future::pending().await
         };
-        self.tend(devices.remove(0), self.ring(None).as_ref(), &serve, &excuse).await?;
+        let (opened, slot) = devices.remove(0);
+        self.tend(opened, slot, self.ring(None).as_ref(), &serve, &excuse).await?;
         // Unless the server is stopping, the replica has been retired. Its listener closes meanwhile.
         if timeout(LOOK_INTERVAL, self.stop()).await.is_err() {
             tokio::select! {
@@ -221,7 +222,8 @@ impl Core {
     /// The outer error of `serve` is no fault of the device. While there is none to serve, `excuse` tells why.
     async fn tend(
         &self,
-        (mut opened, slot): (Result<Opened>, Slot),
+        mut opened: Result<Opened>,
+        slot: Slot,
         ring: Option<&Rc<Ring>>,
         serve: &impl AsyncFn(&Superblock, Rc<dyn Disk>) -> Result<sheen_proto::Result<()>>,
         excuse: &impl AsyncFn(Target, Error) -> Infallible,

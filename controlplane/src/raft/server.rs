@@ -96,12 +96,13 @@ pub(crate) async fn run<S: Service>(
 
     let registration = std::cell::OnceCell::new();
     let serving = watch::Sender::new(None);
-    let mut sit = pin!(
+    let mut registering = pin!(
         Registration::take(
             &node,
             device,
             &nids,
-            (last_batch, 0),
+            last_batch,
+            0,
             Arc::new(Backups::new(disk.device(), superblock))
         )
         .map(|taken| taken.map(|taken| drop(registration.set(taken))))
@@ -128,7 +129,7 @@ pub(crate) async fn run<S: Service>(
             tokio::select! {
                 biased;
                 () = &mut stop => return Ok(()),
-                is_registered = &mut sit => is_registered?,
+                is_registered = &mut registering => is_registered?,
             }
         }
         let had_rivals = raft
@@ -161,7 +162,7 @@ pub(crate) async fn run<S: Service>(
         env.spawn_local(server.serve(move |request| own.dispatch(request)));
         let keep = async {
             if registration.get().is_none() {
-                sit.await?;
+                registering.await?;
             }
             // Storing an MGT's mark raises it, so that is told only when the map has changed.
             let told = Cell::new((0, last_batch));

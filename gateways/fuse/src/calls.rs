@@ -26,7 +26,8 @@ impl Calls {
     /// A call that is meant to wait has no `op`. `work` is borrowed, so that no layer holds a copy of it.
     pub(crate) async fn serve<T>(
         &self,
-        (op, caller): (Option<Op>, Caller),
+        op: Option<Op>,
+        caller: Caller,
         work: Pin<&mut impl Future<Output = Result<T>>>,
     ) -> Result<T, Errno> {
         let timer = op.map(|op| self.meters.calls.begin(op));

@@ -52,7 +52,7 @@ impl OpenDirectory {
             }
         };
         if cursor < *start || entries.last().is_none_or(|last| last.cursor <= cursor) {
-            *entries = subtree::list(&self.namespace, (self.fid, listing), cursor).await?;
+            *entries = subtree::list(&self.namespace, self.fid, listing, cursor).await?;
             *start = cursor;
         }
         let dots =

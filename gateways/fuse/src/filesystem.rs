@@ -33,12 +33,18 @@ use crate::subtree;
 
 const BLOCK: u32 = 4096;
 
+struct CreateMode {
+    mode: u32,
+    umask: u32,
+}
+
 impl Gateway {
     fn make(
         &self,
         request: &Request,
-        (parent, name): (INodeNo, &OsStr),
-        (mode, umask): (u32, u32),
+        parent: INodeNo,
+        name: &OsStr,
+        CreateMode { mode, umask }: CreateMode,
         node: Result<Node>,
         reply: ReplyEntry,
     ) {
@@ -208,7 +214,7 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, (parent, name), (mode, umask), posix::node(mode, rdev), reply);
+        self.make(request, parent, name, CreateMode { mode, umask }, posix::node(mode, rdev), reply);
     }
 
     fn mkdir(
@@ -221,7 +227,7 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, (parent, name), (mode, umask), Ok(Node::Directory), reply);
+        self.make(request, parent, name, CreateMode { mode, umask }, Ok(Node::Directory), reply);
     }
 
     fn symlink(
@@ -233,7 +239,14 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, (parent, name), (0o777, 0), Ok(Node::Symlink(bytes(target.as_os_str()))), reply);
+        self.make(
+            request,
+            parent,
+            name,
+            CreateMode { mode: 0o777, umask: 0 },
+            Ok(Node::Symlink(bytes(target.as_os_str()))),
+            reply,
+        );
     }
 
     fn link(&self, request: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
@@ -360,10 +373,12 @@ impl Filesystem for Gateway {
                 outcome => in_directory(parent, outcome),
             }
         };
-        answer!(self, Create, request, reply, create.await, |(attr, file)| {
-            held.tell(&attr, 1);
-            created(reply, &attr, opener(&attr, file));
-        });
+        answer!(self, Create, request, reply, create.await, |(attr, file)| created(
+            &held,
+            reply,
+            &attr,
+            || opener(&attr, file)
+        ));
     }
 
     fn tmpfile(
@@ -384,10 +399,12 @@ impl Filesystem for Gateway {
         let opener = self.opener(flags);
         let options = convert::open_options(flags).mode(permission_bits(mode));
         let create = async move { in_directory(parent, namespace.open_unnamed(parent, &options).await) };
-        answer!(self, Create, request, reply, create.await, |(attr, file)| {
-            held.tell(&attr, 1);
-            created(reply, &attr, opener(&attr, file));
-        });
+        answer!(self, Create, request, reply, create.await, |(attr, file)| created(
+            &held,
+            reply,
+            &attr,
+            || opener(&attr, file)
+        ));
     }
 
     fn read(
@@ -447,16 +464,15 @@ impl Filesystem for Gateway {
         let write = Write {
             offset,
             append,
-            piece: place.map(|place| {
-                open.inode.pieces.add(request.request_id(), (offset, len), place, &self.readers)
-            }),
+            piece: place
+                .map(|place| open.inode.pieces.add(request.request_id(), offset, len, place, &self.readers)),
             mapped,
             cached: !open.mode.contains(FopenFlags::FOPEN_DIRECT_IO) && !flags.contains(OFlags::DIRECT),
             durable: flags.intersects(OFlags::SYNC | OFlags::DSYNC),
             writer,
         };
         let caller = if append || mapped { request.into() } else { repeatable(request) };
-        Gateway::write(self, (caller, open), write, data, move |outcome| match outcome {
+        Gateway::write(self, caller, open, write, data, move |outcome| match outcome {
             Ok(()) => reply.written(len),
             Err(error) => reply.error(error),
         });

@@ -128,26 +128,34 @@ impl Gateway {
     /// `data` lives in this thread's buffer, so either the thread waits or the data is copied once more.
     pub(crate) fn write(
         &self,
-        (caller, open): (Caller, Arc<OpenFile>),
+        caller: Caller,
+        open: Arc<OpenFile>,
         write: Write,
         data: &[u8],
         reply: impl FnOnce(Result<(), Errno>) + Send + 'static,
     ) {
-        let call = (Some(Op::Write), caller);
         self.calls.meters.written_bytes.fetch_add(data.len() as u64, Ordering::Relaxed);
         if self
             .spare_threads
             .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |spare| spare.checked_sub(1))
             .is_ok()
         {
-            let wait = || self.runtime.block_on(self.calls.serve(call, pin!(open.write(write, data))));
+            let wait = || {
+                self.runtime.block_on(self.calls.serve(
+                    Some(Op::Write),
+                    caller,
+                    pin!(open.write(write, data)),
+                ))
+            };
             let outcome = self.readers.shown_while(wait);
             self.spare_threads.fetch_add(1, Ordering::Relaxed);
             reply(outcome);
         } else {
             let data = data.to_vec();
             let calls = self.calls.clone();
-            self.run(async move { reply(calls.serve(call, pin!(open.write(write, &data))).await) });
+            self.run(async move {
+                reply(calls.serve(Some(Op::Write), caller, pin!(open.write(write, &data))).await)
+            });
         }
     }
 }

@@ -42,7 +42,7 @@ impl Gateway {
         let (waiter, interrupted) = oneshot::channel();
         waiters.0.lock().insert(id.0, waiter);
         let calls = self.calls.clone();
-        let call = ((!waits).then_some(Op::Lock), request.into());
+        let caller = request.into();
         let thread = request.pid();
         self.run(async move {
             let give_up = async |owner| match (waits, owner) {
@@ -60,7 +60,7 @@ impl Gateway {
                 }
                 Ok(())
             };
-            let outcome = calls.serve(call, std::pin::pin!(outcome)).await;
+            let outcome = calls.serve((!waits).then_some(Op::Lock), caller, std::pin::pin!(outcome)).await;
             waiters.interrupt(id);
             match outcome {
                 Ok(()) => reply.ok(),

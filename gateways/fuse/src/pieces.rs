@@ -58,7 +58,8 @@ impl Pieces {
     pub(crate) fn add(
         self: &Arc<Self>,
         RequestId(id): RequestId,
-        (offset, len): (u64, u32),
+        offset: u64,
+        len: u32,
         place: Place,
         readers: &Arc<Readers>,
     ) -> Piece {
@@ -114,7 +115,7 @@ async fn a_piece_waits_for_those_before_it_and_fails_with_them() {
 
     let pieces = Arc::<Pieces>::default();
     let readers = Arc::new(Readers::new(0));
-    let add = |id, offset| pieces.add(RequestId(id), (offset, 10), Place::Appended, &readers);
+    let add = |id, offset| pieces.add(RequestId(id), offset, 10, Place::Appended, &readers);
     let turn = |piece: &Piece| piece.wait_for_turn().now_or_never().map(|turn| turn.is_ok());
     let [second, first, third, fourth] = [add(6, 10), add(4, 0), add(8, 20), add(10, 30)];
     assert_eq!([turn(&first), turn(&second)], [Some(true), None]);

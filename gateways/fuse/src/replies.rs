@@ -21,9 +21,9 @@ macro_rules! answer {
     ($gateway:expr, $op:ident, $caller:expr, $reply:ident, $work:expr, |$value:pat_param| $success:expr) => {{
         let op = sheen_proto::activity::Op::$op;
         let calls = $gateway.calls.clone();
-        let call = (Some(op), $crate::interrupts::Caller::from($caller));
+        let caller = $crate::interrupts::Caller::from($caller);
         $gateway.run(async move {
-            let outcome = calls.serve(call, std::pin::pin!(async { $work })).await;
+            let outcome = calls.serve(Some(op), caller, std::pin::pin!(async { $work })).await;
             match outcome {
                 Ok($value) => $success,
                 Err(error) => $reply.error(error),
@@ -51,6 +51,13 @@ pub(crate) fn attributes(held: &Held, reply: ReplyAttr, attr: &Attr) {
     reply.attr(UNCACHED, &file_attr(attr));
 }
 
-pub(crate) fn created(reply: ReplyCreate, attr: &Attr, (handle, open): (FileHandle, Arc<OpenFile>)) {
+pub(crate) fn created(
+    held: &Held,
+    reply: ReplyCreate,
+    attr: &Attr,
+    open: impl FnOnce() -> (FileHandle, Arc<OpenFile>),
+) {
+    held.tell(attr, 1);
+    let (handle, open) = open();
     reply.created(UNCACHED, &file_attr(attr), generation(attr.fid), handle, open.mode);
 }

@@ -58,7 +58,8 @@ pub(crate) async fn lookup(namespace: &Namespace, parent: Fid, name: &[u8]) -> R
 /// Some entries of `directory` after `cursor`, without the snapshots that lack the mounted directory.
 pub(crate) async fn list(
     namespace: &Namespace,
-    (directory, listing): (Fid, &mut ReadDir),
+    directory: Fid,
+    listing: &mut ReadDir,
     mut cursor: u64,
 ) -> Result<Vec<DirEntry>> {
     let Some(top) = live_subdirectory().filter(|_| directory == Fid::SNAPSHOTS) else {

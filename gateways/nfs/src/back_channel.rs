@@ -86,7 +86,7 @@ impl Server {
         let link = session.back.link()?;
         let Callee(program, who) = session.back.callee.lock().clone()?;
         let xid = self.env.random();
-        let mut call = rpc::compound_call(xid, (program, 1), who.as_ref());
+        let mut call = rpc::compound_call(xid, program, 1, who.as_ref());
         call.opaque(&[]).u32(1).u32(0).u32(2);
         call.u32(CB_SEQUENCE)
             .fixed(&session.id)

@@ -294,8 +294,10 @@ impl Compound<'_> {
 pub(crate) async fn answer(
     server: &Arc<Server>,
     link: &Arc<Link>,
-    (xid, who): (u32, Option<Credentials>),
-    (mut args, request_bytes): (Reader, usize),
+    xid: u32,
+    who: Option<Credentials>,
+    mut args: Reader,
+    request_bytes: usize,
 ) -> (Writer, Permits) {
     let (Ok(tag), Ok(minor_version), Ok(left)) = (args.opaque(OPAQUE_LIMIT), args.u32(), args.u32()) else {
         return (rpc::refused(xid, Refusal::Garbage), Permits::new());
@@ -304,20 +306,19 @@ pub(crate) async fn answer(
     let who = link.export.squash(who);
     let status = out.reserve();
     let count = out.opaque(&tag).reserve();
-    let (turn, current, saved, has_opened, error_has_body, memory) = Default::default();
     let mut compound = Compound {
         server,
         link,
         who,
         args,
         out,
-        turn,
-        current,
-        saved,
+        turn: Default::default(),
+        current: Default::default(),
+        saved: Default::default(),
         left,
-        has_opened,
-        error_has_body,
-        memory,
+        has_opened: Default::default(),
+        error_has_body: Default::default(),
+        memory: Default::default(),
     };
     let ran = if minor_version == 1 {
         compound.run(request_bytes).await

@@ -21,7 +21,7 @@ use crate::{Export, Server, compound};
 
 const MAX_CONNECTIONS: usize = 16_384;
 /// So many of the clients that no export admits are told so at a time. Each gets a few short messages.
-const MAX_STRANGERS: usize = 64;
+const MAX_UNADMITTED: usize = 64;
 const STRANGER_BYTES: usize = 1024;
 const STRANGER_PATIENCE: Duration = Duration::from_secs(5);
 /// The calls of one connection that are unanswered.
@@ -39,7 +39,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// holds the first.
 pub(crate) struct Budgets {
     connections: Semaphore,
-    strangers: Semaphore,
+    unadmitted: Semaphore,
     calls: Arc<Semaphore>,
     replies: Arc<Semaphore>,
     logged: Mutex<Option<Instant>>,
@@ -48,8 +48,8 @@ pub(crate) struct Budgets {
 impl Default for Budgets {
     fn default() -> Self {
         let [calls, replies] = [SERVER_BYTES; 2].map(|bytes| Arc::new(Semaphore::new(bytes)));
-        let [connections, strangers] = [MAX_CONNECTIONS, MAX_STRANGERS].map(Semaphore::new);
-        Self { connections, strangers, calls, replies, logged: Mutex::default() }
+        let [connections, unadmitted] = [MAX_CONNECTIONS, MAX_UNADMITTED].map(Semaphore::new);
+        Self { connections, unadmitted, calls, replies, logged: Mutex::default() }
     }
 }
 
@@ -157,9 +157,7 @@ async fn receive(server: &Arc<Server>, link: &Arc<Link>, reader: impl AsyncRead 
         let link = link.clone();
         server.env.spawn(async move {
             let (reply, mut permits) = match rpc::call(&mut message) {
-                Ok(Procedure::Compound(who)) => {
-                    compound::answer(&own, &link, (xid, who), (message, len)).await
-                }
+                Ok(Procedure::Compound(who)) => compound::answer(&own, &link, xid, who, message, len).await,
                 Ok(Procedure::Null) => (rpc::accepted(xid), Permits::new()),
                 Err(refusal) => (rpc::refused(xid, refusal), Permits::new()),
             };
@@ -194,7 +192,7 @@ pub(crate) async fn serve(
     reader: impl AsyncRead + Unpin,
     writer: impl AsyncWrite + Unpin,
 ) -> io::Result<()> {
-    let Budgets { connections, strangers, replies, logged, .. } = &server.budgets;
+    let Budgets { connections, unadmitted, replies, logged, .. } = &server.budgets;
     let complain = |cause: &str| {
         let mut logged = logged.lock();
         if logged.is_none_or(|when| when.elapsed() >= LOG_INTERVAL) {
@@ -206,7 +204,7 @@ pub(crate) async fn serve(
     let export = match Export::find(&server.exports, peer) {
         Ok(export) => export.clone(),
         Err(cause) => {
-            let _turn = strangers.try_acquire().map_err(|_| complain(cause))?;
+            let _turn = unadmitted.try_acquire().map_err(|_| complain(cause))?;
             return timeout(STRANGER_PATIENCE, turn_away(reader, writer, || drop(complain(cause)))).await?;
         }
     };

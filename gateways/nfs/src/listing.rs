@@ -20,7 +20,7 @@ impl Compound<'_> {
         let names: Vec<_> = entries.iter().filter(lacks).map(|entry| entry.name.clone()).collect();
         let mut found = self.namespace().lookup_many(self.fid()?, &names).await?.into_iter();
         let bare = |entry: &DirEntry| {
-            Attr::from(sheen_proto::inode::Attr::new(entry.fid, entry.kind, 0, (0, 0), Timestamp::default()))
+            Attr::from(sheen_proto::inode::Attr::new(entry.fid, entry.kind, 0, 0, 0, Timestamp::default()))
         };
         let attr = |entry| match lacks(&entry) {
             true => found.next().expect("each name has an outcome"),

@@ -3,6 +3,7 @@
 //! Linux sends `flock` as a lock on the whole file, which nothing tells from that of `fcntl`. So an owner that has the
 //! whole file locked in one mode holds Sheen's `flock` too.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,20 +45,19 @@ fn lock_type(args: &mut Reader) -> Result<(LockMode, bool)> {
     }
 }
 
-/// The first and the last byte.
-fn bytes(args: &mut Reader) -> Result<(u64, u64)> {
+fn bytes(args: &mut Reader) -> Result<RangeInclusive<u64>> {
     let first = args.u64()?;
     let len = args.u64()?;
     let end = if len == u64::MAX { Some(u64::MAX) } else { first.checked_add(len) };
     end.filter(|_| len > 0 && first <= MAX_FILE_SIZE)
-        .map(|end| (first, (end - 1).min(MAX_FILE_SIZE)))
+        .map(|end| first..=(end - 1).min(MAX_FILE_SIZE))
         .ok_or(Status::Inval)
 }
 
-fn record(id: u64, mode: LockMode, (first, last): (u64, u64)) -> Lock {
+fn record(id: u64, mode: LockMode, bytes: RangeInclusive<u64>) -> Lock {
     let mut lock = Lock::new(LockOwner::Record(id), mode);
-    lock.first = first;
-    lock.last = last;
+    lock.first = *bytes.start();
+    lock.last = *bytes.end();
     lock
 }
 
@@ -183,8 +183,13 @@ impl Compound<'_> {
         let file = state.named(stateid, Some(fid))?.open()?.file.clone();
         let key = Key(fid, Owner::Lock(stateid.other, owner.to_vec()));
         if state.keyed(&key).is_none() {
-            let (held, turn) = Default::default();
-            let locker = Locker { file, open: stateid.other, id: peer.name_for(&owner), held, turn };
+            let locker = Locker {
+                file,
+                open: stateid.other,
+                id: peer.name_for(&owner),
+                held: Default::default(),
+                turn: Default::default(),
+            };
             state.add(self.server, key.clone(), Held::Lock(Arc::new(locker)))?;
         }
         Ok(key)
@@ -201,9 +206,10 @@ impl Compound<'_> {
         &mut self,
         peer: &Peer,
         key: &Key,
-        (mode, waits): (LockMode, bool),
+        mode: LockMode,
+        waits: bool,
         reclaims: bool,
-        bytes: (u64, u64),
+        bytes: RangeInclusive<u64>,
     ) -> Result<()> {
         let (locker, Key(fid, Owner::Lock(_, owner))) = (Self::find_locker(peer, key)?, key) else {
             return Err(Status::BadStateid);
@@ -224,12 +230,12 @@ impl Compound<'_> {
     }
 
     pub(crate) async fn lock(&mut self) -> Result<()> {
-        let kind = lock_type(&mut self.args)?;
+        let (mode, waits) = lock_type(&mut self.args)?;
         let reclaims = self.args.bool()?;
         let bytes = bytes(&mut self.args)?;
         let peer = self.peer()?;
         let key = self.locker(&peer)?;
-        let taken = self.take_lock(&peer, &key, kind, reclaims, bytes).await;
+        let taken = self.take_lock(&peer, &key, mode, waits, reclaims, bytes).await;
         let mut state = peer.state.lock();
         let entry = state.keyed(&key).ok_or(taken.err().unwrap_or(Status::BadStateid))?;
         if taken.is_ok() {

@@ -139,7 +139,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Probe<S> {
 
     /// The start of a COMPOUND of `count` operations.
     pub fn header(&self, count: u32) -> Writer {
-        let mut message = rpc::compound_call(self.sequence, (rpc::NFS_PROGRAM, 4), Some(&self.who));
+        let mut message = rpc::compound_call(self.sequence, rpc::NFS_PROGRAM, 4, Some(&self.who));
         message.opaque(&[]).u32(1).u32(count);
         message
     }

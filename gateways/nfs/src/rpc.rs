@@ -136,7 +136,7 @@ pub(crate) fn call(message: &mut Reader) -> Result<Procedure, Refusal> {
 }
 
 /// The header of a call to the COMPOUND procedure of a program.
-pub(crate) fn compound_call(xid: u32, (program, version): (u32, u32), who: Option<&Credentials>) -> Writer {
+pub(crate) fn compound_call(xid: u32, program: u32, version: u32, who: Option<&Credentials>) -> Writer {
     let mut out = Writer::default();
     out.u32(xid).u32(CALL).u32(2).u32(program).u32(version).u32(1).u32(if who.is_some() {
         AUTH_SYS

@@ -75,7 +75,6 @@ impl Server {
         let fsid = u64::from_be_bytes(
             *blake3::keyed_hash(&key, b"fsid").as_bytes().first_chunk().expect("32 bytes"),
         );
-        let (budgets, peers, shares, transient, devices, lock_recovery, stopped) = Default::default();
         let verifier = env.random();
         let started = Instant::now();
         let seals = Seals(key);
@@ -89,14 +88,14 @@ impl Server {
             fsid,
             verifier,
             started,
-            budgets,
-            peers,
+            budgets: Default::default(),
+            peers: Default::default(),
             stateids: Arc::new(Semaphore::new(MAX_STATEIDS)),
-            shares,
-            transient,
-            devices,
-            lock_recovery,
-            stopped,
+            shares: Default::default(),
+            transient: Default::default(),
+            devices: Default::default(),
+            lock_recovery: Default::default(),
+            stopped: Default::default(),
         });
         server.env.spawn(Self::sweep(Arc::downgrade(&server)));
         if role == Role::Metadata {

@@ -38,7 +38,7 @@ fn closed() -> PyErr {
     PyValueError::new_err("I/O operation on closed file")
 }
 
-async fn fill(file: Arc<File>, (offset, mut buffer): (u64, Buffer), watchdog: Watchdog) -> Result<usize> {
+async fn fill(file: Arc<File>, offset: u64, mut buffer: Buffer, watchdog: Watchdog) -> Result<usize> {
     let whole = 0..buffer.len();
     file.read_into_with(&mut buffer, whole, offset, &|| watchdog.beat()).await
 }
@@ -70,7 +70,7 @@ impl Handle {
 
     fn read_direct(&self, py: Python<'_>, view: &View, offset: u64) -> PyResult<usize> {
         let (call, file) = self.begin(py)?;
-        let read = fill(file, (offset, view.buffer(&call)?), call.watchdog());
+        let read = fill(file, offset, view.buffer(&call)?, call.watchdog());
         call.run(read).at(&self.path)
     }
 }
@@ -117,7 +117,7 @@ impl Handle {
         let buffers = views.iter().map(|view| view.buffer(&call)).collect::<PyResult<Vec<_>>>()?;
         let watchdog = call.watchdog();
         let reads = stream::iter(offsets.into_iter().zip(buffers))
-            .map(move |range| fill(file.clone(), range, watchdog.clone()));
+            .map(move |(offset, buffer)| fill(file.clone(), offset, buffer, watchdog.clone()));
         call.spawn(reads.buffered(IN_FLIGHT).try_collect().boxed()).at(&self.path)
     }
 

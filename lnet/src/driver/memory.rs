@@ -132,11 +132,11 @@ impl AsyncRead for Inlet {
 }
 
 impl Host {
-    fn link(&self, (from, pipe): (HostId, DuplexStream)) -> Connected {
+    fn link(&self, from: HostId, pipe: DuplexStream) -> Connected {
         let (pipe, writer) = tokio::io::split(pipe);
         let reader = Inlet { pipe, host: self.clone(), from, held: io::Cursor::default(), delay: None };
         let connected =
-            stream::link(&self.env, ("memory".into(), None), reader, writer, self.copied_bytes.clone());
+            stream::link(&self.env, "memory".into(), None, reader, writer, self.copied_bytes.clone());
         let links = &mut self.network.0.lock().links;
         links.retain(|link| link.strong_count() > 0);
         links.push(Arc::downgrade(&connected.0));
@@ -153,7 +153,7 @@ impl Driver for Host {
                 listener.send((self.id, far)).ok().map(|()| *id)
             };
             let taken = self.network.0.lock().listeners.get(&nid).and_then(call);
-            taken.map(|id| self.link((id, near))).ok_or_else(|| Error::Io("connection refused".into()))
+            taken.map(|id| self.link(id, near)).ok_or_else(|| Error::Io("connection refused".into()))
         })
     }
 
@@ -182,6 +182,9 @@ impl Listener for Listening {
     }
 
     fn accept(&mut self) -> BoxFuture<'_, Result<Connected, Error>> {
-        Box::pin(async move { Ok(self.host.link(self.callers.recv().await.ok_or(Error::Closed)?)) })
+        Box::pin(async move {
+            let (from, pipe) = self.callers.recv().await.ok_or(Error::Closed)?;
+            Ok(self.host.link(from, pipe))
+        })
     }
 }

@@ -94,7 +94,8 @@ struct Reader<R> {
 
 pub(super) fn link(
     env: &Env,
-    (peer, numa_node): (String, Option<NumaNode>),
+    peer: String,
+    numa_node: Option<NumaNode>,
     reader: impl AsyncRead + Unpin + Send + 'static,
     writer: impl AsyncWrite + Unpin + Send + 'static,
     copied_bytes: Arc<AtomicU64>,
@@ -360,7 +361,7 @@ async fn a_message_that_left_in_part_is_finished_before_the_next() {
     let (near, far) = tokio::io::duplex(20);
     let [(sender, _unused), (_link, mut inbox)] = [near, far].map(|end| {
         let (reader, writer) = tokio::io::split(end);
-        link(&env, (String::new(), None), reader, writer, Arc::default())
+        link(&env, String::new(), None, reader, writer, Arc::default())
     });
     // This is no task, so the first message of each burst is begun here.
     for len in [0, 3, 7, 8, 100] {

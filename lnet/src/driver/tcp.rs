@@ -38,9 +38,10 @@ impl Tcp {
         let keepalive =
             TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
         SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
-        let ends = (socket.peer_addr()?.to_string(), topology::address_node(socket.local_addr()?.ip()));
+        let peer = socket.peer_addr()?.to_string();
+        let numa_node = topology::address_node(socket.local_addr()?.ip());
         let (reader, writer) = socket.into_split();
-        Ok(stream::link(&self.env, ends, reader, writer, self.copied_bytes.clone()))
+        Ok(stream::link(&self.env, peer, numa_node, reader, writer, self.copied_bytes.clone()))
     }
 }
 

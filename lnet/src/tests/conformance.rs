@@ -195,7 +195,7 @@ async fn a_stalled_or_dead_peer_costs_only_its_own_requests(rig: Rig) {
     // It asks for more than the server has memory for, on as many connections as two rails have, and never listens.
     for _ in 0..8 {
         let (link, mut inbox) = rig.driver.connect(rig.server.nids[0]).await.unwrap();
-        handshake::connect(&rig.env, (&key, [1; 16]), &*link, &mut *inbox).await.unwrap();
+        handshake::connect(&rig.env, &key, [1; 16], &*link, &mut *inbox).await.unwrap();
         inboxes.push((link, inbox));
     }
     for (id, (link, _)) in (0..80).zip(inboxes.iter().cycle()) {

@@ -69,7 +69,7 @@ fn no_key_a_replayed_handshake_and_a_changed_claim_are_refused() {
         };
         let honest = async {
             let (link, mut inbox) = driver.connect(tapped).await.unwrap();
-            handshake::connect(&env, (&node_key("node"), [1; 16]), &*link, &mut *inbox).await.unwrap()
+            handshake::connect(&env, &node_key("node"), [1; 16], &*link, &mut *inbox).await.unwrap()
         };
         let ((said, _near), _) = tokio::join!(overhear, honest);
 

@@ -83,7 +83,7 @@ fn fickle_rail(env: &Env, network: &MemoryNetwork, nid: Nid, silent: &Rc<Cell<bo
             }
         };
         hush().await;
-        handshake::accept((&env, &server_key()), (&*link, &mut *inbox), |_| Ok(())).await.unwrap();
+        handshake::accept(&env, &server_key(), &*link, &mut *inbox, |_| Ok(())).await.unwrap();
         while let Ok(message) = inbox.receive(100).await {
             hush().await;
             let id = Header::split(&message).unwrap().0.id.get();

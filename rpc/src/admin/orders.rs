@@ -36,11 +36,7 @@ impl Cluster {
 
     /// The health of one of the settled replicas but `without`, if enough of them are in sync to serve `target`. A group
     /// needs a majority of `votes`.
-    pub async fn check_others(
-        &self,
-        (target, without): (Target, ReplicaIndex),
-        votes: usize,
-    ) -> Result<Health> {
+    pub async fn check_others(&self, target: Target, without: ReplicaIndex, votes: usize) -> Result<Health> {
         let map = self.map();
         let others = map.targets.get(&target).into_iter().flat_map(|chain| chain.settled());
         let asked: Vec<_> = others
@@ -69,7 +65,7 @@ impl Cluster {
             && chain.get(replica).is_some_and(|place| place.phase == Phase::Settled)
             && let others @ 1.. = chain.settled().count() - 1
         {
-            self.check_others((target, replica), others).await?;
+            self.check_others(target, replica, others).await?;
         }
         self.order(|nonce| mgs::Remove { nonce, target, replica }).await
     }

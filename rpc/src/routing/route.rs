@@ -275,19 +275,18 @@ impl Router {
 impl Cluster {
     /// Starts with an empty map, and contacts nobody yet.
     pub fn new(env: Env, net: Net, mgs: &MgsList) -> Self {
-        let (epochs, refreshing, complained, missed_mgs, missed, shunned) = Default::default();
         let router = Router {
             env,
             net,
-            epochs,
+            epochs: Default::default(),
             sender: OnceLock::new(),
             view: watch::Sender::new(View::new(mgs)),
-            refreshing,
-            complained,
-            missed_mgs,
+            refreshing: Default::default(),
+            complained: Default::default(),
+            missed_mgs: Default::default(),
             lacks_mgs: AtomicBool::new(false),
-            missed,
-            shunned,
+            missed: Default::default(),
+            shunned: Default::default(),
         };
         Self { router: Arc::new(router), watchers: Mutex::default() }
     }

@@ -80,8 +80,13 @@ fn unite(seed: &[Nid], member: &[Nid]) -> Option<Vec<Nid>> {
 impl View {
     pub(crate) fn new(mgs: &MgsList) -> Self {
         let seeds = mgs.0.iter().map(|nids| nids.to_vec()).collect();
-        let (map, mgt, mgs_endpoints, leaders) = Default::default();
-        let mut view = Self { map, seeds, mgt, mgs_endpoints, leaders };
+        let mut view = Self {
+            map: Default::default(),
+            seeds,
+            mgt: Default::default(),
+            mgs_endpoints: Default::default(),
+            leaders: Default::default(),
+        };
         view.set_mgt(Chain::default());
         view
     }

@@ -37,7 +37,8 @@ impl Registration {
         node: &ServerContext,
         device: DeviceId,
         nids: &Nids,
-        (mark, version): (u64, u64),
+        mark: u64,
+        version: u64,
         backups: Arc<dyn BackupArea>,
     ) -> Result<Self> {
         if let Err(failure) = node.cluster.fetch_map().await

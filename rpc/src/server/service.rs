@@ -82,15 +82,25 @@ impl ServerContext {
         driver: Arc<dyn Driver>,
         identity: Identity,
         key: Keyring,
-        (mgs, networks): (MgsList, Networks),
+        mgs: MgsList,
+        networks: Networks,
     ) -> Self {
         let net = Net::new(env.clone(), driver.clone(), key.clone(), networks);
         let cluster = Arc::new(Cluster::new(env.clone(), net, &mgs));
         let epoch_keys = key.derive(&format!("sheen 1 epochs of {:x}", identity.id));
         cluster.router.epochs.keys.get_or_init(|| epoch_keys.into_iter().map(|(_, key)| key).collect());
         let signer = Signer::new(key.derive("sheen 1 capabilities"));
-        let (data_servers, limits, all_target_stats) = Default::default();
-        Self { env, driver, identity, cluster, signer, data_servers, limits, all_target_stats, key }
+        Self {
+            env,
+            driver,
+            identity,
+            cluster,
+            signer,
+            data_servers: Default::default(),
+            limits: Default::default(),
+            all_target_stats: Default::default(),
+            key,
+        }
     }
 
     /// The same surroundings, with tasks started through `env`.

@@ -343,7 +343,7 @@ impl Fixture {
         let mut caller = gateway.caller(owner).await;
         let file = caller.open("f", true).await.unwrap();
         caller.write(&file, 0, "old".into()).await.unwrap();
-        let lock = lock(&mut caller, &file, (2, false), (0, 1)).await.unwrap();
+        let lock = lock(&mut caller, &file, 2, false, 0, 1).await.unwrap();
         let layout = caller.layout(&file, true).await.unwrap().stateid;
         Self { caller, file, lock, layout }
     }
@@ -539,9 +539,9 @@ fn a_rename_onto_itself_leaves_change_info_alone() {
         simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
             let gateway = Served::start(world, Role::Metadata, 1, OPEN).await;
             let native = world.host().await;
-            let d = native.place(Fid::ROOT, "d", (0, shards)).await;
-            let e = native.place(Fid::ROOT, "e", (1, shards)).await;
-            native.place(d, "sub", (2, 1)).await;
+            let d = native.place(Fid::ROOT, "d", 0, shards).await;
+            let e = native.place(Fid::ROOT, "e", 1, shards).await;
+            native.place(d, "sub", 2, 1).await;
             native.put_small("d/f", b"data").await;
             let names = native.client.namespace();
             let file = names.lookup(d, b"f").await.unwrap().fid;

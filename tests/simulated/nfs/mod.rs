@@ -21,7 +21,8 @@ use super::{Host, World, simulate, small};
 use crate::noise;
 
 const OPEN: &str = "networks = ['10.0.0.0/24']\nroot_squash = false";
-const WHOLE: (u64, u64) = (0, u64::MAX);
+/// The length of a lock that reaches to the end of the file.
+const TO_THE_END: u64 = u64::MAX;
 
 type Caller = Probe<DuplexStream>;
 
@@ -75,8 +76,10 @@ fn make_directory<'a>(out: &'a mut Writer, name: &[u8]) -> &'a mut Writer {
 async fn lock(
     caller: &mut Caller,
     file: &Opened,
-    (how, reclaims): (u32, bool),
-    (first, len): (u64, u64),
+    how: u32,
+    reclaims: bool,
+    first: u64,
+    len: u64,
 ) -> Result<StateId, Failure> {
     let ask = caller.call(&file.handle, 1, |out| {
         out.u32(op::LOCK)
@@ -366,7 +369,7 @@ fn locks_hold_between_gateways_and_native_clients_until_a_lease_ends() {
         let file = native.client.open("f", &OpenOptions::new()).await.unwrap();
         for owner in [LockOwner::Flock(1), LockOwner::Record(1)] {
             file.lock(Lock::new(owner, LockMode::Shared), async {}).await.unwrap();
-            refused(lock(&mut first, &ours, (4, false), WHOLE).await, Status::Denied);
+            refused(lock(&mut first, &ours, 4, false, 0, TO_THE_END).await, Status::Denied);
             idle(&mut first, 2).await;
             assert!(first.callbacks.is_empty());
             file.unlock(owner).await.unwrap();
@@ -375,7 +378,7 @@ fn locks_hold_between_gateways_and_native_clients_until_a_lease_ends() {
                 first.callbacks.drain(..).map(|mut callback| callback.u32()).collect::<Vec<_>>(),
                 [Ok(13)]
             );
-            let held = lock(&mut first, &ours, (2, false), WHOLE).await.unwrap();
+            let held = lock(&mut first, &ours, 2, false, 0, TO_THE_END).await.unwrap();
             assert!(file.lock(Lock::new(owner, LockMode::Shared), async {}).await.is_err());
             refused(
                 first.call(&[], 1, |out| out.u32(op::FREE_STATEID).fixed(&held)).await,
@@ -388,12 +391,12 @@ fn locks_hold_between_gateways_and_native_clients_until_a_lease_ends() {
                 .await
                 .unwrap();
         }
-        lock(&mut first, &ours, (2, false), (10, 10)).await.unwrap();
-        lock(&mut second, &theirs, (2, false), (0, 10)).await.unwrap();
+        lock(&mut first, &ours, 2, false, 10, 10).await.unwrap();
+        lock(&mut second, &theirs, 2, false, 0, 10).await.unwrap();
         idle(&mut second, 85).await;
-        refused(lock(&mut second, &theirs, (2, false), (19, 1)).await, Status::Denied);
+        refused(lock(&mut second, &theirs, 2, false, 19, 1).await, Status::Denied);
         idle(&mut second, 8).await;
-        lock(&mut second, &theirs, (2, false), WHOLE).await.unwrap();
+        lock(&mut second, &theirs, 2, false, 0, TO_THE_END).await.unwrap();
         refused(first.read(&ours, 0, 1).await, Status::Badsession);
     });
 }
@@ -408,8 +411,8 @@ fn a_restarted_gateway_gives_back_only_the_locks_that_were_never_free() {
             let mut gone = before.caller("b").await;
             let file = caller.open("f", true).await.unwrap();
             let other = gone.open("g", true).await.unwrap();
-            lock(&mut caller, &file, (2, false), (0, 10)).await.unwrap();
-            lock(&mut gone, &other, (2, false), WHOLE).await.unwrap();
+            lock(&mut caller, &file, 2, false, 0, 10).await.unwrap();
+            lock(&mut gone, &other, 2, false, 0, TO_THE_END).await.unwrap();
             let is_free = async |name| {
                 let file = native.client.open(name, &OpenOptions::new()).await.unwrap();
                 file.conflicting_lock(Lock::new(LockOwner::Record(1), LockMode::Shared))
@@ -434,8 +437,8 @@ fn a_restarted_gateway_gives_back_only_the_locks_that_were_never_free() {
             caller.start("a").await.unwrap();
             refused(caller.open("f", true).await, Status::Grace);
             let file = reclaim(&mut caller, &file).await.unwrap();
-            refused(lock(&mut caller, &file, (2, true), (10, 5)).await, Status::ReclaimBad);
-            assert_eq!(lock(&mut caller, &file, (2, true), (0, 10)).await.is_err(), lost);
+            refused(lock(&mut caller, &file, 2, true, 10, 5).await, Status::ReclaimBad);
+            assert_eq!(lock(&mut caller, &file, 2, true, 0, 10).await.is_err(), lost);
             caller.settle().await.unwrap();
             refused(reclaim(&mut caller, &file).await, Status::NoGrace);
             idle(&mut caller, 65).await;
@@ -451,7 +454,7 @@ fn a_gateway_that_was_evicted_tells_its_clients_that_their_state_is_gone() {
         let native = world.host().await;
         let mut caller = gateway.caller("a").await;
         let file = caller.open("f", true).await.unwrap();
-        lock(&mut caller, &file, (2, false), WHOLE).await.unwrap();
+        lock(&mut caller, &file, 2, false, 0, TO_THE_END).await.unwrap();
         world.isolate(&gateway.host, &[super::MDS]);
         native.put_small("f", b"the next holder's").await;
         world.isolate(&gateway.host, &[]);

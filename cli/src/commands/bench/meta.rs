@@ -156,7 +156,7 @@ impl Way {
     async fn make(&self, name: &str, spec: ShardSpec) -> Result<()> {
         let node = Node::PlacedDirectory(spec);
         match self {
-            Self::Mount(top) => control::make(top, name.as_ref(), (0o755, 0), node)?,
+            Self::Mount(top) => control::make(top, name.as_ref(), 0o755, 0, node)?,
             Self::Library(client) => {
                 _ = client.namespace().make(sheen_client::Fid::ROOT, name.as_bytes(), 0o755, node).await?;
             }
@@ -175,7 +175,8 @@ impl Way {
         self,
         files: Files,
         phase: Phase,
-        (numbers, step): (Range<u64>, u64),
+        numbers: Range<u64>,
+        step: u64,
         batch: u64,
     ) -> Result<()> {
         let mut numbers = numbers.step_by(step.try_into()?);
@@ -198,10 +199,18 @@ impl Way {
 
 impl Meta {
     /// Files a second.
-    async fn rate(&self, way: &Way, all: &[Files], phase: Phase, numbers: (Range<u64>, u64)) -> Result<f64> {
+    async fn rate(
+        &self,
+        way: &Way,
+        all: &[Files],
+        phase: Phase,
+        numbers: Range<u64>,
+        step: u64,
+    ) -> Result<f64> {
         let began = Instant::now();
-        let start =
-            |files: &Files| tokio::spawn(way.clone().work(files.clone(), phase, numbers.clone(), self.batch));
+        let start = |files: &Files| {
+            tokio::spawn(way.clone().work(files.clone(), phase, numbers.clone(), step, self.batch))
+        };
         try_join_all(all.iter().map(start)).await?.into_iter().collect::<Result<()>>()?;
         Ok((self.jobs * self.files) as f64 / began.elapsed().as_secs_f64())
     }
@@ -226,17 +235,17 @@ impl Meta {
             size,
         };
         let all: Vec<_> = (0..self.jobs).zip(directories.iter().cycle()).map(files).collect();
-        let added = |round: u64| (round * self.files..(round + 1) * self.files, 1);
+        let added = |round: u64| round * self.files..(round + 1) * self.files;
         let mut rows = Vec::new();
         for round in 0..self.rounds {
             // Each round takes other files than the last, so that few are in a cache.
-            let sample = (round..(round + 1) * self.files, round + 1);
+            let sample = round..(round + 1) * self.files;
             rows.push(json!({
                 "directories": if shared { "shared" } else { "private" },
                 "files": (round + 1) * self.files * self.jobs,
-                "creates_per_second": self.rate(writer, &all, Phase::Create, added(round)).await?,
-                "stats_per_second": self.rate(reader, &all, Phase::Stat, sample.clone()).await?,
-                "reads_per_second": self.rate(reader, &all, Phase::Read, sample).await?,
+                "creates_per_second": self.rate(writer, &all, Phase::Create, added(round), 1).await?,
+                "stats_per_second": self.rate(reader, &all, Phase::Stat, sample.clone(), round + 1).await?,
+                "reads_per_second": self.rate(reader, &all, Phase::Read, sample, round + 1).await?,
                 "deletes_per_second": null,
             }));
         }
@@ -244,7 +253,7 @@ impl Meta {
             return Ok(rows);
         }
         for (round, row) in (0..self.rounds).rev().zip(rows.iter_mut().rev()) {
-            row["deletes_per_second"] = self.rate(writer, &all, Phase::Delete, added(round)).await?.into();
+            row["deletes_per_second"] = self.rate(writer, &all, Phase::Delete, added(round), 1).await?.into();
         }
         try_join_all(directories.iter().map(|directory| writer.remove(directory))).await.map(|_| rows)
     }

@@ -57,7 +57,8 @@ impl Nfs {
     /// Returns the bytes a second of writing, or of reading, the whole file.
     async fn pass(
         &self,
-        (gateway, file): (&mut Probe<TcpStream>, &Opened),
+        gateway: &mut Probe<TcpStream>,
+        file: &Opened,
         pattern: &Bytes,
         writes: bool,
     ) -> Result<f64> {
@@ -110,8 +111,8 @@ impl Nfs {
         let pattern = pattern.into();
         // With no name, nothing is left behind however the run ends.
         gateway.remove(&name).await?;
-        let write = self.pass((&mut gateway, &file), &pattern, true).await?;
-        let read = self.pass((&mut gateway, &file), &pattern, false).await?;
+        let write = self.pass(&mut gateway, &file, &pattern, true).await?;
+        let read = self.pass(&mut gateway, &file, &pattern, false).await?;
         gateway.close(&file).await?;
         gateway.end(client).await?;
         if self.json {

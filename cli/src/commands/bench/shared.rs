@@ -81,7 +81,8 @@ impl Rank {
     async fn write(
         self: Arc<Self>,
         records: Arc<Records>,
-        (first, stride): (u64, u64),
+        first: u64,
+        stride: u64,
         depth: u64,
     ) -> Result<()> {
         let numbers = (first..records.count).step_by(usize::try_from(stride)?);
@@ -177,7 +178,7 @@ impl Shared {
         let ranks: Vec<_> = ranks.into_iter().map(Arc::new).collect();
         let began = Instant::now();
         let start = |(number, rank): (u64, &Arc<Rank>)| {
-            tokio::spawn(rank.clone().write(records.clone(), (number, self.ranks), self.depth))
+            tokio::spawn(rank.clone().write(records.clone(), number, self.ranks, self.depth))
         };
         try_join_all((0..).zip(&ranks).map(start)).await?.into_iter().collect::<Result<()>>()?;
         let elapsed = began.elapsed();

@@ -177,7 +177,7 @@ impl Plan {
     }
 
     /// A key that is there stays, since it may have been rotated.
-    fn issue(&self, folder: &Folder, file: &str, (name, power): (&str, Power)) -> Result<bool> {
+    fn issue(&self, folder: &Folder, file: &str, name: &str, power: Power) -> Result<bool> {
         Ok(!folder.join(file).try_exists()?
             && folder.write(file, 0o600, &self.key.issue(Claim::new(name, 1, power)).to_text())?)
     }
@@ -188,7 +188,7 @@ impl Plan {
         let key = self.key.to_text();
         folder.write(SERVER_KEY, 0o600, &key)?;
         folder.keep(&self.state)?;
-        self.issue(folder, "admin.key", (ADMIN, Power::Admin))?;
+        self.issue(folder, "admin.key", ADMIN, Power::Admin)?;
         folder.write("admin.toml", 0o644, &self.client("admin.key")?)?;
         let mut changed = BTreeSet::new();
         let mut targets = Vec::new();
@@ -205,7 +205,7 @@ impl Plan {
         for client in clients {
             let host = &*client.host;
             let power = Power::Node { squash: client.root_squash };
-            let new_key = self.issue(folder, &client_key(host), (host, power))?;
+            let new_key = self.issue(folder, &client_key(host), host, power)?;
             let new_file =
                 folder.write(&format!("hosts/{host}/client.toml"), 0o644, &self.client("client.key")?)?;
             changed.extend((new_key || new_file).then_some(host));

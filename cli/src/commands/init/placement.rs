@@ -220,7 +220,7 @@ fn form_all(
             key,
             "1, 3 or 5 servers must have an `mgt`, and {count} do"
         );
-        form(&mut placed, free, (Kind::Mgt, 1), u8::try_from(count)?);
+        form(&mut placed, free, Kind::Mgt, 1, u8::try_from(count)?);
     }
     let stays = |mgt: &&Placed| mgt.kind == Kind::Mgt && !placed.iter().any(|other| other.relieves(mgt));
     let members = [5, 3]
@@ -231,7 +231,7 @@ fn form_all(
         (Kind::Mdt, MAX_MDTS, description.mdt_replicas.unwrap_or(members), "mdt_replicas"),
         (Kind::Ost, MAX_OSTS, description.replicas, "replicas"),
     ] {
-        form(&mut placed, free, (kind, limit), count);
+        form(&mut placed, free, kind, limit, count);
         require!(
             placed.iter().any(|placed| placed.kind == kind),
             source,
@@ -283,7 +283,7 @@ fn pair<'a>(devices: &[Free<'a>], hosts: usize, count: u8) -> Vec<Vec<Free<'a>>>
 }
 
 /// Makes as many targets of `count` replicas as the free devices allow.
-fn form(placed: &mut Vec<Placed>, free: &[Listed<'_>], (kind, limit): (Kind, u16), count: u8) {
+fn form(placed: &mut Vec<Placed>, free: &[Listed<'_>], kind: Kind, limit: u16, count: u8) {
     let mut hosts = Vec::new();
     let mut devices = Vec::new();
     for listed in free.iter().filter(|listed| listed.kind == kind) {
@@ -390,7 +390,7 @@ mod tests {
             };
             let free = names.into_iter().zip(sizes).flat_map(listed).collect::<Vec<_>>();
             let mut placed = Vec::new();
-            form(&mut placed, &free, (Kind::Ost, MAX_OSTS), count);
+            form(&mut placed, &free, Kind::Ost, MAX_OSTS, count);
             // A host can give each target one device at most.
             let fits = |targets: &usize| {
                 sizes.iter().map(|size| size.min(targets)).sum::<usize>() >= targets * usize::from(count)

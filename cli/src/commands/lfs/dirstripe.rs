@@ -58,7 +58,7 @@ impl Set {
     pub(super) fn run(&self) -> Result<()> {
         let count = u16::try_from(self.mdt_count).map_or(ShardSpec::ALL, |count| count.max(1));
         let spec = ShardSpec::new(count, u16::try_from(self.mdt_index).ok().map(MdtIndex));
-        let modes = self.mode.map_or_else(|| (0o777, take_umask()), |mode| (mode, 0));
+        let (mode, umask) = self.mode.map_or_else(|| (0o777, take_umask()), |mode| (mode, 0));
         let mut failures = Failures::default();
         // The mount can answer only with an error number, so the cause is found here first.
         let checked = |directory: &Path| {
@@ -78,7 +78,13 @@ impl Set {
                     .with_context(|| format!("cannot set the default of {}", text(path))),
                 false => split(path)
                     .and_then(|(parent, name)| {
-                        Ok(control::make(&parent, name, modes, Node::PlacedDirectory(checked(&parent)?))?)
+                        Ok(control::make(
+                            &parent,
+                            name,
+                            mode,
+                            umask,
+                            Node::PlacedDirectory(checked(&parent)?),
+                        )?)
                     })
                     .with_context(|| format!("cannot make {}", text(path))),
             });

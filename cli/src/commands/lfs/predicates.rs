@@ -50,7 +50,7 @@ enum Counted {
 }
 
 /// The values that `[+-]N[UNIT]` means.
-fn range(text: &str, (units, usual): (&[(&str, u64)], u64), counted: Counted) -> Result<RangeInclusive<u64>> {
+fn range(text: &str, units: &[(&str, u64)], usual: u64, counted: Counted) -> Result<RangeInclusive<u64>> {
     let bare = text.strip_prefix(['+', '-']).unwrap_or(text);
     let (digits, suffix) = bare.split_at(bare.find(|c: char| !c.is_ascii_digit()).unwrap_or(bare.len()));
     let unit = units.iter().find(|(name, _)| name.eq_ignore_ascii_case(suffix)).map(|(_, unit)| *unit);
@@ -68,7 +68,7 @@ fn range(text: &str, (units, usual): (&[(&str, u64)], u64), counted: Counted) ->
 fn ages(text: &str) -> Result<RangeInclusive<u64>> {
     let bare = text.strip_prefix(['+', '-']).unwrap_or(text);
     if bare.bytes().all(|byte| byte.is_ascii_digit()) {
-        return range(text, (&[], DAY), Counted::Completed);
+        return range(text, &[], DAY, Counted::Completed);
     }
     let age = duration::parse(bare)?.as_secs();
     let unit = duration::smallest_unit(bare).map_or(0, |unit| unit.as_secs());
@@ -105,7 +105,7 @@ fn test(option: &str, value: &OsStr, now: i64) -> Result<Option<Test>> {
             "b" => FileKind::BlockDevice,
             _ => bail!("it is none of f, d, l, p, s, c and b"),
         }),
-        "size" | "s" => Test::Size(range(text, (&SIZE_UNITS, 512), Counted::Begun)?),
+        "size" | "s" => Test::Size(range(text, &SIZE_UNITS, 512, Counted::Begun)?),
         "mtime" | "M" => {
             let ages = ages(text)?;
             // What was written by a clock that is ahead is younger than anything.
@@ -113,14 +113,14 @@ fn test(option: &str, value: &OsStr, now: i64) -> Result<Option<Test>> {
                 if text.starts_with('-') { i64::MAX } else { now.saturating_sub_unsigned(*ages.start()) };
             Test::Modified(now.saturating_sub_unsigned(*ages.end())..=newest)
         }
-        "uid" | "u" => Test::Uid(range(text, (&[], 1), Counted::Exactly)?),
-        "gid" | "g" => Test::Gid(range(text, (&[], 1), Counted::Exactly)?),
+        "uid" | "u" => Test::Uid(range(text, &[], 1, Counted::Exactly)?),
+        "gid" | "g" => Test::Gid(range(text, &[], 1, Counted::Exactly)?),
         "ost" | "obd" | "O" => Test::Ost(indexes(text, "OST")?.into_iter().map(OstIndex).collect()),
         "mdt" | "mdt-index" | "m" => Test::Mdt(indexes(text, "MDT")?.into_iter().map(MdtIndex).collect()),
         // A pool's name has no dot, so what comes before one is the file system's.
         "pool" => Test::Pool(text.rsplit('.').next().unwrap_or(text).into()),
-        "stripe-count" | "c" => Test::StripeCount(range(text, (&[], 1), Counted::Exactly)?),
-        "stripe-size" | "S" => Test::StripeSize(range(text, (&SIZE_UNITS, 1), Counted::Exactly)?),
+        "stripe-count" | "c" => Test::StripeCount(range(text, &[], 1, Counted::Exactly)?),
+        "stripe-size" | "S" => Test::StripeSize(range(text, &SIZE_UNITS, 1, Counted::Exactly)?),
         _ => return Ok(None),
     }))
 }
@@ -181,7 +181,7 @@ mod tests {
 
     #[test]
     fn sizes_round_up_and_ages_round_down_as_in_find() {
-        let size = |text| range(text, (&SIZE_UNITS, 512), Counted::Begun).ok();
+        let size = |text| range(text, &SIZE_UNITS, 512, Counted::Begun).ok();
         assert_eq!(
             ["2k", "+2K", "-2k", "1", "0c"].map(size),
             [1025..=2048, 2049..=u64::MAX, 0..=1024, 1..=512, 0..=0].map(Some)

@@ -178,7 +178,7 @@ fn apply(path: &Path, spec: &StripeSpec, umask: u16, delete: bool) -> Result<()>
     ensure!(!delete, "-d needs a directory");
     ensure!(!path.as_os_str().as_encoded_bytes().ends_with(b"/"), "there is no such directory");
     let (directory, name) = split(path)?;
-    match control::make(&directory, name, (0o666, umask), Node::File(checked(&directory)?)) {
+    match control::make(&directory, name, 0o666, umask, Node::File(checked(&directory)?)) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => {
             bail!("the file exists, and its layout was fixed when it was made")
         }

@@ -175,7 +175,7 @@ fn top(reach: &Reach, arguments: &Arguments) -> Result<Fid> {
 }
 
 /// Each change with its path in `new`, or in `old` if it is a removal.
-async fn changes(reach: &Reach, (old, new): (Epoch, Epoch), arguments: &Arguments) -> Result<Changes> {
+async fn changes(reach: &Reach, old: Epoch, new: Epoch, arguments: &Arguments) -> Result<Changes> {
     let top = top(reach, arguments)?;
     let targets = reach.ask(question::Targets).await?.targets;
     let mdts =
@@ -297,8 +297,7 @@ pub(super) async fn run(arguments: Arguments) -> Result<()> {
         "{} is the later snapshot; name the earlier one first",
         shown(arguments.old.as_bytes())
     );
-    let changes =
-        if old == new { Ok(BTreeSet::new()) } else { changes(&reach, (old, new), &arguments).await };
+    let changes = if old == new { Ok(BTreeSet::new()) } else { changes(&reach, old, new, &arguments).await };
     reach.leave().await;
     Ok(print(&changes?, &arguments)?)
 }

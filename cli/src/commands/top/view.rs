@@ -62,15 +62,21 @@ fn target(row: &TargetRow) -> (&str, [String; 7], String) {
     }
 }
 
+struct Headings<const N: usize> {
+    name: &'static str,
+    figures: [&'static str; N],
+    remark: &'static str,
+}
+
 /// A row is a name, figures, and a remark.
 fn table<'a, const N: usize>(
-    (first, figures, last): (&'a str, [&str; N], &str),
+    Headings { name, figures, remark }: Headings<N>,
     all: impl ExactSizeIterator<Item = (&'a str, [String; N], String)>,
     most: usize,
 ) -> Vec<String> {
     let hidden = all.len().saturating_sub(most);
     let rows: Vec<_> =
-        [(first, figures.map(String::from), last.into())].into_iter().chain(all.take(most)).collect();
+        [(name, figures.map(String::from), remark.into())].into_iter().chain(all.take(most)).collect();
     let width = rows.iter().map(|(name, ..)| name.len()).max().unwrap_or(0).max(9);
     let line = |(name, figures, remark): &(&str, [String; N], String)| {
         let figures = figures.each_ref().map(|figure| format!(" {figure:>7}")).concat();
@@ -82,8 +88,16 @@ fn table<'a, const N: usize>(
 
 pub(super) fn lines(report: &Report, rows: usize) -> Vec<String> {
     let Report { name, seconds, answered, targets, jobs, clients } = report;
-    let of_senders = |first| (first, ["SHARE", "META/S", "DATA/S", "READ/S", "WRITE/S", "MEAN"], "MOSTLY ON");
-    let of_targets = ("TARGET", ["REQ/S", "READ/S", "WRITE/S", "MEAN", "P99", "DEVICE", "QUEUE"], "MOSTLY");
+    let of_senders = |name| Headings {
+        name,
+        figures: ["SHARE", "META/S", "DATA/S", "READ/S", "WRITE/S", "MEAN"],
+        remark: "MOSTLY ON",
+    };
+    let of_targets = Headings {
+        name: "TARGET",
+        figures: ["REQ/S", "READ/S", "WRITE/S", "MEAN", "P99", "DEVICE", "QUEUE"],
+        remark: "MOSTLY",
+    };
     [
         vec![format!("{name}, over {seconds} s: {answered} of {} replicas answered", targets.len())],
         table(of_senders("JOB"), jobs.iter().map(sender), rows),

@@ -212,7 +212,8 @@ impl<'a, V: Visitor> Walk<'a, V> {
         let knows_kinds = matches!(cursor, Cursor::Shard(..));
         let mut entries: Vec<_> = match cursor {
             Cursor::Shard(at, end) => {
-                let found = control::find(&handle.path(), at, &self.filter, V::DEPTH);
+                let (shard, cursor) = at;
+                let found = control::find(&handle.path(), shard, cursor, &self.filter, V::DEPTH);
                 // The mount leaves it to the kernel to judge a root that lacks capabilities.
                 if at == (0, 0) && found.as_ref().is_err_and(is_left_to_kernel) {
                     return self.visit_page(scope, directory, Cursor::Stream(handle.path().read_dir()?));

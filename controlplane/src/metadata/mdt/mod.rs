@@ -281,8 +281,9 @@ fn start(tables: Tables<'_>, index: MdtIndex, root_owner: (u32, u32), now: Times
         let holds_root = Fid::ROOT.mdt() == index;
         tables.put_counters(&Counters { incarnation: 0, inodes: holds_root.into(), next_file, next_object });
         if holds_root {
-            let attr = Attr::new(Fid::ROOT, FileKind::Directory, 0o755, root_owner, now);
-            let folder = Attr::new(Fid::SNAPSHOTS, FileKind::Directory, 0o555, root_owner, now);
+            let (uid, gid) = root_owner;
+            let attr = Attr::new(Fid::ROOT, FileKind::Directory, 0o755, uid, gid, now);
+            let folder = Attr::new(Fid::SNAPSHOTS, FileKind::Directory, 0o555, uid, gid, now);
             for attr in [attr, folder] {
                 tables.put_inode(&Inode::new(attr, Body::Directory(Directory::under(Fid::ROOT))));
             }

@@ -111,7 +111,7 @@ impl Call<'_> {
         let inherits_group = parent.attr.mode & SETGID != 0;
         let gid = if inherits_group { parent.attr.gid } else { self.who.gid };
         let mode = allowed_mode(self.who, gid, mode);
-        let mut inode = Inode::new(Attr::new(fids[0], kind, mode, (self.who.uid, gid), self.plan.now), body);
+        let mut inode = Inode::new(Attr::new(fids[0], kind, mode, self.who.uid, gid, self.plan.now), body);
         inode.attr.rdev = rdev;
         if let Some(nanos) = atime_nanos.map(|nanos| nanos % 1_000_000_000) {
             inode.attr.atime =

@@ -37,7 +37,7 @@ impl Call<'_> {
         value: Option<&[u8]>,
         mode: XattrMode,
     ) -> Result<()> {
-        let kind = xattr::check(name, (&inode.attr, &inode.acls), self.who, MAY_WRITE)?;
+        let kind = xattr::check(name, &inode.attr, &inode.acls, self.who, MAY_WRITE)?;
         let attr = &mut inode.attr;
         let acl = || Acl::parse(value.unwrap_or_default());
         match kind {

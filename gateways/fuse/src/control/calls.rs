@@ -113,7 +113,8 @@ pub fn passes(path: &Path, link: Link, filter: &Filter) -> io::Result<bool> {
 /// How many shards `directory` has, and what passes `filter` after `cursor` in one of them.
 pub fn find(
     directory: &Path,
-    (shard, cursor): (u16, u64),
+    shard: u16,
+    cursor: u64,
     filter: &Filter,
     depth: Depth,
 ) -> io::Result<(u16, Sifted)> {
@@ -176,6 +177,6 @@ pub fn set_relaxed(path: &Path, relaxed: bool) -> io::Result<()> {
 }
 
 /// Makes `name` in `directory`.
-pub fn make(directory: &Path, name: &OsStr, (mode, umask): (u16, u16), node: Node) -> io::Result<()> {
+pub fn make(directory: &Path, name: &OsStr, mode: u16, umask: u16, node: Node) -> io::Result<()> {
     set(directory, &Set::Make { name: name.as_bytes().into(), mode, umask, node })
 }

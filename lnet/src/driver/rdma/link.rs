@@ -81,9 +81,15 @@ pub(super) fn start(
     };
     let peer =
         id.peer_address().map_or_else(|| "an RDMA peer".into(), |address| format!("{address} over RDMA"));
-    let (arrived, drained, closed, destroyed) = Default::default();
-    let link =
-        Arc::new(RdmaLink { peer, state: Mutex::new(state), arrived, drained, closed, destroyed, device });
+    let link = Arc::new(RdmaLink {
+        peer,
+        state: Mutex::new(state),
+        arrived: Default::default(),
+        drained: Default::default(),
+        closed: Default::default(),
+        destroyed: Default::default(),
+        device,
+    });
     link.device.links.lock().insert(number, Arc::downgrade(&link));
     if let Err(error) = begin() {
         link.destroy();

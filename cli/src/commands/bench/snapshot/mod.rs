@@ -161,12 +161,12 @@ impl Bench<'_> {
             let jobs = self.arguments.jobs;
             let size = self.arguments.size.0;
             let rate = self.arguments.backup_rate.0;
-            spawn_blocking(move || workload::back_up(&place, (jobs, size), rate, &stop))
+            spawn_blocking(move || workload::back_up(&place, jobs, size, rate, &stop))
         });
         Ok((events, OptionFuture::from(backup).await.transpose()?.transpose()?.unwrap_or(0)))
     }
 
-    async fn measure(&self, jobs: &[Arc<Job>], (workload, window): (Workload, Window)) -> Result<Measured> {
+    async fn measure(&self, jobs: &[Arc<Job>], workload: Workload, window: Window) -> Result<Measured> {
         let length = Duration::from_secs(self.arguments.seconds.into());
         let mut gauges = vec![self.gauges().await?];
         self.stop.store(false, Ordering::Relaxed);
@@ -212,7 +212,7 @@ impl Bench<'_> {
         let jobs = try_join_all((0..*jobs).map(prepare)).await?.into_iter().collect::<Result<Vec<_>>>()?;
         for workload in workloads {
             // This one fills the caches and breaks up the files, as the others find them.
-            self.measure(&jobs, (*workload, Window::None)).await?;
+            self.measure(&jobs, *workload, Window::None).await?;
             for round in 0..*rounds {
                 // So a drift favours no window.
                 let order: Vec<_> =
@@ -221,7 +221,7 @@ impl Bench<'_> {
                     progress(
                         &format!("round {} of {rounds}: {workload:?}, {window:?}", round + 1).to_lowercase(),
                     );
-                    report.add(self.measure(&jobs, (*workload, *window)).await?);
+                    report.add(self.measure(&jobs, *workload, *window).await?);
                 }
             }
         }

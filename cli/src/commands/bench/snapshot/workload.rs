@@ -94,7 +94,8 @@ impl Job {
 /// Reads the jobs' files in `place` until it is stopped, and returns how many bytes that was.
 pub(super) fn back_up(
     place: &Place,
-    (jobs, size): (u64, u64),
+    jobs: u64,
+    size: u64,
     bytes_per_second: u64,
     stop: &AtomicBool,
 ) -> Result<u64> {

@@ -151,7 +151,8 @@ impl Layouts {
 impl Extras {
     /// For a copy in the directory `to`. `original` is what came with the listing, if anything did.
     pub(super) fn read(
-        (from, to): (Place<'_>, &Handle),
+        from: Place<'_>,
+        to: &Handle,
         status: &Status,
         original: Option<&Original>,
         arguments: &Arguments,

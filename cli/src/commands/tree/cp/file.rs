@@ -109,7 +109,8 @@ fn remove_if_there(path: &Path) -> io::Result<()> {
 pub(super) fn copy_small_files(
     copier: &Copier<'_>,
     source: &Handle,
-    (destination, is_fresh): (&Handle, bool),
+    destination: &Handle,
+    is_fresh: bool,
     entries: Vec<Entry>,
 ) -> Vec<Entry> {
     let mut rest = Vec::new();
@@ -280,7 +281,8 @@ impl Job<'_> {
 
     fn extras(&self) -> Result<Extras> {
         Extras::read(
-            (self.from, self.to.directory),
+            self.from,
+            self.to.directory,
             &self.status,
             self.original.as_ref(),
             self.copier.arguments,
@@ -404,7 +406,8 @@ impl Job<'_> {
                 control::make(
                     &temporary.directory.path(),
                     temporary.name,
-                    (0o600, 0),
+                    0o600,
+                    0,
                     Node::File(layouts.stripe.clone()),
                 )
             })?,

@@ -168,7 +168,7 @@ impl Copier<'_> {
             if selection.is_none() {
                 check_meant_to_merge(source, destination)?;
             }
-            let extras = Extras::read((from, &new_parent), &status, None, self.arguments)?;
+            let extras = Extras::read(from, &new_parent, &status, None, self.arguments)?;
             let mut counterpart = self.make_directory(to, false, status, extras)?;
             counterpart.selection = selection;
             if counterpart.is_fresh && counterpart.handle.is_on_sheen {
@@ -209,7 +209,7 @@ impl Copier<'_> {
                 match extras.layouts.as_ref().filter(|layouts| layouts.shards > 1) {
                     Some(Layouts { shards, .. }) => {
                         let node = Node::PlacedDirectory(ShardSpec::new(*shards, None));
-                        control::make(&to.directory.path(), to.name, (0o700, 0), node)
+                        control::make(&to.directory.path(), to.name, 0o700, 0, node)
                     }
                     None => DirBuilder::new().mode(0o700).create(to.path()),
                 }?;
@@ -241,7 +241,7 @@ impl Visitor for Tree<'_> {
         entries.retain(|entry| entry.kind == FileKind::Directory || !file::is_temporary(&entry.name));
         let Counterpart { handle, is_fresh, .. } = &directory.state;
         Ok(match handle.is_on_sheen {
-            true => file::copy_small_files(self.copier, &directory.handle, (handle, *is_fresh), entries),
+            true => file::copy_small_files(self.copier, &directory.handle, handle, *is_fresh, entries),
             false => entries,
         })
     }
@@ -269,7 +269,7 @@ impl Visitor for Tree<'_> {
         let status = status.context("it cannot be examined")?;
         let above = &parent.state;
         let from = Place { directory: &parent.handle, name: &name };
-        let extras = Extras::read((from, &above.handle), &status, original.as_ref(), self.copier.arguments)?;
+        let extras = Extras::read(from, &above.handle, &status, original.as_ref(), self.copier.arguments)?;
         let to = Place { directory: &above.handle, name: &name };
         let made = self.copier.make_directory(to, above.is_fresh, status, extras)?;
         Ok(Counterpart {

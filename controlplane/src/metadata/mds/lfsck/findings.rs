@@ -31,7 +31,7 @@ pub(super) fn stand_in(plan: &Planner<'_>, fid: Fid, kind: FileKind) -> Option<I
         FileKind::Fifo | FileKind::Socket => (0o600, Body::Special),
         FileKind::Symlink | FileKind::CharDevice | FileKind::BlockDevice => return None,
     };
-    Some(Inode::new(Attr::new(fid, kind, mode, (0, 0), plan.now), body))
+    Some(Inode::new(Attr::new(fid, kind, mode, 0, 0, plan.now), body))
 }
 
 /// A cursor above all that a lost directory can have given out.

@@ -144,7 +144,7 @@ fn lost_and_found(plan: &Planner<'_>) -> Result<Inode> {
             _ => return Err(Error::invalid("lost+found is not a directory of root's; rename it")),
         }
     }
-    let attr = Attr::new(plan.fresh(Fid::ROOT.mdt())?, FileKind::Directory, 0o700, (0, 0), plan.now);
+    let attr = Attr::new(plan.fresh(Fid::ROOT.mdt())?, FileKind::Directory, 0o700, 0, 0, plan.now);
     let folder = Inode::new(attr, Body::Directory(Directory::under(Fid::ROOT)));
     plan.add(Effect::Make(Box::new(folder.clone())));
     plan.set_name(&place, &folder.attr, true);
