@@ -15,11 +15,13 @@ const PREFACE: &str = "\
 
 <!-- `sheen man --markdown` prints this page. Change the argument definitions, and not this file. -->
 
-CLUSTER is a directory in a mount, or a `client.toml`. [Conventions](conventions.md) has units, rights, exit codes and the fields of `--json`.
+CLUSTER is a directory in a mount, or a `client.toml`. [Conventions](conventions.md) has units, rights, exit codes and the fields that `--json` prints.
 ";
 
 /// The help of most `CLUSTER` arguments, which the preface gives once.
 const CLUSTER_HELP: &str = "A mount point or a client.toml";
+/// The same for `--json`.
+const JSON_HELP: &str = "Print JSON";
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -70,11 +72,11 @@ fn markdown(program: clap::Command) -> String {
     let mut program = program.disable_help_subcommand(true);
     // Building gives each command its full name, and each argument its number of values.
     program.build();
-    let mut page = format!("{PREFACE}\n| Command | Does |\n|---|---|\n");
+    let mut page = format!("{PREFACE}\n");
     for command in subcommands(&program) {
         let name = command.get_name();
         let about = command.get_about().map(ToString::to_string).unwrap_or_default();
-        page += &format!("| [`{name}`](#sheen-{name}) | {} |\n", about.replace('|', "\\|"));
+        page += &format!("- [`{name}`](#sheen-{name}): {about}\n");
     }
     for command in subcommands(&program) {
         page += &section(command, "##");
@@ -127,7 +129,7 @@ fn list_item(argument: &clap::Arg) -> Option<String> {
         (Some(short), Some(_)) => format!("- `-{short}, {argument}`"),
         _ => format!("- `{argument}`"),
     };
-    if !help.is_empty() {
+    if !help.is_empty() && help != JSON_HELP {
         item += &format!(": {}", help.replace('\n', " "));
     }
     let defaults: Vec<_> =
