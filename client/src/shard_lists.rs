@@ -47,6 +47,8 @@ impl ShardLists {
 
 #[cfg(test)]
 mod tests {
+    use sheen_proto::FidSequences;
+
     use super::*;
 
     #[test]

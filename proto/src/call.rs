@@ -56,7 +56,7 @@ impl<F: Serialize, R: Serialize + DeserializeOwned> Call for Carrier<F, R> {
 /// Declares a family of requests. Each row is `Name { fields } -> Reply;`, and gives a struct that is a [`Call`], and a
 /// variant that holds it. The variants under `carrying` hold requests of other families, and are sent as a [`Carrier`].
 ///
-/// The order of the rows is the wire format.
+/// The order is the wire format. The carriers get the first numbers, so that a new last row changes no other.
 #[macro_export]
 macro_rules! requests {
     (
@@ -65,19 +65,21 @@ macro_rules! requests {
         $vis:vis enum $family:ident $(<$carried:ident = $default:ty>)? {
             $($(#[doc = $doc:literal])* $name:ident $({ $($fields:tt)* })? -> $reply:ty;)*
         }
-        $(carrying { $($carriers:tt)* })?
+        $(carrying { $($(#[$attribute:meta])* $carrier:ident $holds:tt,)* })?
     ) => {
         $(#[doc = $about])*
         #[derive $derives]
         $vis enum $family $(<$carried = $default>)? {
+            $($($(#[$attribute])* $carrier $holds,)*)?
             $($(#[doc = $doc])* $name($name),)*
-            $($($carriers)*)?
         }
 
         $($crate::requests!(@struct $(#[doc = $doc])* [$derives] $vis $name $({ $($fields)* })?);)*
 
         const _: () = {
+            #[allow(dead_code, reason = "a carrier only takes up its number")]
             enum Variant {
+                $($($carrier,)*)?
                 $($name,)*
             }
             $(

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::fid::FidSequences;
 use crate::layout::Layout;
 use crate::{Error, Fid, Result, SessionId, Timestamp};
 
@@ -122,7 +121,7 @@ impl Signer {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{MdtIndex, OstIndex};
+    use crate::{FidSequences, MdtIndex, OstIndex};
 
     #[test]
     fn a_capability_allows_only_what_was_signed() {

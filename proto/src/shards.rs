@@ -61,6 +61,7 @@ pub fn shard_of(shards: &[Fid], name: &[u8]) -> Option<Fid> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::FidSequences;
 
     #[test]
     fn the_hash_is_even_and_never_changes() {

@@ -232,7 +232,7 @@ fn stored_plainly(declaration: &str) -> String {
 
 #[test]
 fn stored_types_share_only_frozen_values_with_messages() {
-    let frozen = "Acls Checksums Child Claim Contents Cursor DeviceId Epoch Fid FileKind Layout MdtIndex Name ObjectStat \
+    let frozen = "Acls Checksums Child Claim Contents Cursor DeviceId Epoch Error Fid FileKind Layout MdtIndex Name ObjectStat \
                   OstIndex Parent Power ReplicaIndex RequestId Result SessionId StripeCount Target Timestamp";
     let names = |all: &[String]| {
         let name = |line| words(line).skip_while(|word| !["struct", "enum", "type"].contains(word)).nth(1);
@@ -244,6 +244,7 @@ fn stored_types_share_only_frozen_values_with_messages() {
         "dataplane/src/store",
         "controlplane/src/raft/stored.rs",
         "controlplane/src/metadata/mdt",
+        "controlplane/src/metadata/plan/items.rs",
         "controlplane/src/management/mgt",
     ];
     for store in stores {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use sheen_proto::{Error, RequestId, Result, SessionId, Timestamp, capability, encode};
-use sheen_volume::stored::decode;
+use sheen_proto::{Error, RequestId, Result, SessionId, Timestamp, capability};
+use sheen_volume::stored::{decode, encode};
 use sheen_volume::{Change, Key, Stored};
 
 use super::rows::SESSIONS;

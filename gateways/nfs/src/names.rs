@@ -1,6 +1,7 @@
 //! The operations on names.
 
 use bytes::Bytes;
+use sheen_client::gateway::SetAttrExt;
 use sheen_client::{Attr, Error, Fid, FileKind, Node, RenameMode, SetAttr};
 use sheen_proto::inode::{MAX_NAME, MAX_SYMLINK};
 
@@ -87,6 +88,7 @@ impl Compound<'_> {
         set.size = set.size.filter(|size| *size > 0);
         set.mode = None;
         if set != SetAttr::default() {
+            set.drop_privileges(false);
             self.namespace().set_attr(made.fid, set, through).await?;
         }
         Ok(())

@@ -109,3 +109,14 @@ impl From<Shards> for ShardSpec {
         Self::new(count, first_mdt)
     }
 }
+
+/// These two may gain fields that the compiler would not miss here.
+#[test]
+fn no_field_of_a_layout_or_a_placement_is_left_out() {
+    use sheen_proto::encode;
+
+    let stripes = StripeSpec::default();
+    let shards = ShardSpec::new(2, Some(MdtIndex(3)));
+    assert_eq!(encode(&Stripes::from(stripes.clone())), encode(&stripes));
+    assert_eq!(encode(&Shards::from(shards)), encode(&shards));
+}

@@ -119,8 +119,8 @@ impl Absences {
 
 #[cfg(test)]
 mod tests {
-    use sheen_proto::MdtIndex;
     use sheen_proto::lock::{LockMode, LockOwner};
+    use sheen_proto::{FidSequences, MdtIndex};
 
     use super::*;
 

@@ -93,7 +93,7 @@ fn according_to(layout: &Layout, objects: &[Option<&Object>]) -> (ObjectStat, u3
 
 #[cfg(test)]
 mod tests {
-    use sheen_proto::{Epoch, MdtIndex, OstIndex};
+    use sheen_proto::{Epoch, FidSequences, MdtIndex, OstIndex};
 
     use super::*;
 
