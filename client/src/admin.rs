@@ -126,7 +126,7 @@ pub impl Namespace {
     }
 
     /// Some of what differs on an MDT between two snapshots. That takes an administrator's key.
-    async fn diff(&self, mdt: MdtIndex, range: diff::Range) -> Result<diff::Page> {
+    async fn diff(&self, mdt: MdtIndex, range: diff::Between) -> Result<diff::Page> {
         self.client.base().cluster.call(Target::Mdt(mdt), Lane::Normal, &mds::Diff { range }).await
     }
 

@@ -8,7 +8,7 @@ use crate::{Epoch, Fid};
 
 /// Which of an MDT's differences are asked for.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Range {
+pub struct Between {
     /// The earlier snapshot.
     pub old: Epoch,
     /// The later one.

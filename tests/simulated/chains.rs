@@ -159,7 +159,7 @@ async fn check_diff(host: &Host, old: &(String, Picture), new: &(String, Picture
     for mdt in host.client.cluster().map().mdts().collect::<Vec<_>>() {
         let mut next = Some(Vec::new());
         while let Some(from) = next {
-            let request = diff::Range { old: first, new: second, from };
+            let request = diff::Between { old: first, new: second, from };
             let page = host.client.namespace().diff(mdt, request).await.unwrap();
             for difference in page.differences {
                 match difference {

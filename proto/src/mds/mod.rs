@@ -157,7 +157,7 @@ requests! {
         /// Servers only: removes it from there.
         HideSnapshot { snapshot: Epoch } -> ();
         /// Lists some of what differs between two snapshots.
-        Diff { range: diff::Range } -> diff::Page;
+        Diff { range: diff::Between } -> diff::Page;
         /// Servers only: lists the objects on `ost` of some files after this one. The reply also has the last of those
         /// files, unless there are no more.
         OwnedObjects { ost: OstIndex, after: Option<Fid> } -> (Vec<OwnedObject>, Option<Fid>);

@@ -13,7 +13,7 @@ use serde_json::json;
 use sheen_client::{Error, Fid, FileKind, MdtIndex, Target};
 use sheen_fuse::control::{self, question};
 use sheen_proto::Epoch;
-use sheen_proto::diff::{Difference, Range};
+use sheen_proto::diff::{Between, Difference};
 use sheen_proto::inode::Child;
 use sheen_proto::mds::{Links, Name};
 
@@ -155,7 +155,7 @@ async fn differences(reach: &Reach, mdt: MdtIndex, old: Epoch, new: Epoch) -> Re
     let mut all = Vec::new();
     let mut next = Some(Vec::new());
     while let Some(from) = next {
-        let page = reach.ask(question::Diff { mdt, range: Range { old, new, from } }).await?;
+        let page = reach.ask(question::Diff { mdt, range: Between { old, new, from } }).await?;
         let page = page.map_err(vanished)?;
         all.extend(page.differences);
         next = page.next;

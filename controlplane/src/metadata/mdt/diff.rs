@@ -31,7 +31,7 @@ fn rest<'a>(mut keys: impl Iterator<Item = &'a Key>) -> Option<Key> {
 }
 
 impl Tables<'_> {
-    pub(crate) fn diff(self, diff::Range { old, new, from }: diff::Range) -> Result<Page> {
+    pub(crate) fn diff(self, diff::Between { old, new, from }: diff::Between) -> Result<Page> {
         if old >= new {
             return Err(Error::invalid("the old snapshot must be the earlier one"));
         }

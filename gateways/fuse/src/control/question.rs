@@ -45,7 +45,7 @@ requests! {
         /// Reads part of an inode's linkEA.
         Links { fid: Fid, after: Option<Name> } -> Result<mds::Links>;
         /// Lists some of what differs between two snapshots.
-        Diff { mdt: MdtIndex, range: diff::Range } -> Result<diff::Page>;
+        Diff { mdt: MdtIndex, range: diff::Between } -> Result<diff::Page>;
         /// Lists the subdirectories, and the files with several names, after `cursor` in one shard of a directory.
         Shared { directory: Fid, shard: u16, cursor: u64 } -> Result<super::Shared>;
         /// Has the MGS carry out an order.

@@ -33,7 +33,7 @@ impl Service {
         Ok(self.tables().all_kept()?.into_iter().map(|(snapshot, kept)| (snapshot, kept.bytes)).collect())
     }
 
-    pub(crate) fn diff(&self, request: diff::Range) -> Result<diff::Page> {
+    pub(crate) fn diff(&self, request: diff::Between) -> Result<diff::Page> {
         for snapshot in [request.old, request.new] {
             let is_pruned = self.tables().kept(snapshot)?.is_some_and(|kept| kept.deleted);
             if is_pruned || self.node.cluster.map().snapshots.is_deleted(snapshot) {
