@@ -11,7 +11,7 @@ COLOURS = ("#d95f02", "#555555", "#999999", "#cccccc")
 
 def draw(media: dict[str, dict[str, dict[str, list[float]]]], systems: list[str], path: Path) -> None:
     """A panel for each medium, in which each row is scaled to its fastest system."""
-    figure, height = Figure(figsize=(5.5 * len(media), 7), layout="constrained"), 0.8 / len(systems)
+    figure, height = Figure(figsize=(5.5 * len(media), 14), layout="constrained"), 0.8 / len(systems)
     panels = figure.subplots(1, len(media), squeeze=False, sharey=True)[0]
     for panel, (medium, samples) in zip(panels, media.items(), strict=True):
         rows = {row: figures for row, figures in samples.items() if all(name in figures for name in systems)}
@@ -27,6 +27,9 @@ def draw(media: dict[str, dict[str, dict[str, list[float]]]], systems: list[str]
         panel.set(title=f"On {medium}", xticks=[], xlim=(0, None), ylim=(len(rows) - 0.5, -0.5))
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(systems))
-    figure.supxlabel("MiB/s, or a second for 4 KiB reads and small files. Lines span the rounds.", fontsize=9)
+    figure.supxlabel(
+        "MiB/s; a second for 4 KiB reads and small files; runs a minute for trees. Lines span the rounds.",
+        fontsize=9,
+    )
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "sheen"}):
         figure.savefig(path, metadata={"Date": None})

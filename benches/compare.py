@@ -2,8 +2,9 @@
 
 Each file system has four targets, one copy of the data, its default settings and two mounts. The
 path limit is the lower of fio on the bare medium and half of iperf3 on loopback. The idle server is
-a FUSE server that only flushes once for each create and delete. It prints medians, spread and
-ratios, and writes every sample as JSON, and a chart. It needs root, and exits 1 if a target is missed.
+a FUSE server that only flushes once for each create and delete. The floor is one over tmpfs, with all
+the kernel's caches on. It prints medians, spread and ratios, and writes every sample as JSON, and a
+chart. It needs root, and exits 1 if a target is missed.
 """
 
 import json
@@ -23,16 +24,25 @@ from workloads import RANKS, WORKLOADS, large_files, small_files
 Samples = dict[str, dict[str, list[float]]]
 
 SHEEN, BEST, LIMIT, IDLE, NETWORK = "Sheen", "the best peer", "the path limit", "the idle server", "iperf3"
-LIBRARY = "library stream read"
+FLOOR, LIBRARY = "the floor", "library stream read"
+TREE_ROWS = (
+    "git status",
+    "rm -r",
+    *(f"{name}, {state}" for name in ("imports", "ls -lR", "grep -r") for state in ("cold", "warm")),
+)
 # Any one of a row's targets will do.
 ANYWHERE: dict[str, dict[str, float]] = {
     "128 KiB random read": {BEST: 2, LIMIT: 0.9},
     "4 KiB random read": {BEST: 3},
     "shared strided write": {BEST: 2},
-    "small file create": {BEST: 3, IDLE: 0.8},
+    "small file create": {BEST: 2, FLOOR: 0.8},
     "small file stat": {BEST: 3},
     "small file read": {BEST: 3},
-    "small file delete": {BEST: 3, IDLE: 0.8},
+    "small file delete": {BEST: 2, FLOOR: 0.8},
+    "small appends": {BEST: 3},
+    "tree: tar -x": {BEST: 1.5, FLOOR: 0.8},
+    "tree: git add": {BEST: 1.5, FLOOR: 0.8},
+    **{f"tree: {row}": {BEST: 2, FLOOR: 0.8} for row in TREE_ROWS},
 }
 TARGETS = {
     "disk": {"stream write": {LIMIT: 0.9}, "stream read": {LIMIT: 0.9}} | ANYWHERE,
@@ -51,13 +61,14 @@ def measure(parent: Path, peers: list[str], workloads: list[str], rounds: int, m
         sizes = (f"--ost-size={mib // 3 + 64}M", "--mdt-size=1G")
         systems = {SHEEN: stack.enter_context(two_mounts(folder, *sizes))}
         systems |= {PEERS[name]: stack.enter_context(peer(name, folder / name)) for name in peers}
+        floor = {FLOOR: stack.enter_context(peer("floor", folder / "floor"))}
         idle, bare = stack.enter_context(idle_server(folder / "idle")), folder / "bare"
         bare.mkdir()
         # Like Sheen's targets, the bare files are allocated before they are timed.
         large_files([bare], mib, *BARE_DISK)
         for _ in range(rounds):
             for workload in workloads:
-                for name, mounts in systems.items():
+                for name, mounts in (systems if workload in ("large", "shared") else systems | floor).items():
                     directory = f"round.{time.time_ns()}"
                     (mounts[0] / directory).mkdir()
                     note(name, WORKLOADS[workload]([mount / directory for mount in mounts], mib))
@@ -82,7 +93,8 @@ def measure(parent: Path, peers: list[str], workloads: list[str], rounds: int, m
 def report(samples: Samples, targets: dict[str, dict[str, float]]) -> bool:
     met = True
     for row, contenders in samples.items():
-        print(f"{row}, {'a second' if '4 K' in row or 'small' in row else 'MiB/s'}:")
+        rate = "a second" if "4 K" in row or "small" in row else "MiB/s"
+        print(f"{row}, {'runs a minute' if row.startswith('tree') else rate}:")
         for name, figures in contenders.items():
             show(f"  {name}", figures)
         peers = [contenders[name] for name in PEERS.values() if name in contenders]

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from everyday import lines, tree
 from harness import DEADLINE, MIB, drop_caches, fio
 
 RANKS = 4
@@ -91,4 +92,6 @@ WORKLOADS: dict[str, Callable[[list[Path], int], dict[str, float]]] = {
     "large": large_files,
     "shared": lambda views, mib: shared_file(views, mib // 4),
     "small": lambda views, _: small_files(views),
+    "tree": lambda views, _: tree(views),
+    "lines": lambda views, _: lines(views),
 }
