@@ -12,6 +12,8 @@ use sheen_proto::inode::Child;
 use sheen_proto::mds::Name;
 use sheen_proto::view::{CacheGrants, View};
 
+use crate::loans::Loans;
+
 /// At this many names and inodes, in all of a client's sessions, the cache starts afresh.
 const MAX_ITEMS: usize = 1 << 18;
 /// Beyond this much data of small files, likewise in all sessions, the oldest goes.
@@ -42,6 +44,8 @@ pub(crate) struct Cache {
     /// How many of this session's own changes of each inode are under way.
     changing: BTreeMap<Fid, usize>,
     clock: u64,
+    /// They share the cache's lock, so that no loan is made of what has just been forgotten.
+    pub(crate) loans: Loans,
     touched: Box<[u64; SLOTS]>,
 }
 
@@ -63,6 +67,7 @@ impl Cache {
             sessions: sessions.max(1),
             changing: BTreeMap::new(),
             clock: 0,
+            loans: Loans::default(),
             touched: Box::new([0; SLOTS]),
         }
     }

@@ -14,6 +14,7 @@ use rustix_futex_sync::Mutex;
 use sheen_cluster::{Numbers, Validity, job};
 use sheen_hw::Task;
 use sheen_lnet::Lane;
+use sheen_proto::loan::{Author, NameHash};
 use sheen_proto::mds::{BATCH, Demand, LEASE_TIME, Name, Notice, Owner, Polled, Request, first_serial};
 use sheen_proto::view::CacheGrants;
 use sheen_proto::{Call, Error, Fid, MdtIndex, OstIndex, Result, SessionId, Target, mds};
@@ -23,6 +24,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::base::Base;
 use crate::cache::{Cache, Sent};
 use crate::ost_account::OstAccount;
+use crate::recalls::Recalls;
 use crate::session_file::SessionFile;
 
 /// The margin covers clocks that run at different rates.
@@ -38,6 +40,11 @@ pub(crate) struct Registry<F> {
 impl<F> Registry<F> {
     pub(crate) fn new() -> Self {
         Self { sessions: Mutex::default(), shared_files: Mutex::default() }
+    }
+
+    fn is_author(&self, author: Author) -> bool {
+        let sessions: Vec<_> = self.sessions.lock().values().filter_map(Weak::upgrade).collect();
+        sessions.iter().any(|session| Author::of(session.id) == author)
     }
 }
 
@@ -183,6 +190,7 @@ impl<F: SessionFile> Session<F> {
         let sent = self.cache.lock().begin_change(inodes);
         let mut change =
             OwnChange { cache: &self.cache, inodes, names, cache_grants: CacheGrants::default(), sent };
+        self.recalls().attributes(inodes).await;
         let files: Vec<_> = inodes.iter().filter_map(|fid| self.open_file(*fid)).collect();
         for file in &files {
             file.adopt().await;
@@ -191,6 +199,18 @@ impl<F: SessionFile> Session<F> {
         change.cache_grants = cache_grants;
         files.iter().for_each(|file| file.note_inode_change());
         Ok(answer)
+    }
+
+    pub(crate) fn recalls(&self) -> Recalls<'_> {
+        Recalls { base: &self.base, cache: &self.cache }
+    }
+
+    /// Has the MDS recall these names from the kernel, although the session may not watch their shard.
+    pub(crate) async fn report_lent(&self, shard: Fid, names: Vec<NameHash>) {
+        let lend = mds::LendNames { session: self.id, shard, names };
+        if !lend.names.is_empty() && self.call_once(Lane::Urgent, &lend).await.is_err() {
+            self.recalls().wait_out_names().await;
+        }
     }
 
     /// Runs `work` to its end even if the caller gives up.
@@ -213,6 +233,8 @@ impl<F: SessionFile> Session<F> {
             self.base.meters.evictions.fetch_add(1, Ordering::Relaxed);
             tracing::warn!("this client was evicted; files that it had open now give errors");
             self.changed.notify_waiters();
+            self.cache.lock().forget_all();
+            self.recalls().attributes_at_once();
             // No notice will come for them any more.
             for file in self.files() {
                 file.note_lost_locks();
@@ -229,6 +251,12 @@ impl<F: SessionFile> Session<F> {
     pub(crate) fn is_valid(&self) -> bool {
         let lease = self.state.lock().lease;
         lease.is_some_and(|lease| lease.holds(&self.base.env))
+    }
+
+    /// How long they still do.
+    pub(crate) fn time_left(&self) -> Duration {
+        let lease = self.state.lock().lease;
+        lease.map_or(Duration::ZERO, |lease| lease.remaining(&self.base.env))
     }
 
     pub(crate) async fn until_valid(&self) -> Result<()> {
@@ -259,6 +287,8 @@ impl<F: SessionFile> Session<F> {
         let lost: Vec<_> = join_all(self.files().iter().map(|file| file.finish())).await;
         if self.state.lock().lease.take().is_some() {
             self.poller.lock().take();
+            self.cache.lock().forget_all();
+            self.recalls().attributes_at_once();
             self.changed.notify_waiters();
             match self.call(Lane::Urgent, &mds::Disconnect { session: self.id }).await {
                 // The MDS has ended it already.
@@ -284,6 +314,9 @@ impl<F: SessionFile> Session<F> {
             // Until the cache has forgotten a small file, it can be opened from there.
             (Demand::Forget, _) => {
                 self.cache.lock().forget(notice.fid);
+                self.recalls().attributes(&[notice.fid]).await;
+                let lent = self.cache.lock().loans.names_in(notice.fid, self.base.env.lease_clock());
+                self.report_lent(notice.fid, lent).await;
                 if let Some(file) = self.open_file(notice.fid) {
                     file.adopt().await;
                 }
@@ -291,6 +324,13 @@ impl<F: SessionFile> Session<F> {
             (Demand::ForgetAll, _) => {
                 self.cache.lock().forget_all();
                 join_all(self.files().iter().map(|file| file.adopt())).await;
+                self.recalls().all().await;
+            }
+            (Demand::RecallName(name, author), _) => {
+                // This client's own call holds the directory's lock, and its kernel knows of the change.
+                if !self.registry.is_author(author) && self.recalls().name(notice.fid, name).await {
+                    self.cache.lock().loans.note_contention(notice.fid, self.base.env.lease_clock());
+                }
             }
             (demand, Some(file)) => written = file.obey(demand, notice.id).await,
             (_, None) => {}
@@ -309,6 +349,7 @@ impl<F: SessionFile> Session<F> {
         self.base.meters.evictions.fetch_add(1, Ordering::Relaxed);
         tracing::warn!("this client has been out of contact with {}, and reopens its files", self.mdt);
         self.cache.lock().forget_all();
+        self.recalls().attributes_at_once();
         let mut state = self.state.lock();
         state.lease.iter_mut().for_each(|lease| *lease = Validity::from_now(&self.base.env, Duration::ZERO));
         state.suspensions = suspensions;
@@ -339,6 +380,7 @@ impl<F: SessionFile> Session<F> {
         // Grants of the old MDS that arrive after this point are not in the claims, so they are void.
         self.state.lock().lowest_serial = first_serial(incarnation);
         self.cache.lock().forget_all();
+        self.recalls().all().await;
         let files = self.files();
         let claims: Vec<_> = files.iter().filter_map(|file| file.reclaim()).collect();
         let locks: Vec<_> = files.iter().flat_map(|file| file.held_locks()).collect();

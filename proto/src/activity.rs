@@ -159,6 +159,7 @@ impl mds::Request {
             Self::Connect(_)
             | Self::Disconnect(_)
             | Self::Acknowledge(_)
+            | Self::LendNames(_)
             | Self::Reclaim(_)
             | Self::Reopen(_)
             | Self::Resumed(_) => Op::Session,

@@ -19,6 +19,7 @@ pub mod inode;
 pub mod key;
 pub mod layout;
 pub mod lfsck;
+pub mod loan;
 pub mod lock;
 pub mod map;
 pub mod mds;

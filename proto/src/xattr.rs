@@ -16,9 +16,11 @@ pub const MAX_NAME_BYTES: usize = 63 << 10;
 /// The most that one inode's values may take.
 pub const MAX_VALUE_BYTES: usize = 1 << 20;
 /// The name of the access ACL.
-pub(crate) const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+/// The name of an inode's ACL.
+pub const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 /// The name of the default ACL.
-pub(crate) const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
+/// The name of the ACL that a directory passes on.
+pub const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
 /// The name of a program's capabilities.
 pub const CAPABILITIES: &[u8] = b"security.capability";
 const STICKY: u16 = 0o1000;

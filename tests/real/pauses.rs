@@ -27,6 +27,15 @@ fn a_frozen_mount_delays_others_by_its_lease_and_then_overwrites_nothing() {
 }
 
 #[test]
+fn a_frozen_mounts_kernel_answers_alone_but_not_once_another_has_changed_anything() {
+    let Some((second, _up, lab)) = &two_mounts(&["stat"]).filter(|_| is_root()) else { return };
+    // The last `stat` waits for the mount, or else it has answered with the old mode.
+    let script = r#"mkdir c/mnt/d; cd m/d; sleep 0.5; stat . > /dev/null; kill -STOP $frozen; stat -c %a .
+        chmod 700 "$OLDPWD/c/mnt/d"; stat -c %a . & sleep 0.5; kill -CONT $frozen; wait $!"#;
+    assert_eq!(with_frozen(lab, second, &format!("umask 022; {script}")), "755\n700\n");
+}
+
+#[test]
 fn a_job_on_a_frozen_mount_sees_a_pause_and_loses_only_what_another_has_changed() {
     let Some((second, _up, lab)) = &two_mounts(&["/usr/bin/python3"]) else { return };
     let job = r#"

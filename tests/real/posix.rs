@@ -78,6 +78,11 @@ fn sizes_appends_mappings_and_removed_inodes_are_coherent() {
 }
 
 #[test]
+fn what_one_kernel_has_cached_follows_each_change_on_another_mount() {
+    passes_as_root("cached", 7);
+}
+
+#[test]
 fn sqlite_lmdb_and_numpy_lose_nothing() {
     passes_as_root("databases", 6);
 }

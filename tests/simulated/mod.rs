@@ -11,6 +11,7 @@ mod fuzz;
 mod growing;
 mod growth;
 mod leaders;
+mod lending;
 mod model;
 mod names;
 mod nfs;

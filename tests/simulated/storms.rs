@@ -15,7 +15,8 @@ use super::chains::{Chain, keep_snapshots};
 use super::model::Run;
 use super::tree::Tree;
 use super::{
-    Host, MDT, OSTS, Shape, World, fault_injector, growing, pauses, races, seeds, simulate_shape, writing,
+    Host, MDT, OSTS, Shape, World, fault_injector, growing, lending, pauses, races, seeds, simulate_shape,
+    writing,
 };
 use crate::noise;
 
@@ -194,6 +195,11 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
                     _ => races::store_to_one_page(world, &hosts, &done).await,
                 }
             };
+            let cached = async {
+                if pick(3, 12) == 0 {
+                    lending::change_and_look(world, &hosts[1], &done).await;
+                }
+            };
             let changes = async {
                 while !done.get() {
                     tree.step().await;
@@ -228,7 +234,7 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
             };
             let registers = join_all((0..3).map(|slot| register(world, &files, slot, &done)));
             let work = async {
-                tokio::join!(biased; calls, changes, checks, Box::pin(snapshots), Box::pin(paused), Box::pin(everyday), registers, names(world, &hosts, &done), locks(world, &files, &done), spells)
+                tokio::join!(biased; calls, changes, checks, Box::pin(snapshots), Box::pin(paused), Box::pin(everyday), Box::pin(cached), registers, names(world, &hosts, &done), locks(world, &files, &done), spells)
             };
             tokio::time::timeout(Duration::from_secs(400) + pause, work)
                 .await

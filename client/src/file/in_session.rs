@@ -48,7 +48,7 @@ impl SessionFile for OpenFile {
             Demand::Cut(size) => self.cut_kernel(size).await,
             Demand::YieldPages => self.yield_pages(serial).await,
             // These are about the session's cache.
-            Demand::Forget | Demand::ForgetAll => {}
+            Demand::Forget | Demand::ForgetAll | Demand::RecallName(..) => {}
         }
         None
     }

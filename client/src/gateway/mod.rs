@@ -4,11 +4,13 @@
 
 mod client;
 pub mod fork;
+mod lending;
 mod namespace;
 pub mod posix;
 mod values;
 
 pub use client::ClientExt;
+pub use lending::{LendingExt, Withheld};
 pub use namespace::NamespaceExt;
 pub use sheen_proto::inode::Credentials;
 pub use sheen_proto::layout::StripeRules;

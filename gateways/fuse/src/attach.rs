@@ -23,12 +23,13 @@ const SYNCFS_RELEASE: [u32; 2] = [6, 18];
 /// A mount that has no place yet.
 pub(crate) struct Detached(OwnedFd);
 
-fn has_syncfs() -> bool {
+/// Whether the kernel is of that release or a later one.
+pub(crate) fn is_linux_from(wanted: [u32; 2]) -> bool {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();
     let numbers =
         release.split(|letter: char| !letter.is_ascii_digit()).map_while(|number| number.parse::<u32>().ok());
-    numbers.take(2).ge(SYNCFS_RELEASE)
+    numbers.take(2).ge(wanted)
 }
 
 /// Describes a file system of `kind`, and returns it with its end of the connection.
@@ -77,7 +78,7 @@ fn create_on_block_device(source: &str, flags: Flags) -> io::Result<(OwnedFd, Fi
 impl Detached {
     /// Also returns the server's end of the connection.
     pub(crate) fn new(source: &str, flags: Flags) -> io::Result<(Self, OwnedFd)> {
-        let on_block_device = has_syncfs().then(|| create_on_block_device(source, flags));
+        let on_block_device = is_linux_from(SYNCFS_RELEASE).then(|| create_on_block_device(source, flags));
         let (context, device) = match on_block_device {
             Some(Ok(created)) => created,
             other => {

@@ -16,51 +16,22 @@ use fuser::{
 use rustix::fs::{FallocateFlags, OFlags};
 use sheen_client::LockOwner::Flock;
 use sheen_client::gateway::posix::{self, in_directory, or_removed, permission_bits};
-use sheen_client::gateway::{AttrExt, FileExt, NamespaceExt, PagesExt, SetAttrExt};
-use sheen_client::{Error, LockMode, Node, Result, Seek, SetAttr, Space};
+use sheen_client::gateway::{AttrExt, FileExt, PagesExt, SetAttrExt};
+use sheen_client::{LockMode, Node, Result, Seek, SetAttr, Space};
 
-use crate::convert::{self, Writer, file_attr};
+use crate::convert::{self, Writer};
 use crate::directory::OpenDirectory;
-use crate::file::{OpenFile, Write, size_at_open};
+use crate::file::{Write, size_at_open};
 use crate::gateway::{Gateway, MAX_BACKGROUND, MAX_REQUEST};
 use crate::held::Held;
-use crate::inodes::{fid, generation};
+use crate::inodes::fid;
 use crate::interrupts::{repeatable, to_the_end};
+use crate::names::{CreateMode, entry};
 use crate::pieces::Place;
 use crate::removed::last_attr;
-use crate::replies::{UNCACHED, answer, attributes, bytes, created, entry};
-use crate::subtree;
+use crate::replies::{answer, bytes};
 
 const BLOCK: u32 = 4096;
-
-struct CreateMode {
-    mode: u32,
-    umask: u32,
-}
-
-impl Gateway {
-    fn make(
-        &self,
-        request: &Request,
-        parent: INodeNo,
-        name: &OsStr,
-        CreateMode { mode, umask }: CreateMode,
-        node: Result<Node>,
-        reply: ReplyEntry,
-    ) {
-        let namespace = self.namespace(request).with_umask(permission_bits(umask));
-        let name = bytes(name);
-        let held = self.held.clone();
-        answer!(
-            self,
-            Create,
-            request,
-            reply,
-            in_directory(fid(parent), namespace.make(fid(parent), &name, permission_bits(mode), node?).await),
-            |attr| entry(&held, reply, &attr)
-        );
-    }
-}
 
 impl Filesystem for Gateway {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
@@ -89,28 +60,14 @@ impl Filesystem for Gateway {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        if let Some(attr) =
-            self.kernel.resolve_alias(parent, name).and_then(|inode| self.held.look_up(fid(inode)))
-        {
-            return reply.entry(UNCACHED, &file_attr(&attr), generation(attr.fid));
-        }
-        let namespace = self.namespace(request);
-        let name = bytes(name);
-        let held = self.held.clone();
-        let retries = self.retries.clone();
-        let thread = request.pid();
-        let look_up = async move {
-            let found = subtree::lookup(&namespace, fid(parent), &name).await;
-            in_directory(fid(parent), found).inspect_err(|_| retries.end(thread))
-        };
-        answer!(self, Lookup, repeatable(request), reply, look_up.await, |attr| entry(&held, reply, &attr));
+        self.look_up(request, parent, name, reply);
     }
 
     fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let namespace = self.client.namespace();
+        let lender = self.lender.clone();
         let held = self.held.clone();
         let fid = fid(inode);
-        let ask = async |namespace: sheen_client::Namespace, held: &Held, fid| {
+        let ask = async |namespace: &sheen_client::Namespace, held: &Held, fid| {
             let attr =
                 or_removed(fid, namespace.attr(fid).await, || last_attr(held, fid, &SetAttr::default()))?;
             // The kernel discards an answer that a notice has overtaken, and would keep that notice's size.
@@ -119,9 +76,14 @@ impl Filesystem for Gateway {
             }
             Ok(attr)
         };
-        answer!(self, GetAttr, repeatable(request), reply, ask(namespace, &held, fid).await, |attr| {
-            attributes(&held, reply, &attr)
-        });
+        answer!(
+            self,
+            GetAttr,
+            repeatable(request),
+            reply,
+            ask(&lender.namespace, &held, fid).await,
+            |attr| { lender.attributes(reply, &attr) }
+        );
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
@@ -166,6 +128,7 @@ impl Filesystem for Gateway {
         let caller = request.into();
         let held = self.held.clone();
         let fid = fid(inode);
+        let lender = self.lender.clone();
         held.end_appends(fid);
         answer!(
             self,
@@ -178,7 +141,7 @@ impl Filesystem for Gateway {
                     &held, fid, &set
                 )),
             },
-            |attr| attributes(&held, reply, &attr)
+            |attr| lender.changed(reply, &attr)
         );
     }
 
@@ -214,7 +177,7 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, parent, name, CreateMode { mode, umask }, posix::node(mode, rdev), reply);
+        self.make(request, entry(parent, name), CreateMode { mode, umask }, posix::node(mode, rdev), reply);
     }
 
     fn mkdir(
@@ -227,7 +190,7 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        self.make(request, parent, name, CreateMode { mode, umask }, Ok(Node::Directory), reply);
+        self.make(request, entry(parent, name), CreateMode { mode, umask }, Ok(Node::Directory), reply);
     }
 
     fn symlink(
@@ -241,8 +204,7 @@ impl Filesystem for Gateway {
     ) {
         self.make(
             request,
-            parent,
-            name,
+            entry(parent, name),
             CreateMode { mode: 0o777, umask: 0 },
             Ok(Node::Symlink(bytes(target.as_os_str()))),
             reply,
@@ -250,19 +212,7 @@ impl Filesystem for Gateway {
     }
 
     fn link(&self, request: &Request, inode: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let namespace = self.namespace(request);
-        let name = bytes(name);
-        let held = self.held.clone();
-        let unnamed = held.handle(fid(inode), OpenFile::is_unnamed);
-        let link = async move {
-            match unnamed {
-                Some(open) => namespace.link_unnamed(&open.file, fid(parent), &name).await,
-                None => namespace.link(fid(inode), fid(parent), &name).await,
-            }
-        };
-        answer!(self, Link, request, reply, in_directory(fid(parent), link.await), |attr| entry(
-            &held, reply, &attr
-        ));
+        self.add_link(request, fid(inode), entry(parent, name), reply);
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -304,26 +254,7 @@ impl Filesystem for Gateway {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let namespace = self.namespace(request);
-        let name = bytes(name);
-        let new_name = bytes(new_name);
-        let rename = async move {
-            let from = (fid(parent), &name[..]);
-            let to = (fid(new_parent), &new_name[..]);
-            let whiteout = flags.contains(RenameFlags::RENAME_WHITEOUT);
-            in_directory(
-                from.0,
-                namespace
-                    .rename_leaving(
-                        from,
-                        to,
-                        posix::rename_mode(rustix::fs::RenameFlags::from_bits_retain(flags.bits()))?,
-                        whiteout,
-                    )
-                    .await,
-            )
-        };
-        answer!(self, Rename, request, reply, rename.await, |()| reply.ok());
+        self.move_entry(request, entry(parent, name), entry(new_parent, new_name), flags, reply);
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -357,28 +288,13 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let name = bytes(name);
-        let flags = convert::flags(flags);
-        let parent = fid(parent);
-        let namespace = self.namespace(request).with_umask(permission_bits(umask));
-        let held = self.held.clone();
-        let retries = self.retries.clone();
-        let thread = request.pid();
-        let opener = self.opener(flags);
-        let options = convert::open_options(flags).create(true).mode(permission_bits(mode));
-        let create = async move {
-            match namespace.open_at(parent, &name, &options).await {
-                // Another client has made a symbolic link since the kernel looked.
-                Err(Error::SymlinkLoop) => retries.once(thread, parent, Err(Error::Stale)),
-                outcome => in_directory(parent, outcome),
-            }
-        };
-        answer!(self, Create, request, reply, create.await, |(attr, file)| created(
-            &held,
+        self.open_entry(
+            request,
+            entry(parent, name),
+            CreateMode { mode, umask },
+            convert::flags(flags),
             reply,
-            &attr,
-            || opener(&attr, file)
-        ));
+        );
     }
 
     fn tmpfile(
@@ -392,19 +308,7 @@ impl Filesystem for Gateway {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let flags = convert::flags(flags) | OFlags::TMPFILE;
-        let parent = fid(parent);
-        let namespace = self.namespace(request).with_umask(permission_bits(umask));
-        let held = self.held.clone();
-        let opener = self.opener(flags);
-        let options = convert::open_options(flags).mode(permission_bits(mode));
-        let create = async move { in_directory(parent, namespace.open_unnamed(parent, &options).await) };
-        answer!(self, Create, request, reply, create.await, |(attr, file)| created(
-            &held,
-            reply,
-            &attr,
-            || opener(&attr, file)
-        ));
+        self.open_unnamed(request, fid(parent), CreateMode { mode, umask }, convert::flags(flags), reply);
     }
 
     fn read(

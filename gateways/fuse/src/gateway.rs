@@ -21,6 +21,7 @@ use crate::file::{OpenFile, Write};
 use crate::held::Held;
 use crate::interrupts::Caller;
 use crate::kernel::MountKernel;
+use crate::lender::Lender;
 use crate::locks::Waiters;
 use crate::readers::Readers;
 use crate::removed::Retries;
@@ -36,6 +37,7 @@ pub(crate) struct Gateway {
     pub(crate) directories: Arc<Handles<OpenDirectory>>,
     pub(crate) held: Arc<Held>,
     pub(crate) kernel: Arc<MountKernel>,
+    pub(crate) lender: Arc<Lender>,
     pub(crate) retries: Arc<Retries>,
     pub(crate) waiters: Waiters,
     pub(crate) questions: Questions,
@@ -69,12 +71,14 @@ impl Gateway {
         let files = Arc::new(Handles(RwLock::default()));
         let directories = Arc::new(Handles(RwLock::default()));
         let held = Arc::<Held>::default();
+        let kernel = Arc::new(MountKernel::new(held.clone()));
         Self {
+            lender: Arc::new(Lender::new(client.namespace(), held.clone(), kernel.clone())),
             calls: Arc::new(Calls::new(client.meters().clone())),
             client,
             files,
             directories,
-            kernel: Arc::new(MountKernel::new(held.clone())),
+            kernel,
             held,
             retries: Arc::default(),
             waiters: Waiters::default(),

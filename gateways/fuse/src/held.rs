@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Instant;
 
 use fuser::FileHandle;
 use rustix_futex_sync::Mutex;
@@ -11,6 +12,7 @@ use sheen_client::{Attr, Fid};
 use crate::appends::Appends;
 use crate::file::OpenFile;
 use crate::pieces::Pieces;
+use crate::uptake::{Told, Uptake};
 
 #[derive(Default)]
 pub(crate) struct Held(Mutex<BTreeMap<Fid, Inode>>);
@@ -20,6 +22,13 @@ struct Inode {
     lookups: u64,
     attr: Attr,
     open: Option<Box<Open>>,
+    uptake: Uptake,
+}
+
+impl Inode {
+    fn new(attr: &Attr) -> Self {
+        Self { lookups: 0, attr: attr.clone(), open: None, uptake: Uptake::new(Instant::now()) }
+    }
 }
 
 struct Open {
@@ -54,14 +63,29 @@ impl OpenInode {
 }
 
 impl Held {
-    /// Notes attributes that the kernel is about to be given, with that many further references to their inode.
-    pub(crate) fn tell(&self, attr: &Attr, lookups: u64) {
+    /// Notes attributes that the kernel is about to be given. Returns whether they may be lent.
+    pub(crate) fn tell(&self, attr: &Attr, told: Told) -> bool {
         let mut all = self.0.lock();
-        let inode =
-            all.entry(attr.fid).or_insert_with(|| Inode { lookups: 0, attr: attr.clone(), open: None });
-        inode.lookups += lookups;
+        let inode = all.entry(attr.fid).or_insert_with(|| Inode::new(attr));
+        inode.lookups += u64::from(told == Told::Entry);
+        let kept = |attr: &Attr| (attr.mode, attr.uid, attr.gid, attr.size);
+        let is_news = kept(&inode.attr) != kept(attr);
         inode.attr.clone_from(attr);
         inode.open.iter().for_each(|open| open.shared.note_size(attr.size));
+        inode.uptake.tell(is_news, told, Instant::now())
+    }
+
+    /// The kernel has been made to drop the attributes. Returns whether it holds the inode.
+    pub(crate) fn note_recall(&self, fid: Fid) -> bool {
+        let mut all = self.0.lock();
+        let Some(inode) = all.get_mut(&fid) else { return false };
+        inode.uptake.recall(Instant::now());
+        inode.lookups > 0
+    }
+
+    /// The kernel is about to be given an ACL that no recall will take back.
+    pub(crate) fn note_unlent_acl(&self, fid: Fid) {
+        self.0.lock().entry(fid).and_modify(|inode| inode.uptake.give_unlent_acl(Instant::now()));
     }
 
     /// One more reference, with what the kernel was last told.
@@ -92,8 +116,7 @@ impl Held {
         open: impl FnOnce(Arc<OpenInode>) -> (FileHandle, Arc<OpenFile>),
     ) -> (FileHandle, Arc<OpenFile>) {
         let mut all = self.0.lock();
-        let inode =
-            all.entry(attr.fid).or_insert_with(|| Inode { lookups: 0, attr: attr.clone(), open: None });
+        let inode = all.entry(attr.fid).or_insert_with(|| Inode::new(attr));
         let size = AtomicU64::new(inode.attr.size);
         let first = || Open {
             shared: Arc::new(OpenInode { size, ..OpenInode::default() }),

@@ -28,6 +28,11 @@ pub(crate) fn number(fid: Fid) -> INodeNo {
     INodeNo(IN_SNAPSHOT | *place << 32 | u64::from(fid.oid))
 }
 
+/// What the kernel calls the inode in requests and notices.
+pub(crate) fn node(fid: Fid) -> INodeNo {
+    if fid == crate::subtree::top() { INodeNo::ROOT } else { number(fid) }
+}
+
 /// FIDs are never reused. But a file handle may outlive this process, and with it the number of an inode in a snapshot.
 pub(crate) fn generation(fid: Fid) -> Generation {
     if fid.ver == 0 || fid == crate::subtree::top() {

@@ -3,17 +3,20 @@
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use fuser::{INodeNo, Notifier};
+use rustix::io::Errno;
 use sheen_client::Fid;
 use sheen_client::gateway::Kernel;
 use sheen_hw::fuse::{OwnCall, call_own_mount, write_with_unreadable_byte};
 
 use crate::held::Held;
-use crate::inodes::number;
+use crate::inodes::{node, number};
 
+const NOTIFY_INVAL_INODE: i32 = 2;
 const NOTIFY_STORE: i32 = 4;
 /// No file has this attribute. Removing it only has the kernel take the inode's lock.
 pub(crate) const PROBE_XATTR: &str = "system.sheen.probe";
@@ -52,6 +55,13 @@ impl MountKernel {
         self.connection.get()?.notifier.inval_inode(inode, -1, 0).ok().map(|()| inode)
     }
 
+    /// Has the kernel ask for a name again, and leaves what is mounted on it. It waits for the directory's lock.
+    pub(crate) fn expire_name(&self, directory: Fid, name: &[u8]) {
+        if let Some(connection) = self.connection.get() {
+            let _ = connection.notifier.expire_entry(node(directory), OsStr::from_bytes(name));
+        }
+    }
+
     /// Has the kernel make a request under the file's inode lock.
     pub(crate) async fn lock_inode(&self, fid: Fid) -> io::Result<()> {
         self.call(fid, OwnCall::RemoveXattr(PROBE_XATTR)).await
@@ -75,8 +85,30 @@ impl MountKernel {
     }
 }
 
+/// A notice whose `body` is followed by `more` bytes.
+fn notice(code: i32, body: &[u8], more: usize) -> Vec<u8> {
+    let len = u32::try_from(16 + body.len() + more).expect("a few bytes");
+    [&len.to_ne_bytes()[..], &code.to_ne_bytes(), &[0; 8], body].concat()
+}
+
 /// Each notice fails only if the kernel has already dropped the inode, or the mount.
 impl Kernel for MountKernel {
+    /// `fuser` hides whether the kernel knows the inode. One that it does not, but has a reference to, is in an answer that it
+    /// has yet to read, or in a FORGET that the mount has.
+    fn drop_attributes(&self, fid: Fid) -> bool {
+        let Some(connection) = self.connection.get() else { return true };
+        let no_pages = [node(fid).0.to_ne_bytes(), (-1i64).to_ne_bytes(), [0; 8]].concat();
+        let outcome = rustix::io::write(&connection.device, &notice(NOTIFY_INVAL_INODE, &no_pages, 0));
+        let is_held = self.held.note_recall(fid);
+        !(is_held && outcome == Err(Errno::NOENT))
+    }
+
+    fn drop_name(&self, directory: Fid, name: &[u8]) {
+        if let Some(connection) = self.connection.get() {
+            let _ = connection.notifier.inval_entry(node(directory), OsStr::from_bytes(name));
+        }
+    }
+
     fn drop_pages(&self, fid: Fid) {
         if let Some(connection) = self.connection.get() {
             let _ = connection.notifier.inval_inode(number(fid), 0, 0);
@@ -89,9 +121,7 @@ impl Kernel for MountKernel {
         let (Some(connection), Some(last)) = (self.connection.get(), size.checked_sub(1)) else { return };
         let store =
             [&number(fid).0.to_ne_bytes()[..], &last.to_ne_bytes(), &1u32.to_ne_bytes(), &[0; 4]].concat();
-        let len = u32::try_from(16 + store.len() + 1).expect("a few bytes");
-        let header = [&len.to_ne_bytes()[..], &NOTIFY_STORE.to_ne_bytes(), &[0; 8]].concat();
-        if write_with_unreadable_byte(connection.device.as_fd(), &[header, store].concat()).is_ok() {
+        if write_with_unreadable_byte(connection.device.as_fd(), &notice(NOTIFY_STORE, &store, 1)).is_ok() {
             self.held.open_inode(fid).inspect(|inode| inode.note_end(size));
         }
     }

@@ -20,14 +20,17 @@ mod inodes;
 mod interrupts;
 mod jobs;
 mod kernel;
+mod lender;
 mod locks;
 mod mount;
+mod names;
 mod pieces;
 mod readers;
 mod removed;
 mod replies;
 mod rollback;
 mod subtree;
+mod uptake;
 mod xattrs;
 
 pub use mount::{Flags, Mount, Options, check_host, clear_stale, is_stale, mount_points};

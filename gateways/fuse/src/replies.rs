@@ -2,19 +2,6 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::Arc;
-use std::time::Duration;
-
-use fuser::{FileHandle, INodeNo, ReplyAttr, ReplyCreate, ReplyEntry};
-use sheen_client::Attr;
-
-use crate::convert::file_attr;
-use crate::file::OpenFile;
-use crate::held::Held;
-use crate::inodes::generation;
-use crate::subtree;
-
-pub(crate) const UNCACHED: &Duration = &Duration::ZERO;
 
 /// Awaits a result, and replies with its error or as the last argument says.
 macro_rules! answer {
@@ -35,29 +22,4 @@ pub(crate) use answer;
 
 pub(crate) fn bytes(name: &OsStr) -> Vec<u8> {
     name.as_bytes().to_vec()
-}
-
-pub(crate) fn entry(held: &Held, reply: ReplyEntry, attr: &Attr) {
-    held.tell(attr, 1);
-    let mut told = file_attr(attr);
-    if attr.fid == subtree::top() {
-        told.ino = INodeNo::ROOT;
-    }
-    reply.entry(UNCACHED, &told, generation(attr.fid));
-}
-
-pub(crate) fn attributes(held: &Held, reply: ReplyAttr, attr: &Attr) {
-    held.tell(attr, 0);
-    reply.attr(UNCACHED, &file_attr(attr));
-}
-
-pub(crate) fn created(
-    held: &Held,
-    reply: ReplyCreate,
-    attr: &Attr,
-    open: impl FnOnce() -> (FileHandle, Arc<OpenFile>),
-) {
-    held.tell(attr, 1);
-    let (handle, open) = open();
-    reply.created(UNCACHED, &file_attr(attr), generation(attr.fid), handle, open.mode);
 }

@@ -40,6 +40,7 @@ impl Gateway {
             return xattr(reply, fid(inode).to_string().as_bytes(), size);
         }
         let client = self.client.clone();
+        let lender = self.lender.clone();
         let asker = control::Asker::from(request);
         let asked = control::verb(name).map(|piece| self.questions.take(asker, fid(inode), &piece));
         // The kernel asks for these at every turn, and they are open to all.
@@ -55,8 +56,9 @@ impl Gateway {
             match asked {
                 Some(asked) =>
                     Box::pin(control::answer_get(&client, &namespace, asker, fid(inode), asked?)).await,
-                None =>
-                    or_removed(fid(inode), namespace.xattr(fid(inode), &name).await, || Err(Error::NoXattr)),
+                None => or_removed(fid(inode), lender.xattr(&namespace, fid(inode), &name).await, || Err(
+                    Error::NoXattr
+                )),
             },
             |value| xattr(reply, &value, size)
         );

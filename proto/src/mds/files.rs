@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::capability::{Access, Capability};
 use crate::inode::Attr;
 use crate::layout::Layout;
+use crate::loan::{Author, NameHash};
 use crate::small::Contents;
 use crate::{Fid, Timestamp};
 
@@ -178,4 +179,6 @@ pub enum Demand {
     YieldPages,
     /// A lock has gone, so try again. Nobody waits for this one.
     Unlocked,
+    /// Have the kernel drop a name of this shard, unless the change is that kernel's own.
+    RecallName(NameHash, Author),
 }

@@ -17,6 +17,7 @@ use crate::capability::Access;
 use crate::inode::{Attr, Credentials};
 use crate::key::Rank;
 use crate::layout::StripeSpec;
+use crate::loan::NameHash;
 use crate::lock::{Lock, LockOwner};
 use crate::oss::ObjectStat;
 use crate::recovery::{self, OwnedObject};
@@ -163,6 +164,8 @@ requests! {
         OwnedObjects { ost: OstIndex, after: Option<Fid> } -> (Vec<OwnedObject>, Option<Fid>);
         /// Servers only: lists some objects of `ost` after this one, each with what was missed of it, and none at the end.
         Missed { ost: OstIndex, after: Option<Fid> } -> Vec<(Fid, recovery::Missed)>;
+        /// Says that the session's kernel may use these names of `shard`, whether or not the session watches that.
+        LendNames { session: SessionId, shard: Fid, names: Vec<NameHash> } -> ();
     }
     carrying {
         /// Reads the namespace. [`Request::query`] makes one.
@@ -186,7 +189,7 @@ impl Request {
     /// The least key that may ask for it.
     pub fn needs(&self) -> Rank {
         match self {
-            Self::Connect(Connect { owner: Some(_), .. }) => Rank::Node,
+            Self::Connect(Connect { owner: Some(_), .. }) | Self::LendNames(_) => Rank::Node,
             Self::Connect(_)
             | Self::HeldLocks(_)
             | Self::Disconnect(_)
@@ -236,6 +239,7 @@ impl Request {
             | Self::Query { session, .. }
             | Self::Fetch(Fetch { session, .. })
             | Self::TestLock(TestLock { session, .. })
+            | Self::LendNames(LendNames { session, .. })
             | Self::Page(Page { session, .. })
             | Self::Publish(Publish { session, .. }) => Some(*session),
             Self::Modify(Modify { id, .. })

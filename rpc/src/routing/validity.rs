@@ -19,6 +19,13 @@ impl Validity {
         Self { monotonic: env.lease_clock() + length, wall: env.wall_clock() + length }
     }
 
+    /// How long it has left.
+    pub fn remaining(&self, env: &Env) -> Duration {
+        self.monotonic
+            .saturating_duration_since(env.lease_clock())
+            .min(self.wall.saturating_sub(env.wall_clock()))
+    }
+
     /// Whether it has yet to end.
     pub fn holds(&self, env: &Env) -> bool {
         env.lease_clock() < self.monotonic && env.wall_clock() < self.wall

@@ -7,12 +7,14 @@ use std::rc::Rc;
 
 use futures_util::future::join_all;
 use sheen_proto::inode::{Child, Credentials};
-use sheen_proto::mds::{Demand, Depth, MAY_READ, Name};
+use sheen_proto::loan::{Author, MAX_LENT_NAMES, NameHash};
+use sheen_proto::mds::{Demand, Depth, LendNames, MAY_READ, Name};
 use sheen_proto::view::CacheGrants;
-use sheen_proto::{Fid, SessionId};
+use sheen_proto::{Error, Fid, Result, SessionId};
 use tokio::time::Instant;
 
 use super::service::Service;
+use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::{Body, Inode, WriteState};
 
 /// An answer takes no more data of small files once it has this much.
@@ -106,6 +108,33 @@ impl Service {
             data_bytes: 0,
             acl_entries: 0,
         }
+    }
+
+    pub(crate) fn note_lent(&self, LendNames { session, shard, names }: LendNames) -> Result<()> {
+        self.sessions.check(session)?;
+        if names.len() > MAX_LENT_NAMES {
+            return Err(Error::invalid("that is too many names for one request"));
+        }
+        let mut lent = self.lent_names.borrow_mut();
+        names.into_iter().for_each(|name| lent.add(shard, name, session, self.node.env.lease_clock()));
+        Ok(())
+    }
+
+    /// Has kernels drop the entries that `effects` replace or remove. All who watched their shards must have forgotten those.
+    pub(crate) async fn recall_names(&self, effects: &[Effect], author: Author) {
+        let mut notices = Vec::new();
+        for effect in effects {
+            let mut lent = self.lent_names.borrow_mut();
+            if let Effect::Enter(at, _) | Effect::Erase(at) = effect
+                && lent.has_any(at.parent, self.node.env.lease_clock())
+                && self.tables().entry(at) != Ok(None)
+            {
+                let name = NameHash::of(&at.name);
+                let recall = |session| self.notify(session, at.parent, Demand::RecallName(name, author));
+                notices.extend(lent.lenders(at.parent, name).into_iter().map(recall));
+            }
+        }
+        join_all(notices).await;
     }
 
     /// Has each inode forgotten by all who watch it, but the session named with it.

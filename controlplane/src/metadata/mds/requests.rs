@@ -14,7 +14,7 @@ use sheen_proto::status::Health;
 use sheen_proto::view::CacheGrants;
 use sheen_proto::{Call, Error, Result, SessionId, decode};
 use sheen_volume::Key;
-use tokio::time::{Instant, timeout};
+use tokio::time::timeout;
 
 use super::files::open::{Report, Right};
 use super::namespace::changes::{Asked, only};
@@ -188,6 +188,7 @@ impl Service {
                     .await
                     .map(Close::ok)
             }
+            Request::LendNames(lend) => self.note_lent(lend).map(LendNames::ok),
             Request::Diff(Diff { range }) => self.diff(range).map(Diff::ok),
             Request::OwnedObjects(OwnedObjects { ost, after }) => {
                 self.owned_objects(ost, after).map(OwnedObjects::ok)
@@ -235,9 +236,7 @@ impl Service {
         use super::transactions::peers::*;
         match peer {
             Peer::Read(Read { item }) => item.read(self.tables(), &self.fids).map(Read::ok),
-            Peer::Prepare(Prepare { intent, seen, adds, patience }) => {
-                self.prepare(intent, seen, Instant::now() + patience, adds).await.map(Prepare::ok)
-            }
+            Peer::Prepare(prepare) => self.prepare(prepare).await.map(Prepare::ok),
             Peer::Sure(Sure { items }) => {
                 let sure = timeout(LOCK_PATIENCE, self.until_sure(|item| items.contains(item))).await;
                 Ok(Sure::ok(sure.is_ok()))

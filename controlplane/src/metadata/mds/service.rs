@@ -13,6 +13,7 @@ use super::state::absences::Absences;
 use super::state::fences::Fences;
 use super::state::keyed_locks::KeyedLocks;
 use super::state::leases::Leases;
+use super::state::lent_names::LentNames;
 use super::state::locks::AdvisoryLocks;
 use super::state::placer::Placer;
 use super::state::reaper::Reaper;
@@ -39,6 +40,7 @@ pub(crate) struct Service {
     pub(super) leases: RefCell<Leases>,
     pub(super) absences: RefCell<Absences>,
     pub(super) watchers: RefCell<Watchers>,
+    pub(super) lent_names: RefCell<LentNames>,
     pub(super) locks: AdvisoryLocks,
     pub(super) transactions: Transactions,
     pub(super) placer: Placer,
@@ -93,6 +95,7 @@ impl Service {
             leases: RefCell::default(),
             absences: RefCell::default(),
             watchers: RefCell::default(),
+            lent_names: RefCell::default(),
             locks: AdvisoryLocks::default(),
             transactions: Transactions::default(),
             placer: Placer::default(),

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use sheen_client::admin::{ClientAdmin, NamespaceAdmin};
-use sheen_client::gateway::{ClientExt, Credentials};
+use sheen_client::gateway::{ClientExt, Credentials, LendingExt};
 use sheen_client::{Client, Error, Fid, FileKind, Namespace, Node, Result, SetAttr};
 use sheen_proto::find::{Filter, Hit, Sifted};
 use sheen_proto::mds::{Depth, Links};
@@ -110,7 +110,8 @@ fn censor(sifted: &mut Sifted, asker: Asker, directory: Fid, filter: &Filter) {
 
 async fn unlink(namespace: &Namespace, asker: Asker, directory: Fid, names: &[Vec<u8>]) -> Result<Vec<bool>> {
     let covered = asker.covered();
-    let open: Vec<_> = names.iter().filter(|name| !covered.may_include(name)).collect();
+    let open: Vec<_> = names.iter().map(Vec::as_slice).filter(|name| !covered.may_include(name)).collect();
+    let _withheld = namespace.withhold_names(directory, &open).await?;
     let mut outcomes = namespace.unlink_many(directory, &open).await?.into_iter();
     let is_removed = |name: &Vec<u8>| !covered.may_include(name) && matches!(outcomes.next(), Some(Ok(_)));
     Ok(names.iter().map(is_removed).collect())

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials, SetAttr};
+use sheen_proto::loan::Author;
 use sheen_proto::mds::{Change, Lease, MAX_AT_ONCE, MAY_WRITE, Name, Node, Outcomes};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
 use tokio::time::timeout;
@@ -29,6 +30,13 @@ pub(crate) struct Asked<'a> {
     pub(crate) aware: &'a [Fid],
     /// The sender is about to open the file that it makes, for writing.
     pub(crate) will_write: bool,
+}
+
+impl<'a> Asked<'a> {
+    fn terms(self) -> Terms<'a> {
+        let session = self.id.session;
+        Terms { aware: Some((session, self.aware)), author: Author::of(session), ..Terms::default() }
+    }
 }
 
 /// The outcome of a request that has only one.
@@ -178,7 +186,7 @@ impl Service {
                 return self.hold(Terms::default(), |_| Ok(vec![None; changes.len()])).await;
             }
         }
-        let terms = Terms { aware: Some((asked.id.session, asked.aware)), ..Terms::default() };
+        let terms = asked.terms();
         self.hold(terms, |plan| Call { plan, who: asked.who, prepared: &prepared }.batch(changes)).await
     }
 
@@ -198,7 +206,7 @@ impl Service {
     ) -> Result<Held<'a, Outcomes>> {
         let session = asked.id.session;
         let grows = matches!(change, Change::Make { .. } | Change::MakeUnnamed { .. } | Change::Link { .. });
-        let terms = Terms { aware: Some((session, asked.aware)), silent: false, adds: grows };
+        let terms = Terms { adds: grows, ..asked.terms() };
         let mut patience = PATIENCE;
         loop {
             let mut prepared = self.prepare_room(adds(change)).await;

@@ -9,6 +9,7 @@ pub(super) mod fences;
 pub(super) mod holder;
 pub(super) mod keyed_locks;
 pub(super) mod leases;
+pub(super) mod lent_names;
 pub(super) mod locks;
 pub(super) mod placer;
 pub(super) mod reaper;

@@ -9,6 +9,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_proto::loan::Author;
 use sheen_proto::mds::Outcomes;
 use sheen_proto::{Epoch, Error, Fid, MdtIndex, RequestId, Result, SessionId, Target};
 use sheen_volume::Key;
@@ -44,6 +45,8 @@ enum Setback {
 pub(crate) struct Terms<'a> {
     /// A session, and the inodes that it has set aside.
     pub(crate) aware: Option<(SessionId, &'a [Fid])>,
+    /// Whose change it is.
+    pub(crate) author: Author,
     /// It changes nothing that a watcher relies on.
     pub(crate) silent: bool,
     /// It needs room on each MDT that it changes.
@@ -190,6 +193,7 @@ impl Service {
                     intent: TransactionIntent { transaction: (here, open.serial), locks, effects },
                     seen,
                     adds,
+                    author: terms.author,
                     patience,
                 };
                 match timeout(patience, self.call_peer(mdt, prepare)).await.ok().transpose()? {
@@ -211,13 +215,17 @@ impl Service {
         Ok(true)
     }
 
-    /// Has the inodes that `effects` change forgotten.
+    /// Has the inodes and the names that `effects` change forgotten.
     pub(crate) async fn before_effects(&self, effects: &[Effect], terms: Terms<'_>) -> Changing<'_> {
         let watched = effects.iter().filter(|effect| !terms.silent && !matches!(effect, Effect::Make(_)));
         let aware =
             |fid| (fid, terms.aware.filter(|(_, fids)| fids.contains(&fid)).map(|(session, _)| session));
-        self.before_change(watched.map(Effect::fid).collect::<BTreeSet<_>>().into_iter().map(aware).collect())
-            .await
+        let inodes: BTreeSet<_> = watched.map(Effect::fid).collect();
+        let changing = self.before_change(inodes.into_iter().map(aware).collect()).await;
+        if !terms.silent {
+            self.recall_names(effects, terms.author).await;
+        }
+        changing
     }
 
     /// Commits a command whose effects have these [`removals`].

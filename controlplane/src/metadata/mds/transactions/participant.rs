@@ -6,6 +6,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use sheen_proto::loan::Author;
 use sheen_proto::{Epoch, Error, Fid, Result};
 use sheen_volume::Key;
 use tokio::sync::oneshot;
@@ -13,7 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::coordinator::{LOCK_PATIENCE, Terms};
-use super::peers::{Seen, Verdict};
+use super::peers::{Prepare, Seen, Verdict};
 use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::transactions::PreparedTransaction;
 use crate::metadata::mdt::inode::Inode;
@@ -25,14 +26,10 @@ use crate::metadata::plan::Item;
 const ASK_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Service {
-    /// At `deadline` the coordinator gives up.
-    pub(crate) async fn prepare(
-        self: &Rc<Self>,
-        intent: TransactionIntent,
-        seen: Seen,
-        deadline: Instant,
-        adds: bool,
-    ) -> Result<Option<u64>> {
+    pub(crate) async fn prepare(self: &Rc<Self>, prepare: Prepare) -> Result<Option<u64>> {
+        let Prepare { intent, seen, adds, author, patience } = prepare;
+        // The coordinator then gives up.
+        let deadline = Instant::now() + patience;
         let _guard = self.busy.transactions.take(intent.transaction).await;
         if let Some(serial) = self.transactions.prepared_as(intent.transaction) {
             return Ok(Some(serial));
@@ -42,12 +39,12 @@ impl Service {
         if adds && !self.group.has_room().await {
             return Err(Error::NoSpace);
         }
-        self.start_prepared(self.next_serial(), intent, Some((seen, deadline))).await
+        self.start_prepared(self.next_serial(), intent, author, Some((seen, deadline))).await
     }
 
     pub(crate) async fn load_intents(self: &Rc<Self>) -> Result<()> {
         for (key, intent) in self.tables().0.scan(Key::new(INTENTS).and_extensions(), usize::MAX)? {
-            self.start_prepared(key.fields().u64()?, intent, None).await?;
+            self.start_prepared(key.fields().u64()?, intent, Author::default(), None).await?;
         }
         Ok(())
     }
@@ -57,6 +54,7 @@ impl Service {
         self: &Rc<Self>,
         serial: u64,
         intent: TransactionIntent,
+        author: Author,
         new: Option<(Seen, Instant)>,
     ) -> Result<Option<u64>> {
         let service = self.clone();
@@ -70,7 +68,8 @@ impl Service {
                 Ok(true) => {}
                 other => return drop(answer.send(other.map(|_| None))),
             }
-            let _changing = service.before_effects(&intent.effects, Terms::default()).await;
+            let _changing =
+                service.before_effects(&intent.effects, Terms { author, ..Terms::default() }).await;
             let transaction = intent.transaction;
             let ended = CancellationToken::new();
             let prepared = PreparedTransaction::new(&intent, ended.clone());

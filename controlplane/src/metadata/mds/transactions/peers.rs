@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use sheen_lnet::Lane;
 use sheen_proto::inode::Credentials;
 use sheen_proto::layout::StripeSpec;
+use sheen_proto::loan::Author;
 use sheen_proto::mds::Request;
 use sheen_proto::{Call, Carrier, Epoch, Fid, MdtIndex, Result, Target, encode, requests};
 
@@ -31,7 +32,13 @@ requests! {
         /// It waits for no lock.
         Read { item: Item } -> Value;
         /// With `adds`, it needs room. The reply is the serial of the intent, or `None` if the decision has to be made again.
-        Prepare { intent: TransactionIntent, seen: Seen, adds: bool, patience: Duration } -> Option<u64>;
+        Prepare {
+            intent: TransactionIntent,
+            seen: Seen,
+            adds: bool,
+            author: Author,
+            patience: Duration,
+        } -> Option<u64>;
         /// Asks, with a short wait, whether the intents that changed these items have ended.
         Sure { items: BTreeSet<Item> } -> bool;
         /// With the epoch of the decision, it commits.
