@@ -6,12 +6,12 @@ from statistics import median
 import matplotlib
 from matplotlib.figure import Figure
 
-COLOURS = ("#d95f02", "#555555", "#999999", "#cccccc")
+COLOURS = ("#d95f02", "#555555", "#999999", "#cccccc", "#7570b3")
 
 
 def draw(media: dict[str, dict[str, dict[str, list[float]]]], systems: list[str], path: Path) -> None:
     """A panel for each medium, in which each row is scaled to its fastest system."""
-    figure, height = Figure(figsize=(5.5 * len(media), 14), layout="constrained"), 0.8 / len(systems)
+    figure, height = Figure(figsize=(2 + 5.5 * len(media), 11), layout="constrained"), 0.8 / len(systems)
     panels = figure.subplots(1, len(media), squeeze=False, sharey=True)[0]
     for panel, (medium, samples) in zip(panels, media.items(), strict=True):
         rows = {row: figures for row, figures in samples.items() if all(name in figures for name in systems)}

@@ -1,10 +1,9 @@
 """Sheen, CephFS, GlusterFS, MooseFS and the bare limits, in interleaved rounds, on a disk and on tmpfs.
 
 Each file system has four targets, one copy of the data, its default settings and two mounts. The
-path limit is the lower of fio on the bare medium and half of iperf3 on loopback. The idle server is
-a FUSE server that only flushes once for each create and delete. The floor is one over tmpfs, with all
-the kernel's caches on. It prints medians, spread and ratios, and writes every sample as JSON, and a
-chart. It needs root, and exits 1 if a target is missed.
+path limit is the lower of fio on the bare medium and half of iperf3 on loopback. The floor is a FUSE
+server over tmpfs, with all the kernel's caches on. It prints medians, spread and ratios, and writes
+every sample as JSON, and a chart. It needs root, and exits 1 if a target is missed.
 """
 
 import json
@@ -17,14 +16,16 @@ from pathlib import Path
 
 from chart import draw
 from harness import BARE_DISK, bench, empty, iperf3, parser, scratch, show, two_mounts
-from rivals import PEERS, idle_server, peer
-from workloads import RANKS, WORKLOADS, large_files, small_files
+from rivals import PEERS, peer
+from workloads import RANKS, WORKLOADS, large_files
 
 # For each row, each contender's figure in each round.
 Samples = dict[str, dict[str, list[float]]]
 
-SHEEN, BEST, LIMIT, IDLE, NETWORK = "Sheen", "the best peer", "the path limit", "the idle server", "iperf3"
+SHEEN, BEST, LIMIT, NETWORK = "Sheen", "the best peer", "the path limit", "iperf3"
 FLOOR, LIBRARY = "the floor", "library stream read"
+# The targets are against the peers' defaults.
+COLUMNS = PEERS | {"synced": "MooseFS, synced"}
 TREE_ROWS = (
     "git status",
     "rm -r",
@@ -60,9 +61,9 @@ def measure(parent: Path, peers: list[str], workloads: list[str], rounds: int, m
     with scratch(parent) as folder, ExitStack() as stack:
         sizes = (f"--ost-size={mib // 3 + 64}M", "--mdt-size=1G")
         systems = {SHEEN: stack.enter_context(two_mounts(folder, *sizes))}
-        systems |= {PEERS[name]: stack.enter_context(peer(name, folder / name)) for name in peers}
+        systems |= {COLUMNS[name]: stack.enter_context(peer(name, folder / name)) for name in peers}
         floor = {FLOOR: stack.enter_context(peer("floor", folder / "floor"))}
-        idle, bare = stack.enter_context(idle_server(folder / "idle")), folder / "bare"
+        bare = folder / "bare"
         bare.mkdir()
         # Like Sheen's targets, the bare files are allocated before they are timed.
         large_files([bare], mib, *BARE_DISK)
@@ -74,8 +75,6 @@ def measure(parent: Path, peers: list[str], workloads: list[str], rounds: int, m
                     note(name, WORKLOADS[workload]([mount / directory for mount in mounts], mib))
                     shutil.rmtree(mounts[0] / directory)
                     empty(systems[SHEEN][0])
-                if workload == "small":
-                    note(IDLE, small_files([idle], ("create", "delete")))
                 if workload == "large":
                     network, medium = iperf3(), large_files([bare], mib, *BARE_DISK)
                     note("fio", medium)
@@ -112,7 +111,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--tmpfs", type=Path, default=Path("/dev/shm"), help="a folder on tmpfs")
     arguments.add_argument("--media", nargs="+", choices=TARGETS, default=list(TARGETS))
-    arguments.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    arguments.add_argument("--peers", nargs="*", choices=COLUMNS, default=list(COLUMNS))
     arguments.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     arguments.add_argument("--rounds", type=int, default=3)
     arguments.add_argument(
@@ -130,7 +129,7 @@ def main() -> None:
         print(f"On {medium}: medians of {args.rounds} rounds (lowest to highest).")
         met &= report(media[medium], TARGETS[medium])
     Path(f"{args.output}.json").write_text(json.dumps(media, indent=1))
-    draw(media, [SHEEN, *(PEERS[name] for name in args.peers)], Path(f"{args.output}.svg"))
+    draw(media, [SHEEN, *(COLUMNS[name] for name in args.peers)], Path(f"{args.output}.svg"))
     raise SystemExit(not met)
 
 
