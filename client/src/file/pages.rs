@@ -153,6 +153,7 @@ impl OpenFile {
             return Ok(());
         }
         if outdated {
+            tracing::warn!("file {} now gives errors: it had other writers, and unwritten stores", self.fid);
             self.lose();
             return Err(Error::Evicted);
         }
