@@ -395,7 +395,7 @@ impl<F: SessionFile> Session<F> {
                 &mds::Reclaim {
                     session: self.id,
                     incarnation,
-                    floor: self.numbers.floor(),
+                    live: self.numbers.live(BATCH),
                     claims,
                     locks,
                     last,

@@ -133,7 +133,7 @@ impl Raw {
             page_token: false,
         };
         let claims = fids.iter().map(claim).collect();
-        self.ask(mds::Reclaim { session, incarnation, floor: 0, claims, locks, last: true }).await
+        self.ask(mds::Reclaim { session, incarnation, live: Vec::new(), claims, locks, last: true }).await
     }
 }
 

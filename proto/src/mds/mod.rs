@@ -57,11 +57,12 @@ requests! {
         Poll { session: SessionId, incarnation: u64, after: u64, suspensions: u32, has_kernel: bool } -> Polled;
         /// Reports that notice `id` has been acted on, with the holder's view of the file if it was asked for and has one.
         Acknowledge { session: SessionId, id: u64, written: Option<ObjectStat> } -> ();
-        /// Tells a restarted MDS what the session has open and locked, and its floor. `last` ends the list.
+        /// Tells a restarted MDS what the session has open and locked. `last` ends the list. `live` has, in order, the request
+        /// numbers that may still be sent, up to [`BATCH`] of them. The last also stands for all that are higher.
         Reclaim {
             session: SessionId,
             incarnation: u64,
-            floor: u64,
+            live: Vec<u64>,
             claims: Vec<HeldFile>,
             locks: Vec<(Fid, Lock)>,
             last: bool,

@@ -31,9 +31,15 @@ impl Numbers {
     }
 
     /// The lowest number that may still be sent.
-    pub fn floor(&self) -> u64 {
+    fn floor(&self) -> u64 {
         let state = self.state.lock();
         state.unanswered.first().copied().unwrap_or(state.next + 1)
+    }
+
+    /// The lowest `most` numbers that may still be sent, ending at the next one at the latest.
+    pub fn live(&self, most: usize) -> Vec<u64> {
+        let state = self.state.lock();
+        state.unanswered.iter().copied().chain([state.next + 1]).take(most).collect()
     }
 
     /// The next number.

@@ -141,12 +141,12 @@ impl Service {
     }
 
     pub(crate) fn reclaim(&self, reclaim: &Reclaim) -> Result<()> {
-        let Reclaim { session: id, incarnation, floor, ref claims, ref locks, last } = *reclaim;
+        let Reclaim { session: id, incarnation, ref live, ref claims, ref locks, last } = *reclaim;
         if self.sessions.is_evicted(id) {
             return Err(Error::Evicted);
         }
         if incarnation == self.incarnation
-            && self.sessions.begin_reclaim(id, floor, self.node.env.lease_clock())?
+            && self.sessions.begin_reclaim(id, live, self.node.env.lease_clock())?
         {
             for claim in claims {
                 self.leases.borrow_mut().reclaim(id, *claim);

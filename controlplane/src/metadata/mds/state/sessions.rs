@@ -50,6 +50,8 @@ struct Session {
     floor: u64,
     /// The file that each unanswered request to open by name has opened, if any.
     opened_by_name: BTreeMap<u64, Option<Fid>>,
+    /// As in its reclaim. The closes from before that are not known, and a request that is still unanswered holds the floor down.
+    live: Vec<u64>,
     /// The closes from the floor up, by number.
     closed: BTreeMap<u64, Fid>,
     walks: Walks,
@@ -117,6 +119,7 @@ impl Session {
             suspensions: 0,
             has_kernel: false,
             floor: 0,
+            live: Vec::new(),
             opened_by_name: BTreeMap::new(),
             closed: BTreeMap::new(),
             walks: Walks::default(),
@@ -233,6 +236,9 @@ impl Sessions {
             session.floor = session.floor.max(id.floor);
             session.closed.extract_if(..session.floor, |_, _| true).count();
             session.opened_by_name.extract_if(..session.floor, |_, _| true).count();
+            if session.live.binary_search(&id.number).is_err_and(|place| place < session.live.len()) {
+                return Err(Error::invalid("the request was answered before the MDS restarted"));
+            }
             match id.number.cmp(&session.floor) {
                 Ordering::Less => Err(Error::invalid("the request's number is below its session's floor")),
                 Ordering::Greater if session.closed.len() + session.opened_by_name.len() > MAX_NOTED => {
@@ -272,12 +278,12 @@ impl Sessions {
     }
 
     /// Returns whether the session's claims count, and then renews its lease.
-    pub(crate) fn begin_reclaim(&self, id: SessionId, floor: u64, now: Instant) -> Result<bool> {
+    pub(crate) fn begin_reclaim(&self, id: SessionId, live: &[u64], now: Instant) -> Result<bool> {
         self.with(id, |session| {
             let reclaims = session.phase == Phase::Reclaiming;
             if reclaims {
                 session.lease_ends = now + LEASE_TIME;
-                session.floor = session.floor.max(floor);
+                session.live = live.iter().copied().take(BATCH).collect();
             }
             reclaims
         })
@@ -502,10 +508,20 @@ mod tests {
         let now = Instant::now();
         let sessions = restarted(now);
         assert!(!sessions.try_end_grace() && sessions.in_grace());
-        assert_eq!(sessions.begin_reclaim(ID, 0, now), Ok(true));
+        assert_eq!(sessions.begin_reclaim(ID, &[1], now), Ok(true));
         sessions.end_reclaim(ID).unwrap();
         assert!(sessions.try_end_grace() && !sessions.try_end_grace() && !sessions.in_grace());
-        assert_eq!(sessions.begin_reclaim(ID, 0, now), Ok(false));
+        assert_eq!(sessions.begin_reclaim(ID, &[1], now), Ok(false));
+    }
+
+    #[test]
+    fn a_late_copy_of_a_request_that_the_last_mds_answered_is_refused() {
+        let now = Instant::now();
+        let sessions = restarted(now);
+        sessions.begin_reclaim(ID, &[2, 4, 7], now).unwrap();
+        let is_admitted =
+            |number: &u64| sessions.check_order(RequestId { session: ID, number: *number, floor: 1 }).is_ok();
+        assert_eq!(Vec::from_iter((1..10).filter(is_admitted)), [2, 4, 7, 8, 9]);
     }
 
     #[test]
