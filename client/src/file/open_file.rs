@@ -37,6 +37,8 @@ pub(crate) struct OpenFile {
     pub(super) gate: RwLock<()>,
     /// Shared by the calls that write back a kernel's pages.
     pub(super) paging_out: RwLock<()>,
+    /// Shared by the calls that read pages for a kernel while others may write.
+    pub(super) paging_in: RwLock<()>,
     pub(super) appending: Arc<tokio::sync::Mutex<()>>,
     pub(super) renewing: tokio::sync::Mutex<()>,
     /// Held while a small file's exclusive lease is asked for.
@@ -62,6 +64,7 @@ impl OpenFile {
             handles: Default::default(),
             gate: RwLock::default(),
             paging_out: RwLock::default(),
+            paging_in: RwLock::default(),
             appending: Arc::default(),
             renewing: Default::default(),
             regaining: Default::default(),

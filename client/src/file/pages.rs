@@ -103,6 +103,7 @@ impl OpenFile {
                 self.hold_page_token().await?;
             }
         }
+        let _paging_in = self.paging_in.read().await;
         let parts = read.await?;
         let mut data = parts.concat();
         data.resize(len, 0);

@@ -20,6 +20,8 @@ pub(super) const MAX_SIZE: u64 = 256 << 10;
 const TIME_SLICE: Duration = Duration::from_millis(2);
 /// How long a grant that its own recall has overtaken is waited for.
 const GRANT_LAG: Duration = Duration::from_millis(50);
+/// How long a time slice waits for pages that are still being read.
+const READ_PATIENCE: Duration = Duration::from_secs(1);
 
 impl OpenFile {
     /// Returns once the kernel may be given a page.
@@ -56,6 +58,11 @@ impl OpenFile {
         drop(timeout(GRANT_LAG, asking.lock()).await);
         self.state.lock().token.recalled(serial);
         sleep(TIME_SLICE).await;
+        // A page that is dropped as it arrives has been of no use, and two mounts could go on like that.
+        if self.paging_in.try_write().is_err() {
+            drop(timeout(READ_PATIENCE, self.paging_in.write()).await);
+            sleep(TIME_SLICE).await;
+        }
         let mut patience = TIME_SLICE;
         while self.state.lock().token.is_held() {
             let ended = CancellationToken::new();
