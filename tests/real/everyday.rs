@@ -112,7 +112,8 @@ fn a_reader_that_leaves_early_is_told_from_a_failure() {
     for command in
         ["getstripe --json c/mnt/f", "path2fid c/mnt/f c/mnt/f", "find c/mnt", "df c/mnt", "status c/mnt"]
     {
-        let (code, _, errors) = lab.attempt(&format!("exec > >(:); wait $!; sheen {command}"));
+        // Bash's `wait` fails if it has just reaped that process.
+        let (code, _, errors) = lab.attempt(&format!("exec > >(:); wait $! || :; sheen {command}"));
         assert_eq!((code, &*errors), (Some(141), ""), "{command}");
     }
 }
