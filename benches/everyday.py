@@ -4,11 +4,11 @@ The first mount writes and the second reads. A cold row starts with the kernel's
 """
 
 import os
-import select
 import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -24,12 +24,12 @@ def runs_a_minute(*command: str | Path, **variables: str) -> float:
     began = time.perf_counter()
     environment = os.environ | variables
     # Waiting with a timeout would poll, and so round the time.
-    with (
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process,
-        open(os.pidfd_open(process.pid), "rb") as ended,
-    ):
-        if not select.select([ended], [], [], DEADLINE)[0]:
-            process.kill()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
+        deadline = threading.Timer(DEADLINE, process.kill)
+        deadline.daemon = True
+        deadline.start()
+        process.wait()
+        deadline.cancel()
     if process.returncode:
         raise SystemExit(f"{command} failed")
     return 60 / (time.perf_counter() - began)
