@@ -40,6 +40,7 @@ pub(crate) struct Survey {
     /// As in [`Targets`].
     pub(crate) stale: Vec<(Target, ReplicaIndex)>,
     pub(crate) unstarted: Vec<(Target, ReplicaIndex)>,
+    pub(crate) unconfirmed: Vec<Target>,
 }
 
 pub(crate) struct Answer {
@@ -197,7 +198,7 @@ impl Reach {
     }
 
     async fn gather(&self, ask: impl AsyncFn(Target) -> Result<Vec<Heard>>) -> Result<Survey> {
-        let Targets { name, targets, pools, closed, stale, unstarted, .. } =
+        let Targets { name, targets, pools, closed, stale, unstarted, unconfirmed, .. } =
             self.ask(question::Targets).await?;
         let answers = async |target| {
             let answers = ask(target).await?;
@@ -213,6 +214,6 @@ impl Reach {
         };
         let targets = stream::iter(targets).map(answers).buffered(AT_ONCE).try_concat().await?;
         let place = if let Self::Mount(path) = self { text(path) } else { name.clone() };
-        Ok(Survey { name, place, pools, targets, stale, unstarted })
+        Ok(Survey { name, place, pools, targets, stale, unstarted, unconfirmed })
     }
 }

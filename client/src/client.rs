@@ -61,6 +61,8 @@ pub struct Targets {
     pub closed: Vec<Target>,
     /// The replicas of OSTs that are out of their chains.
     pub stale: Vec<(Target, ReplicaIndex)>,
+    /// The OSTs that wait for all of their replicas, after a recovery of the MGT.
+    pub unconfirmed: Vec<Target>,
     /// The replicas that a target is formed with, and that have never been started.
     pub unstarted: Vec<(Target, ReplicaIndex)>,
 }
@@ -161,6 +163,12 @@ impl Client {
                 .chain(map.targets.keys().copied().filter(|target| *target != Target::Mgt))
                 .collect(),
             pools: map.pools.clone(),
+            unconfirmed: map
+                .targets
+                .iter()
+                .filter(|(_, chain)| chain.unconfirmed)
+                .map(|(ost, _)| *ost)
+                .collect(),
             closed: map.targets.iter().filter(|(_, chain)| chain.closed).map(|(ost, _)| *ost).collect(),
         }
     }

@@ -15,7 +15,11 @@ impl Namespace {
         if options.truncate {
             // A truncate that could not be followed by the open would destroy data for nothing.
             if options.read {
-                self.access(fid, options.permission_bits()).await?;
+                match self.access(fid, options.permission_bits()).await {
+                    // The size of a damaged file may be unknown.
+                    Ok(_) | Err(Error::Io(_)) => {}
+                    Err(refusal) => return Err(refusal),
+                }
             }
             let set = SetAttr { size: Some(0), ..SetAttr::default() };
             Box::pin(self.set_attr(fid, set, None)).await?;

@@ -142,7 +142,11 @@ impl<F: SessionFile> Session<F> {
     }
 
     /// Sends a request, and again after a suspension. It has its answer only once.
-    pub(crate) async fn call<C: Call<Family = Request>>(&self, lane: Lane, request: &C) -> Result<C::Reply> {
+    pub(crate) async fn call<C: Call<Family = Request>>(
+        self: &Arc<Self>,
+        lane: Lane,
+        request: &C,
+    ) -> Result<C::Reply> {
         loop {
             match self.call_once(lane, request).await {
                 Err(Error::Suspended) => Box::pin(self.pause()).await,
@@ -161,7 +165,7 @@ impl<F: SessionFile> Session<F> {
     }
 
     pub(crate) async fn call_once<C: Call<Family = Request>>(
-        &self,
+        self: &Arc<Self>,
         lane: Lane,
         request: &C,
     ) -> Result<C::Reply> {
@@ -170,7 +174,7 @@ impl<F: SessionFile> Session<F> {
 
     /// Sends a request whose answer comes with cache grants, and caches those.
     pub(crate) async fn ask<T>(
-        &self,
+        self: &Arc<Self>,
         request: &impl Call<Family = Request, Reply = (T, CacheGrants)>,
     ) -> Result<T> {
         let sent = self.cache.lock().now();
@@ -182,7 +186,7 @@ impl<F: SessionFile> Session<F> {
     /// As [`Session::ask`], for a request that changes `inodes` and `names` with no notice to this
     /// session. It must be run [`Session::to_the_end`], unless its file is lost.
     pub(crate) async fn change<T>(
-        &self,
+        self: &Arc<Self>,
         request: &impl Call<Family = Request, Reply = (T, CacheGrants)>,
         inodes: &[Fid],
         names: &[&Name],
@@ -206,7 +210,7 @@ impl<F: SessionFile> Session<F> {
     }
 
     /// Has the MDS recall these names from the kernel, although the session may not watch their shard.
-    pub(crate) async fn report_lent(&self, shard: Fid, names: Vec<NameHash>) {
+    pub(crate) async fn report_lent(self: &Arc<Self>, shard: Fid, names: Vec<NameHash>) {
         let lend = mds::LendNames { session: self.id, shard, names };
         if !lend.names.is_empty() && self.call_once(Lane::Urgent, &lend).await.is_err() {
             self.recalls().wait_out_names().await;
@@ -228,19 +232,22 @@ impl<F: SessionFile> Session<F> {
     }
 
     /// Learns of an eviction from any server's answer.
-    pub(crate) fn note(&self, error: &Error) {
+    pub(crate) fn note(self: &Arc<Self>, error: &Error) {
         if matches!(error, Error::Evicted | Error::Revoked) && self.state.lock().lease.take().is_some() {
             self.base.meters.evictions.fetch_add(1, Ordering::Relaxed);
             tracing::warn!("this client was evicted; files that it had open now give errors");
             self.changed.notify_waiters();
             self.cache.lock().forget_all();
             self.recalls().attributes_at_once();
-            // No notice will come for them any more.
-            for file in self.files() {
-                file.note_lost_locks();
-                self.base.env.spawn(async move { file.drop_pages().await });
-            }
+            self.files().iter().for_each(|file| file.note_lost_locks());
+            self.base.env.spawn(self.clone().vacate());
         }
+    }
+
+    /// Takes back all that the kernel has, since no notice will come any more. The MDS need not wait out the lease then.
+    async fn vacate(self: Arc<Self>) {
+        join(self.recalls().all(), join_all(self.files().iter().map(|file| file.drop_pages()))).await;
+        disconnect(&self.base, self.mdt, self.id).await;
     }
 
     pub(crate) fn is_evicted(&self) -> bool {
@@ -283,7 +290,7 @@ impl<F: SessionFile> Session<F> {
         self.state.lock().files.values().filter_map(Weak::upgrade).collect()
     }
 
-    pub(crate) async fn end(&self) -> Result<()> {
+    pub(crate) async fn end(self: &Arc<Self>) -> Result<()> {
         let lost: Vec<_> = join_all(self.files().iter().map(|file| file.finish())).await;
         if self.state.lock().lease.take().is_some() {
             self.poller.lock().take();
@@ -376,7 +383,7 @@ impl<F: SessionFile> Session<F> {
         }
     }
 
-    async fn reclaim(&self, incarnation: u64) -> Result<()> {
+    async fn reclaim(self: &Arc<Self>, incarnation: u64) -> Result<()> {
         // Grants of the old MDS that arrive after this point are not in the claims, so they are void.
         self.state.lock().lowest_serial = first_serial(incarnation);
         self.cache.lock().forget_all();
@@ -454,15 +461,17 @@ async fn keep<F: SessionFile>(
     }
 }
 
+async fn disconnect(base: &Base, mdt: Target, session: SessionId) {
+    let _ = timeout(LEASE_TIME, base.cluster.call(mdt, Lane::Urgent, &mds::Disconnect { session })).await;
+}
+
 impl<F> Drop for Session<F> {
     fn drop(&mut self) {
         if self.state.get_mut().lease.is_some() {
             let base = self.base.clone();
             let mdt = self.mdt;
-            let request = mds::Disconnect { session: self.id };
-            self.base.env.spawn(async move {
-                drop(timeout(LEASE_TIME, base.cluster.call(mdt, Lane::Urgent, &request)).await)
-            });
+            let id = self.id;
+            self.base.env.spawn(async move { disconnect(&base, mdt, id).await });
         }
     }
 }

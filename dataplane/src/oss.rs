@@ -231,6 +231,8 @@ impl Core {
             true => term.submit(op, Bytes::new(), || Ok(())).await,
             false => Err(Error::TooLarge),
         };
+        let check_made =
+            async |object, made: bool| if made { store.check_exists(object).await } else { Ok(()) };
         let vouch = async |object, answer: Vec<u8>| {
             ost.site.check_kept(object)?;
             let seen = store.newest_in(object, || Footprint::whole(object));
@@ -240,7 +242,9 @@ impl Core {
             Request::Read(_) | Request::Write(_) => unreachable!("they carry data"),
             Request::Stat(Stat { ref capability, stripe }) => {
                 let object = verify(capability, stripe, Access::Read)?;
-                vouch(object, Stat::ok(store.stat(Some(capability.rights.session), object).await?)).await
+                let stat = store.stat(Some(capability.rights.session), object).await?;
+                ost.site.check_kept(object).and(check_made(object, stripe < capability.rights.made).await)?;
+                vouch(object, Stat::ok(stat)).await
             }
             Request::Grant(Grant { ref capability, buffered_bytes }) => {
                 verify(capability, 0, Access::Write)?;
@@ -253,6 +257,7 @@ impl Core {
                 if !punch(bytes.clone()).is_sound() {
                     return Err(Error::TooLarge);
                 }
+                check_made(object, stripe < capability.rights.made).await?;
                 let (_, start) = store.last_step(object, bytes).await?;
                 term.submit(punch(start..bytes.end), Bytes::new(), || admit().map(drop)).await?;
                 Ok(Punch::ok(store.reach_of(id).unwrap_or(bytes.end)))
@@ -260,7 +265,7 @@ impl Core {
             Request::Search(Search { ref capability, stripe, from, what }) => {
                 let object = verify(capability, stripe, Access::Read)?;
                 let whole = match store.stat(Some(capability.rights.session), object).await {
-                    Ok(_) if stripe < capability.rights.made => store.check_exists(object).await,
+                    Ok(_) => check_made(object, stripe < capability.rights.made).await,
                     outcome => outcome.map(drop),
                 };
                 ost.site.check_kept(object).and(whole)?;
@@ -272,14 +277,23 @@ impl Core {
             Request::Retained(_) => Ok(Retained::ok(store.retained())),
             Request::Losses(_) => Ok(Losses::ok(store.lost_below().to_vec())),
             Request::Seal(_) => term.seal().await.map(Seal::ok),
-            Request::Inspect(Inspect { object }) => {
+            Request::Inspect(Inspect { object, made }) => {
                 let stat = store.stat(None, object).await?;
+                ost.site.check_kept(object).and(check_made(object, made).await)?;
                 vouch(object, Inspect::ok((stat, store.view_of_object(object).await?.end()))).await
             }
             Request::List(List { objects, limit }) => {
                 store.object_listing(objects, limit.into()).await.map(List::ok)
             }
-            Request::Truncate(Truncate { object, parent, size, generation }) => {
+            Request::Truncate(Truncate { object, parent, size, generation, made }) => {
+                // What is left of a missing object must not pass for a hole.
+                if let row = store.row(object).await?
+                    && made
+                    && size > 0
+                    && row.is_absent()
+                {
+                    submit(Op::Restore { object, row: row.lost_after(Epoch(0)) }).await?;
+                }
                 term.shrink(object, size, Some(generation)).await?;
                 submit(Op::Truncate { object, parent, size, generation }).await?;
                 vouch(object, Truncate::ok(store.row(object).await?.stat)).await
@@ -364,6 +378,9 @@ impl Core {
         }
         let term = ost.serving(Need::Redundancy).await?;
         let store = &ost.site.store;
+        if *stripe < capability.rights.made && store.row(object).await?.is_absent() {
+            Box::pin(store.check_exists(object)).await?;
+        }
         let permit = request.reserve(op.payload().end).await;
         let _share = ost.site.shares.clients.take(op.payload().end).await;
         let data = receive(request, &op, inline, &self.buffers.clients, store).await?;

@@ -75,22 +75,25 @@ async fn departure(node: &ServerContext, device: DeviceId, mark: u64) -> Result<
     ask(node, Target::Mgt, &mgs::Departure { device, mark }).await
 }
 
-/// Fails if the OST has a better replica running than `device`, which left at `left`. Returns those that are better,
-/// are stale too, and do not answer.
+/// Fails if the OST has a better replica running than `device`, which left at `left`. Returns those that are in sync, and
+/// those that are better and stale too. None of them answers.
 async fn check_best(
     node: &ServerContext,
     chain: &Chain,
     device: DeviceId,
     left: Option<Departure>,
-) -> Result<Vec<ReplicaIndex>> {
+) -> Result<[Vec<ReplicaIndex>; 2]> {
     let version = |departure: Option<Departure>| departure.map(|departure| departure.version);
     let others: Vec<_> = chain.iter().filter(|(other, _)| *other != device.replica).collect();
     let ask = |(other, _): &(ReplicaIndex, _)| node.cluster.replica_health(device.target, *other);
     let healths = join_all(others.iter().map(ask)).await;
+    let mut lost = Vec::new();
     let mut silent = Vec::new();
     for ((replica, place), health) in others.into_iter().zip(healths) {
         let other = DeviceId { replica, volume: place.volume.unwrap_or(0), ..device };
-        if place.in_sync && health.is_ok() {
+        if place.in_sync && health.is_err() {
+            lost.push(replica);
+        } else if place.in_sync && !chain.unconfirmed {
             return Err(Error::invalid(format!(
                 "{other} is in sync and running; start this server, and it resyncs"
             )));
@@ -104,7 +107,7 @@ async fn check_best(
             silent.push(replica);
         }
     }
-    Ok(silent)
+    Ok([lost, silent])
 }
 
 impl Promotion {
@@ -117,24 +120,19 @@ impl Promotion {
         let map = node.cluster.current_map().await;
         let place =
             map.place_of(&device).filter(|place| place.phase != Phase::Leaving).ok_or(Error::Retired)?;
-        if place.in_sync {
-            return Err(Error::invalid(format!(
-                "{device} is in sync, so there is nothing to recover; start its server"
-            )));
-        }
+        let in_sync =
+            Error::invalid(format!("{device} is in sync, so there is nothing to recover; start its server"));
         let chain = &map.targets[&device.target];
+        if place.in_sync && !chain.unconfirmed {
+            return Err(in_sync);
+        }
         let (store, committer) = Store::open(&node.env, disk, superblock).await?;
-        let better =
+        let [lost, better] =
             check_best(node, chain, device, departure(node, device, store.last_batch()).await?).await?;
-        Ok(Self {
-            node: node.clone(),
-            device,
-            ost,
-            store,
-            committer,
-            lost: chain.in_sync().collect(),
-            better,
-        })
+        if place.in_sync && lost.is_empty() {
+            return Err(in_sync);
+        }
+        Ok(Self { node: node.clone(), device, ost, store, committer, lost, better })
     }
 
     /// Asks every MDT what the replica has missed.

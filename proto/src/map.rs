@@ -45,6 +45,8 @@ pub struct Chain {
     pub replicas: BTreeMap<ReplicaIndex, Replica>,
     /// Whether new files keep off this OST.
     pub closed: bool,
+    /// Whether the MGT has been recovered without knowing which replicas are in sync. None leaves until all have been heard.
+    pub unconfirmed: bool,
 }
 
 /// The place of one device that holds a target.
@@ -118,9 +120,9 @@ impl Chain {
         self.iter().filter(|(_, replica)| replica.phase == Phase::Settled)
     }
 
-    /// Whether every replica of an OST that counts as a copy is in sync.
+    /// Whether every replica of an OST that counts as a copy is known to be in sync.
     pub fn is_whole(&self) -> bool {
-        self.settled().all(|(_, replica)| replica.in_sync)
+        !self.unconfirmed && self.settled().all(|(_, replica)| replica.in_sync)
     }
 
     /// The replicas that are in sync, head first.

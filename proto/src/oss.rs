@@ -69,13 +69,15 @@ requests! {
         Seal -> ();
         /// Servers only: asks for the first FID of each MDT that was not lost with an earlier device, if any was.
         Losses -> Vec<Fid>;
-        /// Servers only: as [`Stat`]. The reply also says where the object's data ends, staged or not.
-        Inspect { object: Fid } -> (ObjectStat, u64);
+        /// Servers only: as [`Stat`]. The reply also says where the object's data ends, staged or not. An object that is
+        /// known to have been `made`, and is not there, is lost.
+        Inspect { object: Fid, made: bool } -> (ObjectStat, u64);
         /// Servers only: lists the objects within a range, the first `limit` or fewer. Of a snapshot, it lists
         /// only the first.
         List { objects: Range<Fid>, limit: u16 } -> ObjectListing;
         /// Servers only: sets the size and the parent of `object`, and refuses writes of older generations from then on.
-        Truncate { object: Fid, parent: Parent, size: u64, generation: u32 } -> ObjectStat;
+        /// `made` is as for [`Inspect`].
+        Truncate { object: Fid, parent: Parent, size: u64, generation: u32, made: bool } -> ObjectStat;
         /// Servers only: frees `object`, and refuses it `until` every capability has expired.
         Destroy { object: Fid, until: Timestamp } -> ();
         /// Servers only: durably refuses all further requests of `session`.

@@ -39,16 +39,12 @@ fn a_frozen_mounts_kernel_answers_alone_but_not_once_another_has_changed_anythin
 fn a_job_on_a_frozen_mount_sees_a_pause_and_loses_only_what_another_has_changed() {
     let Some((second, _up, lab)) = &two_mounts(&["/usr/bin/python3"]) else { return };
     let job = r#"
-import errno, fcntl, json, mmap, os, signal, subprocess, sys, time
+import errno, fcntl, mmap, os, signal, subprocess, sys, time
 large = os.urandom(3 << 20)
 files = dict(read=large, followed=b"old", changed=b"old", locked=b"", scratch=large, out=b"", mapped=large)
 for name, data in files.items():
     with open("c/mnt/" + name, "wb") as file:
         file.write(data)
-# Linux reports a close after it has returned, and until then the job would not be the only writer.
-deadline = time.monotonic() + 30
-while any(client["open_files"] for client in json.loads(subprocess.check_output("sheen clients --json c/client.toml".split()))):
-    assert time.monotonic() < deadline
 read, followed = (os.open("m/" + name, os.O_RDONLY) for name in ("read", "followed"))
 changed, locked, scratch, out, mapped = (os.open("m/" + name, os.O_RDWR) for name in list(files)[2:])
 mapping = mmap.mmap(mapped, 0)

@@ -2,7 +2,7 @@
 //! a swapped device. Nothing is lost unasked. `traps.rs` has more for `format` and `snapshot schedule`.
 
 use super::traps::METADATA;
-use super::{Lab, SMALL, can_mount, wait_until};
+use super::{Lab, SMALL, can_mount, is_root, wait_until};
 
 #[test]
 fn init_up_and_the_server_key_leave_the_wrong_folder_as_it_is() {
@@ -107,6 +107,25 @@ fn slips_with_keys_snapshots_pools_checks_and_benchmarks_lose_nothing() {
     let _returned = lab.start("sheen serve c/oss1.toml", "serving");
     lab.wait_until_in_sync("c/mnt");
     lab.check_sample("c/mnt", "c/mnt");
+}
+
+#[test]
+fn the_nfs_benchmark_leaves_a_file_system_as_it_is_when_repeated_or_cut_short() {
+    if !can_mount() || !is_root() {
+        return;
+    }
+    let lab = Lab::new();
+    let net = lab.start("unshare --net sh -c 'ip link set lo up; echo made; exec sleep infinity'", "made");
+    let inside = format!("nsenter -t {} -n sheen", net.child.id());
+    let _up = lab.start(&format!("{inside} up c {SMALL} --nfs 2049"), "Ctrl-C");
+    lab.put_sample("c/mnt");
+    let names = lab.run("ls -A c/mnt");
+    let bench = format!("{inside} bench nfs 127.0.0.1:2049");
+    lab.run(&format!("{bench} --size 2M; {bench} --size 2M"));
+    // The unit is a slip, so that the OSTs fill.
+    lab.refuses(&format!("{bench} --size 2G"), "a data server failed");
+    lab.refuses(&format!("{inside} bench nfs c/mnt/sample"), "invalid socket address");
+    assert_eq!(lab.run("diff -r sample c/mnt/sample; ls -A c/mnt"), names);
 }
 
 #[test]

@@ -187,13 +187,14 @@ fn each_request_takes_its_kind_of_key() {
             (mgt, server, sent(mgs::Mark { device, mark: u64::MAX, parting: true })),
             (mgt, server, sent(mgs::Replace { nonce: 6, device })),
             (ost, admin, sent(oss::Scrub { from: scrub::START })),
-            (ost, server, sent(oss::Inspect { object })),
+            (ost, server, sent(oss::Inspect { object, made: false })),
             (ost, server, sent(oss::List { objects: object..object, limit: 1 })),
             (ost, server, sent(oss::Destroy { object, until: now })),
             (
                 ost,
                 server,
                 sent(oss::Truncate {
+                    made: false,
                     object,
                     parent: oss::Parent {
                         file,

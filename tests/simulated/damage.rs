@@ -346,6 +346,11 @@ fn layouts_and_objects_are_rebuilt_from_each_other() {
 
 #[test]
 fn an_object_that_is_gone_is_named_and_never_reads_as_a_hole() {
+    [false, true].into_iter().for_each(lose_an_object);
+}
+
+/// Neither a write nor a truncate makes a new one, unless that leaves none of the old data.
+fn lose_an_object(truncates: bool) {
     simulate_shape(Shape::FOUR_MDTS, 1, async |world| {
         let host = world.host().await;
         let Scene { object: (ost, object), big, .. } = Scene::build(&host).await;
@@ -355,6 +360,22 @@ fn an_object_that_is_gone_is_named_and_never_reads_as_a_hole() {
         assert_eq!((damage, fid, repaired), (Damage::MissingObject, big, false));
         let read = world.host().await.read("a/big").await;
         assert!(matches!(read, Err(sheen_client::Error::Io(_))), "{:?}", read.map(|data| data.len()));
+
+        let host = world.host().await;
+        let options = sheen_client::OpenOptions::new().write(true);
+        let size = host.client.metadata("a/big").await.unwrap().size;
+        let file = host.client.open("a/big", &options).await.unwrap();
+        if truncates {
+            file.set_len(size - 1).await.and(file.close().await).unwrap();
+            assert_eq!(host.lfsck(true).await[0].damage, Damage::MissingObject);
+        } else {
+            let written = file.write_at(&noise(1, size.try_into().unwrap()), 1).await.and(file.close().await);
+            assert!(matches!(written, Err(sheen_client::Error::Io(_))), "{written:?}");
+        }
+        assert!(matches!(host.read("a/big").await, Err(sheen_client::Error::Io(_))));
+        let file = host.client.open("a/big", &options.truncate(true)).await.unwrap();
+        file.write_at(&noise(2, 300_000), 0).await.and(file.close().await).unwrap();
+        assert!(host.read("a/big").await.unwrap() == noise(2, 300_000));
         host.empty("").await;
         assert_eq!(host.lfsck(false).await, []);
     });

@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use sheen_client::gateway::{ClientExt, ConfigExt, Kernel, LendingExt};
 use sheen_client::{Attr, Error, Fid, Namespace, Node, RenameMode, Result, SetAttr, StripeSpec};
+use sheen_lnet::Lane;
+use sheen_proto::mds::{self, LEASE_TIME};
 use tokio::time::{Instant, sleep};
 
 use super::storms::rest;
-use super::{Host, Shape, World, seeds, simulate, simulate_shape};
+use super::{Host, MDT, Shape, World, seeds, simulate, simulate_shape};
 
 type Entry = (Fid, Vec<u8>);
 
@@ -172,33 +174,49 @@ fn a_kernel_answers_alone_and_never_with_what_has_changed() {
     }
 }
 
-#[test]
-fn the_kernel_of_a_mount_that_is_cut_off_stops_answering_before_a_change_returns() {
+/// Has a kernel keep a directory's name and attributes, does `upset`, and has another client move the directory.
+/// Returns how long all that took.
+fn assert_dropped_before_a_change(upset: impl AsyncFnOnce(&World, &Mount)) -> Duration {
     simulate(1, async |world| {
-        let other = world.host().await;
         let mount = Mount::new(world).await;
-        let fid = other.client.create_dir("d").await.unwrap().fid;
+        let fid = mount.host.client.create_dir("d").await.unwrap().fid;
+        let other = world.host().await;
         let entry = (Fid::ROOT, b"d".to_vec());
         mount.stat(&entry).await.unwrap();
-        world.isolate(&mount.host, &Vec::from_iter(0..world.servers.len()));
         assert!(mount.cached_name(&entry).is_some() && mount.cached_attr(fid).is_some());
-        other.client.namespace().set_attr(fid, chmod(0o700), None).await.unwrap();
+        let began = Instant::now();
+        upset(world, &mount).await;
+        other.client.rename("d", "e").await.unwrap();
         assert!(mount.cached_name(&entry).is_none() && mount.cached_attr(fid).is_none());
-    });
+        began.elapsed()
+    })
+}
+
+#[test]
+fn the_kernel_of_a_mount_that_is_cut_off_stops_answering_before_a_change_returns() {
+    assert_dropped_before_a_change(async |world, mount| world.partition(&[mount.host.id], world.all()));
 }
 
 #[test]
 fn a_restarted_mds_changes_nothing_that_a_kernel_has_from_before() {
-    simulate(1, async |world| {
-        let other = world.host().await;
-        let mount = Mount::new(world).await;
-        let fid = other.client.create_dir("d").await.unwrap().fid;
-        let entry = (Fid::ROOT, b"d".to_vec());
-        mount.stat(&entry).await.unwrap();
-        assert!(mount.cached_name(&entry).is_some() && mount.cached_attr(fid).is_some());
+    assert_dropped_before_a_change(async |world, _| {
         world.kill(super::MDS);
         world.start(super::MDS);
-        other.client.rename("d", "e").await.unwrap();
-        assert!(mount.cached_name(&entry).is_none() && mount.cached_attr(fid).is_none());
     });
+}
+
+#[test]
+fn an_evicted_mounts_kernel_stops_answering_first_and_only_a_frozen_one_takes_its_lease() {
+    for is_frozen in [false, true] {
+        let took = assert_dropped_before_a_change(async |world, mount| {
+            if is_frozen {
+                mount.host.process.freeze(3 * LEASE_TIME);
+            }
+            let admin = world.node(99).cluster;
+            for report in admin.call(MDT, Lane::Normal, &mds::Sessions { after: None }).await.unwrap() {
+                admin.call(MDT, Lane::Normal, &mds::Evict { session: report.session }).await.unwrap();
+            }
+        });
+        assert!(took < if is_frozen { LEASE_TIME * 11 / 10 } else { LEASE_TIME / 5 }, "{took:?}");
+    }
 }

@@ -304,6 +304,30 @@ fn writers_of_one_file_all_go_on_after_a_pause_unless_a_write_was_unfinished() {
 }
 
 #[test]
+fn a_writer_whose_close_comes_late_costs_a_frozen_one_its_file_only_by_a_change() {
+    for changes in [false, true] {
+        simulate(1, async |world| {
+            let hosts = [world.host().await, world.host().await];
+            let earlier = hosts[0].client.open("f", &writing()).await.unwrap();
+            let mut set = SetAttr::default();
+            set.relaxed = Some(true);
+            hosts[0].client.namespace().set_attr(earlier.fid(), set, None).await.unwrap();
+            earlier.write_at(b"first", 0).await.and(earlier.sync().await).unwrap();
+            let job = hosts[1].client.open("f", &writing()).await.unwrap();
+            job.write_at(b"job", 0).await.unwrap();
+            hosts[1].process.freeze(3 * LEASE_TIME);
+            if changes {
+                earlier.write_at(b"later", 0).await.unwrap();
+            }
+            earlier.close().await.unwrap();
+            sleep(3 * LEASE_TIME).await;
+            assert_eq!(job.sync().await.is_err(), changes);
+            assert_eq!(hosts[0].read("f").await.unwrap(), if changes { b"later" } else { b"jobst" });
+        });
+    }
+}
+
+#[test]
 fn a_lost_lock_takes_the_shared_files_that_it_may_guard_with_it() {
     for (seed, taken) in [(1, true), (2, true), (3, false)] {
         simulate_shape(Shape::FOUR_MDTS, seed, async |world| {

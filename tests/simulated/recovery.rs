@@ -400,6 +400,51 @@ fn a_recovery_that_did_not_hear_of_newer_copies_is_made_again_from_them() {
     });
 }
 
+#[test]
+fn an_ost_whose_replica_went_on_alone_unheard_never_serves_older_data() {
+    for returns in [true, false] {
+        simulate_shape(SHAPE, 1, async |world| {
+            let host = filled(world).await;
+            world.kill(MGSS[2]);
+            OSSS[1..].iter().for_each(|server| world.kill(*server));
+            change(&host).await;
+            let picture = host.picture("").await;
+            host.process.kill();
+            world.all().for_each(|server| world.cut_power(server));
+            // Only devices that have missed it all are heard.
+            OSSS[1..].iter().for_each(|server| world.start(*server));
+            recover(world, MGSS[2], Target::Mgt).await;
+            world.start(MGSS[2]);
+            let operator = world.node(99);
+            operator.cluster.current_map().await;
+            let pool = |nonce| mgs::Pool { nonce, name: "p".into(), change: PoolChange::New([].into()) };
+            operator.cluster.order(pool).await.unwrap();
+            MDSS.into_iter().for_each(|server| world.start(server));
+            let host = world.host().await;
+            assert!(timeout(60 * SECOND, host.read("overwritten")).await.is_err());
+            assert_eq!(host.client.targets().await.unconfirmed, OSTS);
+            let remove = |nonce| mgs::Remove { nonce, target: OSTS[0], replica: ReplicaIndex(0) };
+            let refusal = operator.cluster.order(remove).await.unwrap_err();
+            assert!(refusal.to_string().contains("may be the only complete copy"), "{refusal}");
+
+            let mut lost = Vec::new();
+            if returns {
+                world.start(OSSS[0]);
+            } else {
+                for ost in OSTS {
+                    recover(world, OSSS[2], ost).await;
+                }
+                world.start(OSSS[2]);
+                lost = vec!["appended", "new", "overwritten", "shortened"];
+            }
+            assert_eq!(unreadable(&host, "", &picture).await, lost);
+            host.until_in_sync().await;
+            sleep(3 * SECOND).await;
+            assert_eq!(host.client.targets().await.unconfirmed, []);
+        });
+    }
+}
+
 /// Has the last OSS miss changes, with the snapshot `during` after them. Returns what that and `before` hold.
 async fn fall_behind(world: &World, host: &Host) -> [Picture; 2] {
     world.kill(OSSS[2]);

@@ -18,8 +18,8 @@ use sheen_proto::{Call, SessionId, mds};
 use crate::output::{self, Failures, say};
 use crate::reach::Reach;
 
-/// Longer than a failover.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// Longer than a failover, and than the lease of a client that is evicted.
+const PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub(crate) struct List {

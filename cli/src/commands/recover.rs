@@ -144,15 +144,21 @@ impl Recovery {
         } else {
             say!(
                 "Later changes of pools, snapshots, keys and replicas may be lost, since these copies have not been seen: {}\n\
-                 If their servers can run, start them first: an OST whose last replica in sync is among them would serve older data.",
+                 If their servers can run, start them first.",
                 listed(plan.unheard.iter().copied())
             )
         }?;
         if let Some(time) = plan.undoes {
             say!(
-                "The recovery at {} did not hear of this copy. Pools, snapshots, keys and replicas go back to before then.\n\
-                 If a replica of an OST has been out of its chain since, the writes that it has missed may be lost.",
+                "The recovery at {} did not hear of this copy. Pools, snapshots, keys and replicas go back to before then.",
                 time.date()
+            )?;
+        }
+        if !plan.unconfirmed.is_empty() {
+            say!(
+                "These OSTs wait for all of their replicas, since one may have gone on alone: {}\n\
+                 If a device of one is lost, run `sheen recover NODE.toml OST` for another replica.",
+                plan.unconfirmed.iter().map(Target::to_string).collect::<Vec<_>>().join(", ")
             )?;
         }
         self.confirm()?;
@@ -230,7 +236,7 @@ impl Recovery {
         self.reach_mgs().await?;
         let plan = Promotion::plan(&self.node, &superblock, disk).await?;
         say!(
-            "{id} is stale, and is to become the only replica of {} that is in sync.\n\
+            "{id} may be stale, and is to become the only replica of {} that is in sync.\n\
              Replicas that are given up, and refused if they return: {}",
             id.target,
             listed(plan.lost.iter().map(|replica| (id.target, *replica)))

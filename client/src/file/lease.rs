@@ -24,7 +24,7 @@ impl OpenFile {
         stripes: u16,
     ) -> mds::Close {
         let map = self.session.base.cluster.newest_map_version();
-        mds::Close { id, fid: self.fid, keep, written, stripes, map }
+        mds::Close { id, fid: self.fid, keep, written, stripes, map, published: !self.lost.is_cancelled() }
     }
 
     /// Asks the MDS to open the file, or for a better lease. The caller holds `handles`, and runs it

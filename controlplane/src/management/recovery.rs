@@ -36,6 +36,8 @@ pub struct MgtRecovery {
     pub undoes: Option<Timestamp>,
     /// The devices whose copies have not been seen, and may be newer.
     pub unheard: Vec<(Target, ReplicaIndex)>,
+    /// The OSTs of which it is not known which replicas are in sync. Each waits for all that may be.
+    pub unconfirmed: Vec<Target>,
 }
 
 impl MgtRecovery {
@@ -92,8 +94,17 @@ impl MgtRecovery {
                 .filter(|(_, place)| place.volume.is_some_and(|volume| !copies.volumes.contains(&volume)));
             unheard.extend(silent.map(|(replica, _)| (*target, replica)));
         }
+        let is_in_doubt = |target: &Target, replica| {
+            let later = newest.targets.get(target).and_then(|chain| chain.get(replica));
+            unheard.contains(&(*target, replica)) || later.is_some_and(|place| !place.in_sync)
+        };
+        let unconfirmed = map.osts().map(Target::Ost).filter(|ost| {
+            let mut in_sync = map.targets[ost].in_sync();
+            in_sync.clone().count() > 1 && in_sync.any(|replica| is_in_doubt(ost, replica))
+        });
+        let unconfirmed = unconfirmed.collect();
         let nids = nids.iter().map(ToString::to_string).collect();
-        Ok(Self { node: node.clone(), nids, survivor, backup, map, newest, undoes, unheard })
+        Ok(Self { node: node.clone(), nids, survivor, backup, map, newest, undoes, unheard, unconfirmed })
     }
 
     /// Takes the device that has just been formatted for a plan with no member.
@@ -108,6 +119,7 @@ impl MgtRecovery {
         if let Some(backup) = &self.backup {
             mgt::backup::restore(survivor.rows(), backup)?;
         }
+        mgt::backup::doubt(survivor.rows(), &self.unconfirmed)?;
         mgt::backup::go_on_alone(survivor.rows(), survivor.device, self.nids, &self.newest, self.node.now())?;
         survivor.lead_alone(self.node.now()).await
     }

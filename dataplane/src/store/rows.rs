@@ -105,6 +105,11 @@ impl From<StoredObject> for Object {
 }
 
 impl Object {
+    /// Whether it has never been made, or has been forgotten.
+    pub(crate) fn is_absent(&self) -> bool {
+        self.parent.is_none() && self.destroyed_until.is_none()
+    }
+
     /// Where its data ends, staged or not.
     pub(crate) fn end(&self) -> u64 {
         self.stat.size.saturating_add(self.staged)

@@ -121,7 +121,7 @@ requests! {
             atime_nanos: Option<u32>,
         } -> (Opened, CacheGrants);
         /// Lowers the session's access to `keep`, or closes the file. The session has written to each of the
-        /// first `stripes` objects, and to none in a newer `map` than this.
+        /// first `stripes` objects, and to none in a newer `map` than this. Unless it has lost the file, it has `published`.
         Close {
             id: RequestId,
             fid: Fid,
@@ -129,6 +129,7 @@ requests! {
             written: Option<ObjectStat>,
             stripes: u16,
             map: u64,
+            published: bool,
         } -> ();
         /// Takes or drops a lock on an open file, without waiting. After a conflict the session is told
         /// when to try again, which it will if its owner `waits`.
@@ -148,7 +149,7 @@ requests! {
         Lfsck { order: lfsck::Order } -> lfsck::Step;
         /// Lists up to [`BATCH`] of the sessions after this one.
         Sessions { after: Option<SessionId> } -> Vec<SessionReport>;
-        /// Ends a session as if its lease had lapsed.
+        /// Ends a session. It is answered once the session's client has dropped its caches, or its lease has ended.
         Evict { session: SessionId } -> ();
         /// Asks how many bytes each snapshot holds.
         Retained -> snapshot::Retained;

@@ -57,7 +57,8 @@ impl Cluster {
             let front = self.router.front(target, turn);
             tokio::select! {
                 biased;
-                () = self.router.departure(target, front) => continue,
+                // It is ready at once while a chain has no replica in sync.
+                () = self.router.departure(target, front) => {}
                 answer = self.replica_health(target, front) => match answer {
                     Ok(health) if matches!(health.role, Role::Leader | Role::Head) => return Ok(health),
                     Ok(_) => {}

@@ -94,6 +94,16 @@ impl Replicas<'_> {
             false => String::new(),
         };
         Some(match (&running[..], stale.first()) {
+            ([survivor, ..], _)
+                if running.len() < chain.len() && self.survey.unconfirmed.contains(&target) =>
+            {
+                format!(
+                    "{target} waits for {}, which may have gone on alone before the MGT was recovered. Start the servers. If the \
+                 devices are lost, stop the server of {}, and run `sheen recover NODE.toml {target}` there.",
+                    names(chain.iter().copied().filter(|answer| answer.health.is_err())),
+                    survivor.name("")
+                )
+            }
             ([], Some(candidate)) => format!(
                 "No replica of {target} that is in sync answers{}{}. Start their servers. If their devices are lost, stop the \
                  server of {}, which is stale, and run `sheen recover NODE.toml {target}` there.",

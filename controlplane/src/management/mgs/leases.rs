@@ -91,12 +91,15 @@ impl Leases {
         granted
     }
 
+    /// Whether the replica has been heard for a while, and still is.
+    pub(super) fn is_steady(&self, target: Target, replica: ReplicaIndex, now: Instant) -> bool {
+        let Holder { heard, heard_since, .. } = self.of(target, replica);
+        now < heard + STEADY && heard_since.is_some_and(|since| since + STEADY <= heard)
+    }
+
     /// A replica to drop. If none is heard steadily, the fault may as well be this server's.
     pub(super) fn silent(&self, target: Target, chain: &Chain, now: Instant) -> Option<ReplicaIndex> {
-        let steady = |replica| {
-            let Holder { heard, heard_since, .. } = self.of(target, replica);
-            now < heard + STEADY && heard_since.is_some_and(|since| since + STEADY <= heard)
-        };
+        let steady = |replica| self.is_steady(target, replica, now);
         let outlives = |replica, parted: Instant| {
             let other = self.of(target, replica);
             other.parted.is_none() && other.heard_since.is_some() && other.heard >= parted + OUTLIVED
@@ -123,7 +126,7 @@ mod tests {
         let chain = |version, second| {
             let replicas =
                 [true, second].map(|in_sync| Replica { volume: Some(1), in_sync, ..Replica::default() });
-            Chain { version, replicas: (0..).map(ReplicaIndex).zip(replicas).collect(), closed: false }
+            Chain { version, replicas: (0..).map(ReplicaIndex).zip(replicas).collect(), ..Chain::default() }
         };
         let renew = |leases: &mut Leases, chain: &Chain, replica, version, millis| {
             leases.renew(ost, chain, ReplicaIndex(replica), version, start + Duration::from_millis(millis))

@@ -213,6 +213,36 @@ impl Service {
         timeout(2 * mgs::SILENCE, silence).await.map_err(refusal)
     }
 
+    /// Any replica of an unconfirmed chain may be the only one that has the latest writes.
+    fn check_confirmed(&self, target: Target, leaver: ReplicaIndex) -> Result<()> {
+        match self.map().targets.get(&target) {
+            Some(chain) if chain.unconfirmed && chain.in_sync().any(|replica| replica == leaver) => {
+                Err(Error::invalid(format!(
+                    "{target}.{} may be the only complete copy; start it, or run `sheen recover` for another replica",
+                    leaver.0
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Has `device` and the running replicas of its unconfirmed chain count as stale, so that only the absent ones are outlived.
+    async fn take_for_stale(&self, device: &DeviceId) -> Result<()> {
+        let target = device.target;
+        let is_left = |replica: &ReplicaIndex| {
+            *replica == device.replica
+                || self.leases.borrow().is_steady(target, *replica, self.node.env.lease_clock())
+        };
+        while let map = self.map()
+            && let Some(chain) = map.targets.get(&target).filter(|chain| chain.unconfirmed)
+            && let Some(replica) = chain.in_sync().find(is_left)
+        {
+            let version = chain.version;
+            self.change::<()>(Command::Reshape { target, version, replica, change: Reshape::Drop }).await?;
+        }
+        Ok(())
+    }
+
     /// With fewer replicas than `min_replicas`, every write to an OST would wait.
     fn check_enough_remain(&self, target: Target, leaver: ReplicaIndex) -> Result<()> {
         let map = self.map();
@@ -284,6 +314,7 @@ impl Service {
             }
             Request::Remove(mgs::Remove { nonce, target, replica }) => {
                 self.check_enough_remain(target, replica)?;
+                self.check_confirmed(target, replica)?;
                 self.order(nonce, Order::Remove(target, replica)).await.map(mgs::Remove::ok)
             }
             Request::Close(mgs::Close { nonce, osts, closed }) => {
@@ -336,6 +367,9 @@ impl Service {
                 if matches!(change, Reshape::Promote) && !self.may_succeed(target, version, replica).await {
                     change = Reshape::Drop;
                 }
+                if matches!(change, Reshape::Drop) {
+                    self.check_confirmed(target, replica)?;
+                }
                 self.change::<()>(Command::Reshape { target, version, replica, change })
                     .await
                     .map(mgs::ChangeChain::ok)
@@ -349,17 +383,21 @@ impl Service {
             Request::Backup(_) => self.backup().map(mgs::Backup::ok),
             Request::Departure(mgs::Departure { device, mark }) => {
                 let is_newest_copy = mark >= self.mark_of(device.volume)?;
-                Ok(mgs::Departure::ok(
-                    mgt::departure(self.group.rows(), device.volume)?.filter(|_| is_newest_copy),
-                ))
+                let departure = match self.map().place_of(&device) {
+                    Some(place) if place.in_sync => mgt::unseen_departure(self.group.rows(), device.target)?,
+                    _ => mgt::departure(self.group.rows(), device.volume)?,
+                };
+                Ok(mgs::Departure::ok(departure.filter(|_| is_newest_copy)))
             }
             Request::Outlive(mgs::Outlive { nonce, device, mark }) => {
+                self.take_for_stale(&device).await?;
                 self.outwait(&device).await?;
                 let is_older_copy = mark < self.mark_of(device.volume)?;
                 let answer = self.order(nonce, Order::Outlive(device, is_older_copy)).await;
                 answer.inspect(|_| _ = self.marks.borrow_mut().remove(&device.volume)).map(mgs::Outlive::ok)
             }
             Request::Replace(mgs::Replace { nonce, device }) => {
+                self.check_confirmed(device.target, device.replica)?;
                 self.vacate(&device).await?;
                 self.order(nonce, Order::Replace(device)).await.map(mgs::Replace::ok)
             }
@@ -442,6 +480,10 @@ impl Service {
             let now = self.node.env.lease_clock();
             let changes = map.targets.iter().filter(is_chain).filter_map(|(&target, chain)| {
                 let leases = self.leases.borrow();
+                if chain.unconfirmed {
+                    let is_whole = chain.in_sync().all(|replica| leases.is_steady(target, replica, now));
+                    return is_whole.then(|| self.change::<()>(Command::Confirm(target)));
+                }
                 let (replica, change) = if let Some(replica) = leases.silent(target, chain, now) {
                     tracing::warn!("{target}.{} has fallen silent, and leaves its chain", replica.0);
                     (replica, Reshape::Drop)

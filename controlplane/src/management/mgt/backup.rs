@@ -9,7 +9,10 @@ use sheen_proto::{Epoch, Error, Result, Target, Timestamp, decode, encode};
 use sheen_volume::{Key, Stored, stored};
 
 use super::keys::KEYS;
-use super::{DEPARTURES, FORK, GIVEN_UP, INTERVAL, MAP, MapRow, RETIRED, give_up, map, snapshots};
+use super::{
+    DEPARTURES, DepartureRow, FORK, GIVEN_UP, INTERVAL, MAP, MapRow, RETIRED, UNCONFIRMED, give_up, map,
+    next_departure, snapshots, unconfirmed_key,
+};
 use crate::raft::{Changes, Rows};
 
 /// Servers and clients may have seen later versions and epochs than any that is left, though not this much later.
@@ -56,8 +59,9 @@ pub(super) fn note_drop(rows: &Rows) -> Result<()> {
 /// The rows that a copy has. Marks and the state of a scrub come back by themselves.
 fn copied_rows(rows: &Rows) -> Result<Changes> {
     let mut copied = Changes::new();
-    for table in
-        [MAP, FORK, RETIRED, GIVEN_UP, DEPARTURES, INTERVAL, KEYS].into_iter().chain(snapshots::TABLES)
+    for table in [MAP, FORK, RETIRED, GIVEN_UP, DEPARTURES, UNCONFIRMED, INTERVAL, KEYS]
+        .into_iter()
+        .chain(snapshots::TABLES)
     {
         for (key, ()) in rows.scan(Key::new(table).and_extensions(), usize::MAX)? {
             let value = rows.before(&key)?;
@@ -100,6 +104,15 @@ pub(crate) fn restore(rows: &Rows, backup: &Backup) -> Result<()> {
     let mut changes: Changes = copied_rows(rows)?.into_keys().map(|key| (key, None)).collect();
     changes.extend(decode::<Changes>(&backup.rows)?);
     rows.swap_staged(changes);
+    Ok(())
+}
+
+/// Has these OSTs wait for all of their replicas, since one may have gone on without the others.
+pub(crate) fn doubt(rows: &Rows, osts: &[Target]) -> Result<()> {
+    let map = map(rows)?;
+    for &ost in osts {
+        rows.put(unconfirmed_key(ost), &DepartureRow(next_departure(rows, &map, ost)?));
+    }
     Ok(())
 }
 

@@ -38,6 +38,8 @@ const RETIRED: u8 = b'x';
 const GIVEN_UP: u8 = b'g';
 /// Volume → [`Departure`], for each replica of an OST that was in sync, and has left its chain.
 const DEPARTURES: u8 = b'd';
+/// OST → the earliest [`Departure`] that a replica of an [unconfirmed](sheen_proto::map::Chain::unconfirmed) chain can have had.
+const UNCONFIRMED: u8 = b'u';
 /// One row, once the MGT has been recovered: the last [`backup::Fork`].
 const FORK: u8 = b'f';
 /// One row: [`Nonces`].
@@ -71,6 +73,8 @@ pub(crate) enum Command {
     Meet(#[serde(with = "As::<StoredRecord>")] Record),
     /// Raises the map's version, so that every device takes a new copy of the MGT.
     Touch,
+    /// Every replica of this OST that counts as in sync has been heard.
+    Confirm(Target),
 }
 
 impl Stored for Command {}
@@ -128,9 +132,31 @@ impl Stored for Nonces {}
 
 pub(crate) fn map(rows: &Rows) -> Result<ClusterMap> {
     // A caller that knows nothing has version 0, and must still be sent the map.
-    Ok(rows
-        .get(&Key::new(MAP))?
-        .map_or(ClusterMap { version: 1, ..ClusterMap::default() }, |MapRow(map)| map))
+    let first = ClusterMap { version: 1, ..ClusterMap::default() };
+    let mut map = rows.get(&Key::new(MAP))?.map_or(first, |MapRow(map)| map);
+    for (key, ()) in rows.scan(Key::new(UNCONFIRMED).and_extensions(), usize::MAX)? {
+        let ost = Target::Ost(OstIndex(key.fields().u64()?.try_into().unwrap_or(u16::MAX)));
+        map.targets.entry(ost).and_modify(|chain| chain.unconfirmed = true);
+    }
+    Ok(map)
+}
+
+fn unconfirmed_key(target: Target) -> Key {
+    Key::new(UNCONFIRMED).u64(if let Target::Ost(ost) = target { ost.0.into() } else { u64::MAX })
+}
+
+/// When a replica of `target` that counts as in sync may have left its chain, if that is unconfirmed.
+pub(crate) fn unseen_departure(rows: &Rows, target: Target) -> Result<Option<Departure>> {
+    Ok(rows.get(&unconfirmed_key(target))?.map(|DepartureRow(departure)| departure))
+}
+
+/// That of a replica that leaves the chain of `target` in the version after `map`.
+fn next_departure(rows: &Rows, map: &ClusterMap, target: Target) -> Result<Departure> {
+    // A snapshot that is not sealed yet may take in writes that this replica has stalled.
+    let unsealed = u32::from(snapshots::pending(rows)?.is_some());
+    let epoch = Epoch(map.snapshots.epoch.0.saturating_sub(unsealed));
+    let next = Departure { version: map.version + 1, chain: map.targets[&target].version + 1, epoch };
+    Ok(unseen_departure(rows, target)?.unwrap_or(next))
 }
 
 pub(crate) fn mark(rows: &Rows, volume: u128) -> Result<u64> {
@@ -189,6 +215,10 @@ pub(crate) fn apply(rows: &Rows, command: &[u8]) -> Result<Vec<u8>> {
             return Ok(encode(&outcome));
         }
         Command::Touch => change_map(rows, |_| Ok(()))?,
+        Command::Confirm(target) => {
+            rows.remove(unconfirmed_key(target));
+            change_map(rows, |_| Ok(()))?
+        }
         Command::Meet(record) => keys::meet(rows, &record)?,
         Command::Scrubs(scrubs) => rows.put(Key::new(SCRUBS), &scrubs),
         Command::Snapshot(command) => snapshots::apply(rows, command)?,
@@ -206,13 +236,7 @@ fn reshape(rows: &Rows, target: Target, replica: ReplicaIndex, change: Reshape) 
     if let Some(Replica { volume: Some(volume), in_sync, .. }) = before.targets[&target].get(replica) {
         let key = Key::new(DEPARTURES).u128(*volume);
         match change {
-            Reshape::Drop if *in_sync => {
-                // A snapshot that is not sealed yet may take in writes that this replica has stalled.
-                let unsealed = u32::from(snapshots::pending(rows)?.is_some());
-                let epoch = Epoch(before.snapshots.epoch.0.saturating_sub(unsealed));
-                let chain = before.targets[&target].version + 1;
-                rows.put(key, &DepartureRow(Departure { version: before.version + 1, chain, epoch }))
-            }
+            Reshape::Drop if *in_sync => rows.put(key, &DepartureRow(next_departure(rows, &before, target)?)),
             Reshape::Drop => {}
             Reshape::Promote | Reshape::Forget | Reshape::Distrust => rows.remove(key),
         }
@@ -242,6 +266,7 @@ fn outlive(rows: &Rows, device: DeviceId, is_older_copy: bool) -> Result<()> {
         Ok((lost, Vec::from_iter(chain.iter().filter_map(|(_, place)| place.volume))))
     })?;
     lost.into_iter().for_each(|volume| give_up(rows, volume));
+    rows.remove(unconfirmed_key(device.target));
     // What the others lack is no longer just what has been written since they left.
     for volume in others.into_iter().filter(|volume| *volume != device.volume) {
         rows.remove(Key::new(DEPARTURES).u128(volume));

@@ -60,6 +60,9 @@ pub(super) struct StoredChain {
     #[serde(with = "As::<BTreeMap<Same, StoredReplica>>")]
     replicas: BTreeMap<ReplicaIndex, Replica>,
     closed: bool,
+    /// It has a table of its own.
+    #[serde(skip)]
+    unconfirmed: bool,
 }
 
 #[derive(Serialize, Deserialize)]

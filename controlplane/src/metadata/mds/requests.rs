@@ -166,7 +166,9 @@ impl Service {
             Request::Lfsck(Lfsck { order }) => Box::pin(self.check(order)).await.map(Lfsck::ok),
             Request::Sessions(Sessions { after }) => Ok(Sessions::ok(self.report_sessions(after))),
             Request::Evict(Evict { session }) => {
-                self.expel(session, "as an administrator has asked").await.map(Evict::ok)
+                self.expel(session, "as an administrator has asked");
+                self.until_gone(session).await;
+                Ok(Evict::ok(()))
             }
             Request::Peer(peer) => Box::pin(self.answer_peer(decode(&peer)?)).await,
             Request::Retained(_) => self.retained().map(Retained::ok),
@@ -183,8 +185,8 @@ impl Service {
             Request::Publish(Publish { session, fid, audience }) => {
                 Box::pin(self.publish(session, fid, audience)).await.map(Publish::ok)
             }
-            Request::Close(Close { id, fid, keep, written, stripes, map }) => {
-                Box::pin(self.close(id, fid, keep, Report { written, made: stripes, map }))
+            Request::Close(Close { id, fid, keep, written, stripes, map, published }) => {
+                Box::pin(self.close(id, fid, keep, Report { written, made: stripes, map, published }))
                     .await
                     .map(Close::ok)
             }

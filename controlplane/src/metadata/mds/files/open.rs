@@ -59,6 +59,8 @@ pub(crate) struct Report {
     pub(crate) made: u16,
     /// The version of the newest map that it may have written under.
     pub(crate) map: u64,
+    /// Whether it has published each change that it made without the exclusive lease.
+    pub(crate) published: bool,
 }
 
 impl Service {
@@ -248,7 +250,7 @@ impl Service {
         let Some(layout) = inode.layout().filter(|_| inode.write_state() != WriteState::Clear) else {
             return Ok(());
         };
-        let (written, staged) = self.inspect(layout).await?;
+        let (written, staged) = self.inspect(layout, inode.made()).await?;
         if !staged {
             return Ok(());
         }
@@ -307,7 +309,11 @@ impl Service {
             return Ok(());
         }
         self.sessions.note_closed(id, fid)?;
+        if opener.writes() && !report.published {
+            self.leases.borrow_mut().note_change(fid, id.session);
+        }
         self.leases.borrow_mut().close(fid, id.session, keep);
+        self.leases.borrow_mut().end_sharing(fid);
         if keep.is_none() {
             self.drop_locks(id.session, fid);
         }
@@ -321,7 +327,7 @@ impl Service {
 
     /// Clears the write state if nobody can write.
     async fn settle(&self, locked: &Locked<'_>, report: Report) -> Result<()> {
-        let Report { written: known, made, map } = report;
+        let Report { written: known, made, map, .. } = report;
         let inode = self.tables().inode(locked.key)?;
         if matches!(inode.write_state(), WriteState::Clear | WriteState::Truncating)
             || locked.key.is_read_only()
@@ -330,7 +336,7 @@ impl Service {
             return Ok(());
         }
         let (written, staged) = match (known, inode.layout()) {
-            (None, Some(layout)) => self.inspect(layout).await?,
+            (None, Some(layout)) => self.inspect(layout, inode.made()).await?,
             _ => (known.unwrap_or(inode.stat()), false),
         };
         if staged {
@@ -365,7 +371,7 @@ impl Service {
         // The holder has written back instead, and a small file may have moved.
         let inode = if inode.small().is_some() { &self.tables().inode(fid)? } else { inode };
         let Some(layout) = inode.layout() else { return Ok(inode.stat()) };
-        Ok(self.inspect(layout).await?.0)
+        Ok(self.inspect(layout, inode.made()).await?.0)
     }
 
     /// The inode, with all that has been written.
@@ -381,9 +387,9 @@ impl Service {
     }
 
     /// The file according to its objects, and whether they have staged data past its end.
-    async fn inspect(&self, layout: &Layout) -> Result<(ObjectStat, bool)> {
+    async fn inspect(&self, layout: &Layout, made: u16) -> Result<(ObjectStat, bool)> {
         self.fenced(layout.osts()).await?;
-        let inspect = |stripe| oss::Inspect { object: layout.object(stripe).1 };
+        let inspect = |stripe| oss::Inspect { object: layout.object(stripe).1, made: stripe < made };
         let (objects, ends): (Vec<_>, Vec<u64>) =
             self.ask_objects(layout, inspect).await?.into_iter().unzip();
         let file = ObjectStat::of_file(layout, &objects);
@@ -437,12 +443,14 @@ impl Service {
             return Ok(());
         }
         let size = inode.attr.size;
+        let made = inode.made();
         let layout = &inode.file()?.layout;
         let cut = |stripe| oss::Truncate {
             object: layout.object(stripe).1,
             parent: layout.parent(file, stripe),
             size: layout.object_size(stripe, size),
             generation: layout.generation(),
+            made: stripe < made,
         };
         let objects = self.ask_objects(layout, cut).await.inspect_err(|_| self.reaper.wake())?;
         self.note_touched(&[Touched { file, layout, written: true, destroyed: false }], 0).await?;

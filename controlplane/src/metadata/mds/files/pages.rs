@@ -42,7 +42,10 @@ impl Service {
     pub(crate) async fn publish(&self, writer: SessionId, fid: Fid, audience: Audience) -> Result<()> {
         self.leases.borrow().opener(fid, writer).ok_or(Error::BadHandle)?;
         match audience {
-            Audience::All => self.publish_to_all(writer, fid).await,
+            Audience::All => {
+                self.leases.borrow_mut().note_change(fid, writer);
+                self.publish_to_all(writer, fid).await
+            }
             Audience::PagingWriters => {
                 let writers = self.other_openers(writer, fid, |opener| opener.paged && opener.writes());
                 self.refresh(writers, fid, 0).await;

@@ -286,7 +286,8 @@ impl Service {
             let absent = self.absences.borrow().writers(locked.key);
             self.forfeit(locked.key, session, absent, Forfeit { data: Exposure::Changed, locks: false })
                 .await?;
-            if !self.leases.borrow().has_writer(locked.key) {
+            // Emptying it also works when an object is lost.
+            if set.size != Some(0) && !self.leases.borrow().has_writer(locked.key) {
                 self.cut_staged(locked).await?;
             }
         }

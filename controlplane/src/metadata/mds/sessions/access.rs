@@ -105,7 +105,7 @@ impl Service {
             }
         }
         if !fits {
-            self.expel(session, "which reclaims a file that its key may not open").await?;
+            self.expel(session, "which reclaims a file that its key may not open");
             return Err(Error::Evicted);
         }
         Ok(())

@@ -212,12 +212,19 @@ impl Service {
         Ok(())
     }
 
-    /// Evicts a session against its will.
-    pub(crate) async fn expel(self: &Rc<Self>, id: SessionId, why: &str) -> Result<()> {
-        if let Ok(holder) = self.sessions.describe(id) {
+    /// Has a session evicted against its will, once its client and its kernel can no longer answer from their caches.
+    pub(crate) fn expel(&self, id: SessionId, why: &str) {
+        if let Ok(holder) =
+            self.sessions.describe(id).and_then(|holder| self.sessions.expel(id).map(|()| holder))
+        {
             self.log_eviction("evicting", &holder, why);
         }
-        self.evict(id).await
+    }
+
+    pub(crate) async fn until_gone(&self, id: SessionId) {
+        while self.sessions.contains(id) {
+            sleep(WATCH_INTERVAL / 10).await;
+        }
     }
 
     /// A session's id is left out, since it is what a capability is bound to.

@@ -16,8 +16,10 @@ pub(crate) struct Opener {
     pub(crate) page_token: bool,
     /// Whether some of them may be from a time when it held the exclusive lease.
     pub(crate) was_exclusive: bool,
-    /// Whether another session has had the file open for writing too, since its last grant without one.
+    /// Whether another session has the file open for writing too, or has had and left it `crossed`.
     pub(crate) shared: bool,
+    /// Whether such a session may have changed the file, since this one's last grant without one.
+    crossed: bool,
     /// If it has reopened the file after a suspension, whether that was contended.
     pub(crate) reopened: Option<bool>,
     /// Whether it had opened the file from its cache.
@@ -35,6 +37,7 @@ impl Opener {
         page_token: false,
         was_exclusive: false,
         shared: false,
+        crossed: false,
         reopened: None,
         adopted: false,
         latest: 0,
@@ -156,7 +159,8 @@ impl Leases {
         if fid.is_read_only() && (access != Access::Read || lease.writes_behind()) {
             return;
         }
-        let opener = Opener { access, lease, paged, page_token, was_exclusive: true, ..Opener::NEW };
+        let opener =
+            Opener { access, lease, paged, page_token, was_exclusive: true, crossed: true, ..Opener::NEW };
         self.set(fid, session, Some(opener));
         if opener.writes() {
             self.note_sharing(fid, session);
@@ -233,8 +237,27 @@ impl Leases {
     /// Notes whether the file has several writers, as one of them is granted a lease.
     pub(crate) fn note_sharing(&mut self, fid: Fid, writer: SessionId) {
         let shared = self.has_other_writer(fid, writer);
-        let openers = self.openers.get_mut(&fid).into_iter().flat_map(BTreeMap::values_mut);
-        openers.filter(|opener| opener.writes()).for_each(|opener| opener.shared = shared);
+        for (_, opener) in self.writers(fid) {
+            opener.shared = shared;
+            opener.crossed &= shared;
+        }
+    }
+
+    /// `writer` may have changed the file under its other writers.
+    pub(crate) fn note_change(&mut self, fid: Fid, writer: SessionId) {
+        self.writers(fid).filter(|(other, _)| **other != writer).for_each(|(_, other)| other.crossed = true);
+    }
+
+    /// A writer has left. Linux reports a close late, so the last one may never have shared the file with a program.
+    pub(crate) fn end_sharing(&mut self, fid: Fid) {
+        let mut writers = self.writers(fid);
+        if let (Some((_, last)), None) = (writers.next(), writers.next()) {
+            last.shared &= last.crossed;
+        }
+    }
+
+    fn writers(&mut self, fid: Fid) -> impl Iterator<Item = (&SessionId, &mut Opener)> {
+        self.openers.get_mut(&fid).into_iter().flatten().filter(|(_, opener)| opener.writes())
     }
 
     /// Lowers `session`'s access to `keep`, and its lease to what a reader may hold.
@@ -250,7 +273,12 @@ impl Leases {
     pub(crate) fn drop_session(&mut self, session: SessionId) -> Vec<(Fid, Opener)> {
         let files = self.files.get(&session).into_iter().flatten();
         let open: Vec<_> = files.filter_map(|fid| Some((*fid, self.opener(*fid, session)?))).collect();
-        open.iter().for_each(|(fid, _)| self.set(*fid, session, None));
+        for &(fid, opener) in &open {
+            if opener.writes() {
+                self.note_change(fid, session);
+            }
+            self.set(fid, session, None);
+        }
         open
     }
 

@@ -1,6 +1,6 @@
 //! The table of sessions: each one's phase, lease, unanswered notices and order of requests, and the grace period.
 //!
-//! A session that is leaving counts as evicted for every request. The grace period ends once, when no session from
+//! A session that is expelled or leaving counts as evicted for every request. The grace period ends once, when no session from
 //! before the restart may still reclaim.
 
 use std::cell::{Cell, RefCell};
@@ -68,6 +68,8 @@ pub(crate) enum Phase {
     Suspending,
     /// Every request but a poll is refused.
     Suspended,
+    /// It keeps what it holds until its client has dropped its caches, or its lease has ended.
+    Expelled,
     /// Its eviction is being committed.
     Leaving,
 }
@@ -137,7 +139,8 @@ impl Session {
         let connection = self.holder.caller().map(|caller| caller.connection.get());
         self.hung_up = (connection == Some(ConnectionState::Closed)).then(|| self.hung_up.unwrap_or(now));
         let patience = if connection == Some(ConnectionState::Open) { MAX_PAUSE } else { MAX_OUTAGE };
-        self.lapsed && now > self.hung_up.map_or(self.lease_ends + patience, |since| since + LENIENCE)
+        let given_up = self.hung_up.map_or(self.lease_ends + patience, |since| since + LENIENCE);
+        self.lapsed && (now > given_up || self.phase == Phase::Expelled)
     }
 }
 
@@ -150,7 +153,7 @@ impl Sessions {
         self.table
             .borrow_mut()
             .get_mut(&id)
-            .filter(|session| session.phase != Phase::Leaving)
+            .filter(|session| !matches!(session.phase, Phase::Expelled | Phase::Leaving))
             .map(work)
             .ok_or(Error::Evicted)
     }
@@ -441,9 +444,19 @@ impl Sessions {
         })
     }
 
+    /// Refuses the session's requests from now on, and so stops renewing its lease.
+    pub(crate) fn expel(&self, id: SessionId) -> Result<()> {
+        self.with(id, |session| {
+            session.phase = Phase::Expelled;
+            session.noticed.notify_waiters();
+        })
+    }
+
     /// Begins an eviction, unless one is under way.
     pub(crate) fn leave(&self, id: SessionId) -> Result<()> {
-        self.with(id, |session| session.phase = Phase::Leaving)
+        let mut table = self.table.borrow_mut();
+        let session = table.get_mut(&id).filter(|session| session.phase != Phase::Leaving);
+        session.map(|session| session.phase = Phase::Leaving).ok_or(Error::Evicted)
     }
 
     /// Its eviction has been committed.
