@@ -2,16 +2,18 @@
 //!
 //! It refers to no session and no file, so holding it keeps neither alive.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use rustix_futex_sync::Mutex;
 use sheen_cluster::Cluster;
 use sheen_hw::{Arena, Env};
 use sheen_lnet::driver::Driver;
+use sheen_proto::mds::log::MAX_OPEN;
 use sheen_proto::{Error, Fid, Result};
 
 use crate::kernel::Kernel;
+use crate::log::losses::Losses;
 use crate::meters::Meters;
 use crate::prefetch::PrefetchBudget;
 use crate::shard_lists::ShardLists;
@@ -32,6 +34,10 @@ pub(crate) struct Base {
     pub(crate) write_memory: Arena,
     /// Whether it serves a mount, whose kernel comes once that is made.
     pub(crate) has_kernel: bool,
+    /// Whether it asks for delegations, and whether a close may return before the data is durable.
+    pub(crate) logs_names: bool,
+    pub(crate) lazy_close: bool,
+    pub(crate) losses: Mutex<Losses>,
     pub(crate) kernel: OnceLock<Arc<dyn Kernel>>,
     pub(crate) twin_bytes: Arc<AtomicUsize>,
     /// Whether twins are being dropped, because they take too much memory.
@@ -45,6 +51,10 @@ pub(crate) struct Base {
 }
 
 impl Base {
+    pub(crate) fn has_few_open_files(&self) -> bool {
+        self.open_files.load(Ordering::Relaxed) <= MAX_OPEN
+    }
+
     /// Keeps the caches from answering for a snapshot that has been deleted.
     pub(crate) fn check_kept(&self, fid: Fid) -> Result<()> {
         let Some(snapshot) = fid.snapshot() else { return Ok(()) };

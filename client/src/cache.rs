@@ -4,24 +4,28 @@
 //! each request notes the time of a private clock, and its cache grants count only for inodes that have
 //! not been touched since.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use sheen_proto::Fid;
 use sheen_proto::inode::Child;
 use sheen_proto::mds::Name;
+use sheen_proto::mds::log::Granted;
 use sheen_proto::view::{CacheGrants, View};
 
 use crate::loans::Loans;
+use crate::log::delegation::{Delegated, Delegation};
+use crate::log::queue::{Entry, Queue};
 
-/// At this many names and inodes, in all of a client's sessions, the cache starts afresh.
+/// At this many names and inodes, in all of a client's sessions, the quarter that was used longest ago goes.
 const MAX_ITEMS: usize = 1 << 18;
 /// Beyond this much data of small files, likewise in all sessions, the oldest goes.
 const MAX_DATA_BYTES: usize = 64 << 20;
 /// What a file's data takes besides its bytes.
 const DATA_OVERHEAD: usize = 128;
 /// Inodes share this many records of when they were touched. Sharing costs only a cache grant now and then.
-const SLOTS: usize = 509;
+const SLOTS: usize = 4093;
 
 #[derive(Default)]
 struct Cached {
@@ -31,6 +35,8 @@ struct Cached {
     names: BTreeMap<Vec<u8>, Option<Option<Child>>>,
     /// There are no other names.
     complete: bool,
+    /// When it was last given or asked for its view.
+    used: Cell<u64>,
 }
 
 pub(crate) struct Cache {
@@ -44,9 +50,14 @@ pub(crate) struct Cache {
     /// How many of this session's own changes of each inode are under way.
     changing: BTreeMap<Fid, usize>,
     clock: u64,
+    uses: Cell<u64>,
     /// They share the cache's lock, so that no loan is made of what has just been forgotten.
     pub(crate) loans: Loans,
-    touched: Box<[u64; SLOTS]>,
+    pub(crate) log: Queue,
+    pub(crate) delegation: Delegation,
+    /// When the last delegation ended.
+    delegation_ended: u64,
+    touched: Box<[u64]>,
 }
 
 /// When a request was sent.
@@ -67,8 +78,12 @@ impl Cache {
             sessions: sessions.max(1),
             changing: BTreeMap::new(),
             clock: 0,
+            uses: Cell::new(0),
             loans: Loans::default(),
-            touched: Box::new([0; SLOTS]),
+            log: Queue::default(),
+            delegation: Delegation::default(),
+            delegation_ended: 0,
+            touched: vec![0; SLOTS].into(),
         }
     }
 
@@ -82,7 +97,14 @@ impl Cache {
 
     /// It may lack this session's changes that are still under way.
     pub(crate) fn view_before_own_changes(&self, fid: Fid) -> Option<&View> {
-        self.inodes.get(&fid)?.view.as_deref()
+        let cached = self.inodes.get(&fid)?;
+        cached.used.set(self.next_use());
+        cached.view.as_deref()
+    }
+
+    fn next_use(&self) -> u64 {
+        self.uses.update(|uses| uses + 1);
+        self.uses.get()
     }
 
     /// A small file's data. It is true only while there is a view of the file.
@@ -96,27 +118,129 @@ impl Cache {
         shard.names.get(&at.name).copied().unwrap_or(shard.complete.then_some(None))
     }
 
-    pub(crate) fn learn(&mut self, cache_grants: CacheGrants, sent: Sent) {
-        if self.names + self.inodes.len() >= MAX_ITEMS / self.sessions {
-            self.forget_all();
+    pub(crate) fn is_complete(&self, shard: Fid) -> bool {
+        self.inodes.get(&shard).is_some_and(|shard| shard.complete)
+    }
+
+    /// Whether the shard is known to have no names.
+    pub(crate) fn is_empty(&self, shard: Fid) -> bool {
+        self.inodes
+            .get(&shard)
+            .is_some_and(|shard| shard.complete && shard.names.values().all(|child| *child == Some(None)))
+    }
+
+    /// Whether what the MDS has said of an inode, in answer to a request that was `sent` then, is still true.
+    fn is_fresh(&self, fid: Fid, sent: Sent) -> bool {
+        self.touched[slot(fid)] <= sent.0 && !self.log.concerns(fid)
+    }
+
+    pub(crate) fn make_room(&mut self) {
+        let limit = MAX_ITEMS / self.sessions;
+        if self.names + self.inodes.len() < limit {
+            return;
         }
-        let fresh = |fid| self.touched[slot(fid)] <= sent.0;
-        for view in cache_grants.views.into_iter().filter(|view| fresh(view.attr.fid)) {
-            let cached = self.inodes.entry(view.attr.fid).or_default();
-            cached.view = Some(Box::new(view));
-        }
-        for (at, child) in cache_grants.names.into_iter().filter(|(at, _)| fresh(at.parent)) {
-            let names = &mut self.inodes.entry(at.parent).or_default().names;
-            self.names += usize::from(names.insert(at.name, Some(child)).is_none());
-        }
-        for shard in cache_grants.complete.into_iter().filter(|shard| fresh(*shard)) {
-            self.inodes.entry(shard).or_default().complete = true;
-        }
-        for (fid, contents) in cache_grants.contents.into_iter().filter(|(fid, _)| fresh(*fid)) {
-            if self.inodes.entry(fid).or_default().data.replace(contents.data().clone()).is_none() {
-                self.data_bytes += contents.data().len() + DATA_OVERHEAD;
-                self.filled.push_back((fid, contents.data().len() + DATA_OVERHEAD));
+        let mut by_age = Vec::from_iter(self.inodes.iter().map(|(fid, cached)| (cached.used.get(), *fid)));
+        by_age.sort_unstable();
+        for (_, fid) in by_age {
+            if self.names + self.inodes.len() <= limit / 4 * 3 {
+                break;
             }
+            self.forget(fid);
+        }
+    }
+
+    pub(crate) fn learn(
+        &mut self,
+        CacheGrants { views, names, complete, contents }: CacheGrants,
+        sent: Sent,
+    ) {
+        for view in views {
+            if self.is_fresh(view.attr.fid, sent) {
+                self.put_view(view);
+            }
+        }
+        for (at, child) in names {
+            if self.is_fresh(at.parent, sent) {
+                let names = &mut self.inodes.entry(at.parent).or_default().names;
+                self.names += usize::from(names.insert(at.name, Some(child)).is_none());
+            }
+        }
+        for shard in complete {
+            if self.is_fresh(shard, sent) {
+                self.inodes.entry(shard).or_default().complete = true;
+            }
+        }
+        for (fid, contents) in contents {
+            if self.is_fresh(fid, sent) {
+                self.put_data(fid, contents.data().clone());
+            }
+        }
+        self.make_room();
+    }
+
+    /// Takes up the delegation of `directory`, unless its recall has overtaken it.
+    pub(crate) fn learn_delegation(
+        &mut self,
+        directory: Fid,
+        granted: Granted,
+        cache_grants: CacheGrants,
+        sent: Sent,
+    ) {
+        self.learn(cache_grants, sent);
+        if self.delegation_ended > sent.0 {
+            return;
+        }
+        self.delegation.learn_fids(granted.fids);
+        if self.is_fresh(directory, sent) {
+            self.delegation.set(directory, Delegated::Directory(granted.rights));
+            for victim in granted.victims {
+                if self.is_fresh(victim, sent) {
+                    self.delegation.add_victim(victim);
+                }
+            }
+        }
+    }
+
+    pub(crate) fn end_delegation(&mut self) {
+        self.clock += 1;
+        self.delegation_ended = self.clock;
+        self.delegation.end();
+    }
+
+    /// Takes out the log's first record. An answer that is on its way may be from before that was committed.
+    pub(crate) fn pop_record(&mut self) -> Option<Entry> {
+        self.log.pop().inspect(|entry| entry.record.inodes().for_each(|fid| self.touch(fid)))
+    }
+
+    /// Sets an inode as the MDS has it, or as a record that is about to be logged leaves it.
+    pub(crate) fn put_view(&mut self, view: View) {
+        let used = self.next_use();
+        let cached = self.inodes.entry(view.attr.fid).or_default();
+        cached.used.set(used);
+        cached.view = Some(Box::new(view));
+    }
+
+    /// Sets a name as such a record leaves it.
+    pub(crate) fn put_name(&mut self, at: &Name, child: Option<Child>) {
+        let shard = self.inodes.entry(at.parent).or_default();
+        if child.is_none() && shard.complete {
+            self.names -= usize::from(shard.names.remove(&at.name).is_some());
+        } else {
+            self.names += usize::from(shard.names.insert(at.name.clone(), Some(child)).is_none());
+        }
+    }
+
+    /// The same for the names of a new directory.
+    pub(crate) fn put_empty(&mut self, directory: Fid) {
+        self.inodes.entry(directory).or_default().complete = true;
+    }
+
+    /// Sets the data of a small file that has a view.
+    pub(crate) fn put_data(&mut self, fid: Fid, data: Bytes) {
+        let bytes = data.len() + DATA_OVERHEAD;
+        if self.inodes.entry(fid).or_default().data.replace(data).is_none() {
+            self.data_bytes += bytes;
+            self.filled.push_back((fid, bytes));
         }
         while let Some((fid, bytes)) =
             self.filled.pop_front_if(|_| self.data_bytes > MAX_DATA_BYTES / self.sessions)
@@ -133,11 +257,12 @@ impl Cache {
 
     pub(crate) fn forget(&mut self, fid: Fid) {
         self.touch(fid);
+        self.delegation.give_up(fid);
         self.names -= self.inodes.remove(&fid).map_or(0, |cached| cached.names.len());
     }
 
     pub(crate) fn forget_all(&mut self) {
-        self.clock += 1;
+        self.end_delegation();
         self.touched.fill(self.clock);
         self.inodes = BTreeMap::new();
         self.names = 0;
@@ -180,6 +305,39 @@ impl Cache {
             self.changing.extract_if(fid..=fid, |_, count| *count == 0).count();
         }
         self.learn(cache_grants, sent);
-        inodes.iter().for_each(|fid| self.touch(*fid));
+        for &fid in inodes {
+            self.touch(fid);
+            if self.view_before_own_changes(fid).is_none() {
+                self.delegation.give_up(fid);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sheen_proto::Timestamp;
+    use sheen_proto::inode::{Attr, FileKind};
+
+    use super::*;
+
+    #[test]
+    fn a_full_cache_keeps_what_has_been_used_lately() {
+        let mut cache = Cache::new(MAX_ITEMS / 100);
+        let fid = |oid| Fid { oid, ..Fid::ROOT };
+        for oid in 0..1000 {
+            let view = View {
+                attr: Attr::new(fid(oid), FileKind::Fifo, 0, 0, 0, Timestamp::default()),
+                acls: Default::default(),
+                has_xattrs: false,
+                has_capabilities: false,
+                small: false,
+                parent: None,
+                unsettled: None,
+            };
+            cache.learn(CacheGrants { views: vec![view], ..CacheGrants::default() }, cache.now());
+            assert!(cache.view(fid(0)).is_some() && cache.inodes.len() <= 100);
+        }
+        assert!((930..1000).all(|oid| cache.view(fid(oid)).is_some()));
     }
 }

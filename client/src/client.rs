@@ -12,7 +12,7 @@ use sheen_hw::{Arena, Env, IoBuf};
 use sheen_lnet::Net;
 use sheen_lnet::driver::{self, Driver};
 use sheen_proto::inode::Credentials;
-use sheen_proto::key::Power;
+use sheen_proto::key::{Power, Rank};
 use sheen_proto::map::Replica;
 use sheen_proto::pool::Pools;
 use sheen_proto::status::Health;
@@ -125,6 +125,9 @@ impl Client {
             read_memory,
             write_memory,
             has_kernel: config.has_kernel,
+            logs_names: config.logs_names && config.key.claim().power.rank() >= Rank::Node,
+            lazy_close: config.lazy_close,
+            losses: Mutex::default(),
             lost_locks: AtomicU64::new(0),
             kernel: OnceLock::new(),
             twin_bytes: Arc::default(),
@@ -201,7 +204,14 @@ impl Client {
     pub async fn sync(&self) -> Result<()> {
         let sessions: Vec<_> = self.0.links.lock().values().filter_map(|link| link.session.clone()).collect();
         let files: Vec<_> = sessions.iter().flat_map(|session| session.files()).collect();
-        join_all(files.iter().map(|file| file.sync())).await.into_iter().collect()
+        let synced: Result<()> = join_all(files.iter().map(|file| file.sync())).await.into_iter().collect();
+        synced.and(self.sync_names().await)
+    }
+
+    /// Makes all names that this client has [logged](Config::log_names) durable, or reports a change that has been lost.
+    pub async fn sync_names(&self) -> Result<()> {
+        self.0.registry.backlog().drain().await;
+        self.0.base.losses.lock().take()
     }
 
     /// Writes back all that is buffered, and gives up every lease. Files that are still open stop
@@ -209,7 +219,9 @@ impl Client {
     pub async fn shutdown(&self) -> Result<()> {
         let sessions: Vec<_> =
             self.0.links.lock().values_mut().filter_map(|link| link.session.take()).collect();
-        join_all(sessions.iter().map(|session| session.end())).await.into_iter().collect()
+        let ended: Result<()> =
+            join_all(sessions.iter().map(|session| session.end())).await.into_iter().collect();
+        ended.and(self.sync_names().await)
     }
 
     /// The user who connected.

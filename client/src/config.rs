@@ -22,6 +22,8 @@ pub struct Config {
     pub(crate) patience: Duration,
     pub(crate) needs_map: bool,
     pub(crate) has_kernel: bool,
+    pub(crate) logs_names: bool,
+    pub(crate) lazy_close: bool,
     pub(crate) mount: Option<MountPoint>,
 }
 
@@ -73,6 +75,8 @@ impl Config {
             patience: Duration::ZERO,
             needs_map: true,
             has_kernel: false,
+            logs_names: false,
+            lazy_close: false,
             mount: None,
         }
     }
@@ -81,6 +85,14 @@ impl Config {
     #[must_use]
     pub fn rdma_only(self) -> Self {
         Self { networks: Networks::RdmaOnly, ..self }
+    }
+
+    /// Has names made and removed as on a mount: in a directory that no other client is using, the call returns at once.
+    /// The change is durable within milliseconds, and before any later close of a file that is open for writing, sync,
+    /// rename or link returns. End with [`Client::shutdown`](crate::Client::shutdown). A user key ignores this.
+    #[must_use]
+    pub fn log_names(self) -> Self {
+        Self { logs_names: true, ..self }
     }
 
     /// Has connecting wait this long for an MGS that is away, and not just a few seconds.

@@ -13,6 +13,16 @@ impl Namespace {
         self.add_link(file.fid(), parent, name, true).await.inspect(|_| file.shared.note_inode_change())
     }
 
+    /// Keeps a new name of a file from outliving data that was closed before it.
+    pub(crate) async fn finish_lazy_close(&self, fid: Fid) -> Result<()> {
+        if self.client.base().lazy_close
+            && let Some(file) = self.client.session(fid).await?.open_file(fid)
+        {
+            file.finish_lazy_close().await?;
+        }
+        Ok(())
+    }
+
     /// Changes an inode. If `through` is that file, open for writing, it stands in for write permission.
     pub async fn set_attr(&self, fid: Fid, set: SetAttr, through: Option<&File>) -> Result<Attr> {
         let truncates = set.size.is_some();
@@ -24,6 +34,11 @@ impl Namespace {
             file.send_relaxed().await;
         }
         let set = set.sent_by(&self.credentials);
+        if let Some(file) = &open
+            && let Some(attr) = file.log_set_attr(&self.credentials, &set).await
+        {
+            return Ok(attr.into());
+        }
         let change = || self.change(Change::SetAttr { fid, set: set.clone(), through_handle });
         let attr = match through.filter(|_| through_handle && truncates) {
             Some(file) => {

@@ -21,6 +21,7 @@ pub mod gateway;
 mod kernel;
 mod listing;
 mod loans;
+mod log;
 mod lookup;
 mod meters;
 mod mount_point;

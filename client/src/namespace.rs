@@ -1,6 +1,6 @@
 //! The namespace, by FID.
 
-use sheen_proto::inode::{Credentials, RenameMode};
+use sheen_proto::inode::{Credentials, FileKind, RenameMode};
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::{Change, Node, Outcomes, Query, Request, query};
 use sheen_proto::shards::ShardSpec;
@@ -49,9 +49,17 @@ impl Namespace {
     pub(crate) async fn query<Q: Call + Into<Query> + Clone>(&self, fid: Fid, query: Q) -> Result<Q::Reply> {
         loop {
             let session = self.client.session(fid).await?;
+            let suspensions = session.suspensions();
+            match query.clone().into() {
+                // These tell of all kinds of inodes.
+                Query::Many(_) | Query::Find(_) => session.drain_log().await,
+                query => session.until_logged(&query.inodes()).await,
+            }
             let request = Request::query(session.id, self.credentials.clone(), query.clone());
             match Box::pin(session.ask(&request)).await {
                 Err(Error::Evicted) => {}
+                // The MDS no longer knew which inodes the log concerns.
+                _ if session.base.logs_names && session.suspensions() != suspensions => {}
                 answer => return answer,
             }
         }
@@ -63,6 +71,7 @@ impl Namespace {
         let credentials = self.credentials.clone();
         let own = session.clone();
         let work = async move {
+            own.registry.backlog().drain().await;
             let names: Vec<_> = changes.iter().flat_map(Change::names).collect();
             let ticket = own.numbers.take();
             let mut aware: Vec<_> = changes.iter().flat_map(Change::inodes).collect();
@@ -71,7 +80,13 @@ impl Namespace {
             aware.dedup();
             let request =
                 mds::Modify { id: ticket.id(), credentials, changes: changes.clone(), aware: aware.clone() };
-            own.change(&request, &aware, &names).await
+            let outcomes = own.change(&request, &aware, &names).await;
+            // What may be made in a directory depends on its defaults.
+            changes
+                .iter()
+                .filter_map(Change::subject)
+                .for_each(|fid| own.cache.lock().delegation.give_up(fid));
+            outcomes
         };
         session.to_the_end(work).await
     }
@@ -153,6 +168,9 @@ impl Namespace {
 
     /// Makes an inode with the permission bits `mode`.
     pub async fn make(&self, parent: Fid, name: &[u8], mode: u16, node: Node) -> Result<Attr> {
+        if let Some(attr) = self.log_make(&self.route(parent, name).0, mode, &node).await? {
+            return Ok(attr.into());
+        }
         let make = |at| Change::Make {
             at,
             mode,
@@ -171,6 +189,7 @@ impl Namespace {
     }
 
     pub(crate) async fn add_link(&self, fid: Fid, parent: Fid, name: &[u8], unnamed: bool) -> Result<Attr> {
+        self.finish_lazy_close(fid).await?;
         let link = || self.change(Change::Link { fid, at: self.route(parent, name).0, unnamed });
         let linked = self.routed(&[parent], link).await?;
         // The link is made, so a failure to learn the newest size must not be reported as its failure.
@@ -179,11 +198,17 @@ impl Namespace {
 
     /// Removes a name that is not a directory's. A file's data is freed once nobody has it open.
     pub async fn unlink(&self, parent: Fid, name: &[u8]) -> Result<Attr> {
+        if let Some(attr) = self.log_remove(&self.route(parent, name).0, FileKind::File).await? {
+            return Ok(attr.into());
+        }
         self.routed(&[parent], || self.change(Change::Unlink(self.route(parent, name).0))).await
     }
 
     /// Removes an empty directory.
     pub async fn remove_dir(&self, parent: Fid, name: &[u8]) -> Result<Attr> {
+        if let Some(attr) = self.log_remove(&self.route(parent, name).0, FileKind::Directory).await? {
+            return Ok(attr.into());
+        }
         self.routed(&[parent], || self.change(Change::RemoveDir(self.route(parent, name).0))).await
     }
 
@@ -199,6 +224,12 @@ impl Namespace {
         mode: RenameMode,
         whiteout: bool,
     ) -> Result<()> {
+        let moved = [Some(from), (mode == RenameMode::Exchange).then_some(to)];
+        for (directory, name) in moved.into_iter().flatten().filter(|_| self.client.base().lazy_close) {
+            if let Ok(moved) = self.resolve(directory, name).await {
+                self.finish_lazy_close(moved.fid).await?;
+            }
+        }
         let rename = || {
             self.change(Change::Rename {
                 from: self.route(from.0, from.1).0,

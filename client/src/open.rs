@@ -46,6 +46,9 @@ impl Namespace {
             if options.create || options.create_new {
                 let create = || async {
                     let at = self.route(parent, name).0;
+                    if let Some(made) = File::log_create(self, &at, options).await? {
+                        return Ok(made);
+                    }
                     let session = self.client.session(at.parent).await?;
                     File::create(self.clone(), session, at.parent, Some(at.name), options).await
                 };

@@ -3,6 +3,7 @@
 //! The lease is counted from when a renewal was *sent*, so it ends here before it ends at the MDS.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
@@ -16,6 +17,7 @@ use sheen_hw::Task;
 use sheen_lnet::Lane;
 use sheen_proto::loan::{Author, NameHash};
 use sheen_proto::mds::{BATCH, Demand, LEASE_TIME, Name, Notice, Owner, Polled, Request, first_serial};
+use sheen_proto::oss::ObjectStat;
 use sheen_proto::view::CacheGrants;
 use sheen_proto::{Call, Error, Fid, MdtIndex, OstIndex, Result, SessionId, Target, mds};
 use tokio::sync::{Notify, oneshot};
@@ -23,6 +25,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::base::Base;
 use crate::cache::{Cache, Sent};
+use crate::log::sender::Signals;
 use crate::ost_account::OstAccount;
 use crate::recalls::Recalls;
 use crate::session_file::SessionFile;
@@ -59,6 +62,7 @@ pub(crate) struct Session<F> {
     pub(crate) cache: Mutex<Cache>,
     /// Signalled when the lease is renewed or ends, and when a file comes further after a suspension.
     pub(crate) changed: Notify,
+    pub(crate) log_signals: Signals,
     poller: Mutex<Option<Task>>,
 }
 
@@ -80,6 +84,8 @@ pub(crate) struct State<F> {
     pub(crate) swept: Instant,
     /// Whether the memory for writes is all taken by ones that do not end.
     pub(crate) memory_stuck: bool,
+    /// The notices that have been acted on since the last request that said so, if one is under way.
+    acted_on: Option<Vec<(u64, Option<ObjectStat>)>>,
 }
 
 /// A change of this session's own. The cache sets its inodes aside for as long as this lives.
@@ -123,6 +129,7 @@ impl<F: SessionFile> Session<F> {
             sends_unsent: false,
             swept: Instant::now(),
             memory_stuck: false,
+            acted_on: None,
         });
         let session = Arc::new(Self {
             id,
@@ -133,6 +140,7 @@ impl<F: SessionFile> Session<F> {
             state,
             cache,
             changed: Notify::new(),
+            log_signals: Signals::default(),
             poller: Mutex::default(),
         });
         session.registry.sessions.lock().insert(index, Arc::downgrade(&session));
@@ -194,6 +202,7 @@ impl<F: SessionFile> Session<F> {
         let sent = self.cache.lock().begin_change(inodes);
         let mut change =
             OwnChange { cache: &self.cache, inodes, names, cache_grants: CacheGrants::default(), sent };
+        self.until_logged(inodes).await;
         self.recalls().attributes(inodes).await;
         let files: Vec<_> = inodes.iter().filter_map(|fid| self.open_file(*fid)).collect();
         for file in &files {
@@ -292,6 +301,8 @@ impl<F: SessionFile> Session<F> {
 
     pub(crate) async fn end(self: &Arc<Self>) -> Result<()> {
         let lost: Vec<_> = join_all(self.files().iter().map(|file| file.finish())).await;
+        self.cache.lock().end_delegation();
+        self.drain_log().await;
         if self.state.lock().lease.take().is_some() {
             self.poller.lock().take();
             self.cache.lock().forget_all();
@@ -328,21 +339,41 @@ impl<F: SessionFile> Session<F> {
                     file.adopt().await;
                 }
             }
-            (Demand::ForgetAll, _) => {
-                self.cache.lock().forget_all();
-                join_all(self.files().iter().map(|file| file.adopt())).await;
-                self.recalls().all().await;
-            }
             (Demand::RecallName(name, author), _) => {
                 // This client's own call holds the directory's lock, and its kernel knows of the change.
                 if !self.registry.is_author(author) && self.recalls().name(notice.fid, name).await {
                     self.cache.lock().loans.note_contention(notice.fid, self.base.env.lease_clock());
                 }
             }
+            (Demand::ReturnDelegation, _) => {
+                self.cache.lock().end_delegation();
+                self.drain_log().await;
+            }
             (demand, Some(file)) => written = file.obey(demand, notice.id).await,
             (_, None) => {}
         }
-        let _ = self.call(Lane::Urgent, &mds::Acknowledge { session: self.id, id: notice.id, written }).await;
+        self.acknowledge(notice.id, written).await;
+    }
+
+    /// Notices that come together are acknowledged together.
+    async fn acknowledge(self: &Arc<Self>, notice: u64, written: Option<ObjectStat>) {
+        {
+            let acted_on = &mut self.state.lock().acted_on;
+            let is_under_way = acted_on.is_some();
+            acted_on.get_or_insert_default().push((notice, written));
+            if is_under_way {
+                return;
+            }
+        }
+        loop {
+            let notices = {
+                let acted_on = &mut self.state.lock().acted_on;
+                acted_on.take_if(|notices| notices.is_empty());
+                let Some(notices) = acted_on else { return };
+                notices.split_off(notices.len().saturating_sub(BATCH))
+            };
+            let _ = self.call(Lane::Urgent, &mds::Acknowledge { session: self.id, notices }).await;
+        }
     }
 
     /// Gives up all that the MDS has taken, and returns the work of getting the files back. The client had lost
@@ -356,6 +387,7 @@ impl<F: SessionFile> Session<F> {
         self.base.meters.evictions.fetch_add(1, Ordering::Relaxed);
         tracing::warn!("this client has been out of contact with {}, and reopens its files", self.mdt);
         self.cache.lock().forget_all();
+        self.cache.lock().log.outdate();
         self.recalls().attributes_at_once();
         let mut state = self.state.lock();
         state.lease.iter_mut().for_each(|lease| *lease = Validity::from_now(&self.base.env, Duration::ZERO));
@@ -368,6 +400,7 @@ impl<F: SessionFile> Session<F> {
         let session = self.clone();
         async move {
             if session.until_valid().await.is_ok() {
+                session.drain_log().await;
                 let resume = |file: Arc<F>| async move { file.resume(suspensions).await };
                 // The MDS holds other requests about these files until then, and a file may need those to come further.
                 let report = async {
@@ -387,6 +420,10 @@ impl<F: SessionFile> Session<F> {
         // Grants of the old MDS that arrive after this point are not in the claims, so they are void.
         self.state.lock().lowest_serial = first_serial(incarnation);
         self.cache.lock().forget_all();
+        // Nobody else changes anything until this session has reclaimed. A suspension has let them already.
+        if !self.cache.lock().log.is_outdated() {
+            timeout(LEASE_TIME / 4, self.drain_log()).await.map_err(|_| Error::NotReady)?;
+        }
         self.recalls().all().await;
         let files = self.files();
         let claims: Vec<_> = files.iter().filter_map(|file| file.reclaim()).collect();
@@ -431,7 +468,11 @@ async fn keep<F: SessionFile>(
         let validity = Validity::from_now(&base.env, VALIDITY);
         let lost_locks_now = base.lost_locks.load(Ordering::Relaxed);
         let poll = mds::Poll { session: id, incarnation, after, suspensions, has_kernel: base.has_kernel };
-        let polled = base.cluster.call(mdt, Lane::Urgent, &poll).await;
+        let polled = tokio::select! {
+            biased;
+            polled = base.cluster.call(mdt, Lane::Urgent, &poll) => polled,
+            never = drop_pages_at_lapse(&session), if base.has_kernel => match never {},
+        };
         let Some(session) = session.upgrade() else { return };
         let outcome = match polled {
             Ok(Polled::Notices(notices)) => {
@@ -459,6 +500,17 @@ async fn keep<F: SessionFile>(
             }
         }
     }
+}
+
+/// Pages have no timeout. Dropping one that has been stored to would wait for the servers.
+async fn drop_pages_at_lapse<F: SessionFile>(session: &Weak<Session<F>>) -> Infallible {
+    sleep(session.upgrade().map_or(Duration::ZERO, |session| session.time_left())).await;
+    if let Some(session) = session.upgrade() {
+        for file in session.files().into_iter().filter(|file| file.has_clean_pages()) {
+            session.base.env.spawn(async move { file.drop_pages().await });
+        }
+    }
+    std::future::pending().await
 }
 
 async fn disconnect(base: &Base, mdt: Target, session: SessionId) {

@@ -34,8 +34,14 @@ pub(crate) trait SessionFile: Send + Sync + 'static {
     /// Waits until the MDS has the file open again, or it is lost.
     fn until_reopened(&self) -> impl Future<Output = ()> + Send;
 
+    /// The MDS has refused to make the file.
+    fn lose(self: &Arc<Self>);
+
     /// The session has been evicted, and the file's locks are gone.
     fn note_lost_locks(&self);
+
+    /// Whether the kernel may have pages of it, and no program can store to them.
+    fn has_clean_pages(&self) -> bool;
 
     /// Has the kernel write back and drop the file's pages.
     fn drop_pages(self: &Arc<Self>) -> impl Future<Output = ()> + Send;

@@ -75,13 +75,14 @@ async fn departure(node: &ServerContext, device: DeviceId, mark: u64) -> Result<
     ask(node, Target::Mgt, &mgs::Departure { device, mark }).await
 }
 
-/// Fails if the OST has a better replica running than `device`, which left at `left`. Returns those that are in sync, and
-/// those that are better and stale too. None of them answers.
+/// Fails if the OST has a better replica running than `device`, which left at `left`, and was last written in `term`.
+/// Returns those that are in sync, and those that are better and stale too. None of them answers.
 async fn check_best(
     node: &ServerContext,
     chain: &Chain,
     device: DeviceId,
     left: Option<Departure>,
+    term: u64,
 ) -> Result<[Vec<ReplicaIndex>; 2]> {
     let version = |departure: Option<Departure>| departure.map(|departure| departure.version);
     let others: Vec<_> = chain.iter().filter(|(other, _)| *other != device.replica).collect();
@@ -98,7 +99,8 @@ async fn check_best(
                 "{other} is in sync and running; start this server, and it resyncs"
             )));
         }
-        if version(departure(node, other, u64::MAX).await?) > version(left) {
+        let went_on = place.in_sync && health.as_ref().is_ok_and(|health| health.newest_term > term);
+        if went_on || version(departure(node, other, u64::MAX).await?) > version(left) {
             if health.is_ok() {
                 return Err(Error::invalid(format!(
                     "{other} was in sync for longer; recover that one instead"
@@ -127,8 +129,9 @@ impl Promotion {
             return Err(in_sync);
         }
         let (store, committer) = Store::open(&node.env, disk, superblock).await?;
-        let [lost, better] =
-            check_best(node, chain, device, departure(node, device, store.last_batch()).await?).await?;
+        let left = departure(node, device, store.last_batch()).await?;
+        let term = store.tail().newest.term;
+        let [lost, better] = check_best(node, chain, device, left, term).await?;
         if place.in_sync && lost.is_empty() {
             return Err(in_sync);
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::mds::log::Record;
 use crate::mds::{Change, Query};
 use crate::status::Health;
 use crate::{mds, mgs, oss};
@@ -152,6 +153,16 @@ impl mds::Request {
             },
             Self::Open(_) | Self::OpenAt(_) | Self::Adopt(_) | Self::Fetch(_) => Op::Open,
             Self::Create(_) => Op::Create,
+            Self::Log(mds::Log { records, .. }) => {
+                let op = |record: &Record| match record {
+                    Record::Make { .. } => Some(Op::Create),
+                    Record::Remove { .. } => Some(Op::Remove),
+                    Record::SetAttr { .. } => Some(Op::SetAttr),
+                    Record::Store { .. } => Some(Op::Write),
+                    Record::Close(_) => None,
+                };
+                records.iter().find_map(op).unwrap_or(Op::Close)
+            }
             Self::Close(_) => Op::Close,
             Self::Store(_) | Self::Spill(_) => Op::Write,
             Self::SetLock(_) | Self::StopWaiting(_) | Self::TestLock(_) | Self::HeldLocks(_) => Op::Lock,
@@ -160,6 +171,7 @@ impl mds::Request {
             | Self::Disconnect(_)
             | Self::Acknowledge(_)
             | Self::LendNames(_)
+            | Self::Delegate(_)
             | Self::Reclaim(_)
             | Self::Reopen(_)
             | Self::Resumed(_) => Op::Session,

@@ -19,6 +19,8 @@ pub const SETUID: u16 = 0o4000;
 /// The mode bit that makes a program run as its group.
 pub const SETGID: u16 = 0o2000;
 const GROUP_EXECUTE: u16 = 0o010;
+/// What `stat` shows as a directory's size.
+const DIRECTORY_SIZE: u64 = 4096;
 
 /// What an inode is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,7 +90,7 @@ impl Attr {
 
     /// The attributes of an empty inode with one link, made at `now`.
     pub fn new(fid: Fid, kind: FileKind, mode: u16, uid: u32, gid: u32, now: Timestamp) -> Self {
-        let nlink = if kind == FileKind::Directory { 2 } else { 1 };
+        let (nlink, size) = if kind == FileKind::Directory { (2, DIRECTORY_SIZE) } else { (1, 0) };
         Self {
             fid,
             kind,
@@ -97,7 +99,7 @@ impl Attr {
             gid,
             nlink,
             rdev: 0,
-            size: 0,
+            size,
             allocated: 0,
             relaxed: false,
             shards: 1,

@@ -28,6 +28,7 @@ pub mod oss;
 pub mod pool;
 pub mod recovery;
 pub mod replica;
+pub mod rules;
 pub mod scrub;
 pub mod shards;
 pub mod small;

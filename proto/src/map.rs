@@ -45,7 +45,7 @@ pub struct Chain {
     pub replicas: BTreeMap<ReplicaIndex, Replica>,
     /// Whether new files keep off this OST.
     pub closed: bool,
-    /// Whether the MGT has been recovered without knowing which replicas are in sync. None leaves until all have been heard.
+    /// Whether the MGT has been recovered without knowing which replicas are in sync. None leaves until they have reconciled.
     pub unconfirmed: bool,
 }
 
@@ -120,9 +120,19 @@ impl Chain {
         self.iter().filter(|(_, replica)| replica.phase == Phase::Settled)
     }
 
-    /// Whether every replica of an OST that counts as a copy is known to be in sync.
+    /// Whether a replica of an OST that counts as a copy is out of sync.
+    pub fn has_stale(&self) -> bool {
+        self.settled().any(|(_, replica)| !replica.in_sync)
+    }
+
+    /// Whether every such replica is known to be in sync.
     pub fn is_whole(&self) -> bool {
-        !self.unconfirmed && self.settled().all(|(_, replica)| replica.in_sync)
+        !self.unconfirmed && !self.has_stale()
+    }
+
+    /// Whether a replica that counts as stale may in truth have come back, and gone on alone.
+    pub fn is_disputed(&self) -> bool {
+        self.unconfirmed && self.has_stale()
     }
 
     /// The replicas that are in sync, head first.

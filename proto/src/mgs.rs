@@ -63,7 +63,8 @@ requests! {
         /// With `parting` the MGS stores that at once.
         Mark { device: DeviceId, mark: u64, parting: bool } -> ();
         /// Servers only: asks whether it may have a lease on `version` of an OST's chain, and gives up any on an older one.
-        Renew { device: DeviceId, version: u64 } -> bool;
+        /// It tells whether the chain has `reconciled` in that version.
+        Renew { device: DeviceId, version: u64, reconciled: bool } -> bool;
         /// Servers only: the device's server is stopping, and has given up its lease on `version`.
         Part { device: DeviceId, version: u64 } -> ();
         /// Servers only: changes a target's chain, if it is still at `version`.

@@ -18,6 +18,8 @@ const MAX_SCHEDULED: u32 = 2048;
 pub const INTERVALS: RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(24 * 366);
 /// How long the targets have to seal a snapshot, which is more than a failover takes. It is then given up.
 pub const SEAL_TIME: Duration = Duration::from_secs(13);
+/// How long the MDTs have to recall their delegations before that. A client may not answer.
+pub const QUIESCE_TIME: Duration = SHOW_TIME;
 /// How long its name may take to show: a failover, and then the lease of a client that does not come back.
 pub const SHOW_TIME: Duration = SEAL_TIME.saturating_add(crate::mds::LEASE_TIME);
 

@@ -72,6 +72,8 @@ pub struct Health {
     pub sector_size: u32,
     /// Where the NFS data server beside this replica of an OST listens.
     pub data_server: Option<SocketAddr>,
+    /// The version of the chain in which this replica of an OST had its newest operation.
+    pub newest_term: u64,
     /// Counters since the server started, and current levels, by name.
     pub counters: BTreeMap<String, u64>,
 }

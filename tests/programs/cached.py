@@ -107,6 +107,24 @@ def open_and_listings_show_each_change_of_names(a, b):
         assert all((there / name).read_bytes() == (here / name).read_bytes() for name in names)
 
 
+def names_that_are_written_behind_show_at_once(a, b):
+    # Nobody else looks, so each new directory is delegated to A while B's kernel has its name.
+    for number in range(ROUNDS):
+        (a / "next").mkdir()
+        (a / "next/f").write_bytes(b"old")
+        here = (a / "next").rename(a / str(number))
+        there = os.open(b / str(number), os.O_RDONLY)
+        assert os.stat("f", dir_fd=there).st_size == 3
+        (here / "f").unlink()
+        if number % 2:
+            (here / "f").mkdir()
+            assert os.stat("f", dir_fd=there) == (here / "f").stat(), f"round {number}"
+            (here / "f").rmdir()
+        assert not os.access("f", os.F_OK, dir_fd=there), f"round {number}"
+        os.close(there)
+        here.rmdir()
+
+
 def a_name_that_this_mount_has_moved_is_recalled_too(a, b):
     (a / "busy").mkdir()
     for number, _, there in races(a, b):
@@ -180,6 +198,7 @@ def mounts_that_change_the_same_names_do_not_keep_each_other_waiting(a, b):
 CASES = [
     stat_shows_each_change,
     open_and_listings_show_each_change_of_names,
+    names_that_are_written_behind_show_at_once,
     a_name_that_this_mount_has_moved_is_recalled_too,
     permissions_show_each_change,
     working_directories_and_bind_mounts_survive_changes_nearby,

@@ -105,6 +105,33 @@ fn a_job_on_a_stopped_mount_never_reaches_the_directory_beneath() {
 }
 
 #[test]
+fn each_mount_option_keeps_its_promise_when_the_mount_is_killed() {
+    let Some((_second, _up, lab)) = &two_mounts(&["/usr/bin/python3"]) else { return };
+    let write = "file = open('f', 'w'); file.write('data'); file.close()";
+    let cases = [
+        ("", format!("os.mkdir('a'); {write}"), "a f data"),
+        ("", "os.mkdir('a'); os.fsync(os.open('.', os.O_RDONLY))".into(), "a"),
+        ("--dirsync", "os.mkdir('a')".into(), "a"),
+        ("--lazy-close", format!("{write}; os.rename('f', 'g')"), "g data"),
+    ];
+    let mut mounts = Vec::new();
+    for (number, (flag, calls, _)) in cases.iter().enumerate() {
+        lab.run(&format!("mkdir m{number} c/mnt/{number}"));
+        let mount = lab.start(&format!("sheen mount c/client.toml m{number} {flag}"), "is mounted at");
+        let job =
+            format!("import os; os.chdir('m{number}/{number}'); {calls}; os.kill({}, 9)", mount.child.id());
+        mounts.push((mount, job));
+    }
+    for (_, job) in &mounts {
+        lab.run(&format!("/usr/bin/python3 -c \"{job}\""));
+    }
+    for (number, (.., left)) in cases.iter().enumerate() {
+        let listing = lab.run(&format!("cd c/mnt/{number}; echo * $(find . -type f -exec cat {{}} +)"));
+        assert_eq!(listing.trim(), *left);
+    }
+}
+
+#[test]
 fn what_syncfs_has_covered_survives_the_mount() {
     let Some((second, _up, lab)) = &two_mounts(&["/usr/bin/python3"]).filter(|_| is_root()) else { return };
     let release = lab.run("printf '%s\n' 6.18 $(uname -r) | sort --version-sort | head -n 1");

@@ -16,6 +16,7 @@ use sheen_cluster::{Cluster, Limits, Numbers};
 use sheen_lnet::{Lane, Net, Networks};
 use sheen_proto::capability::{Access, Capability, LIFETIME, Signer};
 use sheen_proto::lfsck::{Order, Pass};
+use sheen_proto::mds::log::{Purpose, Record, Times};
 use sheen_proto::mds::{
     self, Change, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, OpenIntent, Opened, Polled, Query, SessionReport,
     Storage, query,
@@ -146,6 +147,67 @@ fn expecting_nothing<F: DeserializeOwned>(request: &[u8]) -> Carrier<F, ()> {
 }
 
 #[test]
+fn a_log_is_checked_again_and_uses_each_of_its_sessions_fids_once() {
+    simulate(1, async |world| {
+        let host = world.host().await;
+        host.client.create_dir("open").await.unwrap();
+        let open = chmod(&host, "open", 0o1777).await;
+        host.put_small("open/roots", b"secret").await;
+        let roots = host.client.metadata("open/roots").await.unwrap();
+        let raw = Raw::new(world, key("squashed", SQUASHED)).await;
+        let at = |parent, name: &str| mds::Name { parent, name: name.into() };
+        let purpose = Purpose::Make { spent: Some(Fid::ROOT) };
+        let delegate = mds::Delegate {
+            session: raw.session,
+            credentials: who(1),
+            at: at(open, "a"),
+            purpose,
+            all_names: false,
+        };
+        let fids = raw.ask(delegate).await.unwrap().0.unwrap().fids;
+        let now = roots.mtime;
+        let make = |at, fid| Record::Make {
+            who: who(0),
+            now,
+            at,
+            fid,
+            mode: 0o755,
+            umask: 0,
+            node: Node::Directory,
+            small_up_to: 0,
+        };
+        let times = Times::of(&roots.clone().into());
+        let remove = |name, fid, kind| Record::Remove {
+            who: who(0),
+            now,
+            at: at(open, name),
+            victim: inode::Child { fid, kind },
+            times,
+        };
+        let written = oss::ObjectStat::default();
+        let records = [
+            (make(at(Fid::ROOT, "a"), fids.start), false),
+            (make(at(open, "a"), roots.fid), false),
+            (make(at(open, "a"), fids.end), false),
+            (make(at(open, "a"), fids.start), true),
+            (remove("a", fids.start, inode::FileKind::Directory), true),
+            (make(at(open, "a"), fids.start), false),
+            (remove("roots", roots.fid, inode::FileKind::File), false),
+            (Record::Store { fid: roots.fid, contents: Default::default(), stamp: now }, false),
+            (
+                Record::SetAttr { who: who(0), now, fid: roots.fid, times, set: Default::default(), written },
+                false,
+            ),
+        ];
+        for (record, is_allowed) in records {
+            let log = mds::Log { id: raw.numbers.take().id(), records: vec![record.clone()] };
+            assert_eq!(raw.ask(log).await.unwrap()[0].is_none(), is_allowed, "{record:?}");
+        }
+        assert_eq!(host.read("open/roots").await.unwrap(), b"secret");
+    });
+}
+
+#[test]
 fn each_request_takes_its_kind_of_key() {
     simulate(1, async |world| {
         let host = world.host().await;
@@ -171,6 +233,12 @@ fn each_request_takes_its_kind_of_key() {
             (MDT, admin, sent(mds::Sessions { after: None })),
             (MDT, admin, sent(mds::Evict { session })),
             (MDT, server, sent(mds::Seal)),
+            (MDT, server, sent(mds::Quiesce)),
+            (
+                MDT,
+                Rank::Node,
+                sent(mds::Log { id: RequestId { session, number: 1, floor: 1 }, records: Vec::new() }),
+            ),
             (MDT, server, sent(mds::HideSnapshot { snapshot: Epoch(1) })),
             (MDT, server, encode(&mds::Request::Peer(noise(1, 9).into()))),
             (mgt, admin, sent(mgs::TakeSnapshot { nonce: 1, name: name() })),
@@ -183,7 +251,7 @@ fn each_request_takes_its_kind_of_key() {
                 sent(mgs::Key { nonce: 5, name: "k".into(), change: KeyChange::Issue(Power::Admin) }),
             ),
             (mgt, admin, sent(mgs::Keys { after: String::new() })),
-            (mgt, server, sent(mgs::Renew { device, version: 1 })),
+            (mgt, server, sent(mgs::Renew { device, version: 1, reconciled: false })),
             (mgt, server, sent(mgs::Mark { device, mark: u64::MAX, parting: true })),
             (mgt, server, sent(mgs::Replace { nonce: 6, device })),
             (ost, admin, sent(oss::Scrub { from: scrub::START })),

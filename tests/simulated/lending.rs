@@ -1,12 +1,12 @@
 //! A kernel that keeps names and attributes for as long as it is told to never answers with what has changed.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use sheen_client::gateway::{ClientExt, ConfigExt, Kernel, LendingExt};
-use sheen_client::{Attr, Error, Fid, Namespace, Node, RenameMode, Result, SetAttr, StripeSpec};
+use sheen_client::gateway::{ClientExt, ConfigExt, Kernel, LendingExt, PagesExt};
+use sheen_client::{Attr, Error, Fid, Namespace, Node, OpenOptions, RenameMode, Result, SetAttr, StripeSpec};
 use sheen_lnet::Lane;
 use sheen_proto::mds::{self, LEASE_TIME};
 use tokio::time::{Instant, sleep};
@@ -20,6 +20,7 @@ type Entry = (Fid, Vec<u8>);
 struct Caches {
     attributes: Mutex<BTreeMap<Fid, (Attr, Instant)>>,
     names: Mutex<BTreeMap<Entry, (Fid, Instant)>>,
+    paged: Mutex<BTreeSet<Fid>>,
 }
 
 impl Kernel for Caches {
@@ -32,7 +33,9 @@ impl Kernel for Caches {
         self.names.lock().unwrap().remove(&(directory, name.to_vec()));
     }
 
-    fn drop_pages(&self, _: Fid) {}
+    fn drop_pages(&self, fid: Fid) {
+        self.paged.lock().unwrap().remove(&fid);
+    }
 
     fn raise_size(&self, _: Fid, _: u64) {}
 
@@ -53,7 +56,7 @@ struct Mount {
 
 impl Mount {
     async fn new(world: &World) -> Self {
-        let host = world.host_with(ConfigExt::for_mount).await;
+        let host = world.host_with(|config| config.for_mount().log_names()).await;
         let caches = Arc::<Caches>::default();
         host.client.attach_kernel(caches.clone());
         Self { namespace: host.client.namespace(), host, caches, hits: Cell::new(0) }
@@ -69,7 +72,11 @@ impl Mount {
         attributes.get(&fid).filter(|(_, end)| Instant::now() < *end).map(|(attr, _)| attr.clone())
     }
 
+    /// As Linux, it first needs the directory's permissions.
     async fn stat(&self, entry @ (directory, name): &Entry) -> Result<Attr> {
+        if self.cached_attr(*directory).is_none() {
+            self.keep(&self.namespace.attr(*directory).await?);
+        }
         let attr = match self.cached_name(entry).map(|fid| (fid, self.cached_attr(fid))) {
             Some((_, Some(attr))) => {
                 self.hits.update(|hits| hits + 1);
@@ -83,9 +90,13 @@ impl Mount {
                 attr
             }
         };
-        let end = Instant::now() + self.namespace.lend_attributes(&attr);
-        self.caches.attributes.lock().unwrap().insert(attr.fid, (attr.clone(), end));
+        self.keep(&attr);
         Ok(attr)
+    }
+
+    fn keep(&self, attr: &Attr) {
+        let end = Instant::now() + self.namespace.lend_attributes(attr);
+        self.caches.attributes.lock().unwrap().insert(attr.fid, (attr.clone(), end));
     }
 
     /// As Linux, it keeps the old name's time for the new one.
@@ -163,7 +174,8 @@ fn a_kernel_answers_alone_and_never_with_what_has_changed() {
         let shape = Shape { mdts: [1, 4][usize::from(seed % 2 == 1)], drift: true, ..Shape::PLAIN };
         simulate_shape(shape, seed, async |world| {
             let done = Cell::new(false);
-            let other = world.host().await;
+            let other =
+                world.host_with(|config| if seed % 4 < 2 { config } else { config.log_names() }).await;
             let end = async {
                 sleep(Duration::from_secs(20)).await;
                 done.set(true);
@@ -195,6 +207,22 @@ fn assert_dropped_before_a_change(upset: impl AsyncFnOnce(&World, &Mount)) -> Du
 #[test]
 fn the_kernel_of_a_mount_that_is_cut_off_stops_answering_before_a_change_returns() {
     assert_dropped_before_a_change(async |world, mount| world.partition(&[mount.host.id], world.all()));
+}
+
+#[test]
+fn a_mount_that_is_cut_off_drops_the_pages_that_it_reads_before_a_write_returns() {
+    simulate(1, async |world| {
+        let (mount, other) = (Mount::new(world).await, world.host().await);
+        other.put_small("f", b"old").await;
+        let file = mount.host.client.open("f", &OpenOptions::new().read(true)).await.unwrap();
+        file.read_pages(4096, 0).await.unwrap();
+        mount.caches.paged.lock().unwrap().insert(file.fid());
+        sleep(3 * LEASE_TIME).await;
+        assert_eq!(mount.caches.paged.lock().unwrap().len(), 1);
+        world.partition(&[mount.host.id], world.all());
+        other.put_small("f", b"new").await;
+        assert!(mount.caches.paged.lock().unwrap().is_empty());
+    });
 }
 
 #[test]

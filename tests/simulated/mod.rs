@@ -12,6 +12,7 @@ mod growing;
 mod growth;
 mod leaders;
 mod lending;
+mod logged;
 mod model;
 mod names;
 mod nfs;

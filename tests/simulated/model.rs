@@ -212,7 +212,7 @@ pub(super) async fn misbehave(world: &World, done: &Cell<bool>) {
 /// Returns a digest of when each call ended and of every disk afterwards, and the number of recalls.
 fn run(seed: u64) -> (blake3::Hash, u64) {
     simulate(seed, async |world| {
-        let hosts = vec![world.host().await, world.host().await, world.host().await];
+        let hosts = vec![world.logging_host().await, world.logging_host().await, world.host().await];
         let mut run = Run::new(world, &hosts, "f", if seed % 3 == 2 { 40_000 } else { 2_500_000 });
         let mut trace = blake3::Hasher::new();
         let began = Instant::now();

@@ -75,7 +75,7 @@ fn racing_creates_and_removals_succeed_or_find_nothing() {
     for seed in seeds("0..6") {
         let shape = if seed % 2 == 0 { Shape::PLAIN } else { Shape::FOUR_MDTS };
         simulate_shape(shape, seed, async |world| {
-            let hosts = [world.host().await, world.host().await, world.host().await];
+            let hosts = [world.logging_host().await, world.logging_host().await, world.host().await];
             let spread = sheen_client::ShardSpec::new(shape.mdts, None);
             hosts[0].client.namespace().set_default_shards(Fid::ROOT, Some(spread)).await.unwrap();
             let done = Cell::new(false);
@@ -88,7 +88,7 @@ fn racing_creates_and_removals_succeed_or_find_nothing() {
 #[test]
 fn pages_that_are_written_back_whole_change_only_the_bytes_that_were_stored() {
     simulate_shape(Shape::TRIPLE, 1, async |world| {
-        let hosts = [world.host().await, world.host().await, world.host().await];
+        let hosts = [world.logging_host().await, world.logging_host().await, world.host().await];
         let done = Cell::new(false);
         tokio::join!(biased; store_to_one_page(world, &hosts, &done), for_a_while(Duration::from_secs(3), &done));
     });

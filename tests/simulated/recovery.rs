@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use sheen_client::admin::ClientAdmin;
-use sheen_client::{Error, Fid, OpenOptions, OstIndex, Result, StripeCount, StripeSpec, Target};
+use sheen_client::{Condition, Error, Fid, OpenOptions, OstIndex, Result, StripeCount, StripeSpec, Target};
 use sheen_cluster::keys::{KeyChange, Keyring};
 use sheen_cluster::{Collection, Limits, ServerContext};
 use sheen_controlplane::{MdtRecovery, MgtRecovery};
@@ -413,18 +413,12 @@ fn an_ost_whose_replica_went_on_alone_unheard_never_serves_older_data() {
             world.all().for_each(|server| world.cut_power(server));
             // Only devices that have missed it all are heard.
             OSSS[1..].iter().for_each(|server| world.start(*server));
-            recover(world, MGSS[2], Target::Mgt).await;
-            world.start(MGSS[2]);
-            let operator = world.node(99);
-            operator.cluster.current_map().await;
-            let pool = |nonce| mgs::Pool { nonce, name: "p".into(), change: PoolChange::New([].into()) };
-            operator.cluster.order(pool).await.unwrap();
-            MDSS.into_iter().for_each(|server| world.start(server));
+            recover_and_diverge(world).await;
             let host = world.host().await;
             assert!(timeout(60 * SECOND, host.read("overwritten")).await.is_err());
             assert_eq!(host.client.targets().await.unconfirmed, OSTS);
             let remove = |nonce| mgs::Remove { nonce, target: OSTS[0], replica: ReplicaIndex(0) };
-            let refusal = operator.cluster.order(remove).await.unwrap_err();
+            let refusal = host.client.cluster().order(remove).await.unwrap_err();
             assert!(refusal.to_string().contains("may be the only complete copy"), "{refusal}");
 
             let mut lost = Vec::new();
@@ -443,6 +437,87 @@ fn an_ost_whose_replica_went_on_alone_unheard_never_serves_older_data() {
             assert_eq!(host.client.targets().await.unconfirmed, []);
         });
     }
+}
+
+#[test]
+fn the_last_server_of_each_kind_goes_on_with_all_data() {
+    simulate_shape(SHAPE, 1, async |world| {
+        let host = filled(world).await;
+        let picture = host.picture("").await;
+        sleep(SECOND).await;
+        host.process.kill();
+        world.all().for_each(|server| world.cut_power(server));
+        world.start(OSSS[2]);
+        for (server, target) in [(MGSS[2], Target::Mgt), (MDSS[2], MDT)] {
+            recover(world, server, target).await;
+            world.start(server);
+        }
+        for ost in OSTS {
+            recover(world, OSSS[2], ost).await;
+        }
+        world.start(OSSS[2]);
+        assert_eq!(unreadable(&world.host().await, "", &picture).await, [""; 0]);
+    });
+}
+
+/// Recovers the MGT from its last member, which hears only of the servers that run, and changes the cluster.
+async fn recover_and_diverge(world: &World) {
+    recover(world, MGSS[2], Target::Mgt).await;
+    world.start(MGSS[2]);
+    let operator = world.node(99);
+    operator.cluster.current_map().await;
+    let pool = |nonce| mgs::Pool { nonce, name: "p".into(), change: PoolChange::New([].into()) };
+    operator.cluster.order(pool).await.unwrap();
+    operator.env.kill();
+    MDSS.into_iter().for_each(|server| world.start(server));
+}
+
+#[test]
+fn no_replica_is_promoted_over_one_that_went_on_unheard() {
+    simulate_shape(SHAPE, 1, async |world| {
+        let host = filled(world).await;
+        [MGSS[2], OSSS[2]].into_iter().for_each(|server| world.kill(server));
+        change(&host).await;
+        let picture = host.picture("").await;
+        host.process.kill();
+        world.all().for_each(|server| world.cut_power(server));
+        recover_and_diverge(world).await;
+        world.start(OSSS[1]);
+        sleep(5 * SECOND).await;
+        refused(world, OSSS[2], OSTS[0], "OST0000.1 was in sync for longer").await;
+        world.start(OSSS[0]);
+        world.start(OSSS[2]);
+        assert_eq!(unreadable(&world.host().await, "", &picture).await, [""; 0]);
+    });
+}
+
+#[test]
+fn a_stale_replica_that_came_back_and_went_on_unheard_is_not_overwritten() {
+    simulate_shape(SHAPE, 1, async |world| {
+        let host = filled(world).await;
+        OSSS[1..].iter().for_each(|server| world.kill(*server));
+        sleep(10 * SECOND).await;
+        world.kill(MGSS[2]);
+        OSSS[1..].iter().for_each(|server| world.start(*server));
+        host.until_all(|target, health| {
+            let is_in_sync = health.is_some_and(|health| health.condition == Condition::InSync);
+            (target != Target::Mgt && !is_in_sync).then(|| "not in sync".into())
+        })
+        .await;
+        sleep(SECOND).await;
+        world.kill(OSSS[0]);
+        change(&host).await;
+        let picture = host.picture("").await;
+        host.process.kill();
+        world.all().for_each(|server| world.cut_power(server));
+        recover_and_diverge(world).await;
+        OSSS.into_iter().for_each(|server| world.start(server));
+        assert!(timeout(60 * SECOND, world.host().await.read("overwritten")).await.is_err());
+
+        recover(world, MGSS[2], Target::Mgt).await;
+        world.start(MGSS[2]);
+        assert_eq!(unreadable(&world.host().await, "", &picture).await, [""; 0]);
+    });
 }
 
 /// Has the last OSS miss changes, with the snapshot `during` after them. Returns what that and `before` hold.

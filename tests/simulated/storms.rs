@@ -12,6 +12,7 @@ use sheen_proto::small::Contents;
 use tokio::time::{Instant, sleep};
 
 use super::chains::{Chain, keep_snapshots};
+use super::logged::Worker;
 use super::model::Run;
 use super::tree::Tree;
 use super::{
@@ -93,8 +94,9 @@ async fn copy_files(maker: &Host, reader: &Host) {
     let node = Node::File(small);
     let made = maker.client.namespace().make_copies(Fid::ROOT, &node, &[0, 1].map(copy)).await.unwrap();
     for (number, made) in (0..).zip(made) {
+        let fid = made.unwrap().fid;
         let found = reader.client.metadata(name(number)).await.unwrap();
-        assert_eq!((found.fid, found.uid, found.mtime), (made.unwrap().fid, 7, time));
+        assert_eq!((found.fid, found.uid, found.mtime), (fid, 7, time));
         assert!(reader.read(&name(number)).await.unwrap() == noise(number, 900));
         reader.client.remove_file(name(number)).await.unwrap();
     }
@@ -166,7 +168,10 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
         Shape { members, mdts, copies, spares, drift: true, ..Shape::PLAIN },
         seed,
         async |world| {
-            let hosts = [world.host().await, world.host().await, world.host().await];
+            let host = |salt| {
+                world.host_with(move |config| if pick(3, salt) == 0 { config } else { config.log_names() })
+            };
+            let hosts = [host(13).await, host(14).await, host(15).await];
             let files = open_everywhere(&hosts, "shared", 2, 3).await;
             let done = Cell::new(false);
             let began = Instant::now();
@@ -198,6 +203,14 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
             let cached = async {
                 if pick(3, 12) == 0 {
                     lending::change_and_look(world, &hosts[1], &done).await;
+                }
+            };
+            let alone = async {
+                if pick(2, 16) == 0 {
+                    Worker::new(world, "alone", &[0, mdts - 1], 5000)
+                        .await
+                        .work_and_compare(&hosts[2], &done)
+                        .await;
                 }
             };
             let changes = async {
@@ -234,7 +247,7 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
             };
             let registers = join_all((0..3).map(|slot| register(world, &files, slot, &done)));
             let work = async {
-                tokio::join!(biased; calls, changes, checks, Box::pin(snapshots), Box::pin(paused), Box::pin(everyday), Box::pin(cached), registers, names(world, &hosts, &done), locks(world, &files, &done), spells)
+                tokio::join!(biased; calls, changes, checks, Box::pin(snapshots), Box::pin(paused), Box::pin(everyday), Box::pin(cached), Box::pin(alone), registers, names(world, &hosts, &done), locks(world, &files, &done), spells)
             };
             tokio::time::timeout(Duration::from_secs(400) + pause, work)
                 .await

@@ -202,7 +202,7 @@ impl<'a> Tree<'a> {
 fn a_tree_over_four_mdts_agrees_with_the_model_through_crashes() {
     for seed in seeds("0..12") {
         simulate_shape(Shape::FOUR_MDTS, seed, async |world| {
-            let hosts = [world.host().await, world.host().await, world.host().await];
+            let hosts = [world.logging_host().await, world.logging_host().await, world.host().await];
             let mut tree = Tree::new(world, &hosts).await;
             let calm = Cell::new(seed % 4 == 0);
             let done = Cell::new(false);

@@ -510,6 +510,10 @@ impl World {
         self.host_with(|config| config).await
     }
 
+    pub(super) async fn logging_host(&self) -> Host {
+        self.host_with(Config::log_names).await
+    }
+
     pub(super) async fn host_as(&self, user: Credentials) -> Host {
         self.connect(|config| config, user).await
     }

@@ -140,9 +140,10 @@ pub(crate) async fn evict(Evict { cluster, client: wanted }: Evict) -> Result<()
         failures.finish()?;
         bail!("no client has the id, process, address or key {wanted:?}; `sheen clients` lists them");
     }
-    for (Who { key, address, id }, held) in clients {
-        let evict = async |&(mdt, session): &_| ask(&client, mdt, &mds::Evict { session }).await;
-        let evicted: Result<()> = join_all(held.sessions.iter().map(evict)).await.into_iter().collect();
+    let evict = async |&(mdt, session): &_| ask(&client, mdt, &mds::Evict { session }).await;
+    let outcomes = join_all(clients.values().map(|held| join_all(held.sessions.iter().map(evict)))).await;
+    for (Who { key, address, id }, outcomes) in clients.keys().zip(outcomes) {
+        let evicted: Result<()> = outcomes.into_iter().collect();
         failures.note(evicted.and_then(|()| Ok(say!("Evicted {id}, at {address} with the key {key}")?)));
     }
     failures.finish()

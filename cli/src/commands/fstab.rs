@@ -63,6 +63,7 @@ Options:
   subdir=DIR       Show only this directory, named from the file system's root
   timeout=TIME     How long to wait for the servers, by default 60s
   rdma_only        Never use TCP
+  lazy_close       Let close(2) return before the data is durable
   metrics=ADDRESS:PORT
                    Serve metrics for Prometheus there
   nosuid, nodev, noexec, sync, dirsync, remount, noauto, nofail, _netdev, x-*
@@ -135,6 +136,7 @@ impl Arguments {
                 }
                 ("subdir" | "timeout" | "metrics", ..) => bail!("the option {word} needs a value"),
                 ("rdma_only", None, _) => choices.rdma_only = true,
+                ("lazy_close", None, _) => choices.settings.lazy_close = true,
                 ("remount", None, _) => choices.remount = true,
                 _ if word.is_empty() || word.starts_with("x-") || word.starts_with("X-") => {}
                 _ if self.sloppy || SETTLED.split(' ').any(|settled| settled == word) => {}

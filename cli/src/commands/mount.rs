@@ -32,6 +32,12 @@ pub(crate) struct Arguments {
     /// Refuse every change
     #[arg(long)]
     read_only: bool,
+    /// Let `close` return before the data is durable, as on a local file system
+    #[arg(long)]
+    lazy_close: bool,
+    /// Have each new or removed name durable when its call returns
+    #[arg(long)]
+    dirsync: bool,
     /// Show only this directory, named from the file system's root
     #[arg(long, value_name = "DIR", default_value = "/")]
     subdir: PathBuf,
@@ -42,11 +48,12 @@ pub(crate) struct Settings {
     pub(crate) subdir: PathBuf,
     pub(crate) source: Option<String>,
     pub(crate) flags: Flags,
+    pub(crate) lazy_close: bool,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { subdir: "/".into(), source: None, flags: Flags::NOSUID | Flags::NODEV }
+        Self { subdir: "/".into(), source: None, flags: Flags::NOSUID | Flags::NODEV, lazy_close: false }
     }
 }
 
@@ -63,7 +70,14 @@ impl Mounted {
         if !sheen_fuse::is_stale(path) {
             path.metadata().with_context(context)?;
         }
-        let client = Client::connect(&config.clone().for_mount()).await?;
+        let mut config = config.clone().for_mount();
+        if !settings.flags.intersects(Flags::DIRSYNC | Flags::SYNCHRONOUS) {
+            config = config.log_names();
+        }
+        if settings.lazy_close {
+            config = config.lazy_close();
+        }
+        let client = Client::connect(&config).await?;
         let mount = async {
             // The mount appears only once it can answer.
             let subdir = &settings.subdir;
@@ -113,8 +127,10 @@ pub(crate) async fn run(arguments: Arguments) -> Result<()> {
     let config = Config::load(&arguments.config)?;
     let config = if arguments.rdma_only { config.rdma_only() } else { config };
     let metrics = Endpoint::bind(arguments.metrics)?;
-    let mut settings = Settings { subdir: arguments.subdir, ..Settings::default() };
+    let mut settings =
+        Settings { subdir: arguments.subdir, lazy_close: arguments.lazy_close, ..Settings::default() };
     settings.flags.set(Flags::RDONLY, arguments.read_only);
+    settings.flags.set(Flags::DIRSYNC, arguments.dirsync);
     let mounted = tokio::select! {
         () = stop.asked() => return Ok(()),
         mounted = Mounted::start(&config, &arguments.path, &settings) => mounted?,

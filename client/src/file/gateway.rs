@@ -63,7 +63,7 @@ pub impl File {
     /// What each `close(2)` does, also one that is not the last: it syncs, and drops the record locks of `process`.
     /// A lost write is reported again by the next call, since this one may be a child process's, and ignored.
     async fn close_descriptor(&self, process: u64) -> Result<()> {
-        let flushed = if self.is_writable() { Box::pin(self.flush()).await } else { Ok(()) };
+        let flushed = if self.is_writable() { Box::pin(self.flush_for_close()).await } else { Ok(()) };
         flushed.and(self.unlock(LockOwner::Record(process)).await)
     }
 

@@ -10,6 +10,7 @@ use sheen_cluster::job;
 use sheen_proto::activity::Label;
 use sheen_proto::capability::Access;
 use sheen_proto::lock::{Lock, LockMode, LockOwner};
+use sheen_proto::mds::Lease;
 use sheen_proto::oss::Seek;
 use sheen_proto::{Error, Fid, Result};
 
@@ -255,17 +256,37 @@ impl File {
         self.publish().await.and(self.report_failure())
     }
 
+    /// The names that the client has made and removed so far become durable too.
     async fn publish(&self) -> Result<()> {
+        let session = &self.shared.session;
         if self.is_writable() {
             self.shared.until_ready().await?;
         }
+        let backlog = session.registry.backlog();
+        session.cache.lock().delegation.note_sync(self.fid());
+        // A failure is left for the handle to report.
+        let _ = self.shared.finish_lazy_close().await;
         self.shared.publish().await;
-        Ok(())
+        backlog.drain().await;
+        if self.is_writable() { self.shared.check_not_lost() } else { Ok(()) }
+    }
+
+    /// As [`File::flush`], for `close(2)`. It is left undone if closes are lazy.
+    pub(crate) async fn flush_for_close(&self) -> Result<()> {
+        if !self.shared.session.base.lazy_close || self.shared.lease() != Lease::Exclusive {
+            return self.flush().await;
+        }
+        self.shared.close_lazily();
+        self.peek_failure()
     }
 
     /// As [`File::sync`], but a lost write is reported again by the next call.
     pub(crate) async fn flush(&self) -> Result<()> {
         self.publish().await?;
+        self.peek_failure()
+    }
+
+    fn peek_failure(&self) -> Result<()> {
         self.shared
             .failure_since(self.failures_seen.load(Ordering::Relaxed))
             .map_or(Ok(()), |(_, error)| Err(error))

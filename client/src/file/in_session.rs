@@ -48,7 +48,7 @@ impl SessionFile for OpenFile {
             Demand::Cut(size) => self.cut_kernel(size).await,
             Demand::YieldPages => self.yield_pages(serial).await,
             // These are about the session's cache.
-            Demand::Forget | Demand::ForgetAll | Demand::RecallName(..) => {}
+            Demand::Forget | Demand::RecallName(..) | Demand::ReturnDelegation => {}
         }
         None
     }
@@ -81,8 +81,17 @@ impl SessionFile for OpenFile {
         OpenFile::until_reopened(self)
     }
 
+    fn lose(self: &Arc<Self>) {
+        OpenFile::lose(self);
+    }
+
     fn note_lost_locks(&self) {
         OpenFile::note_lost_locks(self);
+    }
+
+    fn has_clean_pages(&self) -> bool {
+        let state = self.state.lock();
+        state.pages.are_kept() && !state.is_mapped()
     }
 
     fn drop_pages(self: &Arc<Self>) -> impl Future<Output = ()> + Send {

@@ -43,6 +43,7 @@ impl OpenFile {
                 .filter(|state| state.writes.is_empty())
                 .map(|state| state.writes.events());
             let open = || async {
+                self.session.stop_logging(self.fid).await;
                 let ticket = self.session.numbers.take();
                 let request =
                     mds::Open { id: ticket.id(), credentials: who.clone(), fid: self.fid, intent, check };
@@ -166,9 +167,12 @@ impl OpenFile {
         let gate = self.gate.write().await;
         self.write_back().await;
         let adopting = self.adopting.lock().await;
+        let data = self.state.lock().small.data().cloned();
         let closing = self.state.lock().close(keep, Instant::now());
         drop((gate, adopting));
-        if let Some(Closing { written, stripes }) = closing {
+        if let Some(Closing { written, stripes }) =
+            closing.filter(|_| keep.is_some() || !self.log_close(data))
+        {
             // The data is durable. If the MDS cannot settle the size now, it will when next asked for it.
             let close = |id| self.close_request(id, keep, written, stripes);
             let _ = self.ask_mds(Lane::Normal, close).await;

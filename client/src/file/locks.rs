@@ -111,6 +111,7 @@ impl OpenFile {
     }
 
     pub(super) async fn test_lock(&self, lock: Lock) -> Result<Option<Lock>> {
+        self.session.until_logged(&[self.fid]).await;
         self.session
             .call(Lane::Normal, &mds::TestLock { session: self.session.id, fid: self.fid, lock })
             .await

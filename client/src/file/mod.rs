@@ -11,6 +11,7 @@ mod in_session;
 mod inquiries;
 mod lease;
 mod locks;
+mod logged;
 mod objects;
 mod open;
 mod open_file;

@@ -71,6 +71,7 @@ impl File {
         let check = options.permission_bits();
         let own = session.clone();
         let open = async move {
+            own.until_logged(&[at.parent]).await;
             let ticket = own.numbers.take();
             let credentials = namespace.credentials.clone();
             let reached = own.ask(&mds::OpenAt { id: ticket.id(), credentials, at, intent, check }).await?;
@@ -109,6 +110,7 @@ impl File {
         let umask = namespace.umask | options.umask;
         let atime_nanos = options.atime_nanos;
         let create = async move {
+            own.registry.backlog().drain().await;
             let ticket = own.numbers.take();
             let credentials = namespace.credentials.clone();
             let request = mds::Create {

@@ -105,6 +105,7 @@ impl OpenFile {
         request: impl Fn(RequestId) -> C,
     ) -> Result<C::Reply> {
         let attempt = || async {
+            self.session.stop_logging(self.fid).await;
             let ticket = self.session.numbers.take();
             self.session.call_once(lane, &request(ticket.id())).await
         };

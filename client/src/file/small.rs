@@ -7,7 +7,6 @@
 //! watches the inode, so before it stops, it has the MDS *adopt* the open.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -24,8 +23,6 @@ use super::objects::ChunkWrite;
 use super::state::State;
 use super::state::write_behind::Done;
 
-/// With more files open than this, a further one keeps no data that the MDS has. That bounds it to 64 MiB.
-const MAX_KEEPING: usize = 1024;
 /// How long a write waits for the exclusive lease before it has the file moved.
 const LEASE_PATIENCE: Duration = Duration::from_millis(100);
 
@@ -34,8 +31,9 @@ impl OpenFile {
         self.state.lock().small.limit()
     }
 
+    /// With many files open, a further one keeps no data that the MDS has. That bounds it to 64 MiB.
     pub(super) fn may_keep_small(&self) -> bool {
-        self.session.base.open_files.load(Ordering::Relaxed) <= MAX_KEEPING
+        self.session.base.has_few_open_files()
     }
 
     /// The others who had the file open may have left, and then a write need not move it.
@@ -190,6 +188,9 @@ impl OpenFile {
         };
         let Some(data) = data else { return Ok(()) };
         let contents = Contents::new(data);
+        if self.log_store(&contents, stamp).await {
+            return Ok(());
+        }
         let store = |id| mds::Store { id, fid: self.fid, contents: contents.clone(), stamp };
         let stored = self.ask_mds(Lane::Bulk, store).await;
         // What the MDT has no room for, the OSTs may have.

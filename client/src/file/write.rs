@@ -366,6 +366,9 @@ impl OpenFile {
         if state.failures.count() == 0 {
             tracing::warn!("a write to file {} failed: {error}", self.fid);
         }
+        if state.lazy_close.is_some() {
+            self.session.base.losses.lock().note(self.fid, None, &error);
+        }
         state.note_failure(error);
     }
 

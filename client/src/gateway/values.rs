@@ -38,6 +38,11 @@ pub impl Config {
         Self { has_kernel: true, ..self }
     }
 
+    /// Has a descriptor's close return before the data is durable, if no other client has the file open.
+    fn lazy_close(self) -> Self {
+        Self { lazy_close: true, ..self }
+    }
+
     /// Has the MDS evict any earlier client of the same `owner` at once, without waiting out its
     /// lease. The caller must know that client to be dead.
     fn succeeding(self, owner: u128) -> Self {

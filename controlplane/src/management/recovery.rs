@@ -5,7 +5,7 @@ use std::rc::Rc;
 use sheen_cluster::{Collection, ServerContext};
 use sheen_hw::disk::Disk;
 use sheen_lnet::Nids;
-use sheen_proto::map::{ClusterMap, DeviceId};
+use sheen_proto::map::{Chain, ClusterMap, DeviceId};
 use sheen_proto::recovery::Backup;
 use sheen_proto::{Error, ReplicaIndex, Result, Target, Timestamp};
 use sheen_volume::Superblock;
@@ -19,7 +19,8 @@ fn overlooked<'a>(fork: Fork, copies: &'a Collection, present: &ClusterMap) -> R
     let Some((_, backup)) = copies.by_version.range(fork.unheard()).next_back() else { return Ok(None) };
     let has_more_targets =
         mgt::backup::map_of(backup)?.targets.keys().any(|target| !present.targets.contains_key(target));
-    Ok((!fork.has_diverged || has_more_targets).then_some(backup))
+    let is_disputed = present.targets.values().any(Chain::is_disputed);
+    Ok((!fork.has_diverged || has_more_targets || is_disputed).then_some(backup))
 }
 
 /// The newest that is left of the MGT: one of its members, or a copy that another device has kept.
@@ -95,12 +96,12 @@ impl MgtRecovery {
             unheard.extend(silent.map(|(replica, _)| (*target, replica)));
         }
         let is_in_doubt = |target: &Target, replica| {
-            let later = newest.targets.get(target).and_then(|chain| chain.get(replica));
-            unheard.contains(&(*target, replica)) || later.is_some_and(|place| !place.in_sync)
+            let has_left = |later: &Chain| !later.in_sync().any(|other| other == replica);
+            unheard.contains(&(*target, replica)) || newest.targets.get(target).is_some_and(has_left)
         };
         let unconfirmed = map.osts().map(Target::Ost).filter(|ost| {
-            let mut in_sync = map.targets[ost].in_sync();
-            in_sync.clone().count() > 1 && in_sync.any(|replica| is_in_doubt(ost, replica))
+            let chain = &map.targets[ost];
+            chain.replicas.len() > 1 && chain.in_sync().any(|replica| is_in_doubt(ost, replica))
         });
         let unconfirmed = unconfirmed.collect();
         let nids = nids.iter().map(ToString::to_string).collect();

@@ -192,7 +192,8 @@ impl Ost {
         loop {
             let asked = Instant::now();
             let lease = Validity::from_now(&node.env, CHAIN_LEASE);
-            let request = mgs::Renew { device: *device, version: term.chain.version };
+            let version = term.chain.version;
+            let request = mgs::Renew { device: *device, version, reconciled: store.floor().term == version };
             // Silence has the MGS drop this replica, unless it is the last.
             let hung = store.watchdog().is_hung();
             if !hung && node.cluster.call(Target::Mgt, Lane::Urgent, &request).await == Ok(true) {
@@ -237,6 +238,7 @@ impl Ost {
         let term = self.current();
         health.role = term.role();
         health.condition = term.condition();
+        health.newest_term = self.site.store.tail().newest.term;
         health.counters.insert("min_replicas".into(), self.site.node.limits.min_replicas as u64);
         Ok(health)
     }

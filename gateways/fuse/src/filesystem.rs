@@ -576,9 +576,10 @@ impl Filesystem for Gateway {
         reply.ok();
     }
 
-    /// A change to a directory is durable before it is answered.
-    fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        reply.ok();
+    fn fsyncdir(&self, request: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        let namespace = self.namespace(request);
+        answer!(self, Sync, repeatable(request), reply, namespace.sync_dir(fid(inode)).await, |()| reply
+            .ok());
     }
 
     /// Counts the targets that answer.

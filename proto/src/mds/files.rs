@@ -169,8 +169,6 @@ pub enum Demand {
     Glimpse,
     /// Forget the inode and its names.
     Forget,
-    /// Forget every inode and name.
-    ForgetAll,
     /// Have the kernel write back and drop its pages of the file, and take it to be at least this long.
     Refresh(u64),
     /// The file has been truncated to this size, and the kernel may take it to be longer.
@@ -181,4 +179,6 @@ pub enum Demand {
     Unlocked,
     /// Have the kernel drop a name of this shard, unless the change is that kernel's own.
     RecallName(NameHash, Author),
+    /// Stop [logging](super::log), and have the log committed.
+    ReturnDelegation,
 }

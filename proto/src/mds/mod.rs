@@ -1,6 +1,7 @@
 //! Requests to an MDT.
 
 mod files;
+pub mod log;
 mod namespace;
 pub mod query;
 
@@ -24,8 +25,8 @@ use crate::recovery::{self, OwnedObject};
 use crate::small::Contents;
 use crate::view::CacheGrants;
 use crate::{
-    Call, Carrier, Epoch, Fid, OstIndex, RequestId, Result, SessionId, Timestamp, diff, lfsck, requests,
-    snapshot,
+    Call, Carrier, Epoch, Error, Fid, OstIndex, RequestId, Result, SessionId, Timestamp, diff, lfsck,
+    requests, snapshot,
 };
 
 /// A session's leases end this long after the MDS last heard from it.
@@ -55,8 +56,8 @@ requests! {
         /// Renews the session's leases, and waits a while for notices with an id above `after`.
         /// `suspensions` is how many the client knows of, and it `has_kernel` if it serves a mount.
         Poll { session: SessionId, incarnation: u64, after: u64, suspensions: u32, has_kernel: bool } -> Polled;
-        /// Reports that notice `id` has been acted on, with the holder's view of the file if it was asked for and has one.
-        Acknowledge { session: SessionId, id: u64, written: Option<ObjectStat> } -> ();
+        /// Reports that these notices have been acted on, each with the holder's view of the file if it was asked for and has one.
+        Acknowledge { session: SessionId, notices: Vec<(u64, Option<ObjectStat>)> } -> ();
         /// Tells a restarted MDS what the session has open and locked. `last` ends the list. `live` has, in order, the request
         /// numbers that may still be sent, up to [`BATCH`] of them. The last also stands for all that are higher.
         Reclaim {
@@ -168,6 +169,20 @@ requests! {
         Missed { ost: OstIndex, after: Option<Fid> } -> Vec<(Fid, recovery::Missed)>;
         /// Says that the session's kernel may use these names of `shard`, whether or not the session watches that.
         LendNames { session: SessionId, shard: Fid, names: Vec<NameHash> } -> ();
+        /// Asks for the directory of `at` to be delegated, and for the cache grants that a change of `at` needs. With
+        /// `all_names`, those have the directory's other names too, if they are few.
+        Delegate {
+            session: SessionId,
+            credentials: Credentials,
+            at: Name,
+            purpose: log::Purpose,
+            all_names: bool,
+        } -> (Option<log::Granted>, CacheGrants);
+        /// Commits the next records of the session's log, up to [`MAX_AT_ONCE`]. The reply has the refusal, if any, of each
+        /// that the commit had room for.
+        Log { id: RequestId, records: Vec<log::Record> } -> Vec<Option<Error>>;
+        /// Servers only: recalls every delegation, and grants none until the next epoch, or for a while.
+        Quiesce -> ();
     }
     carrying {
         /// Reads the namespace. [`Request::query`] makes one.
@@ -191,7 +206,10 @@ impl Request {
     /// The least key that may ask for it.
     pub fn needs(&self) -> Rank {
         match self {
-            Self::Connect(Connect { owner: Some(_), .. }) | Self::LendNames(_) => Rank::Node,
+            Self::Connect(Connect { owner: Some(_), .. })
+            | Self::LendNames(_)
+            | Self::Delegate(_)
+            | Self::Log(_) => Rank::Node,
             Self::Connect(_)
             | Self::HeldLocks(_)
             | Self::Disconnect(_)
@@ -221,6 +239,7 @@ impl Request {
             | Self::OwnedObjects(_)
             | Self::Missed(_)
             | Self::Seal(_)
+            | Self::Quiesce(_)
             | Self::ShowSnapshot(_)
             | Self::HideSnapshot(_)
             | Self::Peer(_) => Rank::Server,
@@ -242,6 +261,7 @@ impl Request {
             | Self::Fetch(Fetch { session, .. })
             | Self::TestLock(TestLock { session, .. })
             | Self::LendNames(LendNames { session, .. })
+            | Self::Delegate(Delegate { session, .. })
             | Self::Page(Page { session, .. })
             | Self::Publish(Publish { session, .. }) => Some(*session),
             Self::Modify(Modify { id, .. })
@@ -253,6 +273,7 @@ impl Request {
             | Self::Spill(Spill { id, .. })
             | Self::Create(Create { id, .. })
             | Self::Close(Close { id, .. })
+            | Self::Log(Log { id, .. })
             | Self::SetLock(SetLock { id, .. }) => Some(id.session),
             Self::NextObject(_)
             | Self::OwnedObjects(_)
@@ -263,6 +284,7 @@ impl Request {
             | Self::Evict(_)
             | Self::Retained(_)
             | Self::Seal(_)
+            | Self::Quiesce(_)
             | Self::ShowSnapshot(_)
             | Self::HideSnapshot(_)
             | Self::Peer(_) => None,
@@ -277,6 +299,7 @@ impl Request {
             | Self::Modify(Modify { credentials, .. })
             | Self::Open(Open { credentials, .. })
             | Self::OpenAt(OpenAt { credentials, .. })
+            | Self::Delegate(Delegate { credentials, .. })
             | Self::Create(Create { credentials, .. }) => Some(credentials),
             _ => None,
         }
@@ -286,7 +309,7 @@ impl Request {
     pub fn inodes(&self) -> Vec<Fid> {
         match self {
             Self::Query { query, .. } => query.inodes(),
-            Self::OpenAt(OpenAt { at, .. }) => vec![at.parent],
+            Self::OpenAt(OpenAt { at, .. }) | Self::Delegate(Delegate { at, .. }) => vec![at.parent],
             Self::Create(Create { parent: fid, .. })
             | Self::Open(Open { fid, .. })
             | Self::TestLock(TestLock { fid, .. }) => vec![*fid],

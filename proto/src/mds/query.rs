@@ -43,7 +43,7 @@ requests! {
 
 impl Query {
     /// The inodes that it names by FID.
-    pub(super) fn inodes(&self) -> Vec<Fid> {
+    pub fn inodes(&self) -> Vec<Fid> {
         match self {
             Self::Many(Many { names, .. }) => names.iter().map(|at| at.parent).collect(),
             Self::Lookup(Lookup { at, .. }) => vec![at.parent],

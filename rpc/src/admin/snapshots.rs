@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sheen_lnet::Lane;
-use sheen_proto::snapshot::{Retained, SEAL_TIME, SHOW_TIME, check_name};
+use sheen_proto::snapshot::{QUIESCE_TIME, Retained, SEAL_TIME, SHOW_TIME, check_name};
 use sheen_proto::{Result, Target, mds, mgs, oss};
 use tokio::time::timeout;
 
@@ -17,7 +17,11 @@ impl Cluster {
     /// Returns once the snapshot is in `/.snapshots`.
     pub async fn take_snapshot(&self, name: &[u8]) -> Result<()> {
         check_name(name)?;
-        self.order_taking(SEAL_TIME + SHOW_TIME, |nonce| mgs::TakeSnapshot { nonce, name: name.into() }).await
+        self.order_taking(QUIESCE_TIME + SEAL_TIME + SHOW_TIME, |nonce| mgs::TakeSnapshot {
+            nonce,
+            name: name.into(),
+        })
+        .await
     }
 
     /// Returns once the snapshot is gone, and before its space is free.

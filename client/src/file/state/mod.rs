@@ -44,6 +44,7 @@ pub(super) struct State {
     pub(super) locks: locks::HeldLocks,
     /// Whether it is known to have no name and no privileges. The MDS then lets nobody cache its inode.
     pub(super) nameless: bool,
+    pub(super) lazy_close: Option<super::logged::LazyClose>,
 }
 
 /// What the MDS is told of a close.
@@ -141,6 +142,14 @@ impl State {
             self.keep_small(data.clone());
         }
         self.lease.held().caches()
+    }
+
+    /// The log has made the file, which may be `limit` bytes long in its inode.
+    pub(super) fn open_new(&mut self, limit: u32, now: Instant) {
+        self.set_lease(Lease::Exclusive, now);
+        self.lease.set_access(Some(Access::Write));
+        self.small.set_limit(limit);
+        self.keep_small(Bytes::new());
     }
 
     /// The last handle of its kind has gone, and the others need `keep`. An MDS that knew of no open is told nothing.

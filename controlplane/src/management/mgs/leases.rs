@@ -65,12 +65,11 @@ impl Leases {
     /// Whether a replica that is out of `chain` may still be serving.
     pub(super) fn is_contested(&self, target: Target, chain: &Chain, now: Instant) -> bool {
         let mut out = chain.iter().filter(|(_, place)| !place.in_sync && place.volume.is_some());
-        out.any(|(replica, _)| now < self.of(target, replica).may_hold_until)
+        out.any(|(replica, _)| self.may_serve(target, replica, now))
     }
 
-    /// Whether a replica that is in `chain` may be serving.
-    pub(super) fn may_serve(&self, target: Target, chain: &Chain, now: Instant) -> bool {
-        chain.in_sync().any(|replica| now < self.of(target, replica).may_hold_until)
+    pub(super) fn may_serve(&self, target: Target, replica: ReplicaIndex, now: Instant) -> bool {
+        now < self.of(target, replica).may_hold_until
     }
 
     /// Whether the replica gets a lease on `version`. It has given up any on an older one.
@@ -92,7 +91,7 @@ impl Leases {
     }
 
     /// Whether the replica has been heard for a while, and still is.
-    pub(super) fn is_steady(&self, target: Target, replica: ReplicaIndex, now: Instant) -> bool {
+    fn is_steady(&self, target: Target, replica: ReplicaIndex, now: Instant) -> bool {
         let Holder { heard, heard_since, .. } = self.of(target, replica);
         now < heard + STEADY && heard_since.is_some_and(|since| since + STEADY <= heard)
     }

@@ -197,12 +197,14 @@ impl Service {
     }
 
     /// Waits until the replicas that `device` is to outlive can hold no lease. It fails if they keep renewing theirs.
-    async fn outwait(&self, device: &DeviceId) -> Result<()> {
+    async fn outwait(&self, device: &DeviceId, spared: &[ReplicaIndex]) -> Result<()> {
         let is_heard = || {
             let map = self.map();
             let now = self.node.env.lease_clock();
             let chain = map.targets.get(&device.target).filter(|_| matches!(device.target, Target::Ost(_)));
-            chain.is_some_and(|chain| self.leases.borrow().may_serve(device.target, chain, now))
+            let mut lost =
+                chain.into_iter().flat_map(Chain::in_sync).filter(|replica| !spared.contains(replica));
+            lost.any(|replica| self.leases.borrow().may_serve(device.target, replica, now))
         };
         let silence = async {
             while is_heard() {
@@ -226,21 +228,15 @@ impl Service {
         }
     }
 
-    /// Has `device` and the running replicas of its unconfirmed chain count as stale, so that only the absent ones are outlived.
-    async fn take_for_stale(&self, device: &DeviceId) -> Result<()> {
-        let target = device.target;
+    /// The replicas of an unconfirmed chain that are not given up: `device`, and the running ones. They count as stale.
+    fn spared(&self, device: &DeviceId) -> Vec<ReplicaIndex> {
+        let map = self.map();
+        let chain = map.targets.get(&device.target).filter(|chain| chain.unconfirmed);
+        let now = self.node.env.lease_clock();
         let is_left = |replica: &ReplicaIndex| {
-            *replica == device.replica
-                || self.leases.borrow().is_steady(target, *replica, self.node.env.lease_clock())
+            *replica == device.replica || self.leases.borrow().is_there(device.target, *replica, now)
         };
-        while let map = self.map()
-            && let Some(chain) = map.targets.get(&target).filter(|chain| chain.unconfirmed)
-            && let Some(replica) = chain.in_sync().find(is_left)
-        {
-            let version = chain.version;
-            self.change::<()>(Command::Reshape { target, version, replica, change: Reshape::Drop }).await?;
-        }
-        Ok(())
+        chain.into_iter().flat_map(Chain::in_sync).filter(is_left).collect()
     }
 
     /// With fewer replicas than `min_replicas`, every write to an OST would wait.
@@ -325,7 +321,9 @@ impl Service {
                 let map = self.map();
                 let is_used = backup > 0 || (1..Registration::UNCHECKED).contains(&mark);
                 let is_unknown = device.target != Target::Mgt && !map.targets.contains_key(&device.target);
-                let fork = mgt::backup::fork(self.group.rows())?.filter(|fork| !fork.has_diverged);
+                let is_disputed = map.targets.get(&device.target).is_some_and(Chain::is_disputed);
+                let fork =
+                    mgt::backup::fork(self.group.rows())?.filter(|fork| !fork.has_diverged || is_disputed);
                 let knows_more =
                     backup > map.version || fork.is_some_and(|fork| fork.unheard().contains(&backup));
                 if knows_more || (is_used && is_unknown) {
@@ -346,7 +344,15 @@ impl Service {
                 }
                 if parting { self.store_marks().await.map(mgs::Mark::ok) } else { Ok(mgs::Mark::ok(())) }
             }
-            Request::Renew(mgs::Renew { device, version }) => {
+            Request::Renew(mgs::Renew { device, version, reconciled }) => {
+                let confirms = |chain: &Chain| {
+                    chain.unconfirmed
+                        && chain.version == version
+                        && chain.in_sync().any(|replica| replica == device.replica)
+                };
+                if reconciled && self.map().targets.get(&device.target).is_some_and(confirms) {
+                    self.change::<()>(Command::Confirm(device.target)).await?;
+                }
                 let map = self.map();
                 let now = self.node.env.lease_clock();
                 let chain = map.place_of(&device).and(map.targets.get(&device.target));
@@ -390,10 +396,10 @@ impl Service {
                 Ok(mgs::Departure::ok(departure.filter(|_| is_newest_copy)))
             }
             Request::Outlive(mgs::Outlive { nonce, device, mark }) => {
-                self.take_for_stale(&device).await?;
-                self.outwait(&device).await?;
+                let spared = self.spared(&device);
+                self.outwait(&device, &spared).await?;
                 let is_older_copy = mark < self.mark_of(device.volume)?;
-                let answer = self.order(nonce, Order::Outlive(device, is_older_copy)).await;
+                let answer = self.order(nonce, Order::Outlive { device, is_older_copy, spared }).await;
                 answer.inspect(|_| _ = self.marks.borrow_mut().remove(&device.volume)).map(mgs::Outlive::ok)
             }
             Request::Replace(mgs::Replace { nonce, device }) => {
@@ -481,8 +487,7 @@ impl Service {
             let changes = map.targets.iter().filter(is_chain).filter_map(|(&target, chain)| {
                 let leases = self.leases.borrow();
                 if chain.unconfirmed {
-                    let is_whole = chain.in_sync().all(|replica| leases.is_steady(target, replica, now));
-                    return is_whole.then(|| self.change::<()>(Command::Confirm(target)));
+                    return None;
                 }
                 let (replica, change) = if let Some(replica) = leases.silent(target, chain, now) {
                     tracing::warn!("{target}.{} has fallen silent, and leaves its chain", replica.0);

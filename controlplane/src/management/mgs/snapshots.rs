@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use futures_util::future::try_join_all;
 use sheen_lnet::Lane;
-use sheen_proto::snapshot::{Retention, SEAL_TIME, SHOW_TIME, Snapshot, check_name};
+use sheen_proto::snapshot::{QUIESCE_TIME, Retention, SEAL_TIME, SHOW_TIME, Snapshot, check_name};
 use sheen_proto::{Call, Epoch, Error, Fid, Result, Target, Timestamp, mds, oss};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -25,6 +25,15 @@ impl Service {
         let answer = timeout_at(deadline, self.node.cluster.call(target, Lane::Urgent, request)).await;
         let cause = |cause: String| Error::invalid(format!("no snapshot was taken, since {target} {cause}"));
         answer.map_err(|_| cause("is not ready".into()))?.map_err(|error| cause(format!("failed: {error}")))
+    }
+
+    /// Has every client's log committed. No client logs again before it has heard of the next epoch.
+    async fn quiesce(&self) -> Result<()> {
+        let deadline = Instant::now() + QUIESCE_TIME;
+        let map = self.map();
+        try_join_all(map.mdts().map(|mdt| self.tell(Target::Mdt(mdt), &mds::Quiesce, deadline)))
+            .await
+            .map(drop)
     }
 
     /// Finishes the snapshot that is being taken, or else abandons it. The caller has the lock.
@@ -62,6 +71,9 @@ impl Service {
     pub(super) async fn take_snapshot(&self, nonce: u128, name: Vec<u8>) -> Result<()> {
         check_name(&name)?;
         let _guard = self.lock_snapshots().await;
+        if snapshots::named(self.group.rows(), &name)?.is_none() {
+            self.quiesce().await?;
+        }
         let begin = Command::Begin { nonce, name: name.clone(), time: self.node.now(), scheduled: false };
         self.order(nonce, Order::Snapshot(begin)).await?;
         self.finish_pending().await?;
@@ -110,7 +122,11 @@ impl Service {
         if last.map(period) != Some(period(time)) {
             let name = format!("auto-{}", time.date()).replace(':', "-").into();
             let begin = Command::Begin { nonce: 0, name, time, scheduled: true };
-            outcome = self.change::<()>(mgt::Command::Snapshot(begin)).await.and(self.finish_pending().await);
+            outcome = self.quiesce().await;
+            if outcome.is_ok() {
+                outcome =
+                    self.change::<()>(mgt::Command::Snapshot(begin)).await.and(self.finish_pending().await);
+            }
         }
         drop(guard);
         let all = snapshots::list(self.group.rows(), Epoch(0), usize::MAX)?;

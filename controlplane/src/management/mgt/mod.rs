@@ -73,7 +73,7 @@ pub(crate) enum Command {
     Meet(#[serde(with = "As::<StoredRecord>")] Record),
     /// Raises the map's version, so that every device takes a new copy of the MGT.
     Touch,
-    /// Every replica of this OST that counts as in sync has been heard.
+    /// The replicas of this OST that count as in sync have reconciled.
     Confirm(Target),
 }
 
@@ -92,8 +92,12 @@ pub(crate) enum Order {
     /// Or opens them, with `false`.
     Close(BTreeSet<OstIndex>, bool),
     Snapshot(snapshots::Command),
-    /// With whether the device is an older copy of itself.
-    Outlive(DeviceId, bool),
+    /// The device may be an older copy of itself. The `spared` replicas count as in sync, and become stale.
+    Outlive {
+        device: DeviceId,
+        is_older_copy: bool,
+        spared: Vec<ReplicaIndex>,
+    },
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -136,7 +140,7 @@ pub(crate) fn map(rows: &Rows) -> Result<ClusterMap> {
     let mut map = rows.get(&Key::new(MAP))?.map_or(first, |MapRow(map)| map);
     for (key, ()) in rows.scan(Key::new(UNCONFIRMED).and_extensions(), usize::MAX)? {
         let ost = Target::Ost(OstIndex(key.fields().u64()?.try_into().unwrap_or(u16::MAX)));
-        map.targets.entry(ost).and_modify(|chain| chain.unconfirmed = true);
+        map.targets.entry(ost).and_modify(|chain| chain.unconfirmed = chain.replicas.len() > 1);
     }
     Ok(map)
 }
@@ -297,7 +301,12 @@ fn carry_out(rows: &Rows, order: Order) -> Result<()> {
             change.apply(&mut map.pools, &name, &osts)
         }),
         Order::Snapshot(command) => snapshots::apply(rows, command),
-        Order::Outlive(device, is_older_copy) => outlive(rows, device, is_older_copy),
+        Order::Outlive { device, is_older_copy, spared } => {
+            spared
+                .into_iter()
+                .try_for_each(|replica| reshape(rows, device.target, replica, Reshape::Drop))?;
+            outlive(rows, device, is_older_copy)
+        }
         Order::Key(order) => keys::carry_out(rows, order),
         Order::Interval(every) => {
             rows.put(Key::new(INTERVAL), &Interval(every));

@@ -49,14 +49,13 @@ impl Grantor<'_> {
     pub(crate) fn inode(&mut self, inode: &Inode) -> bool {
         let service = self.service;
         let session = self.session;
-        let mut watchers = service.watchers.borrow_mut();
         let acl_entries = self.acl_entries + inode.acls.entries();
         let told = inode.attr.nlink > 0
             && acl_entries <= MAX_TOLD_ACL_ENTRIES
             && inode.write_state() != WriteState::Truncating
             && service.sessions.check(session).is_ok()
             && !service.awaits_reopening(session, inode)
-            && watchers.add(inode.attr.fid, session, Instant::now());
+            && service.watch(inode.attr.fid, session);
         let written = || {
             inode.write_state() != WriteState::Clear
                 || (inode.small().is_some() && service.leases.borrow().has_writer(inode.attr.fid))
@@ -64,13 +63,6 @@ impl Grantor<'_> {
         if told {
             self.cache_grants.views.push(inode.view(written()));
             self.acl_entries = acl_entries;
-        }
-        if watchers.overflows(session) {
-            let service = service.clone();
-            self.service.node.env.spawn_local(async move {
-                service.demand(session, Fid::ROOT, Demand::ForgetAll).await;
-                service.watchers.borrow_mut().drop_session(session);
-            });
         }
         told
     }
@@ -110,6 +102,26 @@ impl Service {
         }
     }
 
+    /// Returns whether the session may watch the inode, which it then does.
+    fn watch(self: &Rc<Self>, fid: Fid, session: SessionId) -> bool {
+        let watches = self.delegations.borrow().holder(fid).is_none_or(|holder| holder == session)
+            && self.watchers.borrow_mut().add(fid, session, Instant::now());
+        self.limit_watches(session);
+        watches
+    }
+
+    pub(crate) fn limit_watches(self: &Rc<Self>, session: SessionId) {
+        let Some((session, inodes)) = self.watchers.borrow_mut().begin_eviction(session) else { return };
+        let notices = Vec::from_iter(inodes.iter().map(|fid| self.notify(session, *fid, Demand::Forget)));
+        let service = self.clone();
+        self.node.env.spawn_local(async move {
+            for notice in notices {
+                let _ = notice.await;
+            }
+            service.watchers.borrow_mut().end_eviction(session, &inodes);
+        });
+    }
+
     pub(crate) fn note_lent(&self, LendNames { session, shard, names }: LendNames) -> Result<()> {
         self.sessions.check(session)?;
         if names.len() > MAX_LENT_NAMES {
@@ -121,7 +133,7 @@ impl Service {
     }
 
     /// Has kernels drop the entries that `effects` replace or remove. All who watched their shards must have forgotten those.
-    pub(crate) async fn recall_names(&self, effects: &[Effect], author: Author) {
+    pub(crate) async fn recall_names(&self, effects: impl Iterator<Item = &Effect>, author: Author) {
         let mut notices = Vec::new();
         for effect in effects {
             let mut lent = self.lent_names.borrow_mut();

@@ -1,8 +1,9 @@
 //! The metadata server of one MDT.
 //!
 //! `state` has the parts that decide, and `service` holds one of each. `requests` hands each request to the folder that does
-//! the I/O for its subject. Imports run only that way: `requests`, the subjects, `grants`, `service`, `state`.
+//! the I/O for its subject. Imports run only that way: `requests`, the subjects, `grants` and `delegations`, `service`, `state`.
 
+mod delegations;
 mod files;
 mod grants;
 mod lfsck;

@@ -90,6 +90,7 @@ impl Service {
             | Request::HeldLocks(HeldLocks { session, .. })
             | Request::TestLock(TestLock { session, .. })
             | Request::Page(Page { session, .. })
+            | Request::Delegate(Delegate { session, .. })
             | Request::Resumed(Resumed { session, .. })
             | Request::Publish(Publish { session, .. }) => self.admit(*session).await?,
             Request::Modify(Modify { id, .. })
@@ -103,6 +104,9 @@ impl Service {
             | Request::SetLock(SetLock { id, .. }) => self.admit(id.session).await?,
             Request::Poll(_) => {}
             _ => self.group.confirm().await?,
+        }
+        if !self.delegations.borrow().is_empty() {
+            Box::pin(self.recall_inodes(request.session(), &request.inodes())).await;
         }
         let paths = match &caller.claim.power {
             Power::User(user) => Box::pin(self.check_paths(&request, user)).await?,
@@ -119,8 +123,8 @@ impl Service {
                 let polled = self.poll(poll, process).await;
                 self.group.confirm().await.and(polled).map(Poll::ok)
             }
-            Request::Acknowledge(Acknowledge { session, id, written }) => {
-                self.sessions.acknowledge(session, id, written).map(Acknowledge::ok)
+            Request::Acknowledge(Acknowledge { session, notices }) => {
+                self.sessions.acknowledge(session, notices).map(Acknowledge::ok)
             }
             Request::Reclaim(mut reclaim) => {
                 Box::pin(self.check_claims(reclaim.session, &mut reclaim.claims, &reclaim.locks)).await?;
@@ -190,6 +194,13 @@ impl Service {
                     .await
                     .map(Close::ok)
             }
+            Request::Delegate(delegate) => {
+                let mut grantor = self.grantor(delegate.session);
+                let granted = Box::pin(self.delegate(&mut grantor, &delegate)).await?;
+                Ok(Delegate::ok((granted, grantor.cache_grants)))
+            }
+            Request::Log(log) => Box::pin(self.commit_log(log)).await.map(Log::ok),
+            Request::Quiesce(_) => Box::pin(self.quiesce()).await.map(Quiesce::ok),
             Request::LendNames(lend) => self.note_lent(lend).map(LendNames::ok),
             Request::Diff(Diff { range }) => self.diff(range).map(Diff::ok),
             Request::OwnedObjects(OwnedObjects { ost, after }) => {
@@ -237,7 +248,10 @@ impl Service {
     async fn answer_peer(self: &Rc<Self>, peer: Peer) -> Result<Vec<u8>> {
         use super::transactions::peers::*;
         match peer {
-            Peer::Read(Read { item }) => item.read(self.tables(), &self.fids).map(Read::ok),
+            Peer::Read(Read { item }) => {
+                self.recall_inodes(None, item.inode().as_slice()).await;
+                item.read(self.tables(), &self.fids).map(Read::ok)
+            }
             Peer::Prepare(prepare) => self.prepare(prepare).await.map(Prepare::ok),
             Peer::Sure(Sure { items }) => {
                 let sure = timeout(LOCK_PATIENCE, self.until_sure(|item| items.contains(item))).await;
@@ -250,7 +264,9 @@ impl Service {
             Peer::Above(Above { who, step }) => self.above(&who, step).await.map(Above::ok),
             Peer::RootDefault(_) => self.versioned_root_default().map(RootDefault::ok),
             Peer::SetRootDefault(SetRootDefault { version, spec }) => {
-                self.propose(Command::RootDefault(version, spec)).await.map(SetRootDefault::ok)
+                self.propose(Command::RootDefault(version, spec)).await?;
+                self.recall_delegations().await;
+                Ok(SetRootDefault::ok(()))
             }
         }
     }

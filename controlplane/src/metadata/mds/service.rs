@@ -10,6 +10,7 @@ use sheen_proto::{Error, Fid, MdtIndex, Result, SessionId};
 use tokio::sync::{Mutex, Notify};
 
 use super::state::absences::Absences;
+use super::state::delegations::Delegations;
 use super::state::fences::Fences;
 use super::state::keyed_locks::KeyedLocks;
 use super::state::leases::Leases;
@@ -40,6 +41,7 @@ pub(crate) struct Service {
     pub(super) leases: RefCell<Leases>,
     pub(super) absences: RefCell<Absences>,
     pub(super) watchers: RefCell<Watchers>,
+    pub(super) delegations: RefCell<Delegations>,
     pub(super) lent_names: RefCell<LentNames>,
     pub(super) locks: AdvisoryLocks,
     pub(super) transactions: Transactions,
@@ -95,6 +97,7 @@ impl Service {
             leases: RefCell::default(),
             absences: RefCell::default(),
             watchers: RefCell::default(),
+            delegations: RefCell::default(),
             lent_names: RefCell::default(),
             locks: AdvisoryLocks::default(),
             transactions: Transactions::default(),

@@ -6,7 +6,7 @@ use sheen_proto::layout::Layout;
 use sheen_proto::mds::Name;
 use sheen_proto::small::Contents;
 use sheen_proto::xattr::CAPABILITIES;
-use sheen_proto::{Fid, Result, Timestamp};
+use sheen_proto::{Fid, Result, Timestamp, rules};
 use sheen_volume::Key;
 
 use super::inode::{Body, Inode, WriteState};
@@ -90,7 +90,7 @@ impl Effect {
 }
 
 impl Tables<'_> {
-    pub(super) fn apply(self, effect: Effect, now: Timestamp) -> Result<()> {
+    pub(crate) fn apply(self, effect: Effect, now: Timestamp) -> Result<()> {
         match effect {
             Effect::Make(inode) => {
                 let after = Fid { oid: inode.attr.fid.oid + 1, ..inode.attr.fid };
@@ -191,19 +191,10 @@ impl Tables<'_> {
                 .for_each(|key| self.0.remove(key)),
             (None, None) => {}
         }
-        let directories =
-            |child: Option<Child>| u32::from(child.is_some_and(|child| child.kind == FileKind::Directory));
         if parent.directory().is_err() {
             return Ok(());
         }
-        let attr = &mut parent.attr;
-        attr.nlink = attr
-            .nlink
-            .saturating_add(directories(child))
-            .saturating_sub(directories(old.map(|old| old.child)))
-            .max(1);
-        attr.mtime = now;
-        attr.ctime = now;
+        rules::note_entry(&mut parent.attr, old.map(|old| old.child), child, now);
         self.put_inode(&parent);
         Ok(())
     }

@@ -15,9 +15,6 @@ use sheen_volume::Stored;
 use super::rows::DataVersion;
 use super::stored::{StoredAttr, StoredShardSpec, StoredStripeSpec};
 
-/// What `stat` shows as a directory's size.
-const DIRECTORY_SIZE: u64 = 4096;
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Inode {
     #[serde(with = "As::<StoredAttr>")]
@@ -104,10 +101,7 @@ impl Directory {
 }
 
 impl Inode {
-    pub(crate) fn new(mut attr: Attr, body: Body) -> Self {
-        if attr.kind == FileKind::Directory {
-            attr.size = DIRECTORY_SIZE;
-        }
+    pub(crate) fn new(attr: Attr, body: Body) -> Self {
         Self { attr, body, acls: Acls::default(), xattr_bytes: (0, 0), has_capabilities: false }
     }
 

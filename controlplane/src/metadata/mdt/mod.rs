@@ -10,6 +10,8 @@ mod stored;
 pub(crate) mod survivor;
 pub(crate) mod tables;
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use serde_with::{As, Same};
 use sheen_proto::inode::{Attr, FileKind};
@@ -27,12 +29,12 @@ use self::effects::Effect;
 use self::history::Clock;
 use self::inode::{Body, Directory, Inode, WriteState};
 use self::rows::{
-    Answer, Counters, Forfeit, MissedRow, Presence, RootDefault, SessionRow, Spare, Suspensions,
+    Answer, Counters, Forfeit, MissedRow, Presence, Quiescence, RootDefault, SessionRow, Spare, Suspensions,
 };
 use self::stored::{StoredMissed, StoredOutcomes, StoredOwner, StoredStripeSpec};
 use self::tables::{
-    DECISIONS, FENCES, INTENTS, OPEN_ORPHANS, ROOT_DEFAULT, SPARES, TRUNCATES, Tables, UNSETTLED_AFTER,
-    answer_key, data_identity, forfeit_key, missed_of, session_key, suspensions_key,
+    DECISIONS, FENCES, FID_RANGES, INTENTS, OPEN_ORPHANS, QUIESCENCE, ROOT_DEFAULT, SPARES, TRUNCATES,
+    Tables, UNSETTLED_AFTER, answer_key, data_identity, forfeit_key, missed_of, session_key, suspensions_key,
 };
 use crate::metadata::plan::Locks;
 use crate::raft::Rows;
@@ -115,6 +117,22 @@ pub(crate) enum Command {
     ForgetMissed(OstIndex, Vec<Fid>, u64),
     /// Every file that a recovery left in doubt has been compared with its objects.
     Rechecked,
+    /// Gives a session `fids`, if it has none yet, or if its last ones ended at `spent`.
+    Reserve {
+        session: SessionId,
+        spent: Fid,
+        fids: Range<Fid>,
+    },
+    /// As [`Command::Change`], for records of a session's log. Each has a time of its own. They leave the session `fids`.
+    Log {
+        id: RequestId,
+        #[serde(with = "As::<StoredOutcomes>")]
+        answer: Outcomes,
+        records: Vec<(Timestamp, Vec<Effect>)>,
+        fids: Option<Range<Fid>>,
+    },
+    /// Nothing is delegated in this epoch, before this time.
+    Quiesce(Timestamp),
 }
 
 /// Names a transaction: its coordinator, and a serial of that MDT.
@@ -163,6 +181,21 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
                 rows.put(Key::new(DECISIONS).u64(serial), &Decision { epoch: clock.epoch, ..decision });
             }
         }
+        Command::Log { id, answer, records, fids } => {
+            remember(tables, id, answer)?;
+            for (now, effects) in records {
+                effects.into_iter().try_for_each(|effect| tables.apply(effect, now))?;
+            }
+            fids.into_iter().for_each(|fids| tables.put_fid_range(id.session, fids));
+        }
+        Command::Reserve { session, spent, fids } => {
+            let is_live = rows.get::<SessionRow>(&session_key(session))?.is_some_and(|row| !row.evicted);
+            if is_live && tables.fid_range(session)?.is_none_or(|last| last.end == spent) {
+                tables.count(|counters| counters.next_file = counters.next_file.max(fids.end))?;
+                tables.put_fid_range(session, fids);
+            }
+        }
+        Command::Quiesce(until) => rows.put(Key::new(QUIESCENCE), &Quiescence { epoch: clock.epoch, until }),
         Command::Connect { session, owner, key } => {
             if rows.get::<SessionRow>(&session_key(session))?.is_none() {
                 rows.put(session_key(session), &SessionRow { owner, key, evicted: false, floor: 0 });
@@ -193,6 +226,7 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
             drop_answers(rows, session, 0..u64::MAX)?;
             drop_forfeits(tables, session)?;
             rows.remove(suspensions_key(session));
+            rows.remove(Key::new(FID_RANGES).u128(session.0));
             rows.remove(session_key(session));
         }
         Command::Suspend(session) => {

@@ -1,12 +1,14 @@
 //! The values of an MDT's rows, apart from inodes and the history.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use serde_with::As;
 use sheen_proto::inode::Child;
 use sheen_proto::layout::{Layout, StripeSpec};
 use sheen_proto::mds::{Outcomes, Owner};
 use sheen_proto::recovery::Missed;
-use sheen_proto::{Fid, Timestamp};
+use sheen_proto::{Epoch, Fid, Timestamp};
 use sheen_volume::Stored;
 
 use super::stored::{StoredMissed, StoredOutcomes, StoredOwner, StoredStripeSpec};
@@ -21,6 +23,8 @@ impl Stored for MissedRow {}
 impl Stored for SessionRow {}
 impl Stored for Suspensions {}
 impl Stored for Forfeit {}
+impl Stored for FidRange {}
+impl Stored for Quiescence {}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Counters {
@@ -133,4 +137,14 @@ impl Forfeit {
 pub(crate) struct DataVersion {
     pub(crate) generation: Option<u32>,
     pub(crate) stamp: Timestamp,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct FidRange(pub(super) Range<Fid>);
+
+/// Nothing is delegated before a later epoch, or a later time.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Quiescence {
+    pub(crate) epoch: Epoch,
+    pub(crate) until: Timestamp,
 }

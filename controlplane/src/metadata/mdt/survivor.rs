@@ -51,7 +51,7 @@ pub(crate) fn go_on_alone(rows: &Rows, map: &ClusterMap) -> Result<()> {
         rows.put(key, &SessionRow::EVICTED);
     }
     // It does not know all that was written while these had stale replicas.
-    for ost in map.osts().filter(|ost| !map.targets[&Target::Ost(*ost)].is_whole()) {
+    for ost in map.osts().filter(|ost| map.targets[&Target::Ost(*ost)].has_stale()) {
         let missed = Missed { file: Fid::ROOT, written: map.version, destroyed: 0 };
         rows.put(missed_of(ost).fid(Missed::EVERY_OBJECT), &MissedRow(missed));
     }

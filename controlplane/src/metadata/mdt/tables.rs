@@ -1,5 +1,7 @@
 //! The rows of an MDT, and typed access to them. What is read of a FID in a snapshot is as that has it, with its FIDs.
 
+use std::ops::Range;
+
 use sheen_proto::inode::{Child, DirEntry, FileKind};
 use sheen_proto::layout::StripeSpec;
 use sheen_proto::mds::{Name, Outcomes};
@@ -10,7 +12,8 @@ use sheen_volume::{Fields, Key};
 
 use super::inode::{Inode, WriteState};
 use super::rows::{
-    Answer, Counters, Entry, Forfeit, Listed, MissedRow, RootDefault, SessionRow, Suspensions,
+    Answer, Counters, Entry, FidRange, Forfeit, Listed, MissedRow, Quiescence, RootDefault, SessionRow,
+    Suspensions,
 };
 use crate::raft::Rows;
 
@@ -58,6 +61,10 @@ const ANSWERS: u8 = b'a';
 const SUSPENSIONS: u8 = b'u';
 /// Session, FID → the [`Forfeit`] of a session that has yet to resume.
 const FORFEITS: u8 = b'v';
+/// Session → the [`FidRange`] that its log has yet to use.
+pub(super) const FID_RANGES: u8 = b'F';
+/// One row: the latest [`Quiescence`].
+pub(super) const QUIESCENCE: u8 = b'Q';
 /// The identity that a session had towards the OSTs before a suspension, until they all refuse it.
 pub(crate) const FENCES: u8 = b'z';
 
@@ -303,6 +310,25 @@ impl Tables<'_> {
 
     pub(crate) fn suspensions(self, session: SessionId) -> Result<Suspensions> {
         Ok(self.0.get(&suspensions_key(session))?.unwrap_or_default())
+    }
+
+    pub(crate) fn fid_range(self, session: SessionId) -> Result<Option<Range<Fid>>> {
+        Ok(self.0.get(&Key::new(FID_RANGES).u128(session.0))?.map(|FidRange(fids)| fids))
+    }
+
+    pub(super) fn put_fid_range(self, session: SessionId, fids: Range<Fid>) {
+        self.0.put(Key::new(FID_RANGES).u128(session.0), &FidRange(fids));
+    }
+
+    pub(crate) fn quiescence(self) -> Result<Option<Quiescence>> {
+        self.0.get(&Key::new(QUIESCENCE))
+    }
+
+    /// Runs `work`, which may apply effects, and then undoes those.
+    pub(crate) fn rehearse<T>(self, work: impl FnOnce() -> T) -> T {
+        let outcome = work();
+        self.0.swap_staged(Default::default());
+        outcome
     }
 
     pub(crate) fn forfeit(self, session: SessionId, fid: Fid) -> Result<Forfeit> {

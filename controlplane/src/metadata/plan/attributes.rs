@@ -1,14 +1,14 @@
 //! The changes to an inode itself.
 
-use sheen_proto::inode::{Attr, FileKind, MAX_FILE_SIZE, SetAttr, SetTime};
+use sheen_proto::inode::{Attr, FileKind, MAX_FILE_SIZE, SetAttr};
 use sheen_proto::layout::StripeRules;
 use sheen_proto::mds::MAY_WRITE;
+use sheen_proto::rules::{self, require};
 use sheen_proto::small::Contents;
 use sheen_proto::xattr::{CAPABILITIES, XattrMode};
 use sheen_proto::{Error, Fid, Result};
 
 use super::Call;
-use super::permission::{allowed_mode, require};
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::{Body, Directory, Inode, WriteState};
 
@@ -29,59 +29,17 @@ impl Call<'_> {
     pub(super) fn set_attr(&self, fid: Fid, set: &SetAttr) -> Result<Attr> {
         let mut inode = self.subject(fid)?;
         let who = self.who;
-        let now = self.plan.now;
         let before = inode.attr.clone();
-        let writable = inode.check(who, MAY_WRITE);
-        let may_write = || if self.prepared.writer.is_some() { Ok(()) } else { writable.clone() };
+        let may_write = if self.prepared.writer.is_some() { Ok(()) } else { inode.check(who, MAY_WRITE) };
         self.prepared.written.into_iter().for_each(|written| inode.absorb(written));
 
         if let Some(size) = set.size {
             inode.check_regular()?;
-            may_write()?;
+            may_write.clone()?;
             self.truncate(&mut inode, size)?;
         }
-        let attr = &mut inode.attr;
-        if set.uid.is_some() || set.gid.is_some() {
-            attr.uid = set.uid.unwrap_or(attr.uid);
-            attr.gid = set.gid.unwrap_or(attr.gid);
-            let own_group = attr.gid == before.gid || who.in_group(attr.gid);
-            require(who.uid == 0 || (who.uid == before.uid && attr.uid == before.uid && own_group))?;
-            attr.mode = before.mode_without_privileges(who);
-        }
-        if set.drop_privileges && attr.mode != attr.mode_without_privileges(who) {
-            if !who.owns(&before) {
-                may_write()?;
-            }
-            attr.mode = attr.mode_without_privileges(who);
-        }
-        if let Some(mode) = set.mode {
-            require(who.owns(&before))?;
-            attr.mode = allowed_mode(who, attr.gid, mode);
-            inode.acls.access = inode.acls.access.take().and_then(|acl| acl.with_mode(mode));
-        }
-        if let Some(relaxed) = set.relaxed {
-            require(who.owns(&before))?;
-            if !matches!(attr.kind, FileKind::File | FileKind::Directory) {
-                return Err(Error::invalid("only a regular file or a directory can be relaxed"));
-            }
-            attr.relaxed = relaxed;
-        }
-        for (time, new) in [(&mut attr.atime, set.atime), (&mut attr.mtime, set.mtime)] {
-            match new {
-                Some(SetTime::To(new)) if new.nanos >= 1_000_000_000 => {
-                    return Err(Error::invalid("too many nanoseconds"));
-                }
-                Some(SetTime::To(new)) => *time = require(who.owns(&before)).map(|()| new)?,
-                Some(SetTime::Now) if who.owns(&before) => *time = now,
-                Some(SetTime::Now) => *time = may_write().map(|()| now)?,
-                None => {}
-            }
-        }
-        attr.ctime = now;
-        if set.drop_capabilities {
-            may_write()?;
-        }
-        if attr.kind == FileKind::File
+        rules::set_attr(&mut inode.attr, &mut inode.acls, who, set, &may_write, self.plan.now)?;
+        if inode.attr.kind == FileKind::File
             && (set.drop_capabilities || set.size.is_some() || set.uid.or(set.gid).is_some())
         {
             self.put_xattr(&mut inode, CAPABILITIES, None, XattrMode::Any)?;

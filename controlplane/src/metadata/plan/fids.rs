@@ -1,6 +1,7 @@
 //! Giving out an MDT's FIDs. The rows learn of one when it is used, so the next incarnation may give out the others again.
 
 use std::cell::Cell;
+use std::ops::Range;
 
 use sheen_proto::layout::Layout;
 use sheen_proto::{Fid, FidSequences, MdtIndex, Result};
@@ -30,6 +31,11 @@ impl Fids {
 
     pub(super) fn file(&self) -> Fid {
         take(&self.next_file, 1)
+    }
+
+    /// FIDs for a session's log.
+    pub(crate) fn range(&self, count: u16) -> Range<Fid> {
+        take(&self.next_file, count)..self.next_file.get()
     }
 
     pub(super) fn has_issued(&self, fid: Fid) -> bool {

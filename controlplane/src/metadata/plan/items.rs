@@ -65,6 +65,11 @@ impl Item {
         }
     }
 
+    /// The inode that it is, or that it is a name of.
+    pub(crate) fn inode(&self) -> Option<Fid> {
+        if let Self::Inode(fid) | Self::Name(Name { parent: fid, .. }) = *self { Some(fid) } else { None }
+    }
+
     pub(crate) fn read(&self, tables: Tables<'_>, fids: &Fids) -> Result<Value> {
         let value = match self {
             Self::Name(at) => tables.entry(at)?.map(Value::Entry),

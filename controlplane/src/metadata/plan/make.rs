@@ -1,15 +1,16 @@
 //! Making an inode.
 
+use sheen_proto::acl::Acls;
 use sheen_proto::copy::Likeness;
-use sheen_proto::inode::{Attr, FileKind, MAX_SYMLINK, SETGID, SETUID};
+use sheen_proto::inode::{Attr, Child, FileKind, SETGID, SETUID};
 use sheen_proto::layout::{StripeRules, StripeSpec};
 use sheen_proto::mds::{MAY_EXECUTE, MAY_WRITE, Name, Node};
+use sheen_proto::rules::{Birth, allowed_mode, check_target, require};
 use sheen_proto::small::Contents;
 use sheen_proto::xattr::XattrMode;
 use sheen_proto::{Error, Fid, OstIndex, Result, Timestamp};
 
 use super::Call;
-use super::permission::{allowed_mode, require};
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::{Body, Directory, File, Inode, Small, WriteState};
 
@@ -86,11 +87,10 @@ impl Call<'_> {
             Node::Directory | Node::PlacedDirectory(_) => {
                 (FileKind::Directory, self.new_directory(parent)?, 0)
             }
-            Node::Symlink(ref target) if target.len() > MAX_SYMLINK => return Err(Error::NameTooLong),
-            Node::Symlink(ref target) if target.is_empty() || target.contains(&0) => {
-                return Err(Error::NotFound);
+            Node::Symlink(ref target) => {
+                check_target(target)?;
+                (FileKind::Symlink, Body::Symlink(target.clone()), 0)
             }
-            Node::Symlink(ref target) => (FileKind::Symlink, Body::Symlink(target.clone()), 0),
             Node::Fifo => (FileKind::Fifo, Body::Special, 0),
             Node::Socket => (FileKind::Socket, Body::Special, 0),
             Node::CharDevice(rdev) => require(self.who.uid == 0 || rdev == WHITEOUT)
@@ -106,25 +106,27 @@ impl Call<'_> {
         }
         let here = [parent.attr.fid.mdt()];
         let mdts = if self.prepared.mdts.is_empty() { &here } else { &self.prepared.mdts[..] };
-        let fids = mdts.iter().map(|mdt| self.plan.fresh(*mdt)).collect::<Result<Vec<_>>>()?;
+        let fids = match self.prepared.fid {
+            Some(fid) => vec![fid],
+            None => mdts.iter().map(|mdt| self.plan.fresh(*mdt)).collect::<Result<Vec<_>>>()?,
+        };
 
-        let inherits_group = parent.attr.mode & SETGID != 0;
-        let gid = if inherits_group { parent.attr.gid } else { self.who.gid };
-        let mode = allowed_mode(self.who, gid, mode);
-        let mut inode = Inode::new(Attr::new(fids[0], kind, mode, self.who.uid, gid, self.plan.now), body);
+        // A copy has its original's ACLs.
+        let inherited = if like.is_some() { &Acls::default() } else { &parent.acls };
+        let birth = Birth { who: self.who, mode, umask, now: self.plan.now };
+        let (attr, acls) = birth.inode(&parent.attr, inherited, Child { fid: fids[0], kind });
+        let mut inode = Inode { acls, ..Inode::new(attr, body) };
         inode.attr.rdev = rdev;
         if let Some(nanos) = atime_nanos.map(|nanos| nanos % 1_000_000_000) {
             inode.attr.atime =
                 Timestamp { secs: self.plan.now.secs - i64::from(nanos > self.plan.now.nanos), nanos };
         }
-        inode.attr.relaxed = parent.attr.relaxed && matches!(kind, FileKind::File | FileKind::Directory);
         match &mut inode.body {
             Body::Directory(directory) => {
-                inode.attr.mode = mode & 0o1777 | if inherits_group { SETGID } else { 0 };
                 inode.attr.shards = fids.len().try_into().unwrap_or(u16::MAX);
                 directory.shards.extend(fids.iter().filter(|_| fids.len() > 1));
             }
-            Body::Symlink(target) => (inode.attr.mode, inode.attr.size) = (0o777, target.len() as u64),
+            Body::Symlink(target) => inode.attr.size = target.len() as u64,
             Body::Small(_) if !contents.data().is_empty() => {
                 inode.hold(contents.data());
                 self.plan.add(Effect::Contents(fids[0], contents.clone()));
@@ -133,8 +135,6 @@ impl Call<'_> {
         }
         if let Some(like) = like {
             self.liken(&mut inode, blueprint.mode, like)?;
-        } else if kind != FileKind::Symlink {
-            (inode.acls, inode.attr.mode) = parent.acls.inherit(kind, inode.attr.mode, umask);
         }
         self.plan.add(Effect::Make(Box::new(inode.clone())));
         fids[1..].iter().for_each(|fid| self.plan.add(Effect::Make(Box::new(inode.as_shard(*fid)))));

@@ -8,7 +8,6 @@ mod fids;
 mod items;
 mod make;
 mod namespace;
-mod permission;
 mod xattrs;
 
 use std::cell::RefCell;
@@ -61,6 +60,8 @@ pub(crate) struct Prepared {
     pub(crate) takes_data: bool,
     /// Where a new file's data goes.
     pub(crate) home: Option<Home>,
+    /// The FID that the session has given a new inode.
+    pub(crate) fid: Option<Fid>,
     /// The MDTs of a new directory's shards.
     pub(crate) mdts: Vec<MdtIndex>,
     /// The session, if it acts through a file that it has, or is about to have, open for writing.

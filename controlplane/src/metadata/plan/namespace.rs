@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use sheen_proto::inode::{Attr, FileKind, MAX_LINKS, RenameMode, check_name};
 use sheen_proto::mds::{MAY_EXECUTE, MAY_WRITE, Name};
+use sheen_proto::rules::{check_remove, require};
 use sheen_proto::{Error, Fid, Result};
 
-use super::permission::{check_remove, require};
 use super::{Call, Item};
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::Inode;
@@ -58,7 +58,7 @@ impl Call<'_> {
     /// Removes the name `at`, which must be a directory's exactly if `kind` says so.
     pub(super) fn remove(&self, at: &Name, kind: FileKind) -> Result<Attr> {
         let (parent, Some(victim)) = self.resolve(at)? else { return Err(Error::NotFound) };
-        check_remove(self.who, &parent, &victim.attr)?;
+        check_remove(self.who, &parent.attr, &parent.acls, &victim.attr)?;
         self.plan.set_name(at, &victim.attr, false);
         self.drop_link(victim, kind, false)
     }
@@ -98,11 +98,11 @@ impl Call<'_> {
             (Some(existing), _) if existing.attr.fid == moved.attr.fid => return Ok(moved.attr),
             _ => {}
         }
-        check_remove(self.who, &source, &moved.attr)?;
+        check_remove(self.who, &source.attr, &source.acls, &moved.attr)?;
         target.check(self.who, MAY_WRITE)?;
         self.check_move(&moved, source.whole(), target.whole())?;
         if let Some(other) = &existing {
-            check_remove(self.who, &target, &other.attr)?;
+            check_remove(self.who, &target.attr, &target.acls, &other.attr)?;
             self.plan.add(Effect::Link { fid: other.attr.fid, at: to.clone(), present: false });
         }
         self.plan.add(Effect::Link { fid: moved.attr.fid, at: from.clone(), present: false });

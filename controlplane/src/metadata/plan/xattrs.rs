@@ -3,11 +3,11 @@
 use sheen_proto::acl::Acl;
 use sheen_proto::inode::{Attr, FileKind};
 use sheen_proto::mds::MAY_WRITE;
+use sheen_proto::rules::allowed_mode;
 use sheen_proto::xattr::{self, Kind, MAX_NAME_BYTES, MAX_VALUE, MAX_VALUE_BYTES, XattrMode};
 use sheen_proto::{Error, Fid, Result};
 
 use super::Call;
-use super::permission::allowed_mode;
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::Inode;
 

@@ -63,6 +63,15 @@ pub(crate) struct Report {
     pub(crate) published: bool,
 }
 
+/// A file according to its objects.
+struct Inspected {
+    written: ObjectStat,
+    /// Whether they have staged data past its end.
+    staged: bool,
+    /// How many of the first ones are there.
+    made: u16,
+}
+
 impl Service {
     pub(crate) async fn open_at(
         &self,
@@ -250,7 +259,7 @@ impl Service {
         let Some(layout) = inode.layout().filter(|_| inode.write_state() != WriteState::Clear) else {
             return Ok(());
         };
-        let (written, staged) = self.inspect(layout, inode.made()).await?;
+        let Inspected { written, staged, .. } = self.inspect(layout, inode.made()).await?;
         if !staged {
             return Ok(());
         }
@@ -335,9 +344,9 @@ impl Service {
         {
             return Ok(());
         }
-        let (written, staged) = match (known, inode.layout()) {
+        let Inspected { written, staged, made } = match (known, inode.layout()) {
             (None, Some(layout)) => self.inspect(layout, inode.made()).await?,
-            _ => (known.unwrap_or(inode.stat()), false),
+            _ => Inspected { written: known.unwrap_or(inode.stat()), staged: false, made },
         };
         if staged {
             // Its writer may come back to finish.
@@ -371,7 +380,7 @@ impl Service {
         // The holder has written back instead, and a small file may have moved.
         let inode = if inode.small().is_some() { &self.tables().inode(fid)? } else { inode };
         let Some(layout) = inode.layout() else { return Ok(inode.stat()) };
-        Ok(self.inspect(layout, inode.made()).await?.0)
+        Ok(self.inspect(layout, inode.made()).await?.written)
     }
 
     /// The inode, with all that has been written.
@@ -386,14 +395,15 @@ impl Service {
         Ok(inode)
     }
 
-    /// The file according to its objects, and whether they have staged data past its end.
-    async fn inspect(&self, layout: &Layout, made: u16) -> Result<(ObjectStat, bool)> {
+    async fn inspect(&self, layout: &Layout, made: u16) -> Result<Inspected> {
         self.fenced(layout.osts()).await?;
         let inspect = |stripe| oss::Inspect { object: layout.object(stripe).1, made: stripe < made };
         let (objects, ends): (Vec<_>, Vec<u64>) =
             self.ask_objects(layout, inspect).await?.into_iter().unzip();
-        let file = ObjectStat::of_file(layout, &objects);
-        Ok((file, (0..).zip(ends).any(|(stripe, end)| layout.file_size(stripe, end) > file.size)))
+        let written = ObjectStat::of_file(layout, &objects);
+        let staged = (0..).zip(ends).any(|(stripe, end)| layout.file_size(stripe, end) > written.size);
+        let unmade = (0..).zip(&objects).find(|(_, object)| **object == ObjectStat::default());
+        Ok(Inspected { written, staged, made: unmade.map_or(layout.stripe_count(), |(stripe, _)| stripe) })
     }
 
     async fn ask_objects<C: Call<Family = oss::Request>>(

@@ -9,11 +9,12 @@ use bytes::Bytes;
 use sheen_lnet::{Bulk, Lane};
 use sheen_proto::capability::Access;
 use sheen_proto::checksum_block::Checksums;
+use sheen_proto::inode::Attr;
 use sheen_proto::layout::{Layout, StripeRules};
 use sheen_proto::mds::{Lease, Outcomes, Storage, Store};
 use sheen_proto::oss::{INLINE_BELOW, ObjectStat, Part, Write, WriteMode};
 use sheen_proto::small::Contents;
-use sheen_proto::{Error, Fid, RequestId, Result, Target};
+use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Target, Timestamp};
 use tokio::time::timeout;
 
 use crate::metadata::mds::namespace::changes::only;
@@ -22,9 +23,15 @@ use crate::metadata::mds::transactions::coordinator::{Held, Terms};
 use crate::metadata::mdt::Command;
 use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::{Body, File, Inode, WriteState};
+use crate::metadata::plan::Planner;
 
 /// A copy to an OST that takes longer is begun again, on other objects and with twice the time.
 const COPY_PATIENCE: Duration = Duration::from_secs(4);
+
+/// While a file has a writer, no watcher trusts its size or its times, and none has its data.
+fn writers_terms(id: RequestId, inodes: &[Fid]) -> Terms<'_> {
+    Terms { aware: Some((id.session, inodes)), silent: true, ..Terms::default() }
+}
 
 impl Service {
     /// Small files' data may fill half of the MDT. The rest is for names, which can go nowhere else.
@@ -51,26 +58,40 @@ impl Service {
     pub(crate) async fn store(self: &Rc<Self>, store: Store) -> Result<()> {
         let Store { id, fid, contents, stamp } = store;
         let _guard = self.lock_request(id).await;
-        // While a file has a writer, no watcher trusts its size or its times, and none has its data.
-        let holding = self.hold(Terms { silent: true, ..Terms::default() }, |plan| {
+        let inodes = [fid];
+        let holding = self.hold(writers_terms(id, &inodes), |plan| {
             self.sessions.check(id.session)?;
             self.sessions.check_order(id)?;
-            let opener = self.leases.borrow().opener(fid, id.session);
-            opener.filter(|opener| opener.lease == Lease::Exclusive).ok_or(Error::BadHandle)?;
-            let mut inode = plan.inode(fid)?;
-            let size = contents.data().len() as u64;
-            let limit = inode.small().ok_or(Error::Outgrown)?.spec.small_up_to();
-            // A snapshot may keep the old data.
-            let takes_room = || Result::<_>::Ok(size > inode.attr.size || self.tables().clock()?.bytes > 0);
-            if size > limit.into() || (!self.takes_data() && takes_room()?) {
-                return Err(Error::Outgrown);
-            }
-            inode.absorb(ObjectStat { size, allocated: u64::MAX, stamp });
-            plan.add(Effect::Contents(fid, contents.clone()));
-            plan.rewrite(inode.clone());
-            Ok(vec![Some(Ok(inode.attr))])
+            self.check_exclusive(id.session, fid)?;
+            Ok(vec![Some(Ok(self.plan_store(plan, fid, &contents, stamp)?))])
         });
         only(self.once(id, holding).await?).map(drop)
+    }
+
+    pub(crate) fn check_exclusive(&self, session: SessionId, fid: Fid) -> Result<()> {
+        let opener = self.leases.borrow().opener(fid, session);
+        opener.filter(|opener| opener.lease == Lease::Exclusive).map(drop).ok_or(Error::BadHandle)
+    }
+
+    pub(crate) fn plan_store(
+        &self,
+        plan: &Planner<'_>,
+        fid: Fid,
+        contents: &Contents,
+        stamp: Timestamp,
+    ) -> Result<Attr> {
+        let mut inode = plan.inode(fid)?;
+        let size = contents.data().len() as u64;
+        let limit = inode.small().ok_or(Error::Outgrown)?.spec.small_up_to();
+        // A snapshot may keep the old data.
+        let takes_room = || Result::<_>::Ok(size > inode.attr.size || self.tables().clock()?.bytes > 0);
+        if size > limit.into() || (!self.takes_data() && takes_room()?) {
+            return Err(Error::Outgrown);
+        }
+        inode.absorb(ObjectStat { size, allocated: u64::MAX, stamp });
+        plan.add(Effect::Contents(fid, contents.clone()));
+        plan.rewrite(inode.clone());
+        Ok(inode.attr)
     }
 
     pub(crate) async fn spill(self: &Rc<Self>, id: RequestId, fid: Fid) -> Result<Storage> {
@@ -78,7 +99,7 @@ impl Service {
         let holding = async {
             let opener = self.leases.borrow().opener(fid, id.session);
             opener.filter(|opener| opener.access == Access::Write).ok_or(Error::BadHandle)?;
-            self.hold_spill(fid, Terms { silent: true, ..Terms::default() }).await
+            self.hold_spill(fid, writers_terms(id, &[fid])).await
         };
         only(self.once(id, holding).await?)?;
         self.storage(id.session, fid)

@@ -156,6 +156,7 @@ impl Service {
             }
             (Change::SetDefault { fid: Fid::ROOT, .. }, [Some(Ok(_))], locked) => {
                 drop(locked);
+                Box::pin(self.recall_delegations()).await;
                 Box::pin(self.spread_root_default()).await?;
             }
             _ => {}

@@ -17,14 +17,21 @@ const RETRY: Duration = Duration::from_millis(50);
 impl Service {
     /// The layout that new files in `directory` ask for.
     pub(crate) async fn inherited(&self, directory: Fid) -> Result<StripeSpec> {
-        let own = self.tables().inode(directory)?.directory()?.default.clone();
         loop {
-            match self.tables().root_default()? {
-                Some(root) => return Ok(own.or(&root)),
-                None if self.fids.mdt == Fid::ROOT.mdt() => return Ok(own),
+            match self.inherited_now(directory)? {
+                Some(spec) => return Ok(spec),
                 None => sleep(RETRY).await,
             }
         }
+    }
+
+    /// The same, unless this MDT has yet to learn the root's default.
+    pub(crate) fn inherited_now(&self, directory: Fid) -> Result<Option<StripeSpec>> {
+        let own = self.tables().inode(directory)?.directory()?.default.clone();
+        Ok(match self.tables().root_default()? {
+            Some(root) => Some(own.or(&root)),
+            None => (self.fids.mdt == Fid::ROOT.mdt()).then_some(own),
+        })
     }
 
     /// A later reading has a higher version.

@@ -79,17 +79,27 @@ impl Service {
     pub(crate) fn tell_all(&self, grantor: &mut Grantor<'_>, who: &Credentials, shard: &Inode) -> Result<()> {
         let fid = shard.attr.fid;
         if shard.directory()?.last_cursor <= FEW_NAMES && shard.check(who, MAY_READ).is_ok() {
-            for entry in self.tables().listing(fid, 0, usize::MAX)? {
-                self.tell_entry(grantor, who, fid, &entry, Depth::Entry)?;
-            }
-            if fid == Fid::ROOT {
-                grantor.name(
-                    Name::snapshots(),
-                    self.tables().entry(&Name::snapshots())?.map(|entry| entry.child),
-                );
-            }
-            grantor.cache_grants.complete.push(fid);
+            self.tell_names(grantor, fid, self.tables().listing(fid, 0, usize::MAX)?)?;
         }
+        Ok(())
+    }
+
+    /// Tells `entries`, which are all that a watched shard has.
+    pub(crate) fn tell_names(
+        &self,
+        grantor: &mut Grantor<'_>,
+        shard: Fid,
+        entries: Vec<DirEntry>,
+    ) -> Result<()> {
+        for entry in entries {
+            let child = entry.child();
+            grantor.name(Name { parent: shard, name: entry.name }, Some(child));
+        }
+        if shard == Fid::ROOT {
+            grantor
+                .name(Name::snapshots(), self.tables().entry(&Name::snapshots())?.map(|entry| entry.child));
+        }
+        grantor.cache_grants.complete.push(shard);
         Ok(())
     }
 
@@ -208,7 +218,7 @@ impl Service {
                     Hit { name: entry.name, child, passes: Some(false), attr: None, original: None };
                 if filter.passes_entry(&hit.name, child, sheen_hw::fits_pattern) {
                     let is_known = needs_inodes && !self.absences.borrow().may_have(session, child.fid);
-                    let inode = if is_known { self.at_hand(child.fid)? } else { None };
+                    let inode = if is_known { self.at_hand_for(Some(session), child.fid)? } else { None };
                     let inode = inode.filter(|inode| self.is_whole(inode));
                     hit.passes = match &inode {
                         _ if !filter.needs_inode() => Some(true),

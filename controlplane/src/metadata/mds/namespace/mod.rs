@@ -2,6 +2,8 @@
 
 pub(super) mod changes;
 mod defaults;
+mod delegating;
 mod listings;
+mod log;
 mod placement;
 mod queries;

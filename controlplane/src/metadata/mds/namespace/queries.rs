@@ -133,8 +133,16 @@ impl Service {
         Ok(entry.map(|entry| entry.child))
     }
 
-    /// The inode, if it is here and no transaction is about to change it.
+    /// The inode, if it is here, no transaction is about to change it, and no log may have.
     pub(crate) fn at_hand(&self, fid: Fid) -> Result<Option<Inode>> {
+        self.at_hand_for(None, fid)
+    }
+
+    /// As [`Service::at_hand`], for a request that its session sends only once its own log is committed.
+    pub(crate) fn at_hand_for(&self, session: Option<SessionId>, fid: Fid) -> Result<Option<Inode>> {
+        if self.delegations.borrow().holder(fid).is_some_and(|holder| Some(holder) != session) {
+            return Ok(None);
+        }
         let sure =
             fid.mdt() == self.fids.mdt && !self.transactions.is_in_doubt(|item| *item == Item::Inode(fid));
         if sure { self.tables().find(fid) } else { Ok(None) }
@@ -218,7 +226,8 @@ impl Service {
         if self.absences.borrow().may_have(session, child.fid) {
             return Ok(None);
         }
-        let Some(inode) = self.at_hand(child.fid)?.filter(|inode| self.is_whole(inode)) else {
+        let Some(inode) = self.at_hand_for(Some(session), child.fid)?.filter(|inode| self.is_whole(inode))
+        else {
             return Ok(None);
         };
         if depth < Depth::Contents {

@@ -13,6 +13,7 @@ use sheen_proto::capability::Access;
 use sheen_proto::inode::Credentials;
 use sheen_proto::key::Power;
 use sheen_proto::lock::Lock;
+use sheen_proto::mds::log::Record;
 use sheen_proto::mds::{Create, HeldFile, MAY_EXECUTE, Modify, Request};
 use sheen_proto::{Error, Fid, Result, SessionId, Target};
 use tokio::time::Instant;
@@ -35,6 +36,12 @@ impl Service {
     pub(crate) fn authorise(&self, request: &mut Request, caller: &Rc<Caller>) -> Result<()> {
         if let Some(id) = request.session() {
             self.sessions.hear(id, caller)?;
+        }
+        if let Request::Log(log) = request {
+            log.records
+                .iter_mut()
+                .filter_map(Record::credentials)
+                .try_for_each(|who| caller.claim.power.vouch(who))?;
         }
         request.credentials().map_or(Ok(()), |who| caller.claim.power.vouch(who))
     }

@@ -13,7 +13,7 @@ use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Fid, Result, SessionId};
 use sheen_volume::Key;
 use tokio::sync::oneshot;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::absences::Absences;
@@ -208,6 +208,7 @@ impl Service {
             self.drop_locks(id, fid);
         }
         self.watchers.borrow_mut().drop_session(id);
+        self.delegations.borrow_mut().end(id);
         self.check_grace();
         Ok(())
     }
@@ -250,6 +251,7 @@ impl Service {
         }
         self.close_all(id);
         self.watchers.borrow_mut().drop_session(id);
+        self.delegations.borrow_mut().end(id);
         self.check_grace();
         Ok(())
     }
@@ -276,6 +278,8 @@ impl Service {
                 self.node.env.spawn_local(async move { drop(commit.await) });
             }
             abandoned.into_iter().for_each(|id| self.abandon(id));
+            let due = self.delegations.borrow().due(Instant::now());
+            due.into_iter().for_each(|holder| _ = self.begin_recall(holder));
         }
     }
 

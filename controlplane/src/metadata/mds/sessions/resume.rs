@@ -45,6 +45,7 @@ impl Service {
     pub(crate) async fn reopen(self: &Rc<Self>, asked: &Reopen) -> Result<Reopened> {
         let Reopen { id, claim: HeldFile { fid, .. }, .. } = *asked;
         let _guard = self.lock_request(id).await;
+        self.recall_inodes(Some(id.session), &[fid]).await;
         // Once the file is open again, whoever has its lock may be waiting for writes that wait for this answer.
         let locked = if self.is_reopened(id.session, fid) { None } else { Some(self.lock(fid).await?) };
         self.sessions.check_suspensions(id.session, asked.suspensions)?;

@@ -5,6 +5,7 @@
 
 pub(super) mod absences;
 pub(super) mod allocator;
+pub(super) mod delegations;
 pub(super) mod fences;
 pub(super) mod holder;
 pub(super) mod keyed_locks;
@@ -14,6 +15,7 @@ pub(super) mod locks;
 pub(super) mod placer;
 pub(super) mod reaper;
 pub(super) mod recheck;
+mod rests;
 pub(super) mod sessions;
 pub(super) mod transactions;
 mod waits;

@@ -380,11 +380,14 @@ impl Sessions {
         self.with(id, |session| session.noticed.clone())
     }
 
-    pub(crate) fn acknowledge(&self, id: SessionId, notice: u64, written: Option<ObjectStat>) -> Result<()> {
-        if let Some((_, done)) = self.with(id, |session| session.notices.remove(&notice))? {
-            let _ = done.send(written);
-        }
-        Ok(())
+    pub(crate) fn acknowledge(&self, id: SessionId, notices: Vec<(u64, Option<ObjectStat>)>) -> Result<()> {
+        self.with(id, |session| {
+            for (notice, written) in notices {
+                if let Some((_, done)) = session.notices.remove(&notice) {
+                    let _ = done.send(written);
+                }
+            }
+        })
     }
 
     /// Whether the session has missed its renewal by more than this server's own stalls could explain.

@@ -28,13 +28,13 @@ pub(crate) struct Transactions {
 }
 
 /// The inodes that may lose their last name by `effects`, and whether each lingers.
-pub(crate) fn removals(effects: &[Effect]) -> Vec<(Fid, bool)> {
+pub(crate) fn removals<'a>(effects: impl Iterator<Item = &'a Effect>) -> Vec<(Fid, bool)> {
     let removal = |effect: &Effect| match *effect {
         Effect::Count { fid, by: ..0, lingers } => Some((fid, lingers)),
         Effect::Discard(fid) => Some((fid, false)),
         _ => None,
     };
-    effects.iter().filter_map(removal).collect()
+    effects.filter_map(removal).collect()
 }
 
 impl PreparedTransaction {
@@ -44,7 +44,7 @@ impl PreparedTransaction {
         Self {
             transaction: intent.transaction,
             changes: sole.map(|(item, _)| item.clone()).collect(),
-            removals: removals(&intent.effects),
+            removals: removals(intent.effects.iter()),
             ended,
         }
     }

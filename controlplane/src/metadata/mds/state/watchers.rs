@@ -2,13 +2,15 @@
 //!
 //! No session begins to watch an inode while another's change of it is under way.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use sheen_proto::{Fid, SessionId};
 use tokio::time::Instant;
 
-/// A session that watches more inodes, or more than its share of them all, must forget everything.
+use super::rests::Rests;
+
+/// A session that watches more inodes must forget an eighth, the oldest. So must the one that watches most, when all watch more.
 const MAX_PER_SESSION: usize = 1 << 17;
 const MAX_WATCHES: usize = 1 << 20;
 /// A directory that was changed under a watcher is not watched for this long, so that clients who
@@ -18,13 +20,15 @@ const REST: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub(crate) struct Watchers {
     by_inode: BTreeSet<(Fid, SessionId)>,
-    by_session: BTreeMap<SessionId, BTreeSet<Fid>>,
+    /// Each with when the session was last told of it. It leaves out those that are being evicted.
+    by_session: BTreeMap<SessionId, BTreeMap<Fid, u64>>,
+    clock: u64,
     /// For each change under way, the session that needs no notice of it.
     changing: BTreeMap<Fid, Vec<Option<SessionId>>>,
-    /// Sessions that are forgetting everything.
-    emptying: BTreeSet<SessionId>,
-    resting: BTreeSet<Fid>,
-    rest_ends: VecDeque<(Instant, Fid)>,
+    evicting: BTreeSet<(SessionId, Fid)>,
+    /// How many evictions each session has yet to answer.
+    evictions: BTreeMap<SessionId, usize>,
+    rests: Rests,
 }
 
 impl Watchers {
@@ -45,16 +49,26 @@ impl Watchers {
 
     /// Returns whether the session may watch the inode, which it then does.
     pub(crate) fn add(&mut self, fid: Fid, session: SessionId, now: Instant) -> bool {
-        while let Some((_, rested)) = self.rest_ends.pop_front_if(|(end, _)| *end <= now) {
-            self.resting.remove(&rested);
-        }
         let allowed = self.changing.get(&fid).into_iter().flatten().all(|aware| *aware == Some(session))
-            && !self.resting.contains(&fid)
-            && !self.emptying.contains(&session);
-        if allowed && self.by_inode.insert((fid, session)) {
-            self.by_session.entry(session).or_default().insert(fid);
+            && !self.rests.has(fid, now)
+            && !self.evicting.contains(&(session, fid))
+            && !self.is_behind(session);
+        if allowed {
+            self.add_new(fid, session);
         }
         allowed
+    }
+
+    /// The session has made the inode, and has it cached already.
+    pub(crate) fn add_new(&mut self, fid: Fid, session: SessionId) {
+        self.clock += 1;
+        self.by_inode.insert((fid, session));
+        self.by_session.entry(session).or_default().insert(fid, self.clock);
+    }
+
+    /// Whether the session has yet to forget what was evicted before its room filled up again.
+    pub(crate) fn is_behind(&self, session: SessionId) -> bool {
+        self.evictions.get(&session).is_some_and(|under_way| *under_way > 1)
     }
 
     pub(crate) fn remove(&mut self, fid: Fid, session: SessionId) {
@@ -78,22 +92,46 @@ impl Watchers {
 
     /// Lets nobody watch `directory` for a while.
     pub(crate) fn rest(&mut self, directory: Fid, now: Instant) {
-        if self.resting.insert(directory) {
-            self.rest_ends.push_back((now + REST, directory));
-        }
+        self.rests.begin(directory, now + REST);
     }
 
-    /// Whether the session has just become due to forget everything.
-    pub(crate) fn overflows(&mut self, session: SessionId) -> bool {
-        let share = MAX_PER_SESSION.min(MAX_WATCHES / self.by_session.len().max(1));
-        self.by_session.get(&session).is_some_and(|fids| fids.len() > share) && self.emptying.insert(session)
+    pub(crate) fn end_rest(&mut self, directory: Fid) {
+        self.rests.cut_short(directory);
+    }
+
+    /// After `session` has begun to watch an inode: who must forget which, if there are too many now.
+    pub(crate) fn begin_eviction(&mut self, session: SessionId) -> Option<(SessionId, Vec<Fid>)> {
+        let staying = self.by_inode.len().saturating_sub(self.evicting.len());
+        let (&session, watched) = match self.by_session.get_key_value(&session)? {
+            own @ (_, watched) if watched.len() > MAX_PER_SESSION => own,
+            _ if staying > MAX_WATCHES => self.by_session.iter().max_by_key(|(_, watched)| watched.len())?,
+            _ => return None,
+        };
+        let mut by_age = Vec::from_iter(watched.iter().map(|(fid, told)| (*told, *fid)));
+        by_age.sort_unstable();
+        let oldest = Vec::from_iter(by_age[..by_age.len().div_ceil(8)].iter().map(|(_, fid)| *fid));
+        for &fid in &oldest {
+            self.by_session.entry(session).or_default().remove(&fid);
+            self.evicting.insert((session, fid));
+        }
+        *self.evictions.entry(session).or_default() += 1;
+        Some((session, oldest))
+    }
+
+    /// The session has forgotten those, or has lost its leases.
+    pub(crate) fn end_eviction(&mut self, session: SessionId, inodes: &[Fid]) {
+        for &fid in inodes {
+            self.evicting.remove(&(session, fid));
+            self.remove(fid, session);
+        }
+        self.evictions.entry(session).and_modify(|under_way| *under_way -= 1);
+        self.evictions.extract_if(session..=session, |_, under_way| *under_way == 0).count();
     }
 
     pub(crate) fn drop_session(&mut self, session: SessionId) {
-        for fid in self.by_session.remove(&session).into_iter().flatten() {
+        for fid in self.by_session.remove(&session).into_iter().flat_map(BTreeMap::into_keys) {
             self.by_inode.remove(&(fid, session));
         }
-        self.emptying.remove(&session);
     }
 
     /// The inode has lost its last name, and everyone has forgotten it.
@@ -105,6 +143,33 @@ impl Watchers {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_busy_session_forgets_only_its_oldest_inodes_and_nobody_else_forgets_any() {
+        let mut watchers = Watchers::default();
+        let now = Instant::now();
+        let [busy, other] = [1, 2].map(SessionId);
+        let fid = |oid| Fid { oid, ..Fid::ROOT };
+        let last = u32::try_from(MAX_PER_SESSION).unwrap();
+        assert!(watchers.add(fid(1), other, now));
+        for oid in (0..last).chain([0]) {
+            assert!(watchers.add(fid(oid), busy, now) && watchers.begin_eviction(busy).is_none());
+        }
+        assert!(watchers.add(fid(last), busy, now));
+        let (session, oldest) = watchers.begin_eviction(busy).unwrap();
+        assert_eq!((session, &oldest), (busy, &Vec::from_iter((1..=last / 8 + 1).map(fid))));
+        assert!(
+            watchers.watches(fid(1), busy)
+                && !watchers.add(fid(1), busy, now)
+                && watchers.add(fid(0), busy, now)
+        );
+        watchers.end_eviction(busy, &oldest);
+        assert!(
+            !watchers.watches(fid(1), busy)
+                && watchers.watches(fid(1), other)
+                && watchers.add(fid(1), busy, now)
+        );
+    }
 
     #[test]
     fn only_the_changer_may_watch_during_a_change_and_a_directory_then_rests() {

@@ -13,7 +13,6 @@ use sheen_proto::loan::Author;
 use sheen_proto::mds::Outcomes;
 use sheen_proto::{Epoch, Error, Fid, MdtIndex, RequestId, Result, SessionId, Target};
 use sheen_volume::Key;
-use tokio::task::unconstrained;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::peers::{Prepare, Read, Resolve, Seen, Sure};
@@ -139,7 +138,7 @@ impl Service {
                 pause_millis = (pause_millis * 2).min(64);
                 continue;
             };
-            let guards = unconstrained(self.busy.items.take_all(&own)).await;
+            let guards = self.lock_items(&own, terms).await;
             let covered = |plan: &Plan<T>| {
                 plan.local_locks()
                     .is_some_and(|locks| locks.iter().all(|(item, mode)| own.get(item) >= Some(mode)))
@@ -150,7 +149,7 @@ impl Service {
                 self.plan(&fetched, &decide).ok().filter(covered)
             };
             if let Some(Plan { outcome, effects, .. }) = plan {
-                let locks = (guards, self.before_effects(&effects, terms).await);
+                let locks = (guards, self.before_effects(effects.iter(), terms).await);
                 return Ok(Held {
                     outcome,
                     effects,
@@ -182,11 +181,11 @@ impl Service {
                 .collect();
             let effects: Vec<_> = effects.extract_if(.., |effect| effect.fid().mdt() == mdt).collect();
             if mdt == here {
-                let guards = match timeout(LOCK_PATIENCE, self.busy.items.take_all(&locks)).await {
+                let guards = match timeout(LOCK_PATIENCE, self.lock_items(&locks, terms)).await {
                     Ok(guards) if self.is_unchanged(&seen)? => guards,
                     _ => return Ok(Err(Setback::Refused(mdt))),
                 };
-                own = Some(((guards, self.before_effects(&effects, terms).await), effects));
+                own = Some(((guards, self.before_effects(effects.iter(), terms).await), effects));
             } else if self.node.cluster.has(Target::Mdt(mdt)).await {
                 let adds = terms.adds && !effects.is_empty();
                 let prepare = Prepare {
@@ -216,8 +215,12 @@ impl Service {
     }
 
     /// Has the inodes and the names that `effects` change forgotten.
-    pub(crate) async fn before_effects(&self, effects: &[Effect], terms: Terms<'_>) -> Changing<'_> {
-        let watched = effects.iter().filter(|effect| !terms.silent && !matches!(effect, Effect::Make(_)));
+    pub(crate) async fn before_effects(
+        &self,
+        effects: impl Iterator<Item = &Effect> + Clone,
+        terms: Terms<'_>,
+    ) -> Changing<'_> {
+        let watched = effects.clone().filter(|effect| !terms.silent && !matches!(effect, Effect::Make(_)));
         let aware =
             |fid| (fid, terms.aware.filter(|(_, fids)| fids.contains(&fid)).map(|(session, _)| session));
         let inodes: BTreeSet<_> = watched.map(Effect::fid).collect();
@@ -235,6 +238,7 @@ impl Service {
         for (fid, _) in removals {
             if self.tables().find(fid)?.is_none_or(|inode| inode.attr.nlink == 0) {
                 self.watchers.borrow_mut().drop_inode(fid);
+                self.delegations.borrow_mut().remove(fid);
                 self.reaper.wake();
             }
         }
@@ -288,7 +292,7 @@ impl<T> Held<'_, T> {
         let request = answer.as_ref().map(|(id, _)| (id.session, id.number));
         let decision = (outcome.is_ok() && !open.intents.is_empty())
             .then(|| (open.serial, Decision { request, intents: open.intents.clone(), epoch: Epoch(0) }));
-        let removals = removals(&effects);
+        let removals = removals(effects.iter());
         let now = service.node.now();
         let decides = decision.is_some();
         service

@@ -61,7 +61,8 @@ impl Service {
         let (answer, answered) = oneshot::channel();
         self.node.env.spawn_local(async move {
             let patience = if new.is_some() { LOCK_PATIENCE } else { Duration::MAX };
-            let Ok(_guards) = timeout(patience, service.busy.items.take_all(&intent.locks)).await else {
+            let Ok(_guards) = timeout(patience, service.lock_items(&intent.locks, Terms::default())).await
+            else {
                 return drop(answer.send(Ok(None)));
             };
             match new.as_ref().map_or(Ok(true), |(seen, _)| service.is_unchanged(seen)) {
@@ -69,7 +70,7 @@ impl Service {
                 other => return drop(answer.send(other.map(|_| None))),
             }
             let _changing =
-                service.before_effects(&intent.effects, Terms { author, ..Terms::default() }).await;
+                service.before_effects(intent.effects.iter(), Terms { author, ..Terms::default() }).await;
             let transaction = intent.transaction;
             let ended = CancellationToken::new();
             let prepared = PreparedTransaction::new(&intent, ended.clone());
