@@ -1,4 +1,4 @@
-//! The names, inodes and small files that an MDS lets this session cache. No I/O.
+//! The names, listings, inodes and small files that an MDS lets this session cache. No I/O.
 //!
 //! An answer can be overtaken by the notice, or by this session's own change, that outdates it. So
 //! each request notes the time of a private clock, and its cache grants count only for inodes that have
@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 use sheen_proto::Fid;
-use sheen_proto::inode::Child;
+use sheen_proto::inode::{Child, DirEntry, Listing};
 use sheen_proto::mds::Name;
 use sheen_proto::mds::log::Granted;
 use sheen_proto::view::{CacheGrants, View};
@@ -35,8 +35,23 @@ struct Cached {
     names: BTreeMap<Vec<u8>, Option<Option<Child>>>,
     /// There are no other names.
     complete: bool,
+    /// The parts of its listing, by the cursor that each follows.
+    pages: BTreeMap<u64, Page>,
     /// When it was last given or asked for its view.
     used: Cell<u64>,
+}
+
+/// A [`Listing`] without attributes.
+struct Page {
+    entries: Vec<(Vec<u8>, Child, u64)>,
+    newest: u64,
+}
+
+impl Page {
+    /// How many names it counts for.
+    fn weight(&self) -> usize {
+        self.entries.len() + 1
+    }
 }
 
 pub(crate) struct Cache {
@@ -127,6 +142,44 @@ impl Cache {
         self.inodes
             .get(&shard)
             .is_some_and(|shard| shard.complete && shard.names.values().all(|child| *child == Some(None)))
+    }
+
+    /// What the MDS would list after `cursor`. It is true only while there is a view of the shard.
+    pub(crate) fn listing(&self, shard: Fid, cursor: u64) -> Option<Listing> {
+        let (start, page) = self.inodes.get(&shard)?.pages.range(..=cursor).next_back()?;
+        let rest = &page.entries[page.entries.partition_point(|(.., own)| *own <= cursor)..];
+        if rest.is_empty() && *start < cursor {
+            return None;
+        }
+        let entry = |(name, child, cursor): &(Vec<u8>, Child, u64)| {
+            let mut entry = DirEntry::new(name.clone(), *child, *cursor);
+            if child.fid.mdt() == shard.mdt() {
+                // One request then brings all the attributes that are lacking.
+                let view = self.view(child.fid).filter(|view| view.unsettled.is_none())?;
+                entry.attr = (view.attr.shards == 1).then(|| view.attr.clone());
+            }
+            Some(entry)
+        };
+        Some(Listing { entries: rest.iter().map(entry).collect::<Option<_>>()?, newest: page.newest })
+    }
+
+    /// Keeps the answer to a request that was `sent` while there was a view of the shard.
+    pub(crate) fn learn_listing(&mut self, shard: Fid, cursor: u64, listing: &Listing, sent: Sent) {
+        if self.is_fresh(shard, sent) {
+            let entries =
+                listing.entries.iter().map(|entry| (entry.name.clone(), entry.child(), entry.cursor));
+            let page = Page { entries: entries.collect(), newest: listing.newest };
+            self.names += page.weight();
+            let before = self.inodes.entry(shard).or_default().pages.insert(cursor, page);
+            self.names -= before.as_ref().map_or(0, Page::weight);
+            self.make_room();
+        }
+    }
+
+    fn drop_listing(&mut self, shard: Fid) {
+        if let Some(cached) = self.inodes.get_mut(&shard) {
+            self.names -= std::mem::take(&mut cached.pages).values().map(Page::weight).sum::<usize>();
+        }
     }
 
     /// Whether what the MDS has said of an inode, in answer to a request that was `sent` then, is still true.
@@ -222,6 +275,7 @@ impl Cache {
 
     /// Sets a name as such a record leaves it.
     pub(crate) fn put_name(&mut self, at: &Name, child: Option<Child>) {
+        self.drop_listing(at.parent);
         let shard = self.inodes.entry(at.parent).or_default();
         if child.is_none() && shard.complete {
             self.names -= usize::from(shard.names.remove(&at.name).is_some());
@@ -258,6 +312,7 @@ impl Cache {
     pub(crate) fn forget(&mut self, fid: Fid) {
         self.touch(fid);
         self.delegation.give_up(fid);
+        self.drop_listing(fid);
         self.names -= self.inodes.remove(&fid).map_or(0, |cached| cached.names.len());
     }
 
@@ -294,6 +349,7 @@ impl Cache {
             }
         }
         for fid in inodes {
+            self.drop_listing(*fid);
             self.inodes.entry(*fid).and_modify(|cached| {
                 cached.view = None;
                 cached.data = None;
@@ -320,6 +376,19 @@ mod tests {
     use sheen_proto::inode::{Attr, FileKind};
 
     use super::*;
+
+    #[test]
+    fn a_listing_that_a_notice_has_overtaken_is_not_kept() {
+        let mut cache = Cache::new(1);
+        let sent = cache.now();
+        cache.forget(Fid::ROOT);
+        cache.learn_listing(Fid::ROOT, 0, &Listing::default(), sent);
+        assert_eq!(cache.listing(Fid::ROOT, 0), None);
+        cache.learn_listing(Fid::ROOT, 0, &Listing::default(), cache.now());
+        assert_eq!(cache.listing(Fid::ROOT, 0), Some(Listing::default()));
+        cache.forget(Fid::ROOT);
+        assert_eq!((cache.listing(Fid::ROOT, 0), cache.names), (None, 0));
+    }
 
     #[test]
     fn a_full_cache_keeps_what_has_been_used_lately() {

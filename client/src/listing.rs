@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sheen_cluster::job;
 use sheen_hw::Task;
 use sheen_proto::inode::Listing;
-use sheen_proto::mds::query;
+use sheen_proto::mds::{MAY_EXECUTE, MAY_READ, query};
 use sheen_proto::shards::CURSOR_BITS;
 use sheen_proto::{Error, Fid, Result};
 use tokio::sync::oneshot;
@@ -36,6 +36,27 @@ impl Namespace {
         }?;
         Ok(ReadDir { namespace: self.clone(), ends: vec![None; shards.len()], shards, ahead: None })
     }
+
+    /// Part of one shard, from the cache if that has it.
+    async fn list_shard(&self, fid: Fid, cursor: u64) -> Result<Listing> {
+        let session = self.client.session(fid).await?;
+        let watched_since = {
+            let cache = session.cache.lock();
+            // Snapshots come and go without a notice.
+            let shard = cache.view(fid).filter(|_| !fid.is_read_only());
+            if shard.is_some_and(|shard| shard.check(&self.credentials, MAY_READ | MAY_EXECUTE).is_ok())
+                && let Some(listing) = cache.listing(fid, cursor)
+            {
+                return Ok(listing);
+            }
+            shard.map(|_| cache.now())
+        };
+        let listing = self.query(fid, query::ReadDir { fid, cursor }).await?;
+        if let Some(sent) = watched_since {
+            session.cache.lock().learn_listing(fid, cursor, &listing, sent);
+        }
+        Ok(listing)
+    }
 }
 
 impl ReadDir {
@@ -44,7 +65,7 @@ impl ReadDir {
         let (shard, cursor) = split(cursor);
         let fid = self.shards[shard];
         async move {
-            match namespace.query(fid, query::ReadDir { fid, cursor }).await {
+            match namespace.list_shard(fid, cursor).await {
                 Err(Error::Stale) => Err(namespace.explain_stale(&[fid]).await),
                 listing => listing,
             }

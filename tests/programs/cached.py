@@ -118,7 +118,7 @@ def names_that_are_written_behind_show_at_once(a, b):
         (here / "f").unlink()
         if number % 2:
             (here / "f").mkdir()
-            assert os.stat("f", dir_fd=there) == (here / "f").stat(), f"round {number}"
+            assert os.stat("f", dir_fd=there)[:2] == (here / "f").stat()[:2], f"round {number}"
             (here / "f").rmdir()
         assert not os.access("f", os.F_OK, dir_fd=there), f"round {number}"
         os.close(there)

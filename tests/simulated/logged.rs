@@ -312,6 +312,36 @@ fn a_snapshot_has_a_prefix_of_the_logs_of_all_mdts_with_every_call_before_it() {
 }
 
 #[test]
+fn a_snapshot_waits_for_a_log_that_is_held_up() {
+    simulate(1, async |world| {
+        let (host, other) = (world.logging_host().await, world.host().await);
+        host.client.create_dir("d").await.unwrap();
+        host.put_small("d/first", b"").await;
+        host.client.sync_names().await.unwrap();
+        let began = Instant::now();
+        host.client.create_dir("d/unsent").await.unwrap();
+        assert_eq!(began.elapsed(), Duration::ZERO, "it was not logged");
+        host.process.freeze(LEASE_TIME / 2);
+        other.take("s").await;
+        other.client.metadata(".snapshots/s/d/unsent").await.unwrap();
+    });
+}
+
+#[test]
+fn a_cached_listing_shows_the_clients_own_logged_changes() {
+    simulate(1, async |world| {
+        let host = world.logging_host().await;
+        host.client.create_dir("d").await.unwrap();
+        for count in 1..4 {
+            host.client.create_dir(format!("d/{count}")).await.unwrap();
+            for _ in 0..3 {
+                assert_eq!(host.client.read_dir("d").await.unwrap().len(), count);
+            }
+        }
+    });
+}
+
+#[test]
 fn a_new_file_is_one_request_and_one_commit_and_removals_share_theirs() {
     simulate(1, async |world| {
         let host = world.logging_host().await;

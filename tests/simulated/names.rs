@@ -108,7 +108,7 @@ impl Model {
         if let Some(fid) = fid {
             assert_eq!(user.xattr(*fid, b"user.note").await.ok(), self.inodes[fid].note, "{what}");
         }
-        if world.below(10) == 0 {
+        if world.below(3) == 0 {
             let mut entries = Vec::<sheen_client::DirEntry>::new();
             let mut listing = user.read_dir(at.0).await.expect(what);
             while let more @ [_, ..] =
@@ -219,8 +219,9 @@ fn what_is_cached_costs_the_mds_nothing() {
         }
         let own = host.client.open("own", &writing()).await.unwrap();
         sleep(Duration::from_secs(1)).await;
-        assert!(host.client.read_dir("d").await.unwrap().iter().all(|entry| entry.attr.is_some()));
         assert_eq!(host.client.metadata("d/absent").await, Err(Error::NotFound));
+        let listed = host.client.read_dir("d").await.unwrap();
+        assert!(listed.iter().all(|entry| entry.attr.is_some()));
         own.metadata().await.unwrap();
 
         let before = host.health(MDT).await.counters["requests"];
@@ -231,6 +232,10 @@ fn what_is_cached_costs_the_mds_nothing() {
             own.write_at(b"x", number).await.unwrap();
             assert_eq!(own.metadata().await.unwrap().size, number + 1);
         }
+        assert_eq!(host.client.read_dir("d").await.unwrap(), listed);
+        let directory = host.client.metadata("d").await.unwrap().fid;
+        let mut listing = host.client.namespace().read_dir(directory).await.unwrap();
+        assert_eq!(listing.after(listed[39].cursor).await.unwrap(), listed[40..]);
         assert_eq!(host.health(MDT).await.counters["requests"], before);
     });
 }

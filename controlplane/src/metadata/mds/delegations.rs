@@ -42,8 +42,8 @@ impl Service {
     }
 
     async fn recall_for(self: &Rc<Self>, fid: Fid, holder: SessionId, asker: Option<SessionId>) {
-        if asker != Some(holder) {
-            self.delegations.borrow_mut().note_contention(fid, holder, Instant::now());
+        if asker != Some(holder) && self.delegations.borrow().is_young(holder, Instant::now()) {
+            self.delegations.borrow_mut().rest(fid, Instant::now());
         }
         if let Some(ended) = self.begin_recall(holder) {
             Box::pin(ended.cancelled()).await;
@@ -82,10 +82,15 @@ impl Service {
             };
             (Some(holder) != asker || is_surprise()).then_some((fid, holder))
         };
+        let mut has_waited = false;
         loop {
             let guards = tokio::task::unconstrained(self.busy.items.take_all(locks)).await;
             let Some((fid, holder)) = locks.iter().find_map(in_the_way) else { return guards };
             drop(guards);
+            // Otherwise two holders could take turns at being in the way.
+            if std::mem::replace(&mut has_waited, true) && asker != Some(holder) {
+                self.delegations.borrow_mut().rest(fid, Instant::now());
+            }
             self.recall_for(fid, holder, asker).await;
         }
     }

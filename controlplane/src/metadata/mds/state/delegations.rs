@@ -105,11 +105,13 @@ impl Delegations {
         }
     }
 
-    /// Another session than `holder` needs the inode.
-    pub(crate) fn note_contention(&mut self, fid: Fid, holder: SessionId, now: Instant) {
-        if self.sessions.get(&holder).is_some_and(|delegation| now < delegation.began + WORTHWHILE) {
-            self.rests.begin(fid, now + REST);
-        }
+    /// Whether the session's delegation has yet to save more than its recall costs.
+    pub(crate) fn is_young(&self, session: SessionId, now: Instant) -> bool {
+        self.sessions.get(&session).is_some_and(|delegation| now < delegation.began + WORTHWHILE)
+    }
+
+    pub(crate) fn rest(&mut self, fid: Fid, now: Instant) {
+        self.rests.begin(fid, now + REST);
     }
 
     /// Returns the delegation's end, and whether the session has yet to be told.
@@ -142,7 +144,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_delegation_ends_whole_and_an_inode_that_was_needed_soon_then_rests() {
+    fn a_delegation_ends_whole_and_a_contended_inode_then_rests() {
         let mut delegations = Delegations::default();
         let now = Instant::now();
         let [holder, other] = [1, 2].map(SessionId);
@@ -153,8 +155,8 @@ mod tests {
         assert!(delegations.is_free(first, holder, now) && !delegations.is_free(first, other, now));
         assert!(delegations.due(now + IDLE).is_empty() && delegations.due(now + 2 * IDLE) == [holder]);
 
-        delegations.note_contention(Fid::ROOT, holder, now);
-        delegations.note_contention(first, holder, now + WORTHWHILE);
+        assert!(delegations.is_young(holder, now) && !delegations.is_young(holder, now + WORTHWHILE));
+        delegations.rest(Fid::ROOT, now);
         assert_eq!([(); 2].map(|()| delegations.recall(holder).unwrap().1), [true, false]);
         delegations.end(holder);
         assert!(ended.is_cancelled() && delegations.is_empty() && delegations.maker(second).is_none());
