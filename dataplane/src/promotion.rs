@@ -15,10 +15,10 @@ use sheen_hw::disk::Disk;
 use sheen_lnet::Lane;
 use sheen_proto::map::{Chain, DeviceId, Phase};
 use sheen_proto::mgs::Reshape;
-use sheen_proto::recovery::{Departure, Missed, OwnedObject};
+use sheen_proto::recovery::{BackupArea, Departure, Missed, OwnedObject};
 use sheen_proto::scrub::START;
 use sheen_proto::{Call, Epoch, Error, Fid, OstIndex, ReplicaIndex, Result, Target, capability, mds, mgs};
-use sheen_volume::{Committer, Superblock};
+use sheen_volume::{Backups, Committer, Superblock};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
@@ -38,7 +38,7 @@ pub struct Promotion {
     committer: Committer,
     /// The replicas that it gives up.
     pub lost: Vec<ReplicaIndex>,
-    /// The stale replicas that were in sync for longer, and do not answer. They will be overwritten.
+    /// The stale replicas that may have been in sync for longer, and do not answer. They will be overwritten.
     pub better: Vec<ReplicaIndex>,
 }
 
@@ -107,6 +107,8 @@ async fn check_best(
                 )));
             }
             silent.push(replica);
+        } else if chain.unconfirmed && !place.in_sync && place.volume.is_some() && health.is_err() {
+            silent.push(replica);
         }
     }
     Ok([lost, silent])
@@ -127,6 +129,13 @@ impl Promotion {
         let chain = &map.targets[&device.target];
         if place.in_sync && !chain.unconfirmed {
             return Err(in_sync);
+        }
+        let backups = Backups::new(disk.device(), superblock);
+        let copy = node.env.blocking(move || backups.read()).await;
+        if copy.is_some_and(|copy| chain.unheard.contains(&copy.version)) {
+            return Err(Error::invalid(format!(
+                "{device} has a newer copy of the MGT; start its server, stop the MGS, and recover the MGT again"
+            )));
         }
         let (store, committer) = Store::open(&node.env, disk, superblock).await?;
         let left = departure(node, device, store.last_batch()).await?;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -47,6 +48,8 @@ pub struct Chain {
     pub closed: bool,
     /// Whether the MGT has been recovered without knowing which replicas are in sync. None leaves until they have reconciled.
     pub unconfirmed: bool,
+    /// If so, the versions of the MGT's copies that the recovery did not hear of. A replica that has one knows better who is in sync.
+    pub unheard: Range<u64>,
 }
 
 /// The place of one device that holds a target.
@@ -128,11 +131,6 @@ impl Chain {
     /// Whether every such replica is known to be in sync.
     pub fn is_whole(&self) -> bool {
         !self.unconfirmed && !self.has_stale()
-    }
-
-    /// Whether a replica that counts as stale may in truth have come back, and gone on alone.
-    pub fn is_disputed(&self) -> bool {
-        self.unconfirmed && self.has_stale()
     }
 
     /// The replicas that are in sync, head first.

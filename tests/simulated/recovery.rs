@@ -237,7 +237,12 @@ fn a_member_that_was_behind_misreads_no_file_and_reuses_no_fid() {
             sleep(TOMBSTONE_LIFE).await;
             MDSS.into_iter().for_each(|server| world.cut_power(server));
 
-            recover(world, MDSS[2], MDT).await;
+            // It must not have compared its files in between.
+            for steps in 1.. {
+                if attempt(world, MDSS[2], MDT, steps).await != Ok(None) {
+                    break;
+                }
+            }
             let operator = world.node(99);
             operator.cluster.current_map().await;
             world.start(MDSS[2]);
@@ -424,6 +429,7 @@ fn an_ost_whose_replica_went_on_alone_unheard_never_serves_older_data() {
             let mut lost = Vec::new();
             if returns {
                 world.start(OSSS[0]);
+                recover_again(world).await;
             } else {
                 for ost in OSTS {
                     recover(world, OSSS[2], ost).await;
@@ -472,6 +478,13 @@ async fn recover_and_diverge(world: &World) {
     MDSS.into_iter().for_each(|server| world.start(server));
 }
 
+/// Checks that nothing is read until the MGT has been recovered again, with the copies that the running servers now offer.
+async fn recover_again(world: &World) {
+    assert!(timeout(60 * SECOND, world.host().await.read("overwritten")).await.is_err());
+    recover(world, MGSS[2], Target::Mgt).await;
+    world.start(MGSS[2]);
+}
+
 #[test]
 fn no_replica_is_promoted_over_one_that_went_on_unheard() {
     simulate_shape(SHAPE, 1, async |world| {
@@ -484,40 +497,55 @@ fn no_replica_is_promoted_over_one_that_went_on_unheard() {
         recover_and_diverge(world).await;
         world.start(OSSS[1]);
         sleep(5 * SECOND).await;
-        refused(world, OSSS[2], OSTS[0], "OST0000.1 was in sync for longer").await;
+        refused(world, OSSS[2], OSTS[0], "a running replica of OST0000 has a newer copy").await;
+        refused(world, OSSS[0], OSTS[0], "OST0000.0 has a newer copy").await;
         world.start(OSSS[0]);
         world.start(OSSS[2]);
+        recover_again(world).await;
         assert_eq!(unreadable(&world.host().await, "", &picture).await, [""; 0]);
     });
 }
 
 #[test]
 fn a_stale_replica_that_came_back_and_went_on_unheard_is_not_overwritten() {
-    simulate_shape(SHAPE, 1, async |world| {
-        let host = filled(world).await;
-        OSSS[1..].iter().for_each(|server| world.kill(*server));
-        sleep(10 * SECOND).await;
-        world.kill(MGSS[2]);
-        OSSS[1..].iter().for_each(|server| world.start(*server));
-        host.until_all(|target, health| {
-            let is_in_sync = health.is_some_and(|health| health.condition == Condition::InSync);
-            (target != Target::Mgt && !is_in_sync).then(|| "not in sync".into())
-        })
-        .await;
-        sleep(SECOND).await;
-        world.kill(OSSS[0]);
-        change(&host).await;
-        let picture = host.picture("").await;
-        host.process.kill();
-        world.all().for_each(|server| world.cut_power(server));
-        recover_and_diverge(world).await;
-        OSSS.into_iter().for_each(|server| world.start(server));
-        assert!(timeout(60 * SECOND, world.host().await.read("overwritten")).await.is_err());
+    for keeps_running in [false, true] {
+        simulate_shape(SHAPE, 1, async |world| {
+            let host = filled(world).await;
+            OSSS[1..].iter().for_each(|server| world.kill(*server));
+            sleep(10 * SECOND).await;
+            world.kill(MGSS[2]);
+            OSSS[1..].iter().for_each(|server| world.start(*server));
+            host.until_all(|target, health| {
+                let is_in_sync = health.is_some_and(|health| health.condition == Condition::InSync);
+                (target != Target::Mgt && !is_in_sync).then(|| "not in sync".into())
+            })
+            .await;
+            sleep(SECOND).await;
+            world.partition(&[OSSS[0]], world.all().chain([99]).filter(|other| *other != OSSS[0]));
+            world.isolate(&host, &OSSS[..1]);
+            change(&host).await;
+            let picture = host.picture("").await;
+            host.process.kill();
+            let stops = |server: &usize| !keeps_running || *server != OSSS[0];
+            world.all().filter(stops).for_each(|server| world.cut_power(server));
+            recover_and_diverge(world).await;
+            world.servers[OSSS[0]]
+                .drives()
+                .iter()
+                .for_each(|drive| drive.borrow_mut().doomed = keeps_running);
+            world.network.heal();
+            if keeps_running {
+                assert!(timeout(60 * SECOND, world.host().await.read("overwritten")).await.is_err());
+            }
+            let remove = |nonce| mgs::Remove { nonce, target: OSTS[0], replica: ReplicaIndex(1) };
+            let refusal = world.host().await.client.cluster().order(remove).await.unwrap_err();
+            assert!(refusal.to_string().contains("may be the only complete copy"), "{refusal}");
 
-        recover(world, MGSS[2], Target::Mgt).await;
-        world.start(MGSS[2]);
-        assert_eq!(unreadable(&world.host().await, "", &picture).await, [""; 0]);
-    });
+            OSSS.into_iter().for_each(|server| world.start(server));
+            recover_again(world).await;
+            assert_eq!(unreadable(&world.host().await, "", &picture).await, [""; 0]);
+        });
+    }
 }
 
 /// Has the last OSS miss changes, with the snapshot `during` after them. Returns what that and `before` hold.

@@ -243,7 +243,7 @@ impl Recovery {
         )?;
         if !plan.better.is_empty() {
             say!(
-                "These were in sync for longer, and do not answer. Recover one of them if you can, or they are overwritten: {}",
+                "These may have been in sync for longer, and do not answer. Recover one of them if you can, or they are overwritten: {}",
                 listed(plan.better.iter().map(|replica| (id.target, *replica)))
             )?;
         }

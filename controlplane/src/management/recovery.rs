@@ -19,8 +19,8 @@ fn overlooked<'a>(fork: Fork, copies: &'a Collection, present: &ClusterMap) -> R
     let Some((_, backup)) = copies.by_version.range(fork.unheard()).next_back() else { return Ok(None) };
     let has_more_targets =
         mgt::backup::map_of(backup)?.targets.keys().any(|target| !present.targets.contains_key(target));
-    let is_disputed = present.targets.values().any(Chain::is_disputed);
-    Ok((!fork.has_diverged || has_more_targets || is_disputed).then_some(backup))
+    let is_in_doubt = present.targets.values().any(|chain| chain.unconfirmed);
+    Ok((!fork.has_diverged || has_more_targets || is_in_doubt).then_some(backup))
 }
 
 /// The newest that is left of the MGT: one of its members, or a copy that another device has kept.

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use sheen_cluster::ServerContext;
 use sheen_hw::disk::Disk;
+use sheen_proto::mds::LEASE_TIME;
 use sheen_proto::{Error, ReplicaIndex, Result, mgs};
 use sheen_volume::Superblock;
 
@@ -53,10 +54,12 @@ impl MdtRecovery {
         Ok(names)
     }
 
-    /// Makes it the only member.
+    /// Makes it the only member, once the leases that the group gave have ended.
     pub async fn carry_out(self) -> Result<()> {
         let Survivor { device, mark, .. } = self.survivor;
         self.node.cluster.order(|nonce| mgs::Outlive { nonce, device, mark }).await?;
+        // Every session is about to be evicted unasked, so no client may still trust its caches.
+        tokio::time::sleep(LEASE_TIME).await;
         mdt::survivor::go_on_alone(self.survivor.rows(), &*self.node.cluster.current_map().await)?;
         self.survivor.lead_alone(self.node.now()).await
     }

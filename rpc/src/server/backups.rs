@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sheen_lnet::{Lane, Request, Server};
-use sheen_proto::map::DeviceId;
+use sheen_proto::map::{ClusterMap, DeviceId};
 use sheen_proto::recovery::{Backup, BackupArea, MAX_BACKUP};
 use sheen_proto::replica::Offer;
 use sheen_proto::{Addressee, Error, ReplicaIndex, Result, Target, mgs, replica};
@@ -40,10 +40,17 @@ impl KeptBackup {
         self.newest.borrow().as_ref().map_or(0, |backup| backup.version)
     }
 
-    /// Stores the MGS's copy if that is newer. It fails only with the device.
-    pub(crate) async fn update(&self, node: &ServerContext) -> Result<()> {
+    /// Whether `map` is from a recovery that did not hear of this copy, and needs it to know which replicas of `target` are in sync.
+    pub(crate) fn is_overlooked(&self, map: &ClusterMap, target: Target) -> bool {
+        map.targets.get(&target).is_some_and(|chain| chain.unheard.contains(&self.version()))
+    }
+
+    /// Stores the MGS's copy if that is newer. It fails only with the device, which is one of `target`.
+    pub(crate) async fn update(&self, node: &ServerContext, target: Target) -> Result<()> {
         if let Ok(backup) = node.cluster.call(Target::Mgt, Lane::Normal, &mgs::Backup).await
             && backup.version > self.version()
+            && !self
+                .is_overlooked(&*node.cluster.map_where(|map| map.version >= backup.version).await, target)
         {
             let area = self.area.clone();
             let stored = node.env.blocking(move || area.write(&backup).map(|()| backup)).await?;
@@ -53,12 +60,12 @@ impl KeptBackup {
     }
 
     /// Stores a new copy whenever the map changes, until the device fails.
-    pub(crate) async fn follow(&self, node: &ServerContext) -> Error {
+    pub(crate) async fn follow(&self, node: &ServerContext, target: Target) -> Error {
         let mut seen = 0;
         loop {
             let known = self.version().max(seen);
             seen = node.cluster.map_where(|map| map.version > known).await.version;
-            if let Err(failure) = self.update(node).await {
+            if let Err(failure) = self.update(node, target).await {
                 return failure;
             }
             sleep(REST).await;

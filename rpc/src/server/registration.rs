@@ -116,10 +116,14 @@ impl Registration {
                 }
             }
         };
+        let target = self.device.target;
         tokio::select! {
             biased;
+            _ = self.node.cluster.map_where(|map| self.backup.is_overlooked(map, target)) => Error::invalid(
+                "it has a newer copy of the MGT than was recovered; start its server again, stop the MGS, and recover the MGT again"
+            ),
             cause = hold => cause,
-            cause = self.backup.follow(&self.node), if self.device.target != Target::Mgt => cause,
+            cause = self.backup.follow(&self.node, target), if target != Target::Mgt => cause,
             never = self.backup.offer(&self.node, self.device) => match never {},
             never = report => never,
         }
@@ -128,7 +132,7 @@ impl Registration {
     /// Reports the final mark and takes a last copy of the MGT, if the MGS is there.
     pub async fn leave(&self, mark: u64) {
         if self.device.target != Target::Mgt {
-            let parting = join(self.report(mark, true), self.backup.update(&self.node));
+            let parting = join(self.report(mark, true), self.backup.update(&self.node, self.device.target));
             let _ = timeout(PARTING_PATIENCE, parting).await;
         }
     }

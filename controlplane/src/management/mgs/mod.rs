@@ -23,7 +23,7 @@ use sheen_proto::status::Health;
 use sheen_proto::{Addressee, Call, Error, MdtIndex, OstIndex, ReplicaIndex, Result, Target, replica};
 use sheen_volume::Superblock;
 use tokio::sync::{Notify, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::management::mgt::{self, Command, Order};
 use crate::raft::{self, Group, Rows};
@@ -49,6 +49,8 @@ struct Service {
     /// By volume, those that are not stored yet.
     marks: RefCell<BTreeMap<u128, u64>>,
     marked: Notify,
+    /// When a replica of each unconfirmed OST last came with a newer copy of the MGT.
+    disputes: RefCell<BTreeMap<Target, Instant>>,
     rescheduled: Notify,
     snapshotting: tokio::sync::Mutex<()>,
     retention_changed: Notify,
@@ -106,6 +108,7 @@ impl Mgs {
                 map: Default::default(),
                 leases,
                 marks: Default::default(),
+                disputes: Default::default(),
                 marked: Default::default(),
                 rescheduled: Default::default(),
                 snapshotting: Default::default(),
@@ -218,14 +221,21 @@ impl Service {
     /// Any replica of an unconfirmed chain may be the only one that has the latest writes.
     fn check_confirmed(&self, target: Target, leaver: ReplicaIndex) -> Result<()> {
         match self.map().targets.get(&target) {
-            Some(chain) if chain.unconfirmed && chain.in_sync().any(|replica| replica == leaver) => {
-                Err(Error::invalid(format!(
-                    "{target}.{} may be the only complete copy; start it, or run `sheen recover` for another replica",
-                    leaver.0
-                )))
-            }
+            Some(chain) if chain.unconfirmed && chain.get(leaver).is_some() => Err(Error::invalid(format!(
+                "{target}.{} may be the only complete copy; start it, or run `sheen recover` for another replica",
+                leaver.0
+            ))),
             _ => Ok(()),
         }
+    }
+
+    fn check_undisputed(&self, target: Target) -> Result<()> {
+        if self.disputes.borrow().get(&target).is_some_and(|last| last.elapsed() < mgs::SILENCE) {
+            return Err(Error::invalid(format!(
+                "a running replica of {target} has a newer copy of the MGT; stop the MGS, and recover the MGT again"
+            )));
+        }
+        Ok(())
     }
 
     /// The replicas of an unconfirmed chain that are not given up: `device`, and the running ones. They count as stale.
@@ -321,9 +331,11 @@ impl Service {
                 let map = self.map();
                 let is_used = backup > 0 || (1..Registration::UNCHECKED).contains(&mark);
                 let is_unknown = device.target != Target::Mgt && !map.targets.contains_key(&device.target);
-                let is_disputed = map.targets.get(&device.target).is_some_and(Chain::is_disputed);
-                let fork =
-                    mgt::backup::fork(self.group.rows())?.filter(|fork| !fork.has_diverged || is_disputed);
+                if map.targets.get(&device.target).is_some_and(|chain| chain.unheard.contains(&backup)) {
+                    self.disputes.borrow_mut().insert(device.target, Instant::now());
+                    return Ok(mgs::Register::ok(None));
+                }
+                let fork = mgt::backup::fork(self.group.rows())?.filter(|fork| !fork.has_diverged);
                 let knows_more =
                     backup > map.version || fork.is_some_and(|fork| fork.unheard().contains(&backup));
                 if knows_more || (is_used && is_unknown) {
@@ -373,7 +385,8 @@ impl Service {
                 if matches!(change, Reshape::Promote) && !self.may_succeed(target, version, replica).await {
                     change = Reshape::Drop;
                 }
-                if matches!(change, Reshape::Drop) {
+                let is_member = |chain: &Chain| chain.in_sync().any(|member| member == replica);
+                if matches!(change, Reshape::Drop) && self.map().targets.get(&target).is_some_and(is_member) {
                     self.check_confirmed(target, replica)?;
                 }
                 self.change::<()>(Command::Reshape { target, version, replica, change })
@@ -398,6 +411,7 @@ impl Service {
             Request::Outlive(mgs::Outlive { nonce, device, mark }) => {
                 let spared = self.spared(&device);
                 self.outwait(&device, &spared).await?;
+                self.check_undisputed(device.target)?;
                 let is_older_copy = mark < self.mark_of(device.volume)?;
                 let answer = self.order(nonce, Order::Outlive { device, is_older_copy, spared }).await;
                 answer.inspect(|_| _ = self.marks.borrow_mut().remove(&device.volume)).map(mgs::Outlive::ok)

@@ -140,7 +140,10 @@ pub(crate) fn map(rows: &Rows) -> Result<ClusterMap> {
     let mut map = rows.get(&Key::new(MAP))?.map_or(first, |MapRow(map)| map);
     for (key, ()) in rows.scan(Key::new(UNCONFIRMED).and_extensions(), usize::MAX)? {
         let ost = Target::Ost(OstIndex(key.fields().u64()?.try_into().unwrap_or(u16::MAX)));
-        map.targets.entry(ost).and_modify(|chain| chain.unconfirmed = chain.replicas.len() > 1);
+        if let Some(chain) = map.targets.get_mut(&ost).filter(|chain| chain.replicas.len() > 1) {
+            chain.unconfirmed = true;
+            chain.unheard = backup::fork(rows)?.map(backup::Fork::unheard).unwrap_or_default();
+        }
     }
     Ok(map)
 }

@@ -60,9 +60,11 @@ pub(super) struct StoredChain {
     #[serde(with = "As::<BTreeMap<Same, StoredReplica>>")]
     replicas: BTreeMap<ReplicaIndex, Replica>,
     closed: bool,
-    /// It has a table of its own.
+    /// These have rows of their own.
     #[serde(skip)]
     unconfirmed: bool,
+    #[serde(skip)]
+    unheard: std::ops::Range<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
