@@ -5,8 +5,10 @@ use std::future::pending;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use sheen_client::admin::ClientAdmin;
 use sheen_client::gateway::{FileExt, PagesExt};
 use sheen_client::{Error, File, Lock, LockMode, LockOwner, SetAttr};
+use sheen_lnet::Lane;
 use sheen_proto::mds::LEASE_TIME;
 use tokio::time::{Instant, sleep};
 
@@ -168,6 +170,31 @@ fn mapped_pages_never_extend_a_file() {
             files[1].write_pages(&[7; 4096], offset).await.unwrap();
         }
         assert_eq!(hosts[0].read("f").await.unwrap(), [7; 3]);
+    });
+}
+
+#[test]
+fn a_late_copy_of_an_unlock_frees_no_lock_that_has_been_reclaimed() {
+    simulate(1, async |world| {
+        let owner = LockOwner::Record(1);
+        let lock = Lock::new(owner, LockMode::Exclusive);
+        let host = world.host().await;
+        let file = host.client.open("f", &writing()).await.unwrap();
+        file.lock(lock, async {}).await.unwrap();
+        let sessions = sheen_proto::mds::Sessions { after: None };
+        let session =
+            world.node(99).cluster.call(super::MDT, Lane::Normal, &sessions).await.unwrap()[0].session;
+        world.kill(MDS);
+        world.start(MDS);
+        let other = world.host().await;
+        let rival = other.client.open("f", &writing()).await.unwrap();
+
+        let id = sheen_proto::RequestId { session, number: 1, floor: 0 };
+        let unlock = Lock::new(owner, LockMode::Unlocked);
+        let late = sheen_proto::mds::SetLock { id, fid: file.fid(), lock: unlock, waits: false };
+        let refusal = host.client.cluster().call(super::MDT, Lane::Normal, &late).await.unwrap_err();
+        assert!(refusal.to_string().contains("answered before the MDS restarted"), "{refusal}");
+        assert_eq!(rival.lock(lock, async {}).await, Err(Error::WouldBlock));
     });
 }
 

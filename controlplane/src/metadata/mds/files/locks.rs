@@ -44,6 +44,8 @@ impl Service {
         let takes = lock.mode != LockMode::Unlocked;
         let conflict = self.conflict(session, fid, lock).await?;
         self.sessions.check(session)?;
+        // After a restart the opener does not know its latest request.
+        self.sessions.check_order(id)?;
         self.leases.borrow_mut().admit_lock(id, fid)?;
         self.locks.end_wait(session, lock.owner);
         if conflict.is_some() {
