@@ -303,6 +303,12 @@ fn a_read_does_not_rest_on_a_size_that_a_failover_may_lose() {
     run(1240);
 }
 
+/// In this seed a client that wakes asks for a capability while the MDS is reopening the file.
+#[test]
+fn a_buffered_write_gets_no_capability_for_reading_after_a_pause() {
+    run(502);
+}
+
 #[test]
 fn a_stormy_seed_replays_identically() {
     let digests = [1, 2, 3, 1, 2, 3].map(|seed| run(seed).0);

@@ -52,13 +52,19 @@ impl OpenFile {
         if let Some(capability) = current() {
             return Ok(capability);
         }
-        let request = |_| mds::Fetch { session: self.session.id, fid: self.fid };
-        let mds::Storage::Objects(_, capability) = Box::pin(self.ask_mds(Lane::Urgent, request)).await?
-        else {
-            return Err(Error::Stale);
-        };
-        self.state.lock().capability.set(capability.clone(), Instant::now());
-        Ok(capability)
+        loop {
+            let suspensions = self.session.suspensions();
+            let request = |_| mds::Fetch { session: self.session.id, fid: self.fid };
+            let mds::Storage::Objects(_, capability) = Box::pin(self.ask_mds(Lane::Urgent, request)).await?
+            else {
+                return Err(Error::Stale);
+            };
+            // An answer from the middle of the file's reopening allows only reading.
+            if capability.rights.access >= access || self.session.suspensions() == suspensions {
+                self.state.lock().capability.set(capability.clone(), Instant::now());
+                return Ok(capability);
+            }
+        }
     }
 
     pub(super) async fn call<C: Call<Family = Request>>(
