@@ -3,7 +3,7 @@
 //! An inode is delegated to at most one. A session has one delegation, which only grows, and is recalled whole.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
+use std::ops::{Bound, Range};
 use std::time::Duration;
 
 use sheen_proto::{Fid, SessionId};
@@ -55,8 +55,8 @@ impl Delegations {
 
     /// The session whose log may have made an inode with this FID.
     pub(crate) fn maker(&self, fid: Fid) -> Option<SessionId> {
-        let (end, (start, session)) = self.ranges.range(fid..).next()?;
-        (*start..*end).contains(&fid).then_some(*session)
+        let (_, (start, session)) = self.ranges.range((Bound::Excluded(fid), Bound::Unbounded)).next()?;
+        (*start <= fid).then_some(*session)
     }
 
     /// Whether the inode may be added to the session's delegation.
@@ -152,6 +152,10 @@ mod tests {
         let ended = delegations.add(holder, &[Fid::ROOT, first], now);
         delegations.set_fids(holder, second..end);
         assert_eq!([first, second, end].map(|fid| delegations.maker(fid)), [None, Some(holder), None]);
+        delegations.add(other, &[], now);
+        delegations.set_fids(other, first..second);
+        assert_eq!([first, second].map(|fid| delegations.maker(fid)), [Some(other), Some(holder)]);
+        delegations.end(other);
         assert!(delegations.is_free(first, holder, now) && !delegations.is_free(first, other, now));
         assert!(delegations.due(now + IDLE).is_empty() && delegations.due(now + 2 * IDLE) == [holder]);
 
