@@ -12,6 +12,7 @@ use sheen_lnet::driver::Driver;
 use sheen_proto::mds::log::MAX_OPEN;
 use sheen_proto::{Error, Fid, Result};
 
+use crate::contention::Contention;
 use crate::kernel::Kernel;
 use crate::log::losses::Losses;
 use crate::meters::Meters;
@@ -39,6 +40,7 @@ pub(crate) struct Base {
     pub(crate) lazy_close: bool,
     pub(crate) losses: Mutex<Losses>,
     pub(crate) kernel: OnceLock<Arc<dyn Kernel>>,
+    pub(crate) contention: Mutex<Contention>,
     pub(crate) twin_bytes: Arc<AtomicUsize>,
     /// Whether twins are being dropped, because they take too much memory.
     pub(crate) shedding: AtomicBool,

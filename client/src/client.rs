@@ -130,6 +130,7 @@ impl Client {
             losses: Mutex::default(),
             lost_locks: AtomicU64::new(0),
             kernel: OnceLock::new(),
+            contention: Mutex::default(),
             twin_bytes: Arc::default(),
             shedding: AtomicBool::new(false),
             shards: Mutex::default(),

@@ -15,6 +15,7 @@ mod buffer;
 mod cache;
 mod client;
 mod config;
+mod contention;
 mod file;
 mod file_changes;
 pub mod gateway;

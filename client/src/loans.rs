@@ -12,9 +12,6 @@ use tokio::time::Instant;
 
 /// How late a kernel may start to count a name's time.
 const LATENESS: Duration = Duration::from_millis(100);
-/// No names are lent of a shard for this long after another client has changed one that was. Two kernels that change the
-/// same name wait out each other's loans.
-const CONTENTION_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub(crate) struct Loans {
@@ -27,8 +24,6 @@ pub(crate) struct Loans {
     order: VecDeque<(Instant, Fid, NameHash)>,
     /// For each name that this client is changing and must not lend, how many calls do that.
     withheld: BTreeMap<(Fid, NameHash), usize>,
-    /// Until when each shard counts as contended.
-    contended: BTreeMap<Fid, Instant>,
 }
 
 #[derive(Clone)]
@@ -70,9 +65,8 @@ impl Loans {
     pub(crate) fn lend_name(&mut self, directory: Fid, at: &Name, now: Instant) -> bool {
         self.expire(now);
         let key = (at.parent, NameHash::of(&at.name));
-        let allowed = !self.is_withheld(key.0, key.1)
-            && self.contended.get(&at.parent).is_none_or(|end| *end <= now)
-            && self.names.get(&key).is_none_or(|loan| loan.name == at.name);
+        let allowed =
+            !self.is_withheld(key.0, key.1) && self.names.get(&key).is_none_or(|loan| loan.name == at.name);
         if allowed {
             self.note_name(directory, at, now);
         }
@@ -102,14 +96,6 @@ impl Loans {
     /// When the kernel stops using the last of the names by itself.
     pub(crate) fn end_of_names(&self) -> Option<Instant> {
         self.order.back().map(|(made, ..)| *made + NAME_TIME + LATENESS)
-    }
-
-    pub(crate) fn note_contention(&mut self, shard: Fid, now: Instant) {
-        self.contended.insert(shard, now + CONTENTION_TIME);
-        // This is often enough to bound it, and seldom enough to cost little.
-        if self.contended.len().is_power_of_two() {
-            self.contended.retain(|_, end| *end > now);
-        }
     }
 
     /// Keeps a name from being lent until [`Loans::release`].
@@ -167,14 +153,12 @@ mod tests {
     }
 
     #[test]
-    fn no_name_is_lent_while_it_is_withheld_or_its_shard_is_contended() {
+    fn no_name_is_lent_while_it_is_withheld() {
         let mut loans = Loans::default();
         let now = Instant::now();
         loans.withhold(Fid::ROOT, NameHash::of(b"a"));
         assert!(!loans.lend_name(Fid::ROOT, &at("a"), now) && loans.lend_name(Fid::ROOT, &at("b"), now));
         loans.release(Fid::ROOT, NameHash::of(b"a"));
-        loans.note_contention(Fid::ROOT, now);
-        assert!(!loans.lend_name(Fid::ROOT, &at("a"), now));
-        assert!(loans.lend_name(Fid::ROOT, &at("a"), now + CONTENTION_TIME));
+        assert!(loans.lend_name(Fid::ROOT, &at("a"), now));
     }
 }

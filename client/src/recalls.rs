@@ -63,20 +63,19 @@ impl Recalls<'_> {
         inodes.into_iter().for_each(|fid| _ = self.try_attributes(fid));
     }
 
-    /// Returns whether the name was lent.
-    pub(crate) async fn name(self, shard: Fid, name: NameHash) -> bool {
+    /// Another client is about to change the name.
+    pub(crate) async fn name(self, shard: Fid, name: NameHash) {
         let now = self.base.env.lease_clock();
         let loan = self.cache.lock().loans.of_name(shard, name, now);
-        let (Some(loan), Some(kernel)) = (loan, self.base.kernel.get().cloned()) else { return false };
+        let (Some(loan), Some(kernel)) = (loan, self.base.kernel.get().cloned()) else { return };
+        self.base.contention.lock().note(loan.directory, now);
         // A rename holds the directory's lock, and afterwards the name may stand for another inode, with mounts beneath it.
         if self.cache.lock().loans.is_withheld(shard, name) {
-            wait_until(self.base, loan.end()).await;
-            return true;
+            return wait_until(self.base, loan.end()).await;
         }
         let patience = loan.end().saturating_duration_since(now).max(LEAST_PATIENCE);
         let dropped = self.base.env.blocking(move || kernel.drop_name(loan.directory, &loan.name));
         let _ = timeout(patience, dropped).await;
-        true
     }
 
     /// Waits until the kernel uses none of the names that have been lent so far.

@@ -341,8 +341,8 @@ impl<F: SessionFile> Session<F> {
             }
             (Demand::RecallName(name, author), _) => {
                 // This client's own call holds the directory's lock, and its kernel knows of the change.
-                if !self.registry.is_author(author) && self.recalls().name(notice.fid, name).await {
-                    self.cache.lock().loans.note_contention(notice.fid, self.base.env.lease_clock());
+                if !self.registry.is_author(author) {
+                    self.recalls().name(notice.fid, name).await;
                 }
             }
             (Demand::ReturnDelegation, _) => {

@@ -182,17 +182,16 @@ def sheen_rm_leaves_no_name_in_its_own_kernel(a, b):
 
 def mounts_that_change_the_same_names_do_not_keep_each_other_waiting(a, b):
     def churn(view):
-        began = time.monotonic()
         for number in range(ROUNDS):
             own = view / f"{os.getpid()}.{number}"
             own.touch()
             own.rename(view / "shared")
             with suppress(FileNotFoundError):
                 (view / "shared").stat(), (view / "shared").unlink()
-        # Waiting out a loan in each round would take 0.9 s.
-        assert time.monotonic() - began < 5 + ROUNDS / 4
 
+    # Waiting out a loan in each round would pass the case's deadline. The simulation counts such waits.
     together(*(lambda view=view: churn(view) for view in (a, b, a, b)))
+    assert os.listdir(a) == os.listdir(b) == []
 
 
 CASES = [

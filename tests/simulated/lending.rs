@@ -8,6 +8,7 @@ use std::time::Duration;
 use sheen_client::gateway::{ClientExt, ConfigExt, Kernel, LendingExt, PagesExt};
 use sheen_client::{Attr, Error, Fid, Namespace, Node, OpenOptions, RenameMode, Result, SetAttr, StripeSpec};
 use sheen_lnet::Lane;
+use sheen_proto::loan::NAME_TIME;
 use sheen_proto::mds::{self, LEASE_TIME};
 use tokio::time::{Instant, sleep};
 
@@ -182,6 +183,37 @@ fn a_kernel_answers_alone_and_never_with_what_has_changed() {
             };
             let (hits, ()) = tokio::join!(biased; change_and_look(world, &other, &done), end);
             assert!(hits > 20, "seed {seed}: only {hits} calls were answered by the kernel");
+        });
+    }
+}
+
+#[test]
+fn mounts_that_rename_onto_one_name_soon_stop_waiting_out_each_others_loans() {
+    for (seed, has_own_directory) in seeds("0..4").flat_map(|seed| [(seed, false), (seed, true)]) {
+        simulate_shape(Shape { mdts: 4, ..Shape::PLAIN }, seed, async |world| {
+            let host = world.host().await;
+            let shared = (host.place(Fid::ROOT, "shared", 0, 4).await, b"latest".to_vec());
+            let churn = async |who: &str| {
+                let mount = Mount::new(world).await;
+                let directory =
+                    if has_own_directory { host.place(Fid::ROOT, who, 0, 1).await } else { shared.0 };
+                let mut waits = 0;
+                for number in 0..40 {
+                    let own = (directory, format!("{who}{number}").into_bytes());
+                    mount
+                        .namespace
+                        .make(own.0, &own.1, 0o644, Node::File(StripeSpec::default()))
+                        .await
+                        .unwrap();
+                    mount.stat(&own).await.unwrap();
+                    let began = Instant::now();
+                    mount.rename(&own, &shared).await.unwrap();
+                    waits += usize::from(began.elapsed() > NAME_TIME / 2);
+                }
+                waits
+            };
+            let waits = tokio::join!(biased; churn("a"), churn("b"));
+            assert!(waits.0 + waits.1 <= 6, "seed {seed}: {waits:?} renames waited");
         });
     }
 }

@@ -99,10 +99,14 @@ pub impl Namespace {
         let Some((session, left)) = cover(&self.client, at.parent).filter(|_| !is_confined) else {
             return Duration::ZERO;
         };
+        let now = session.base.env.lease_clock();
+        if session.base.contention.lock().has(directory, now) {
+            return Duration::ZERO;
+        }
         let mut cache = session.cache.lock();
         let is_cached = cache.view(at.parent).is_some_and(|shard| hashed || shard.attr.shards == 1)
             && cache.name(&at).flatten().is_some_and(|child| child.fid == fid);
-        let lent = is_cached && cache.loans.lend_name(directory, &at, session.base.env.lease_clock());
+        let lent = is_cached && cache.loans.lend_name(directory, &at, now);
         if lent { left.min(NAME_TIME) } else { Duration::ZERO }
     }
 
@@ -110,8 +114,12 @@ pub impl Namespace {
     async fn move_loan(&self, from: (Fid, &[u8]), to: (Fid, &[u8])) -> Result<[Withheld; 2]> {
         let old = Withheld::new(&self.client, self.route_all(from.0, &[from.1]).await?.remove(0)).await?;
         let new = Withheld::new(&self.client, self.route_all(to.0, &[to.1]).await?.remove(0)).await?;
-        if old.end_of_loan().is_some() && !note_name(&new.session, to.0, &new.at) {
-            new.session.report_lent(new.at.parent, vec![NameHash::of(&new.at.name)]).await;
+        if old.end_of_loan().is_some() {
+            let base = self.client.base();
+            base.contention.lock().note_move(from.0, to.0, base.env.lease_clock());
+            if !note_name(&new.session, to.0, &new.at) {
+                new.session.report_lent(new.at.parent, vec![NameHash::of(&new.at.name)]).await;
+            }
         }
         Ok([old, new])
     }
