@@ -70,7 +70,7 @@ pub enum Addressee {
 
 /// Encodes a message or a stored value.
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("plain data always encodes")
+    postcard::to_extend(value, Vec::with_capacity(encoded_len(value))).expect("plain data always encodes")
 }
 
 /// How many bytes [`encode`] would make.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use sheen_client::admin::NamespaceAdmin;
@@ -12,7 +13,7 @@ use sheen_proto::lfsck::{Damage, Finding};
 use sheen_proto::oss::Parent;
 use sheen_proto::shards::shard_of;
 use sheen_proto::{FidSequences, decode, encode};
-use sheen_volume::{Change, Flushed, Key, Order, Owner, Volume};
+use sheen_volume::{Change, Changes, Flushed, Key, Order, Owner, Volume};
 use tokio::time::sleep;
 
 use super::{Host, OSTS, Picture, Shape, World, mdt, simulate_shape, small};
@@ -40,8 +41,8 @@ impl Owner for Editor {
     fn wants_checkpoint(&self) -> bool {
         false
     }
-    fn capture(&self) -> Vec<Change> {
-        self.0.clone()
+    fn capture(&self) -> Arc<Changes> {
+        Arc::new(self.0.iter().cloned().collect())
     }
     fn checkpointed(&self) {}
 }

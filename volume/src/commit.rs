@@ -9,7 +9,7 @@ use sheen_hw::Env;
 use sheen_proto::Result;
 
 use crate::journal::{Journal, Position};
-use crate::{Change, Flushed, Index};
+use crate::{Changes, Flushed, Index};
 
 /// A batch takes no more records once it has this many bytes.
 const BATCH_BYTES: usize = 192 << 10;
@@ -37,7 +37,7 @@ pub trait Owner {
     /// Whether the owner needs a checkpoint for reasons of its own.
     fn wants_checkpoint(&self) -> bool;
     /// Every row changed since the last capture. They reflect exactly the batches committed so far.
-    fn capture(&self) -> Vec<Change>;
+    fn capture(&self) -> Arc<Changes>;
     /// The captured rows can now be read from the index.
     fn checkpointed(&self);
 }
@@ -76,7 +76,7 @@ impl Committer {
             let index = self.index.clone();
             let changes = owner.capture();
             let at = self.journal.head();
-            let commit = move || index.commit(changes, at.next_batch).map(|()| at);
+            let commit = move || index.commit(&changes, at.next_batch).map(|()| at);
             self.running = Some(Box::pin(async move { env.blocking(commit).await }));
         }
     }

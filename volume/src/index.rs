@@ -1,5 +1,6 @@
 //! The ordered rows of the last checkpoint. Every call here may block.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -33,6 +34,8 @@ const ROW_OVERHEAD: usize = 8;
 
 /// A row's new value, or `None` to remove it.
 pub type Change = (Key, Option<Vec<u8>>);
+/// The latest [`Change`] of each of some rows.
+pub type Changes = BTreeMap<Key, Option<Vec<u8>>>;
 
 /// Which end of a range a scan starts from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,7 +98,7 @@ impl Frozen {
             let mut found = Vec::new();
             for row in rows.take(limit) {
                 let (key, value) = row?;
-                found.push((Key(key.value().to_vec()), self.value(key.value(), value.value())?));
+                found.push((Key::from_bytes(key.value()), self.value(key.value(), value.value())?));
             }
             Ok(found)
         })
@@ -174,7 +177,7 @@ impl Index {
 
     pub(crate) fn create(device: Arc<dyn Device>, superblock: &Superblock) -> Result<()> {
         let index = Self::on(Backend::empty(device.clone(), superblock), device, superblock, 1 << 20)?;
-        index.commit(Vec::new(), 1)
+        index.commit(&Changes::new(), 1)
     }
 
     /// Also returns the number of the first batch to replay.
@@ -260,7 +263,7 @@ impl Index {
         self.limit_bytes
     }
 
-    pub(crate) fn commit(&self, changes: Vec<Change>, next_batch: u64) -> Result<()> {
+    pub(crate) fn commit(&self, changes: &Changes, next_batch: u64) -> Result<()> {
         let mut staging = self.staging.lock();
         attempt(|| {
             let mut used_bytes = self.used_bytes();

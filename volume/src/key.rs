@@ -4,10 +4,18 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use sheen_proto::{Error, Fid, Result};
+use smallvec::SmallVec;
 
-/// A key, or the start of some.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Key(pub(crate) Vec<u8>);
+/// A key, or the start of some. Only one with a long name takes memory of its own.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Key(pub(crate) SmallVec<[u8; 48]>);
+
+/// `SmallVec` would clone it byte by byte.
+impl Clone for Key {
+    fn clone(&self) -> Self {
+        Self::from_bytes(&self.0)
+    }
+}
 
 /// Reads a key's fields back in order.
 pub struct Fields<'a>(&'a [u8]);
@@ -15,9 +23,11 @@ pub struct Fields<'a>(&'a [u8]);
 impl Key {
     /// The start of all keys of `table`, which is an ASCII letter.
     pub fn new(table: u8) -> Self {
-        let mut bytes = Vec::with_capacity(40);
-        bytes.push(table);
-        Self(bytes)
+        Self::from_bytes(&[table])
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Self {
+        Self(SmallVec::from_slice(bytes))
     }
 
     /// The keys of every table.
@@ -47,7 +57,7 @@ impl Key {
     /// Appends a FID.
     #[must_use]
     pub fn fid(self, fid: Fid) -> Self {
-        self.u64(fid.seq).bytes(&fid.oid.to_be_bytes()).bytes(&fid.ver.to_be_bytes())
+        self.u128(u128::from(fid.seq) << 64 | u128::from(fid.oid) << 32 | u128::from(fid.ver))
     }
 
     /// Appends another key, with its table's letter.
@@ -63,10 +73,10 @@ impl Key {
 
     /// Every key that starts with this one.
     pub fn and_extensions(self) -> Range<Self> {
-        let mut end = self.0.clone();
-        while end.pop_if(|byte| *byte == u8::MAX).is_some() {}
-        *end.last_mut().expect("a table's letter is below 255") += 1;
-        self..Self(end)
+        let last = self.0.iter().rposition(|byte| *byte < u8::MAX).expect("a table's letter is below 255");
+        let mut end = Self::from_bytes(&self.0[..=last]);
+        end.0[last] += 1;
+        self..end
     }
 
     /// The key's bytes after the table's letter.
@@ -95,7 +105,7 @@ impl Fields<'_> {
 
     /// All that is left but for the last `trailing` bytes, as a key.
     pub fn key(&self, trailing: usize) -> Key {
-        Key(self.0[..self.0.len().saturating_sub(trailing)].to_vec())
+        Key::from_bytes(&self.0[..self.0.len().saturating_sub(trailing)])
     }
 
     /// The next field, as a number.

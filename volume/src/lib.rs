@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 pub use backup::Backups;
 pub use commit::{Committer, MAX_RECORD, Owner, fill_batch};
-pub use index::{Change, Frozen, Index, Order};
+pub use index::{Change, Changes, Frozen, Index, Order};
 pub use journal::{Batch, Flushed};
 pub use key::{Fields, Key};
 pub use merge::{Layer, merge_layers};

@@ -1,5 +1,6 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use sheen_hw::disk::{Device, FakeDisk, ThreadedDisk};
 use sheen_hw::{BLOCK, Env, IoBuf};
@@ -70,8 +71,8 @@ impl Owner for Counter {
     fn wants_checkpoint(&self) -> bool {
         false
     }
-    fn capture(&self) -> Vec<Change> {
-        self.dirty.take().into_iter().map(row).collect()
+    fn capture(&self) -> Arc<Changes> {
+        Arc::new(self.dirty.take().into_iter().map(row).collect())
     }
     fn checkpointed(&self) {}
 }
@@ -146,7 +147,7 @@ fn a_flipped_bit_anywhere_gives_an_error_or_the_right_rows() {
     for seed in 0..150 {
         simulate(seed, async |env, disk, superblock| {
             let volume = open(&env, &disk, &superblock).await.unwrap();
-            volume.index.commit((1..=100).map(row).collect(), 1).unwrap();
+            volume.index.commit(&(1..=100).map(row).collect(), 1).unwrap();
             drop(volume);
             let mut written = Vec::new();
             disk.visit(0..MIN_SIZE, |offset, block| {
@@ -184,11 +185,11 @@ fn an_index_at_its_limit_can_rewrite_every_row() {
             let mut count = 0;
             while index.used_bytes() < index.limit_bytes() {
                 let step = 50_000 / (value_len as u64 + 17);
-                index.commit((count..count + step).map(row).collect(), 1).unwrap();
+                index.commit(&(count..count + step).map(row).collect(), 1).unwrap();
                 count += step;
             }
             for _ in 0..4 {
-                index.commit((0..count).map(row).collect(), 1).unwrap();
+                index.commit(&(0..count).map(row).collect(), 1).unwrap();
             }
         });
     }
@@ -246,13 +247,13 @@ fn small_rows_beside_a_large_one_share_their_pages() {
         for (batch, len) in (1..).zip([9000, 10, 70_000, 3900]) {
             let small = (0..4000).map(|number| (Key::new(b'a').u64(batch).u64(number), Some(Vec::new())));
             index
-                .commit([(large.clone(), Some(vec![7; len]))].into_iter().chain(small).collect(), batch)
+                .commit(&[(large.clone(), Some(vec![7; len]))].into_iter().chain(small).collect(), batch)
                 .unwrap();
             assert_eq!(index.get(&large), Ok(Some(vec![7; len])));
         }
         let all = index.scan(&Key::all(), Order::Descending, usize::MAX).unwrap();
         assert_eq!((all.len(), all[0].1.len()), (16_001, 3900));
-        index.commit(all.into_iter().map(|(key, _)| (key, None)).collect(), 5).unwrap();
+        index.commit(&all.into_iter().map(|(key, _)| (key, None)).collect(), 5).unwrap();
         assert_eq!(index.used_bytes(), 0);
     });
 }

@@ -19,7 +19,7 @@ mod survivor;
 mod types;
 
 pub(crate) use group::Group;
-pub(crate) use rows::{Changes, Rows};
+pub(crate) use rows::Rows;
 pub(crate) use server::{Service, run};
 pub(crate) use survivor::{Survivor, check_needed, nothing_to_recover};
 pub(crate) use types::Apply;

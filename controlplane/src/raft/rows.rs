@@ -10,11 +10,12 @@ use std::sync::Arc;
 
 use sheen_proto::{Error, Result};
 use sheen_volume::stored::{decode, encode};
-use sheen_volume::{Change, Frozen, Index, Key, Layer, Order, Stored, merge_layers};
+use sheen_volume::{Change, Changes, Frozen, Index, Key, Layer, Order, Stored, merge_layers};
 use tokio::sync::SetOnce;
 
-/// Each row's encoded value, or `None` if it is removed.
-pub(crate) type Changes = BTreeMap<Key, Option<Vec<u8>>>;
+/// A change reads its rows when it is decided on, and again when it is applied. So this many are kept, of up to this size.
+const READ_ROWS: usize = 8192;
+const READ_ROW_BYTES: usize = 512;
 
 pub(crate) struct Rows {
     index: Arc<Index>,
@@ -27,7 +28,11 @@ pub(crate) struct Rows {
     /// Commands since the last capture.
     recent: RefCell<Changes>,
     /// The checkpoint being written.
-    captured: RefCell<Changes>,
+    captured: RefCell<Arc<Changes>>,
+    /// Rows that have been read from the checkpoint, and that no command has changed since.
+    read: RefCell<BTreeMap<Key, Vec<u8>>>,
+    /// Whether the checkpoint being written replaces all rows.
+    is_replaced: Cell<bool>,
     /// The bytes put into `recent` and into `captured`.
     unstored_bytes: Cell<[u64; 2]>,
     /// The first failure to read the index.
@@ -76,7 +81,7 @@ impl Rows {
     }
 
     pub(crate) fn freeze(&self) -> Result<FrozenRows> {
-        let mut newer = self.captured.borrow().clone();
+        let mut newer = Changes::clone(&self.captured.borrow());
         newer.extend(self.recent.borrow().clone());
         let used_bytes = self.most_used();
         Ok(FrozenRows { stored: self.index.freeze()?, newer, used_bytes })
@@ -85,6 +90,7 @@ impl Rows {
     /// Has the capture that follows replace all rows by the staged ones.
     pub(super) fn adopt_staged(&self) {
         self.recent.take();
+        self.is_replaced.set(true);
         self.index.adopt_staged();
     }
 
@@ -96,6 +102,8 @@ impl Rows {
             staged: Default::default(),
             recent: Default::default(),
             captured: Default::default(),
+            read: Default::default(),
+            is_replaced: Default::default(),
             unstored_bytes: Default::default(),
             fault: Default::default(),
         }
@@ -114,24 +122,36 @@ impl Rows {
         self.version.get()
     }
 
-    fn newest_first(&self) -> [&RefCell<Changes>; 3] {
-        [&self.staged, &self.recent, &self.captured]
+    /// Shows `look` the encoded value that `key` had before this command.
+    fn look_up<T>(&self, key: &Key, look: impl FnOnce(Option<&[u8]>) -> T) -> Result<T> {
+        let mut read = self.read.borrow_mut();
+        if let Some(value) = read.get(key) {
+            return Ok(look(Some(value)));
+        }
+        let recent = self.recent.borrow();
+        let captured = self.captured.borrow();
+        if let Some(value) = recent.get(key).or_else(|| captured.get(key)) {
+            return Ok(look(value.as_deref()));
+        }
+        let value = self.read_stored(|stored| stored.get(key))?;
+        let seen = look(value.as_deref());
+        if read.len() == READ_ROWS {
+            read.clear();
+        }
+        read.extend(value.filter(|value| value.len() <= READ_ROW_BYTES).map(|value| (key.clone(), value)));
+        Ok(seen)
     }
 
     /// The encoded value that `key` had before this command.
     pub(crate) fn before(&self, key: &Key) -> Result<Option<Vec<u8>>> {
-        let newer =
-            [&self.recent, &self.captured].into_iter().find_map(|layer| layer.borrow().get(key).cloned());
-        newer.map_or_else(|| self.read_stored(|stored| stored.get(key)), Ok)
+        self.look_up(key, |value| value.map(<[u8]>::to_vec))
     }
 
     pub(crate) fn get<T: Stored>(&self, key: &Key) -> Result<Option<T>> {
-        for layer in self.newest_first() {
-            if let Some(value) = layer.borrow().get(key) {
-                return value.as_deref().map(decode).transpose();
-            }
+        match self.staged.borrow().get(key) {
+            Some(value) => value.as_deref().map(decode).transpose(),
+            None => self.look_up(key, |value| value.map(decode).transpose())?,
         }
-        self.read_stored(|stored| stored.get(key))?.as_deref().map(decode).transpose()
     }
 
     /// What this command has written so far to the rows that are `wanted`.
@@ -155,8 +175,8 @@ impl Rows {
         let step = limit.clamp(16, 1024);
         while found.len() < limit && !range.is_empty() {
             let stored = self.read_stored(|stored| stored.scan(&range, Order::Ascending, step + 1))?;
-            let newer = self.newest_first().into_iter().rev();
-            let newer = newer.map(|layer| start_of(&layer.borrow(), range.clone(), step));
+            let newer = [&**self.captured.borrow(), &self.recent.borrow(), &self.staged.borrow()]
+                .map(|layer| start_of(layer, range.clone(), step));
             let (rows, next) = merge_layers([as_layer(stored)].into_iter().chain(newer).collect(), step);
             for (key, value) in rows.into_iter().take(limit - found.len()) {
                 found.push((key, decode(&value)?));
@@ -190,6 +210,8 @@ impl Rows {
         let bytes: usize =
             staged.iter().filter_map(|(key, value)| Some(key.suffix().len() + value.as_ref()?.len())).sum();
         self.unstored_bytes.update(|[recent, captured]| [recent + bytes as u64, captured]);
+        let mut read = self.read.borrow_mut();
+        staged.keys().for_each(|key| drop(read.remove(key)));
         self.recent.borrow_mut().extend(staged);
     }
 
@@ -197,15 +219,22 @@ impl Rows {
         self.recent.borrow().len()
     }
 
-    pub(super) fn capture(&self) -> Vec<Change> {
-        self.captured.replace(self.recent.take());
+    /// All changes since the last capture, and a row that only checkpoints write.
+    pub(super) fn capture(&self, key: Key, value: Vec<u8>) -> Arc<Changes> {
+        let mut changes = self.recent.take();
+        self.read.borrow_mut().remove(&key);
+        changes.insert(key, Some(value));
+        self.captured.replace(Arc::new(changes));
         self.unstored_bytes.update(|[recent, _]| [0, recent]);
-        self.captured.borrow().clone().into_iter().collect()
+        self.captured.borrow().clone()
     }
 
     pub(super) fn checkpointed(&self) {
         self.stored.take();
         self.captured.take();
+        if self.is_replaced.take() {
+            self.read.take();
+        }
         self.unstored_bytes.update(|[recent, _]| [recent, 0]);
     }
 

@@ -20,7 +20,7 @@ use openraft::type_config::alias::{
 use openraft::{EntryPayload, LogState, RaftLogReader, RaftSnapshotBuilder};
 use sheen_proto::{Error, Result};
 use sheen_volume::stored::encode;
-use sheen_volume::{Awaited, Batch, Change, Flushed, Key, Owner, Watchdog};
+use sheen_volume::{Awaited, Batch, Changes, Flushed, Key, Owner, Watchdog};
 use tokio::sync::{Notify, oneshot};
 use tokio_util::sync::DropGuard;
 
@@ -287,7 +287,7 @@ impl Owner for Member {
         !self.waiting.borrow()[0].is_empty()
     }
 
-    fn capture(&self) -> Vec<Change> {
+    fn capture(&self) -> Arc<Changes> {
         self.watchdog.begin(Awaited::Checkpoint);
         if let Some(snapshot) = self.adopting.take() {
             self.rows.adopt_staged();
@@ -295,13 +295,11 @@ impl Owner for Member {
         }
         let mut durable = self.durable.borrow_mut();
         let applied = self.applied.borrow();
-        let mut changes = self.rows.capture();
         durable.drop_through(applied.last);
         let row =
             Checkpoint { vote: durable.vote, applied: applied.clone(), entries: durable.entries.clone() };
-        changes.push((Key::new(RAFT_ROW), Some(encode(&row))));
         self.waiting.borrow_mut().swap(0, 1);
-        changes
+        self.rows.capture(Key::new(RAFT_ROW), encode(&row))
     }
 
     fn checkpointed(&self) {

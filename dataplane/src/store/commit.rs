@@ -3,9 +3,11 @@
 //! A record is applied only once it is durable, so a reader never sees what a crash could take
 //! back. It is never refused then: the head has decided that beforehand.
 
+use std::sync::Arc;
+
 use sheen_proto::{Error, Result};
 use sheen_volume::stored::encode;
-use sheen_volume::{Change, Flushed, Key, Owner};
+use sheen_volume::{Changes, Flushed, Key, Owner};
 
 use super::Store;
 use super::chunk::Effects;
@@ -111,7 +113,7 @@ impl Owner for Store {
         self.checkpoints.is_wanted()
     }
 
-    fn capture(&self) -> Vec<Change> {
+    fn capture(&self) -> Arc<Changes> {
         let mut changes = vec![
             (Key::new(OBJECT_COUNT), Some(self.objects.encode_count())),
             (Key::new(TAIL), Some(encode(&*self.tail.borrow()))),
@@ -121,7 +123,7 @@ impl Owner for Store {
         self.space.capture(&mut changes);
         self.sessions.borrow_mut().capture(&mut changes);
         self.checkpoints.begin();
-        changes
+        Arc::new(changes.into_iter().collect())
     }
 
     fn checkpointed(&self) {

@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 use sheen_proto::map::{Chain, ClusterMap, DeviceId, Replica};
 use sheen_proto::recovery::{Backup, MAX_BACKUP};
 use sheen_proto::{Epoch, Error, Result, Target, Timestamp, decode, encode};
-use sheen_volume::{Key, Stored, stored};
+use sheen_volume::{Changes, Key, Stored, stored};
 
 use super::keys::KEYS;
 use super::{
     DEPARTURES, DepartureRow, FORK, GIVEN_UP, INTERVAL, MAP, MapRow, RETIRED, UNCONFIRMED, give_up, map,
     next_departure, snapshots, unconfirmed_key,
 };
-use crate::raft::{Changes, Rows};
+use crate::raft::Rows;
 
 /// Servers and clients may have seen later versions and epochs than any that is left, though not this much later.
 const VERSION_MARGIN: u64 = 1 << 20;

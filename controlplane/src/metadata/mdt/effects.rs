@@ -79,7 +79,7 @@ impl Effect {
     pub(crate) fn weight(&self) -> usize {
         64 + match self {
             Self::Make(inode) | Self::Restore(inode) | Self::Rewrite { inode, .. } => {
-                sheen_proto::encode(inode).len()
+                sheen_proto::encoded_len(inode)
             }
             Self::Xattr { name, value, .. } => name.len() + value.as_ref().map_or(0, Vec::len),
             Self::Contents(_, contents) => contents.data().len(),

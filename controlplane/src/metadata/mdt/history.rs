@@ -10,10 +10,9 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use sheen_proto::{Epoch, Fid, Result};
 use sheen_volume::stored::decode;
-use sheen_volume::{Key, Stored};
+use sheen_volume::{Changes, Key, Stored};
 
 use super::tables::{CONTENTS, INODES, LINKS, LISTING, NAMES, Tables, UNSETTLED, XATTRS};
-use crate::raft::Changes;
 
 /// One row: the [`Clock`].
 const CLOCK: u8 = b'f';

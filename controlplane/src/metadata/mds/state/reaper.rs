@@ -48,8 +48,8 @@ impl Reaper {
         self.lingering.borrow().contains_key(&fid)
     }
 
-    pub(crate) fn any_lingers(&self) -> bool {
-        !self.lingering.borrow().is_empty()
+    pub(crate) fn lingering(&self) -> u32 {
+        self.lingering.borrow().len().try_into().unwrap_or(u32::MAX)
     }
 
     pub(crate) fn lingering_link(&self, fid: Fid) -> Option<Inode> {
@@ -76,6 +76,6 @@ mod tests {
         reaper.expire(now + AFTERLIFE / 2);
         assert!(reaper.lingers(Fid::ROOT));
         reaper.expire(now + AFTERLIFE);
-        assert!(!reaper.any_lingers());
+        assert_eq!(reaper.lingering(), 0);
     }
 }

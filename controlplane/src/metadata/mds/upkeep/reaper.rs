@@ -30,6 +30,8 @@ const AT_ONCE: usize = 64;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Lets a burst of deletes share the OSTs' commits, instead of each competing with the next.
 const GATHER: Duration = Duration::from_millis(20);
+/// Each pass goes over all that linger, so the more there are, the fewer passes.
+const PAUSE_PER_LINGERING: Duration = Duration::from_micros(40);
 const RETRY: Duration = Duration::from_secs(1);
 
 /// The first objects of layouts for which an OST had no room for a tombstone, and when their last capability expires.
@@ -66,13 +68,12 @@ impl Service {
                 outcome.await.inspect_err(|error| tracing::warn!("cannot free deleted files: {error}"));
             if outcome != Ok(true) {
                 sleep(RETRY).await;
-            } else if !self.reaper.any_lingers() {
+            } else if self.reaper.lingering() == 0 {
                 self.reaper.woken().await;
                 sleep(GATHER).await;
             } else {
-                // Each pass goes over all that linger, so there are few.
                 let _ = timeout(AFTERLIFE, self.reaper.woken()).await;
-                sleep(GATHER * 5).await;
+                sleep((GATHER * 5 + PAUSE_PER_LINGERING * self.reaper.lingering()).min(AFTERLIFE)).await;
             }
         }
     }
