@@ -248,3 +248,45 @@ impl Rows {
         self.index.used_bytes() + self.unstored_bytes.get().iter().sum::<u64>()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::rc::Rc;
+
+    use sheen_hw::Env;
+    use sheen_hw::disk::{FakeDisk, ThreadedDisk};
+    use sheen_proto::Target;
+    use sheen_proto::map::DeviceId;
+    use sheen_volume::{Label, MIN_SIZE, Volume, format};
+
+    use super::*;
+    use crate::raft::storage::Member;
+
+    #[test]
+    fn a_row_that_has_been_read_follows_a_command_and_a_snapshot() {
+        let runtime =
+            tokio::runtime::Builder::new_current_thread().enable_time().build_local(Default::default());
+        runtime.unwrap().block_on(async {
+            let env = Env::simulated(1);
+            let disk = FakeDisk::new(&env, MIN_SIZE);
+            let device =
+                DeviceId { target: Target::Mgt, replica: Default::default(), replicas: 1, volume: 1 };
+            let label = Label { cluster: 1, lost_below: Vec::new(), name: "test".into(), device, salt: 1 };
+            let superblock = format(&disk.attach(), label).unwrap();
+            let disk = Rc::new(ThreadedDisk::new(env.clone(), disk.attach()));
+            let Volume { index, mut committer, .. } = Volume::open(&env, disk, &superblock, 0).await.unwrap();
+            let member = Member::recover(Rows::new(index.clone()), &[], 0, |_, _| unreachable!()).unwrap();
+            let key = Key::new(b't');
+            for value in [1u64, 2] {
+                member.rows.put(key.clone(), &value);
+                member.rows.settle();
+                committer.checkpoint(&member).await.unwrap();
+                assert_eq!(member.rows.get(&key), Ok(Some(value)));
+            }
+            index.stage(&[(key.clone(), encode(&3u64))], true).unwrap();
+            member.rows.adopt_staged();
+            committer.checkpoint(&member).await.unwrap();
+            assert_eq!(member.rows.get(&key), Ok(Some(3u64)));
+        });
+    }
+}

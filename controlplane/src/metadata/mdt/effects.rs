@@ -90,6 +90,29 @@ impl Effect {
 }
 
 impl Tables<'_> {
+    /// A run of changes of one shard's entries reads and writes its inode once.
+    pub(super) fn apply_all(self, effects: impl IntoIterator<Item = (Effect, Timestamp)>) -> Result<()> {
+        let mut shard: Option<Inode> = None;
+        for (effect, now) in effects {
+            let (at, child) = match effect {
+                Effect::Enter(at, child) => (at, Some(child)),
+                Effect::Erase(at) => (at, None),
+                other => {
+                    shard
+                        .take_if(|shard| shard.attr.fid == other.fid())
+                        .inspect(|shard| self.put_inode(shard));
+                    self.apply(other, now)?;
+                    continue;
+                }
+            };
+            shard.take_if(|shard| shard.attr.fid != at.parent).inspect(|shard| self.put_inode(shard));
+            let parent = shard.take().map_or_else(|| self.inode(at.parent), Ok)?;
+            self.set_entry(shard.insert(parent), &at, child, now)?;
+        }
+        shard.inspect(|shard| self.put_inode(shard));
+        Ok(())
+    }
+
     pub(crate) fn apply(self, effect: Effect, now: Timestamp) -> Result<()> {
         match effect {
             Effect::Make(inode) => {
@@ -121,8 +144,7 @@ impl Tables<'_> {
                 self.0.remove(Key::new(CONTENTS).fid(fid))
             }
             Effect::Contents(fid, contents) => self.0.put(Key::new(CONTENTS).fid(fid), &contents),
-            Effect::Enter(at, child) => self.set_entry(&at, Some(child), now)?,
-            Effect::Erase(at) => self.set_entry(&at, None, now)?,
+            Effect::Enter(..) | Effect::Erase(_) => self.apply_all([(effect, now)])?,
             Effect::Link { fid, at, present: true } => self.0.put(link_key(fid, &at), &()),
             Effect::Link { fid, at, present: false } => self.0.remove(link_key(fid, &at)),
             Effect::Count { fid, by, .. } => self.add_links(fid, by, now)?,
@@ -175,9 +197,8 @@ impl Tables<'_> {
     }
 
     /// A name that is replaced keeps its cursor, so that a listing in progress sees it exactly once.
-    fn set_entry(self, at: &Name, child: Option<Child>, now: Timestamp) -> Result<()> {
+    fn set_entry(self, parent: &mut Inode, at: &Name, child: Option<Child>, now: Timestamp) -> Result<()> {
         let old = self.entry(at)?;
-        let mut parent = self.inode(at.parent)?;
         match (child, old) {
             (Some(child), _) => {
                 let directory = parent.directory_mut()?;
@@ -191,11 +212,9 @@ impl Tables<'_> {
                 .for_each(|key| self.0.remove(key)),
             (None, None) => {}
         }
-        if parent.directory().is_err() {
-            return Ok(());
+        if parent.directory().is_ok() {
+            rules::note_entry(&mut parent.attr, old.map(|old| old.child), child, now);
         }
-        rules::note_entry(&mut parent.attr, old.map(|old| old.child), child, now);
-        self.put_inode(&parent);
         Ok(())
     }
 

@@ -10,6 +10,7 @@ mod stored;
 pub(crate) mod survivor;
 pub(crate) mod tables;
 
+use std::iter::repeat;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -176,16 +177,16 @@ fn carry_out(tables @ Tables(rows): Tables<'_>, command: Command, clock: &Clock)
         }
         Command::Change { effects, answer, decision, now } => {
             answer.map_or(Ok(()), |(id, answer)| remember(tables, id, answer))?;
-            effects.into_iter().try_for_each(|effect| tables.apply(effect, now))?;
+            tables.apply_all(effects.into_iter().zip(repeat(now)))?;
             if let Some((serial, decision)) = decision {
                 rows.put(Key::new(DECISIONS).u64(serial), &Decision { epoch: clock.epoch, ..decision });
             }
         }
         Command::Log { id, answer, records, fids } => {
             remember(tables, id, answer)?;
-            for (now, effects) in records {
-                effects.into_iter().try_for_each(|effect| tables.apply(effect, now))?;
-            }
+            tables.apply_all(
+                records.into_iter().flat_map(|(now, effects)| effects.into_iter().zip(repeat(now))),
+            )?;
             fids.into_iter().for_each(|fids| tables.put_fid_range(id.session, fids));
         }
         Command::Reserve { session, spent, fids } => {

@@ -16,8 +16,14 @@ use crate::metadata::mdt::inode::Inode;
 /// has just looked it up. Otherwise a name that is replaced or made anew often could seem to be missing.
 pub(crate) const AFTERLIFE: Duration = Duration::from_secs(1);
 
+/// During a burst of removals, small files linger for up to this much longer. Freeing one costs more than removing its name.
+const POSTPONEMENT: Duration = Duration::from_secs(5);
+/// A burst lasts while this many inodes are within their afterlife.
+const BURST: usize = 4096;
+
 struct Lingering {
     ends: Instant,
+    is_small: bool,
     /// A symbolic link is kept here, since the MDT drops it at once.
     link: Option<Box<Inode>>,
 }
@@ -39,8 +45,9 @@ impl Reaper {
 
     /// `inode` may be about to lose its last name.
     pub(crate) fn let_linger(&self, fid: Fid, inode: Option<Inode>, now: Instant) {
+        let is_small = inode.as_ref().is_some_and(|inode| inode.small().is_some());
         let link = inode.filter(|inode| inode.attr.kind == FileKind::Symlink).map(Box::new);
-        self.lingering.borrow_mut().insert(fid, Lingering { ends: now + AFTERLIFE, link });
+        self.lingering.borrow_mut().insert(fid, Lingering { ends: now + AFTERLIFE, is_small, link });
         self.wake();
     }
 
@@ -56,16 +63,23 @@ impl Reaper {
         self.lingering.borrow().get(&fid)?.link.as_deref().cloned()
     }
 
-    pub(crate) fn expire(&self, now: Instant) {
-        self.lingering.borrow_mut().retain(|_, lingering| lingering.ends > now);
+    /// Nothing is postponed on an MDT that `needs_room`.
+    pub(crate) fn expire(&self, now: Instant, needs_room: bool) {
+        let mut all = self.lingering.borrow_mut();
+        let postpones = !needs_room && all.values().filter(|lingering| lingering.ends > now).count() >= BURST;
+        let delay = |lingering: &Lingering| POSTPONEMENT * u32::from(postpones && lingering.is_small);
+        all.retain(|_, lingering| lingering.ends + delay(lingering) > now);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use futures_util::FutureExt;
+    use sheen_proto::Timestamp;
+    use sheen_proto::inode::Attr;
 
     use super::*;
+    use crate::metadata::mdt::inode::{Body, Small};
 
     #[test]
     fn an_inode_lingers_for_its_time_and_the_reaper_hears_of_it() {
@@ -73,9 +87,30 @@ mod tests {
         let now = Instant::now();
         reaper.let_linger(Fid::ROOT, None, now);
         assert!(reaper.woken().now_or_never().is_some());
-        reaper.expire(now + AFTERLIFE / 2);
+        reaper.expire(now + AFTERLIFE / 2, false);
         assert!(reaper.lingers(Fid::ROOT));
-        reaper.expire(now + AFTERLIFE);
+        reaper.expire(now + AFTERLIFE, false);
         assert_eq!(reaper.lingering(), 0);
+    }
+
+    #[test]
+    fn a_burst_postpones_only_small_files_and_only_while_there_is_room() {
+        let now = Instant::now();
+        let fid = |oid| Fid { oid, ..Fid::ROOT };
+        let attr = Attr::new(fid(0), FileKind::File, 0, 0, 0, Timestamp::default());
+        let small =
+            Inode::new(attr, Body::Small(Small { spec: Default::default(), stamp: Timestamp::default() }));
+        let lingers = |burst: usize, after: Duration, needs_room| {
+            let reaper = Reaper::default();
+            reaper.let_linger(fid(0), Some(small.clone()), now);
+            reaper.let_linger(fid(1), None, now);
+            (2..).take(burst).for_each(|oid| reaper.let_linger(fid(oid), None, now + after));
+            reaper.expire(now + after, needs_room);
+            [0, 1].map(|oid| reaper.lingers(fid(oid)))
+        };
+        assert_eq!(lingers(BURST, AFTERLIFE, false), [true, false]);
+        assert_eq!(lingers(BURST - 1, AFTERLIFE, false), [false; 2]);
+        assert_eq!(lingers(BURST, AFTERLIFE, true), [false; 2]);
+        assert_eq!(lingers(BURST, AFTERLIFE + POSTPONEMENT, false), [false; 2]);
     }
 }

@@ -109,7 +109,7 @@ impl Service {
 
     /// Returns whether every orphan that is closed is gone.
     async fn reap_orphans(&self, refused: &Refused) -> Result<bool> {
-        self.reaper.expire(Instant::now());
+        self.reaper.expire(Instant::now(), !self.takes_data());
         let mut after = None;
         let absent = RefCell::new(BTreeSet::new());
         let mut all_gone = true;
