@@ -193,10 +193,10 @@ fn mounts_that_rename_onto_one_name_soon_stop_waiting_out_each_others_loans() {
         simulate_shape(Shape { mdts: 4, ..Shape::PLAIN }, seed, async |world| {
             let host = world.host().await;
             let shared = (host.place(Fid::ROOT, "shared", 0, 4).await, b"latest".to_vec());
-            let churn = async |who: &str| {
-                let mount = Mount::new(world).await;
+            let mounts = [Mount::new(world).await, Mount::new(world).await];
+            let churn = async |mount: &Mount, who: &str| {
                 let directory =
-                    if has_own_directory { host.place(Fid::ROOT, who, 0, 1).await } else { shared.0 };
+                    if has_own_directory { mount.host.place(Fid::ROOT, who, 0, 1).await } else { shared.0 };
                 let mut waits = 0;
                 for number in 0..40 {
                     let own = (directory, format!("{who}{number}").into_bytes());
@@ -212,8 +212,9 @@ fn mounts_that_rename_onto_one_name_soon_stop_waiting_out_each_others_loans() {
                 }
                 waits
             };
-            let waits = tokio::join!(biased; churn("a"), churn("b"));
-            assert!(waits.0 + waits.1 <= 6, "seed {seed}: {waits:?} renames waited");
+            let jobs = mounts.iter().cycle().zip(["a", "b", "c", "d"]).map(|(mount, who)| churn(mount, who));
+            let waits: usize = futures_util::future::join_all(jobs).await.into_iter().sum();
+            assert!(waits <= 16, "seed {seed}: {waits} of 160 renames waited");
         });
     }
 }
