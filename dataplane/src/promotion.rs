@@ -132,7 +132,7 @@ impl Promotion {
         }
         let backups = Backups::new(disk.device(), superblock);
         let copy = node.env.blocking(move || backups.read()).await;
-        if copy.is_some_and(|copy| chain.unheard.contains(&copy.version)) {
+        if copy.is_some_and(|copy| map.overlooks(device.target, copy.stamp)) {
             return Err(Error::invalid(format!(
                 "{device} has a newer copy of the MGT; start its server, stop the MGS, and recover the MGT again"
             )));

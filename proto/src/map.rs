@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::key::Revocations;
 use crate::layout::StripeSpec;
 use crate::pool::Pools;
+use crate::recovery::BackupStamp;
 use crate::snapshot::Snapshots;
 use crate::{MdtIndex, OstIndex, ReplicaIndex, Target};
 
@@ -35,6 +36,8 @@ pub struct ClusterMap {
     pub pools: Pools,
     /// The keys that no server takes any more.
     pub revoked: Revocations,
+    /// After a recovery of the MGT, the versions that copies can have of which it did not hear.
+    pub unheard: Vec<Range<u64>>,
 }
 
 /// The replicas of one target. Those of an OST that are in sync form its chain, head first.
@@ -48,8 +51,6 @@ pub struct Chain {
     pub closed: bool,
     /// Whether the MGT has been recovered without knowing which replicas are in sync. None leaves until they have reconciled.
     pub unconfirmed: bool,
-    /// If so, the versions of the MGT's copies that the recovery did not hear of. A replica that has one knows better who is in sync.
-    pub unheard: Range<u64>,
 }
 
 /// The place of one device that holds a target.
@@ -140,6 +141,17 @@ impl Chain {
 }
 
 impl ClusterMap {
+    /// Whether that is the version of a copy of the MGT that a recovery did not hear of.
+    pub fn is_unheard(&self, version: u64) -> bool {
+        self.unheard.iter().any(|versions| versions.contains(&version))
+    }
+
+    /// Whether a device of `target` with that copy of the MGT knows better which replicas of an OST are in sync.
+    pub fn overlooks(&self, target: Target, copy: BackupStamp) -> bool {
+        let is_unconfirmed = self.targets.get(&target).is_some_and(|chain| chain.unconfirmed);
+        self.is_unheard(if is_unconfirmed { copy.version } else { copy.regrouped })
+    }
+
     /// The place of `device`, unless it has none or another device has taken it.
     pub fn place_of(&self, device: &DeviceId) -> Option<&Replica> {
         self.targets

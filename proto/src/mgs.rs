@@ -49,7 +49,7 @@ requests! {
         /// Closes OSTs to new files, or opens them.
         Close { nonce: u128, osts: BTreeSet<OstIndex>, closed: bool } -> ();
         /// Servers only: announces where a device of the file system `cluster` is served. `mark` is the last batch in
-        /// its journal, `version` the newest chain that it knows of, and `backup` the version of its copy of the MGT.
+        /// its journal, `version` the newest chain that it knows of, and `backup` the stamp of its copy of the MGT.
         /// The reply is the version of the map that has it, or `None` if it has been used with a newer MGT.
         Register {
             cluster: u128,
@@ -57,7 +57,7 @@ requests! {
             nids: Vec<String>,
             mark: u64,
             version: u64,
-            backup: u64,
+            backup: recovery::BackupStamp,
         } -> Option<u64>;
         /// Servers only: the device's journal has got to `mark`, so a copy without that batch is stale.
         /// With `parting` the MGS stores that at once.

@@ -11,12 +11,22 @@ pub const MAX_BACKUP: usize = 760 << 10;
 /// A copy of the MGT. Every other device keeps the newest that it has seen.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Backup {
-    /// The version of its map.
-    pub version: u64,
+    /// How new it is.
+    pub stamp: BackupStamp,
     /// When the MGS made it.
     pub time: Timestamp,
     /// The MGT's rows, encoded.
     pub rows: Bytes,
+}
+
+/// How new a [`Backup`] is. The default stands for none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BackupStamp {
+    /// The version of its map.
+    pub version: u64,
+    /// That of the last map in which an OST got a second replica, or went on with a stale one. A recovery that has missed
+    /// such a change does not know which replicas to wait for.
+    pub regrouped: u64,
 }
 
 /// The place of a [`Backup`] on a device. Its methods block.

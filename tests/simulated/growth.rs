@@ -54,7 +54,12 @@ impl<'a> Operator<'a> {
     }
 
     /// Returns the new replica's server, which is not running yet.
-    async fn order_join(&self, target: Target, new: u8, succeeds: Option<u8>) -> sheen_client::Result<usize> {
+    pub(super) async fn order_join(
+        &self,
+        target: Target,
+        new: u8,
+        succeeds: Option<u8>,
+    ) -> sheen_client::Result<usize> {
         let id = DeviceId { target, replica: ReplicaIndex(new), replicas: DeviceId::LATECOMER, volume: 0 };
         let drive = Drive::blank(&self.world.env, self.world.shape.disk_size, id);
         let device = drive.id();

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use sheen_hw::IoBuf;
 use sheen_hw::disk::Device;
-use sheen_proto::recovery::{Backup, BackupArea, MAX_BACKUP};
+use sheen_proto::recovery::{Backup, BackupArea, BackupStamp, MAX_BACKUP};
 use sheen_proto::{Error, Result, Timestamp};
 
 use crate::stored::{Stored, decode, encode};
@@ -23,6 +23,7 @@ const SLOT_BYTES: usize = 380 << 10;
 #[derive(Serialize, Deserialize)]
 struct Slot {
     version: u64,
+    regrouped: u64,
     time: Timestamp,
     rows: Bytes,
 }
@@ -50,16 +51,10 @@ impl Backups {
         let slot = |start: usize| {
             let (_, payload) =
                 frame::unseal(MAGIC, self.superblock.place(BACKUPS + start as u64), &area[start..])?;
-            Some((
-                decode::<Slot>(payload).ok().map(|Slot { version, time, rows }| Backup {
-                    version,
-                    time,
-                    rows,
-                })?,
-                start,
-            ))
+            let Slot { version, regrouped, time, rows } = decode(payload).ok()?;
+            Some((Backup { stamp: BackupStamp { version, regrouped }, time, rows }, start))
         };
-        [0, SLOT_BYTES].into_iter().filter_map(slot).max_by_key(|(backup, _)| backup.version)
+        [0, SLOT_BYTES].into_iter().filter_map(slot).max_by_key(|(backup, _)| backup.stamp.version)
     }
 }
 
@@ -73,7 +68,8 @@ impl BackupArea for Backups {
         if backup.rows.len() > MAX_BACKUP {
             return Err(Error::TooLarge);
         }
-        let payload = encode(&Slot { version: backup.version, time: backup.time, rows: backup.rows.clone() });
+        let BackupStamp { version, regrouped } = backup.stamp;
+        let payload = encode(&Slot { version, regrouped, time: backup.time, rows: backup.rows.clone() });
         let fits = frame::size(payload.len()) <= SLOT_BYTES;
         let start = if fits && matches!(self.newest(), Some((_, 0))) { SLOT_BYTES } else { 0 };
         let offset = BACKUPS + start as u64;

@@ -150,7 +150,7 @@ impl Recovery {
         }?;
         if let Some(time) = plan.undoes {
             say!(
-                "The recovery at {} did not hear of this copy. Pools, snapshots, keys and replicas go back to before then.",
+                "The recovery at {} did not hear of this copy. Pools, snapshots and keys go back to before then.",
                 time.date()
             )?;
         }

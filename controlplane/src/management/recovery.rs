@@ -1,5 +1,6 @@
 //! Going on with one member of the MGT, or with a copy of it, while the MGS is stopped. One checkpoint changes the device.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use sheen_cluster::{Collection, ServerContext};
@@ -7,7 +8,7 @@ use sheen_hw::disk::Disk;
 use sheen_lnet::Nids;
 use sheen_proto::map::{Chain, ClusterMap, DeviceId};
 use sheen_proto::recovery::Backup;
-use sheen_proto::{Error, ReplicaIndex, Result, Target, Timestamp};
+use sheen_proto::{Error, OstIndex, ReplicaIndex, Result, Target, Timestamp};
 use sheen_volume::Superblock;
 
 use super::mgt;
@@ -15,11 +16,12 @@ use super::mgt::backup::Fork;
 use crate::raft::{Survivor, check_needed, nothing_to_recover};
 
 /// The newest copy that the recovery at `fork` did not hear of, if its device waits for that reason.
-fn overlooked<'a>(fork: Fork, copies: &'a Collection, present: &ClusterMap) -> Result<Option<&'a Backup>> {
-    let Some((_, backup)) = copies.by_version.range(fork.unheard()).next_back() else { return Ok(None) };
+fn overlooked<'a>(fork: &Fork, copies: &'a Collection, present: &ClusterMap) -> Result<Option<&'a Backup>> {
+    let is_unheard = |backup: &&Backup| present.is_unheard(backup.stamp.version);
+    let Some(backup) = copies.by_version.values().rfind(is_unheard) else { return Ok(None) };
     let has_more_targets =
         mgt::backup::map_of(backup)?.targets.keys().any(|target| !present.targets.contains_key(target));
-    let is_in_doubt = present.targets.values().any(|chain| chain.unconfirmed);
+    let is_in_doubt = present.targets.keys().any(|target| present.overlooks(*target, backup.stamp));
     Ok((!fork.has_diverged || has_more_targets || is_in_doubt).then_some(backup))
 }
 
@@ -33,6 +35,8 @@ pub struct MgtRecovery {
     /// The map that it goes on from.
     pub map: ClusterMap,
     newest: ClusterMap,
+    /// The OSTs that have gone on without a replica since the recovery that this one undoes.
+    dropped: BTreeSet<OstIndex>,
     /// The time of an earlier recovery that did not hear of the copy, if changes have been made since. Those are lost.
     pub undoes: Option<Timestamp>,
     /// The devices whose copies have not been seen, and may be newer.
@@ -66,15 +70,16 @@ impl MgtRecovery {
             tokio::join!(biased; check_needed(node, survivor.as_ref(), device), copies.listen(node, server));
         needed?;
         let last = copies.by_version.values().next_back();
-        let last = last.filter(|backup| own_map.as_ref().is_none_or(|map| map.version < backup.version));
+        let last =
+            last.filter(|backup| own_map.as_ref().is_none_or(|map| map.version < backup.stamp.version));
         let newest =
             last.map(mgt::backup::map_of).transpose()?.or_else(|| own_map.clone()).unwrap_or_default();
         let fork =
             survivor.as_ref().map(|survivor| mgt::backup::fork(survivor.rows())).transpose()?.flatten();
-        let overlooked = fork.map(|fork| overlooked(fork, &copies, &newest)).transpose()?.flatten();
-        let undoes = fork
-            .filter(|fork| (fork.has_diverged || fork.has_dropped) && overlooked.is_some())
-            .map(|fork| fork.time);
+        let overlooked = fork.as_ref().map(|fork| overlooked(fork, &copies, &newest)).transpose()?.flatten();
+        let undone = fork.filter(|_| overlooked.is_some());
+        let undoes = undone.as_ref().filter(|fork| fork.has_diverged).map(|fork| fork.time);
+        let dropped = undone.map(|fork| fork.dropped).unwrap_or_default();
         let backup = overlooked.or(last).cloned();
         let map = match (&backup, own_map) {
             (Some(backup), _) => mgt::backup::map_of(backup)?,
@@ -105,7 +110,18 @@ impl MgtRecovery {
         });
         let unconfirmed = unconfirmed.collect();
         let nids = nids.iter().map(ToString::to_string).collect();
-        Ok(Self { node: node.clone(), nids, survivor, backup, map, newest, undoes, unheard, unconfirmed })
+        Ok(Self {
+            node: node.clone(),
+            nids,
+            survivor,
+            backup,
+            map,
+            newest,
+            dropped,
+            undoes,
+            unheard,
+            unconfirmed,
+        })
     }
 
     /// Takes the device that has just been formatted for a plan with no member.
@@ -120,8 +136,9 @@ impl MgtRecovery {
         if let Some(backup) = &self.backup {
             mgt::backup::restore(survivor.rows(), backup)?;
         }
-        mgt::backup::doubt(survivor.rows(), &self.unconfirmed)?;
-        mgt::backup::go_on_alone(survivor.rows(), survivor.device, self.nids, &self.newest, self.node.now())?;
+        mgt::backup::keep_chains(survivor.rows(), &self.newest, &self.dropped)?;
+        mgt::backup::begin_fork(survivor.rows(), &self.unconfirmed, self.dropped, self.node.now())?;
+        mgt::backup::go_on_alone(survivor.rows(), survivor.device, self.nids, &self.newest)?;
         survivor.lead_alone(self.node.now()).await
     }
 }

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use sheen_lnet::{Lane, Request, Server};
-use sheen_proto::map::{ClusterMap, DeviceId};
-use sheen_proto::recovery::{Backup, BackupArea, MAX_BACKUP};
+use sheen_proto::map::DeviceId;
+use sheen_proto::recovery::{Backup, BackupArea, BackupStamp, MAX_BACKUP};
 use sheen_proto::replica::Offer;
 use sheen_proto::{Addressee, Error, ReplicaIndex, Result, Target, mgs, replica};
 use tokio::time::sleep;
@@ -36,21 +36,16 @@ impl KeptBackup {
         Self { area, newest }
     }
 
-    pub(crate) fn version(&self) -> u64 {
-        self.newest.borrow().as_ref().map_or(0, |backup| backup.version)
-    }
-
-    /// Whether `map` is from a recovery that did not hear of this copy, and needs it to know which replicas of `target` are in sync.
-    pub(crate) fn is_overlooked(&self, map: &ClusterMap, target: Target) -> bool {
-        map.targets.get(&target).is_some_and(|chain| chain.unheard.contains(&self.version()))
+    pub(crate) fn stamp(&self) -> BackupStamp {
+        self.newest.borrow().as_ref().map(|backup| backup.stamp).unwrap_or_default()
     }
 
     /// Stores the MGS's copy if that is newer. It fails only with the device, which is one of `target`.
     pub(crate) async fn update(&self, node: &ServerContext, target: Target) -> Result<()> {
         if let Ok(backup) = node.cluster.call(Target::Mgt, Lane::Normal, &mgs::Backup).await
-            && backup.version > self.version()
-            && !self
-                .is_overlooked(&*node.cluster.map_where(|map| map.version >= backup.version).await, target)
+            && let version = backup.stamp.version
+            && version > self.stamp().version
+            && !node.cluster.map_where(|map| map.version >= version).await.overlooks(target, self.stamp())
         {
             let area = self.area.clone();
             let stored = node.env.blocking(move || area.write(&backup).map(|()| backup)).await?;
@@ -63,7 +58,7 @@ impl KeptBackup {
     pub(crate) async fn follow(&self, node: &ServerContext, target: Target) -> Error {
         let mut seen = 0;
         loop {
-            let known = self.version().max(seen);
+            let known = self.stamp().version.max(seen);
             seen = node.cluster.map_where(|map| map.version > known).await.version;
             if let Err(failure) = self.update(node, target).await {
                 return failure;
@@ -122,7 +117,7 @@ impl Collection {
     /// Adds the copy of `device`.
     pub fn add(&mut self, device: DeviceId, backup: Backup) {
         self.volumes.insert(device.volume);
-        self.by_version.entry(backup.version).or_insert(backup);
+        self.by_version.entry(backup.stamp.version).or_insert(backup);
     }
 
     /// Returns where the part that is wanted next starts.
@@ -132,7 +127,7 @@ impl Collection {
             return None;
         }
         rows.extend(&part.rows);
-        if rows.len() >= len || self.by_version.contains_key(&part.version) {
+        if rows.len() >= len || self.by_version.contains_key(&part.stamp.version) {
             self.add(device, Backup { rows: rows.into(), ..part });
             return None;
         }

@@ -61,7 +61,7 @@ impl Registration {
         let cluster = self.node.identity.id;
         let device = self.device;
         let nids = self.nids.clone();
-        let request = mgs::Register { cluster, device, nids, mark, version, backup: self.backup.version() };
+        let request = mgs::Register { cluster, device, nids, mark, version, backup: self.backup.stamp() };
         let mut has_complained = false;
         let registered = loop {
             if let Some(registered) = self.node.cluster.call(Target::Mgt, Lane::Urgent, &request).await? {
@@ -119,7 +119,7 @@ impl Registration {
         let target = self.device.target;
         tokio::select! {
             biased;
-            _ = self.node.cluster.map_where(|map| self.backup.is_overlooked(map, target)) => Error::invalid(
+            _ = self.node.cluster.map_where(|map| map.overlooks(target, self.backup.stamp())) => Error::invalid(
                 "it has a newer copy of the MGT than was recovered; start its server again, stop the MGS, and recover the MGT again"
             ),
             cause = hold => cause,

@@ -329,15 +329,16 @@ impl Service {
             Request::Register(mgs::Register { cluster, device, nids, mark, version, backup }) => {
                 self.vet(cluster, &device, mark)?;
                 let map = self.map();
-                let is_used = backup > 0 || (1..Registration::UNCHECKED).contains(&mark);
+                let is_used = backup.version > 0 || (1..Registration::UNCHECKED).contains(&mark);
                 let is_unknown = device.target != Target::Mgt && !map.targets.contains_key(&device.target);
-                if map.targets.get(&device.target).is_some_and(|chain| chain.unheard.contains(&backup)) {
+                if map.overlooks(device.target, backup) {
                     self.disputes.borrow_mut().insert(device.target, Instant::now());
                     return Ok(mgs::Register::ok(None));
                 }
-                let fork = mgt::backup::fork(self.group.rows())?.filter(|fork| !fork.has_diverged);
+                let has_diverged =
+                    mgt::backup::fork(self.group.rows())?.is_some_and(|fork| fork.has_diverged);
                 let knows_more =
-                    backup > map.version || fork.is_some_and(|fork| fork.unheard().contains(&backup));
+                    backup.version > map.version || (map.is_unheard(backup.version) && !has_diverged);
                 if knows_more || (is_used && is_unknown) {
                     return Ok(mgs::Register::ok(None));
                 }

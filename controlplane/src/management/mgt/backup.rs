@@ -1,17 +1,19 @@
 //! The copy of the MGT that the other devices keep, and going on from it or from a member that may be behind.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use sheen_proto::map::{Chain, ClusterMap, DeviceId, Replica};
-use sheen_proto::recovery::{Backup, MAX_BACKUP};
-use sheen_proto::{Epoch, Error, Result, Target, Timestamp, decode, encode};
+use sheen_proto::recovery::{Backup, BackupStamp, MAX_BACKUP};
+use sheen_proto::{Epoch, Error, OstIndex, Result, Target, Timestamp, decode, encode};
 use sheen_volume::{Changes, Key, Stored, stored};
 
 use super::keys::KEYS;
 use super::{
-    DEPARTURES, DepartureRow, FORK, GIVEN_UP, INTERVAL, MAP, MapRow, RETIRED, UNCONFIRMED, give_up, map,
-    next_departure, snapshots, unconfirmed_key,
+    DEPARTURES, DepartureRow, FORK, GIVEN_UP, INTERVAL, MAP, MapRow, REGROUPED, RETIRED, UNCONFIRMED,
+    give_up, map, next_departure, snapshots, unconfirmed_key, was_given_up, with_doubts,
 };
 use crate::raft::Rows;
 
@@ -19,26 +21,20 @@ use crate::raft::Rows;
 const VERSION_MARGIN: u64 = 1 << 20;
 const EPOCH_MARGIN: u32 = 1 << 16;
 
-/// Where a recovery went on from. A copy that it did not hear of may have later changes.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+/// What a recovery did not hear of, and what has happened since.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Fork {
-    version: u64,
+    /// The versions of copies with later changes. Those of the recovery's own outcome lie beyond them.
+    pub(super) unheard: Vec<Range<u64>>,
     /// When the recovery was made.
     pub(crate) time: Timestamp,
     /// Whether going back to such a copy would lose an order or a snapshot.
     pub(crate) has_diverged: bool,
-    /// Whether an OST has gone on without a replica, which such a copy may take for the one in sync.
-    pub(crate) has_dropped: bool,
+    /// The OSTs that have gone on without a replica, which such a copy may take for the one in sync.
+    pub(crate) dropped: BTreeSet<OstIndex>,
 }
 
 impl Stored for Fork {}
-
-impl Fork {
-    /// The versions of such copies. Those of an earlier recovery's outcome lie beyond them.
-    pub(crate) fn unheard(self) -> std::ops::Range<u64> {
-        self.version + 1..self.version + VERSION_MARGIN / 2
-    }
-}
 
 pub(crate) fn fork(rows: &Rows) -> Result<Option<Fork>> {
     rows.get(&Key::new(FORK))
@@ -51,15 +47,28 @@ pub(super) fn diverge(rows: &Rows) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn note_drop(rows: &Rows) -> Result<()> {
-    fork(rows)?.into_iter().for_each(|fork| rows.put(Key::new(FORK), &Fork { has_dropped: true, ..fork }));
+/// Notes what a recovery needs to know of a change of the OSTs' chains.
+pub(super) fn note_chains(rows: &Rows, before: &BTreeMap<Target, Chain>, after: &ClusterMap) -> Result<()> {
+    for ost in after.osts() {
+        let Some(old) = before.get(&Target::Ost(ost)) else { continue };
+        let new = &after.targets[&Target::Ost(ost)];
+        if old.replicas.len() == 1 && new.replicas.len() > 1 {
+            rows.put(Key::new(REGROUPED), &after.version);
+        }
+        if old.in_sync().any(|replica| !new.in_sync().any(|kept| kept == replica))
+            && let Some(mut fork) = fork(rows)?
+        {
+            fork.dropped.insert(ost);
+            rows.put(Key::new(FORK), &fork);
+        }
+    }
     Ok(())
 }
 
 /// The rows that a copy has. Marks and the state of a scrub come back by themselves.
 fn copied_rows(rows: &Rows) -> Result<Changes> {
     let mut copied = Changes::new();
-    for table in [MAP, FORK, RETIRED, GIVEN_UP, DEPARTURES, UNCONFIRMED, INTERVAL, KEYS]
+    for table in [MAP, FORK, REGROUPED, RETIRED, GIVEN_UP, DEPARTURES, UNCONFIRMED, INTERVAL, KEYS]
         .into_iter()
         .chain(snapshots::TABLES)
     {
@@ -91,12 +100,16 @@ pub(crate) fn make(rows: &Rows, time: Timestamp) -> Result<Backup> {
             encoded.len()
         )));
     }
-    Ok(Backup { version: map.version, time, rows: encoded.into() })
+    let stamp = BackupStamp { version: map.version, regrouped: rows.get(&Key::new(REGROUPED))?.unwrap_or(0) };
+    Ok(Backup { stamp, time, rows: encoded.into() })
 }
 
 pub(crate) fn map_of(backup: &Backup) -> Result<ClusterMap> {
-    let row = decode::<Changes>(&backup.rows)?.remove(&Key::new(MAP)).flatten().unwrap_or_default();
-    stored::decode(&row).map(|MapRow(map)| map)
+    let rows = decode::<Changes>(&backup.rows)?;
+    let row = |table| rows.get(&Key::new(table)).and_then(Option::as_deref);
+    let MapRow(map) = stored::decode(row(MAP).unwrap_or_default())?;
+    let unconfirmed = rows.range(Key::new(UNCONFIRMED).and_extensions()).map(|(key, _)| key);
+    with_doubts(map, row(FORK).map(stored::decode).transpose()?, unconfirmed)
 }
 
 /// Puts the rows of `backup` in place of the MGT's own.
@@ -107,9 +120,44 @@ pub(crate) fn restore(rows: &Rows, backup: &Backup) -> Result<()> {
     Ok(())
 }
 
-/// Has these OSTs wait for all of their replicas, since one may have gone on without the others.
-pub(crate) fn doubt(rows: &Rows, osts: &[Target]) -> Result<()> {
+/// After going back to an overlooked copy: these OSTs keep their replicas as `newest` has them, since writes have gone by that.
+pub(crate) fn keep_chains(rows: &Rows, newest: &ClusterMap, osts: &BTreeSet<OstIndex>) -> Result<()> {
+    let mut map = map(rows)?;
+    for ost in osts.iter().copied().map(Target::Ost) {
+        let (Some(chain), Some(later)) = (map.targets.get_mut(&ost), newest.targets.get(&ost)) else {
+            continue;
+        };
+        let volumes = Vec::from_iter(later.iter().filter_map(|(_, place)| place.volume));
+        // Otherwise the copy has gone on with a stale replica. The MDTs knew of that, and so have waited.
+        if volumes.iter().all(|volume| was_given_up(rows, *volume) == Ok(false)) {
+            let earlier = std::mem::replace(&mut chain.replicas, later.replicas.clone());
+            let placeless = earlier.into_values().filter_map(|place| place.volume);
+            placeless.filter(|volume| !volumes.contains(volume)).for_each(|volume| give_up(rows, volume));
+            for volume in volumes {
+                [DEPARTURES, RETIRED].into_iter().for_each(|table| rows.remove(Key::new(table).u128(volume)));
+            }
+        }
+    }
+    rows.put(Key::new(MAP), &MapRow(map));
+    Ok(())
+}
+
+/// Notes a recovery at `time`. These OSTs wait for all of their replicas, since one may have gone on without the others.
+/// The `kept` ones have gone on without a replica since the copy was made.
+pub(crate) fn begin_fork(
+    rows: &Rows,
+    osts: &[Target],
+    kept: BTreeSet<OstIndex>,
+    time: Timestamp,
+) -> Result<()> {
     let map = map(rows)?;
+    // An OST that still waits after an earlier recovery needs what that did not hear of.
+    let earlier = fork(rows)?.filter(|_| map.targets.values().any(|chain| chain.unconfirmed));
+    let mut fork =
+        earlier.unwrap_or(Fork { unheard: Vec::new(), time, has_diverged: false, dropped: BTreeSet::new() });
+    fork.unheard.push(map.version + 1..map.version + VERSION_MARGIN / 2);
+    fork.dropped.extend(kept);
+    rows.put(Key::new(FORK), &fork);
     for &ost in osts {
         rows.put(unconfirmed_key(ost), &DepartureRow(next_departure(rows, &map, ost)?));
     }
@@ -123,10 +171,8 @@ pub(crate) fn go_on_alone(
     device: DeviceId,
     nids: Vec<String>,
     newest: &ClusterMap,
-    time: Timestamp,
 ) -> Result<()> {
     let mut map = map(rows)?;
-    rows.put(Key::new(FORK), &Fork { version: map.version, time, has_diverged: false, has_dropped: false });
     let chain: &mut Chain = map.targets.entry(Target::Mgt).or_default();
     let own = Replica { volume: Some(device.volume), nids, in_sync: true, ..Replica::default() };
     let members = std::mem::replace(&mut chain.replicas, [(device.replica, own)].into());

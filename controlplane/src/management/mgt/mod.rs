@@ -42,6 +42,8 @@ const DEPARTURES: u8 = b'd';
 const UNCONFIRMED: u8 = b'u';
 /// One row, once the MGT has been recovered: the last [`backup::Fork`].
 const FORK: u8 = b'f';
+/// One row: the version in which an OST was last [regrouped](sheen_proto::recovery::BackupStamp::regrouped).
+const REGROUPED: u8 = b'e';
 /// One row: [`Nonces`].
 const NONCES: u8 = b'n';
 const MAX_NONCES: usize = 256;
@@ -137,12 +139,22 @@ impl Stored for Nonces {}
 pub(crate) fn map(rows: &Rows) -> Result<ClusterMap> {
     // A caller that knows nothing has version 0, and must still be sent the map.
     let first = ClusterMap { version: 1, ..ClusterMap::default() };
-    let mut map = rows.get(&Key::new(MAP))?.map_or(first, |MapRow(map)| map);
-    for (key, ()) in rows.scan(Key::new(UNCONFIRMED).and_extensions(), usize::MAX)? {
+    let map = rows.get(&Key::new(MAP))?.map_or(first, |MapRow(map)| map);
+    let unconfirmed = rows.scan::<()>(Key::new(UNCONFIRMED).and_extensions(), usize::MAX)?;
+    with_doubts(map, backup::fork(rows)?, unconfirmed.iter().map(|(key, ())| key))
+}
+
+/// Adds to a stored map what a recovery has left in doubt.
+fn with_doubts<'a>(
+    mut map: ClusterMap,
+    fork: Option<backup::Fork>,
+    unconfirmed: impl Iterator<Item = &'a Key>,
+) -> Result<ClusterMap> {
+    map.unheard = fork.map(|fork| fork.unheard).unwrap_or_default();
+    for key in unconfirmed {
         let ost = Target::Ost(OstIndex(key.fields().u64()?.try_into().unwrap_or(u16::MAX)));
         if let Some(chain) = map.targets.get_mut(&ost).filter(|chain| chain.replicas.len() > 1) {
             chain.unconfirmed = true;
-            chain.unheard = backup::fork(rows)?.map(backup::Fork::unheard).unwrap_or_default();
         }
     }
     Ok(map)
@@ -237,9 +249,6 @@ fn reshape(rows: &Rows, target: Target, replica: ReplicaIndex, change: Reshape) 
     let before = map(rows)?;
     let gone = change_map(rows, |map| replicas::reshape(next_chain(map, target)?, target, replica, change))?;
     gone.into_iter().for_each(|volume| retire(rows, volume));
-    if let (Target::Ost(_), Reshape::Drop | Reshape::Distrust) = (target, change) {
-        backup::note_drop(rows)?;
-    }
     if let Some(Replica { volume: Some(volume), in_sync, .. }) = before.targets[&target].get(replica) {
         let key = Key::new(DEPARTURES).u128(*volume);
         match change {
@@ -274,6 +283,9 @@ fn outlive(rows: &Rows, device: DeviceId, is_older_copy: bool) -> Result<()> {
     })?;
     lost.into_iter().for_each(|volume| give_up(rows, volume));
     rows.remove(unconfirmed_key(device.target));
+    if let Target::Ost(_) = device.target {
+        rows.put(Key::new(REGROUPED), &map(rows)?.version);
+    }
     // What the others lack is no longer just what has been written since they left.
     for volume in others.into_iter().filter(|volume| *volume != device.volume) {
         rows.remove(Key::new(DEPARTURES).u128(volume));
@@ -286,8 +298,10 @@ fn outlive(rows: &Rows, device: DeviceId, is_older_copy: bool) -> Result<()> {
 
 fn change_map<T>(rows: &Rows, change: impl FnOnce(&mut ClusterMap) -> Result<T>) -> Result<T> {
     let mut map = map(rows)?;
+    let before = map.targets.clone();
     let outcome = change(&mut map)?;
     map.version += 1;
+    backup::note_chains(rows, &before, &map)?;
     if encode(&map).len() > MAX_REPLY - 1024 {
         return Err(Error::invalid(format!(
             "that does not fit in the cluster map, which is limited to {MAX_REPLY} bytes"

@@ -44,6 +44,9 @@ pub(super) struct StoredClusterMap {
     targets: BTreeMap<Target, Chain>,
     pools: BTreeMap<String, BTreeSet<OstIndex>>,
     revoked: BTreeMap<String, u64>,
+    /// It has a row of its own.
+    #[serde(skip)]
+    unheard: Vec<std::ops::Range<u64>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,11 +63,9 @@ pub(super) struct StoredChain {
     #[serde(with = "As::<BTreeMap<Same, StoredReplica>>")]
     replicas: BTreeMap<ReplicaIndex, Replica>,
     closed: bool,
-    /// These have rows of their own.
+    /// It has a row of its own.
     #[serde(skip)]
     unconfirmed: bool,
-    #[serde(skip)]
-    unheard: std::ops::Range<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
