@@ -11,10 +11,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from harness import SHEEN, empty, parser, scratch, show, two_mounts
-from workloads import WORKLOADS
+from workloads import WORKLOADS, streams
 
 RELEASE, COMMIT = "0.1.0", "3306ce1"
 TARGET = 0.95
+CHOICES = WORKLOADS | {"streams": streams}
 # Deleted small files are freed in the background, which must not slow the other down.
 REAPING_SECONDS = 1.5
 
@@ -32,7 +33,7 @@ def build_release() -> str:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--released", help="the release's program, instead of building it")
-    arguments.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    arguments.add_argument("--only", nargs="+", choices=CHOICES, default=["streams", "small"])
     arguments.add_argument("--rounds", type=int, default=9)
     arguments.add_argument("--mib", type=int, default=1024, help="data in large files")
     args = arguments.parse_args()
@@ -50,7 +51,7 @@ def main() -> None:
             for number in range(args.rounds + 1):
                 for name in sorted(programs, reverse=number % 2 == 1):
                     (views[name][0] / "work").mkdir()
-                    figures = WORKLOADS[workload]([view / "work" for view in views[name]], args.mib)
+                    figures = CHOICES[workload]([view / "work" for view in views[name]], args.mib)
                     empty(views[name][0], programs[name])
                     time.sleep(REAPING_SECONDS)
                     for row, figure in figures.items() if number else ():

@@ -12,7 +12,6 @@ from harness import MIB, SHEEN, drop_caches, empty, output, parser, rounds, scra
 
 FILE_BYTES = 3901
 FILES_IN_DIRECTORY = 1000
-# `cp -a` takes minutes.
 DEADLINE = 3600
 SPEEDUP, STREAMING_SHARE, DEPTH_SHARE = 5, 0.9, 0.67
 SHALLOW, DEEP = 250, 1000
@@ -34,18 +33,32 @@ def make_files(top: Path, count: int) -> None:
         (folder / str(index)).write_bytes(os.urandom(FILE_BYTES))
 
 
-def small_files(mounts: list[Path], local: Path, count: int) -> dict[str, float]:
+def check_copy(tree: Path, count: int) -> None:
+    if output(SHEEN, "du", "-sb", tree).split()[0] != str(count * FILE_BYTES):
+        raise SystemExit("the copy is not complete")
+
+
+def copy_small_files(mounts: list[Path], local: Path, count: int) -> dict[str, float]:
     """Files a second. Each tool reads a tree that its mount has not seen."""
     writer, mount = mounts
     rates = {}
-    for tool, prefix, copy in (("sheen", [SHEEN], ["cp"]), ("usual", [], ["cp", "-a"])):
+    for tool, command in (("sheen", [SHEEN, "cp"]), ("usual", ["cp", "-a"])):
         output(SHEEN, "cp", "-q", local, writer / "tree")
-        rates[f"{tool} cp"] = count / seconds(*prefix, *copy, mount / "tree", mount / "copy")
-        output(SHEEN, "rm", "-r", writer / "tree")
-        rates[f"{tool} du"] = count / seconds(*prefix, "du", "-s", writer / "copy")
-        if output(SHEEN, "du", "-sb", writer / "copy").split()[0] != str(count * FILE_BYTES):
-            raise SystemExit("the copy is not complete")
-        rates[f"{tool} rm"] = count / seconds(*prefix, "rm", "-r", writer / "copy")
+        rates[f"{tool} cp"] = count / seconds(*command, mount / "tree", mount / "copy")
+        check_copy(writer / "copy", count)
+        output(SHEEN, "rm", "-r", writer / "tree", writer / "copy")
+    return rates
+
+
+def count_and_remove(mounts: list[Path], local: Path, count: int) -> dict[str, float]:
+    """Files a second, of a tree that the other mount has made."""
+    writer, mount = mounts
+    rates = {}
+    for tool, prefix in (("sheen", [SHEEN]), ("usual", [])):
+        output(SHEEN, "cp", "-q", local, writer / "tree")
+        rates[f"{tool} du"] = count / seconds(*prefix, "du", "-s", mount / "tree")
+        check_copy(mount / "tree", count)
+        rates[f"{tool} rm"] = count / seconds(*prefix, "rm", "-r", mount / "tree")
     return rates
 
 
@@ -84,8 +97,8 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--files", type=int, default=100_000)
     arguments.add_argument("--mib", type=int, default=1024)
-    arguments.add_argument("--rounds", type=int, default=3, help="for the large file and the deep tree")
-    arguments.add_argument("--small-rounds", type=int, default=1)
+    arguments.add_argument("--rounds", type=int, default=3)
+    arguments.add_argument("--copy-rounds", type=int, default=1, help="for `cp -a`, which takes minutes")
     args = arguments.parse_args()
 
     # Small files' data may fill a twentieth of an MDT's device, and there are two trees at a time.
@@ -96,9 +109,10 @@ def main() -> None:
             large.writelines(os.urandom(MIB) for _ in range(args.mib))
         rates = rounds(args.rounds, lambda: large_file(mounts[1], folder / "large", args.mib))
         rates |= rounds(args.rounds, lambda: deep_tree(mounts))
+        rates |= rounds(args.rounds, lambda: count_and_remove(mounts, folder / "files", args.files))
         # These rounds are long, and need none to warm up.
-        small = [small_files(mounts, folder / "files", args.files) for _ in range(args.small_rounds)]
-        rates |= {name: [each[name] for each in small] for name in small[0]}
+        copies = [copy_small_files(mounts, folder / "files", args.files) for _ in range(args.copy_rounds)]
+        rates |= {name: [each[name] for each in copies] for name in copies[0]}
 
     def share(name: str, row: str, usual: str) -> float:
         show(usual, rates[f"usual {row}"])

@@ -29,16 +29,20 @@ def in_parallel(work: Callable[..., None], *arguments: object) -> float:
         return time.perf_counter() - began
 
 
-def large_files(views: list[Path], mib: int, *options: str) -> dict[str, float]:
-    def read(direction: str, *how: str) -> float:
-        drop_caches()
-        return fio(views[-1], direction, RANKS, mib, *how, *options)
+def streams(views: list[Path], mib: int, *options: str) -> dict[str, float]:
+    written = fio(views[0], "write", RANKS, mib, "--fallocate=none", *options)
+    drop_caches()
+    return {"stream write": written, "stream read": fio(views[-1], "read", RANKS, mib, *options)}
 
-    return {
-        "stream write": fio(views[0], "write", RANKS, mib, "--fallocate=none", *options),
-        "stream read": read("read"),
-        "128 KiB random read": read("randread", *RANDOM, "--bs=128k"),
-        "4 KiB random read": read("randread", *RANDOM, "--bs=4k") * MIB / 4096,
+
+def large_files(views: list[Path], mib: int, *options: str) -> dict[str, float]:
+    def read_at_random(size: str) -> float:
+        drop_caches()
+        return fio(views[-1], "randread", RANKS, mib, *RANDOM, f"--bs={size}", *options)
+
+    return streams(views, mib, *options) | {
+        "128 KiB random read": read_at_random("128k"),
+        "4 KiB random read": read_at_random("4k") * MIB / 4096,
     }
 
 
