@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use fuser::{
-    AccessFlags, BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo,
-    InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite,
-    ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    AccessFlags, BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, Forget,
+    INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr,
+    ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek,
+    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 use rustix::fs::{FallocateFlags, OFlags};
 use sheen_client::LockOwner::Flock;
@@ -88,6 +88,28 @@ impl Filesystem for Gateway {
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
         self.held.forget(fid(inode), lookups);
+        self.expect_request();
+    }
+
+    fn batch_forget(&self, _: &Request, inodes: &[Forget]) {
+        inodes.iter().for_each(|inode| self.held.forget(fid(inode.ino()), inode.nlookup()));
+        self.expect_request();
+    }
+
+    /// Python asks of each file that it opens whether it is a terminal.
+    fn ioctl(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        _: u32,
+        _: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        reply.error(Errno::ENOTTY);
+        self.expect_request();
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), Errno> {
@@ -543,6 +565,7 @@ impl Filesystem for Gateway {
         reply.ok();
         self.held.remove_handle(fid(inode), handle);
         self.files.remove(handle);
+        self.expect_request();
     }
 
     fn opendir(&self, request: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
@@ -574,6 +597,7 @@ impl Filesystem for Gateway {
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
         self.directories.remove(handle);
         reply.ok();
+        self.expect_request();
     }
 
     fn fsyncdir(&self, request: &Request, inode: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {

@@ -13,6 +13,7 @@ use sheen_proto::activity::Op;
 use slab::Slab;
 use tokio::runtime::Handle;
 
+use crate::busy_poll::BusyPoll;
 use crate::calls::Calls;
 use crate::control::Questions;
 use crate::convert::credentials;
@@ -46,6 +47,7 @@ pub(crate) struct Gateway {
     /// Whether the kernel lets a file that bypasses the page cache be mapped shared, as from Linux 6.6.
     pub(crate) maps_direct_files: bool,
     runtime: Handle,
+    busy_poll: BusyPoll,
     /// How many more threads may wait inside a write. One always stays free for other requests.
     spare_threads: AtomicUsize,
 }
@@ -86,6 +88,7 @@ impl Gateway {
             readers: Arc::new(Readers::new(threads)),
             maps_direct_files: false,
             runtime: Handle::current(),
+            busy_poll: BusyPoll::default(),
             spare_threads: AtomicUsize::new(threads - 1),
         }
     }
@@ -127,6 +130,12 @@ impl Gateway {
     pub(crate) fn run(&self, work: impl Future<Output = ()> + Send + 'static) {
         self.readers.shown();
         crate::handover::start(&self.runtime, work);
+        self.expect_request();
+    }
+
+    /// This thread is done with a request, whose caller may be about to make another.
+    pub(crate) fn expect_request(&self) {
+        self.readers.shown_while(|| self.busy_poll.until(|| self.kernel.has_request()));
     }
 
     /// `data` lives in this thread's buffer, so either the thread waits or the data is copied once more.
@@ -154,6 +163,7 @@ impl Gateway {
             let outcome = self.readers.shown_while(wait);
             self.spare_threads.fetch_add(1, Ordering::Relaxed);
             reply(outcome);
+            self.expect_request();
         } else {
             let data = data.to_vec();
             let calls = self.calls.clone();

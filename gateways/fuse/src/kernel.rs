@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use fuser::{INodeNo, Notifier};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use sheen_client::Fid;
 use sheen_client::gateway::Kernel;
@@ -46,6 +47,13 @@ impl MountKernel {
 
     pub(crate) fn connect(&self, connection: Connection) {
         self.connection.get_or_init(|| connection);
+    }
+
+    /// Whether reading a request would return at once.
+    pub(crate) fn has_request(&self) -> bool {
+        self.connection.get().is_none_or(|connection| {
+            poll(&mut [PollFd::new(&connection.device, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+        })
     }
 
     /// The inode that `name` is the alias of. The kernel then ignores the attributes in the answer to its lookup.

@@ -7,6 +7,7 @@
 
 mod appends;
 mod attach;
+mod busy_poll;
 mod calls;
 pub mod control;
 mod convert;

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use tokio::sync::OnceCell;
 
 pub(crate) struct Readers {
-    /// How far each thread has come. It is odd while the thread waits for a request that it has shown.
+    /// How far each thread has come. It is odd while the thread waits for a request that it has shown, or polls for one.
     steps: Box<[AtomicU64]>,
     threads: OnceCell<Vec<Thread>>,
     /// Whether `/proc` shows this process what its threads do. It does not if the program has file capabilities.
