@@ -42,6 +42,7 @@ mod session_file;
 mod shard_lists;
 mod shards;
 mod space;
+mod writes;
 
 pub use base::BUFFER_BYTES;
 pub use buffer::Buffer;

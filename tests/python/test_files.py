@@ -233,3 +233,50 @@ def test_what_is_no_cluster_is_refused(tmp_path, monkeypatch):
 
 def test_the_stubs_match_the_module(tmp_path):
     run([sys.executable, "-m", "mypy.stubtest", "sheenfs._native"], cwd=tmp_path)
+
+
+def test_write_many_makes_and_replaces_files_of_any_size(client, top):
+    client.makedirs(f"{top}/a/b")
+    put(client, f"{top}/a/old", noise(1, MIB))
+    sizes = {"a/old": 10, "empty": 0, "a/b/medium": 300_000, "long": 33 * MIB}
+    files = {f"{top}/{name}": noise(size, size) for name, size in sizes.items()}
+    files |= {f"{top}/a/b/{number}": np.full(number, number) for number in range(600)}
+    repeated = [(f"{top}/twice", b"first"), (f"{top}/a/../twice", bytearray(b"last"))]
+    assert client.write_many(iter([*files.items(), *repeated])) == [None] * (len(files) + 2)
+    same = client.read_many(files) == [bytes(data) for data in files.values()]
+    assert same and client.read_many([f"{top}/twice"]) == [b"last"]
+    put(client, f"{top}/plain", b"")
+    assert client.stat(f"{top}/empty").st_mode == client.stat(f"{top}/plain").st_mode
+
+
+def test_each_file_of_a_batch_has_its_own_outcome(client, top):
+    client.mkdir(f"{top}/d")
+    names = [f"{top}/{name}" for name in ("none/f", "f", "d", "x" * 300, "g")]
+    failures = [errno.ENOENT, None, errno.EISDIR, errno.ENAMETOOLONG, None]
+    written = client.write_many(dict.fromkeys(names, b"data"), return_exceptions=True)
+    assert sorted(client.listdir(top)) == ["d", "f", "g"]
+    for outcomes in (written, client.remove_many(names, return_exceptions=True)):
+        assert [error and error.errno for error in outcomes] == failures
+        assert all(error.filename == name for error, name in zip(outcomes, names, strict=True) if error)
+    assert client.listdir(top) == ["d"]
+    with pytest.raises(FileNotFoundError):
+        client.write_many([(names[0], b""), (names[1], b"")])
+    with pytest.raises(FileNotFoundError):
+        client.remove_many([names[1], names[1]])
+    with pytest.raises(TypeError):
+        client.remove_many(names[1])
+
+
+def test_of_several_names_of_a_file_the_last_in_a_batch_counts(client, mount, top):
+    def reusing(names):
+        data = bytearray()
+        for number, name in enumerate(names):
+            data[:] = bytes([number]) * (9 - number) * 1000
+            yield f"{top}/{name}", data
+
+    here = mount / top.lstrip("/")
+    put(client, f"{top}/old", b"")
+    run(["timeout", "30", "ln", here / "old", here / "hard"])
+    run(["timeout", "30", "ln", "-s", "new", here / "soft"])
+    client.write_many(reusing(["hard", "soft", "new", "old"]))
+    assert client.read_many([f"{top}/soft", f"{top}/hard"]) == [b"\2" * 7000, b"\3" * 6000]

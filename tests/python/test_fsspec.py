@@ -1,9 +1,11 @@
 """fsspec's own test suite, and the libraries that build on it."""
 
+import json
+
 import fsspec
 import pytest
 from fsspec.tests import abstract
-from lab import run
+from lab import SHEEN, run
 
 
 @pytest.fixture
@@ -123,3 +125,20 @@ def test_webdataset(fs, top):
                 writer.write({"__key__": f"{shard}-{number}", "cls": 50 * shard + number})
     samples = webdataset.WebDataset(f"sheen://{top}/{{0..1}}.tar", shardshuffle=False).decode()
     assert [sample["cls"] for sample in samples] == list(range(100))
+
+
+def test_put_and_rm_of_a_tree_take_few_commits(fs, cluster, top, tmp_path):
+    def commits():
+        targets = json.loads(run([SHEEN, "status", "--json", cluster.config]).stdout)["targets"]
+        return sum(target["counters"]["last_entry"] for target in targets if target["kind"] == "mdt")
+
+    files = {f"{number % 3}/{number}": bytes([number % 256]) * number for number in range(900)}
+    for name, data in (files := files | {"0/long": bytes(5 << 20)}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+    before = commits()
+    fs.put(str(tmp_path), f"{top}/tree", recursive=True)
+    same = fs.cat(fs.find(f"{top}/tree")) == {f"{top}/tree/{name}": data for name, data in files.items()}
+    fs.rm(f"{top}/tree/1/*")
+    fs.rm(f"{top}/tree", recursive=True)
+    assert same and fs.ls(top) == [] and commits() - before < 200

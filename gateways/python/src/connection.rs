@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use pyo3::exceptions::{PyConnectionError, PyValueError};
+use pyo3::exceptions::{PyBaseException, PyConnectionError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use rustix::fs::OFlags;
 use sheen_client::gateway::fork::{Own, runtime};
 use sheen_client::gateway::{ConfigExt, MountPoint, posix};
-use sheen_client::{Client, Config, Error, Fid, Got, Node, OpenOptions, Portion, RenameMode, Result};
+use sheen_client::{Bytes, Client, Config, Error, Fid, Got, Node, OpenOptions, Portion, RenameMode, Result};
 
 use crate::call::{Call, Caller, Watchdog};
 use crate::convert::{self, At, Layout, Stat, os_error};
@@ -26,6 +26,14 @@ pub(crate) fn find_mount(py: Python<'_>, path: PathBuf) -> PyResult<Option<(OsSt
         Ok(mount) => Ok(mount.map(|mount| (mount.config().into(), mount.to_bytes()))),
         Err(error) => Err(convert::host_error(error, &path)),
     }
+}
+
+type Failures = Vec<Option<Py<PyBaseException>>>;
+
+fn failures(py: Python<'_>, outcomes: Vec<Result<()>>, paths: &[PathBuf]) -> Failures {
+    let failure =
+        |(outcome, path): (Result<()>, &PathBuf)| Some(os_error(&outcome.err()?, path).into_value(py));
+    outcomes.into_iter().zip(paths).map(failure).collect()
 }
 
 #[pyclass(frozen, module = "sheenfs._native")]
@@ -235,6 +243,35 @@ impl Connection {
             Ok(error.into_value(py).into_bound(py).into_any())
         };
         outcomes.into_iter().zip(&portions).map(convert).collect()
+    }
+
+    /// For each file `None`, or else the exception.
+    fn write_many(
+        &self,
+        py: Python<'_>,
+        files: Vec<(PathBuf, Bound<'_, PyBytes>)>,
+        umask: u16,
+    ) -> PyResult<Failures> {
+        let paths: Vec<_> = files.iter().map(|(path, _)| path.clone()).collect();
+        let files: Vec<_> =
+            files.into_iter().map(|(path, data)| (path, Bytes::copy_from_slice(data.as_bytes()))).collect();
+        let call = Call::new(py, &self.0)?;
+        let client = self.client();
+        let watchdog = call.watchdog();
+        let outcomes =
+            call.spawn(async move { client.write_many(&files, umask, &|| watchdog.beat()).await }.boxed())?;
+        Ok(failures(py, outcomes, &paths))
+    }
+
+    /// For each path `None`, or else the exception.
+    fn remove_many(&self, py: Python<'_>, paths: Vec<PathBuf>) -> PyResult<Failures> {
+        let call = Call::new(py, &self.0)?;
+        let client = self.client();
+        let watchdog = call.watchdog();
+        let own = paths.clone();
+        let outcomes =
+            call.spawn(async move { client.remove_many(&own, &|| watchdog.beat()).await }.boxed())?;
+        Ok(failures(py, outcomes, &paths))
     }
 
     fn register(&self, py: Python<'_>, buffer: &Bound<'_, PyAny>) -> PyResult<Option<Registration>> {

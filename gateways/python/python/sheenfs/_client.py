@@ -1,11 +1,10 @@
 """Connecting, and calls by path."""
 
-import contextlib
 import io
 import os
 import posixpath
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, overload
 
 from . import _native, _process
@@ -25,6 +24,9 @@ from ._values import (
 _BinaryMode = Literal["rb", "wb", "ab", "xb", "r+b", "w+b", "a+b", "x+b", "rb+", "wb+", "ab+", "xb+"]
 _TextMode = Literal["r", "w", "a", "x", "r+", "w+", "a+", "x+", "rt", "wt", "at", "xt"]
 _FLAGS = {"r": 0, "w": os.O_CREAT | os.O_TRUNC, "a": os.O_CREAT, "x": os.O_CREAT | os.O_EXCL}
+# `write_many` copies and sends this much at a time. It writes a longer file from the caller's memory.
+BATCH_FILES = 8192
+BATCH_BYTES = 32 << 20
 
 
 def _config_and_mount(cluster: str) -> tuple[str, bytes | None]:
@@ -56,6 +58,13 @@ def _portion(wanted: AnyPath | Range | tuple[AnyPath, int, int | None]) -> tuple
         return path_text(wanted), 0, None
     path, offset, length = wanted
     return path_text(path), offset_value(offset), None if length is None else offset_value(length, "length")
+
+
+def _raising(outcomes: list[Any], return_exceptions: bool) -> list[Any]:
+    for outcome in () if return_exceptions else outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
 
 
 class Client:
@@ -136,12 +145,8 @@ class Client:
     ) -> list[Any]:
         if isinstance(wanted, str | bytes | Range):
             raise TypeError("a batch takes a list of paths or ranges, and not one")
-        outcomes = list(self._connection().read_many([_portion(one) for one in wanted], views))
-        if not return_exceptions:
-            for outcome in outcomes:
-                if isinstance(outcome, Exception):
-                    raise outcome
-        return outcomes
+        outcomes = self._connection().read_many([_portion(one) for one in wanted], views)
+        return _raising(list(outcomes), return_exceptions)
 
     @overload
     def read_many(self, wanted: Iterable[AnyPath | Range]) -> list[bytes]: ...
@@ -165,6 +170,55 @@ class Client:
         A buffer that is too small raises `ValueError`. After an exception the buffers hold anything.
         """
         return self._read(wanted, [byte_view(buffer, writable=True) for buffer in buffers], False)
+
+    def write_many(
+        self,
+        files: Mapping[Any, Buffer] | Iterable[tuple[AnyPath, Buffer]],
+        *,
+        return_exceptions: bool = False,
+    ) -> list[OSError | None]:
+        """Makes or replaces whole files, durably and in few requests. Their directories must exist.
+
+        `files` has a path and the data for each, and may be a generator. Every file is tried. Then the first
+        that has failed raises an `OSError` that names it, or with `return_exceptions` has that in its place
+        in the list.
+        """
+        outcomes: list[OSError | None] = []
+        batch: list[tuple[str, bytes]] = []
+        size = 0
+        for path, data in files.items() if isinstance(files, Mapping) else files:
+            name, view = path_text(path), byte_view(data, writable=False)
+            if batch and (len(batch) == BATCH_FILES or size + view.nbytes > BATCH_BYTES):
+                outcomes += self._connection().write_many(batch, _process.umask())
+                batch, size = [], 0
+            if view.nbytes > BATCH_BYTES:
+                outcomes.append(self._write_long(name, view))
+            else:
+                batch.append((name, data if type(data) is bytes else view.tobytes()))
+                size += view.nbytes
+            # A generator may resize its buffer for the next file.
+            view.release()
+        outcomes += self._connection().write_many(batch, _process.umask())
+        return _raising(outcomes, return_exceptions)
+
+    def _write_long(self, path: str, data: memoryview) -> OSError | None:
+        try:
+            with self.open(path, "wb") as file:
+                file.write(data)
+        except TimeoutError:
+            raise
+        except OSError as error:
+            return error
+        return None
+
+    def remove_many(
+        self, paths: Iterable[AnyPath], *, return_exceptions: bool = False
+    ) -> list[OSError | None]:
+        """As `remove` for each path, in few requests. Failures are reported as by `write_many`."""
+        if isinstance(paths, str | bytes):
+            raise TypeError("a batch takes a list of paths, and not one")
+        outcomes = self._connection().remove_many([path_text(path) for path in paths])
+        return _raising(list(outcomes), return_exceptions)
 
     def stat(self, path: AnyPath, *, follow_symlinks: bool = True) -> os.stat_result:
         return stat_result(self._connection().stat(path_text(path), follow_symlinks))
@@ -243,11 +297,14 @@ def remove_tree(client: Client, path: str) -> None:
                 client.rmdir(directory)
                 continue
             pending.append((directory, True))
+            files = []
             for name, attributes in client.stat_dir(directory).items():
                 if stat.S_ISDIR(attributes.st_mode):
                     pending.append((f"{directory}/{name}", False))
                 else:
-                    with contextlib.suppress(FileNotFoundError):
-                        client.remove(f"{directory}/{name}")
+                    files.append(f"{directory}/{name}")
+            for error in client.remove_many(files, return_exceptions=True):
+                if error and not isinstance(error, FileNotFoundError):
+                    raise error
         except FileNotFoundError:
             pass

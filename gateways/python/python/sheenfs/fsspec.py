@@ -12,15 +12,36 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fsspec import AbstractFileSystem
+from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 from fsspec.utils import stringify_path
 
-from ._client import connect, remove_tree
+from ._client import BATCH_BYTES, BATCH_FILES, connect, remove_tree
 from ._file import File
 from ._values import AnyPath, Layout, Range
 
 __all__ = ["SheenFileSystem"]
 
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+_MAX_BATCHED_BYTES = 4 << 20
+
+
+class _Batch:
+    """The files that a `put` has read and not yet written."""
+
+    def __init__(self) -> None:
+        self.files: dict[str, bytes] = {}
+        self._bytes = 0
+
+    def add(self, path: str, data: bytes) -> None:
+        self.files[path] = data
+        self._bytes += len(data)
+
+    def is_full(self) -> bool:
+        return len(self.files) >= BATCH_FILES or self._bytes >= BATCH_BYTES
+
+    def take(self) -> dict[str, bytes]:
+        files, self.files, self._bytes = self.files, {}, 0
+        return files
 
 
 class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
@@ -142,8 +163,13 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
         self._client.remove(self._strip_protocol(path))
 
     def rm(self, path: str | list[str], recursive: bool = False, maxdepth: int | None = None) -> None:
-        for one in reversed(self.expand_path(path)):
-            self._remove(one, recursive, maxdepth)
+        paths = self.expand_path(path)[::-1]
+        for one, error in zip(paths, self._client.remove_many(paths, return_exceptions=True), strict=True):
+            # A directory that cannot be removed may still be emptied.
+            if error and recursive and not isinstance(error, _ABSENT):
+                self._remove(one, recursive, maxdepth)
+            elif error:
+                raise error
 
     def _remove(self, path: str, recursive: bool, depth: int | None) -> None:
         if not stat.S_ISDIR(self._client.stat(path, follow_symlinks=False).st_mode) or not recursive:
@@ -188,6 +214,57 @@ class SheenFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def pipe_file(self, path: str, value: Any, mode: str = "overwrite", **options: Any) -> None:
         with self.open(path, "xb" if mode == "create" else "wb", **options) as file:
             file.write(value)
+
+    def pipe(self, path: Any, value: Any = None, **options: Any) -> None:
+        if not isinstance(path, dict) or options or self._intrans:
+            return super().pipe(path, value, **options)  # type: ignore[no-any-return]
+        self._write_many({self._strip_protocol(one): data for one, data in path.items()}, self.auto_mkdir)
+
+    def _write_many(self, files: dict[str, Any], make_directories: bool) -> None:
+        for directory in dict.fromkeys(map(posixpath.dirname, files)) if make_directories else ():
+            try:
+                if not self.isdir(directory):
+                    self.makedirs(directory, exist_ok=True)
+            except TimeoutError:
+                raise
+            except OSError:
+                self._client.write_many(files, return_exceptions=True)
+                raise
+        self._client.write_many(files)
+
+    def put(self, *arguments: Any, **options: Any) -> None:
+        batch = _Batch()
+        try:
+            super().put(*arguments, _batch=batch, **options)
+        except (KeyboardInterrupt, TimeoutError):
+            batch.take()
+            raise
+        finally:
+            if batch.files:
+                self._write_many(batch.take(), True)
+
+    def put_file(
+        self,
+        lpath: str,
+        rpath: str,
+        callback: Callback = DEFAULT_CALLBACK,
+        mode: str = "overwrite",
+        *,
+        _batch: _Batch | None = None,
+        **options: Any,
+    ) -> None:
+        """Under `put`, a short file joins a batch."""
+        target = self._strip_protocol(rpath)
+        if _batch and (_batch.is_full() or target in _batch.files):
+            self._write_many(_batch.take(), True)
+        is_short = os.path.isfile(lpath) and os.path.getsize(lpath) <= _MAX_BATCHED_BYTES
+        if not _batch or not is_short or mode != "overwrite" or options or self._intrans:
+            return super().put_file(lpath, rpath, callback, mode=mode, **options)  # type: ignore[no-any-return]
+        with open(lpath, "rb") as file:
+            data = file.read()
+        _batch.add(target, data)
+        callback.set_size(len(data))
+        callback.relative_update(len(data))
 
     def _range(self, path: str, start: int | None, end: int | None) -> Range:
         path, start = self._strip_protocol(path), start or 0
