@@ -73,14 +73,17 @@ impl Namespace {
         let work = async move {
             own.registry.backlog().drain().await;
             let names: Vec<_> = changes.iter().flat_map(Change::names).collect();
-            let ticket = own.numbers.take();
             let mut aware: Vec<_> = changes.iter().flat_map(Change::inodes).collect();
             aware.extend(names.iter().filter_map(|at| Some(own.cache.lock().name(at)??.fid)));
             aware.sort_unstable();
             aware.dedup();
-            let request =
-                mds::Modify { id: ticket.id(), credentials, changes: changes.clone(), aware: aware.clone() };
-            let outcomes = own.change(&request, &aware, &names).await;
+            let request = |attempt| mds::Modify {
+                attempt,
+                credentials: credentials.clone(),
+                changes: changes.clone(),
+                aware: aware.clone(),
+            };
+            let outcomes = own.change(request, &aware, &names).await;
             // What may be made in a directory depends on its defaults.
             changes
                 .iter()

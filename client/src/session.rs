@@ -16,10 +16,11 @@ use sheen_cluster::{Numbers, Validity, job};
 use sheen_hw::Task;
 use sheen_lnet::Lane;
 use sheen_proto::loan::{Author, NameHash};
-use sheen_proto::mds::{BATCH, Demand, LEASE_TIME, Name, Notice, Owner, Polled, Request, first_serial};
-use sheen_proto::oss::ObjectStat;
+use sheen_proto::mds::{
+    Attempt, BATCH, Demand, LEASE_TIME, Name, Notice, Owner, Polled, Request, Response, first_serial,
+};
 use sheen_proto::view::CacheGrants;
-use sheen_proto::{Call, Error, Fid, MdtIndex, OstIndex, Result, SessionId, Target, mds};
+use sheen_proto::{Call, Error, Fid, MdtIndex, OstIndex, RequestId, Result, SessionId, Target, mds};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -71,6 +72,8 @@ pub(crate) struct State<F> {
     lease: Option<Validity>,
     /// How often the MDS has suspended it.
     pub(crate) suspensions: u32,
+    /// The latest of the MDS that it has heard of.
+    incarnation: u64,
     pub(crate) files: BTreeMap<Fid, Weak<F>>,
     /// A grant with a lower serial may have been recalled, or forgotten, before it got here.
     pub(crate) lowest_serial: u64,
@@ -85,7 +88,7 @@ pub(crate) struct State<F> {
     /// Whether the memory for writes is all taken by ones that do not end.
     pub(crate) memory_stuck: bool,
     /// The notices that have been acted on since the last request that said so, if one is under way.
-    acted_on: Option<Vec<(u64, Option<ObjectStat>)>>,
+    acted_on: Option<Vec<(u64, Response)>>,
 }
 
 /// A change of this session's own. The cache sets its inodes aside for as long as this lives.
@@ -121,6 +124,7 @@ impl<F: SessionFile> Session<F> {
         let state = Mutex::new(State {
             lease,
             suspensions: 0,
+            incarnation,
             files: BTreeMap::new(),
             lowest_serial: 0,
             closed_serial: 0,
@@ -168,6 +172,10 @@ impl<F: SessionFile> Session<F> {
         let _ = timeout(Duration::from_millis(100), self.changed.notified()).await;
     }
 
+    pub(crate) fn attempt(&self, id: RequestId) -> Attempt {
+        Attempt { id, incarnation: self.state.lock().incarnation }
+    }
+
     pub(crate) fn suspensions(&self) -> u32 {
         self.state.lock().suspensions
     }
@@ -193,12 +201,13 @@ impl<F: SessionFile> Session<F> {
 
     /// As [`Session::ask`], for a request that changes `inodes` and `names` with no notice to this
     /// session. It must be run [`Session::to_the_end`], unless its file is lost.
-    pub(crate) async fn change<T>(
+    pub(crate) async fn change<T, C: Call<Family = Request, Reply = (T, CacheGrants)>>(
         self: &Arc<Self>,
-        request: &impl Call<Family = Request, Reply = (T, CacheGrants)>,
+        request: impl Fn(Attempt) -> C,
         inodes: &[Fid],
         names: &[&Name],
     ) -> Result<T> {
+        let ticket = self.numbers.take();
         let sent = self.cache.lock().begin_change(inodes);
         let mut change =
             OwnChange { cache: &self.cache, inodes, names, cache_grants: CacheGrants::default(), sent };
@@ -208,7 +217,15 @@ impl<F: SessionFile> Session<F> {
         for file in &files {
             file.adopt().await;
         }
-        let (answer, cache_grants) = self.call(Lane::Normal, request).await?;
+        let (answer, cache_grants) = loop {
+            let attempt = self.attempt(ticket.id());
+            match self.call_once(Lane::Normal, &request(attempt)).await {
+                // The MDS has restarted, and the session has reclaimed.
+                Err(Error::Suspended) if self.attempt(attempt.id) != attempt => {}
+                Err(Error::Suspended) => Box::pin(self.pause()).await,
+                answer => break answer?,
+            }
+        };
         change.cache_grants = cache_grants;
         files.iter().for_each(|file| file.note_inode_change());
         Ok(answer)
@@ -327,7 +344,7 @@ impl<F: SessionFile> Session<F> {
             }
             file
         };
-        let mut written = None;
+        let mut response = Response::Done;
         match (notice.demand, file) {
             // Until the cache has forgotten a small file, it can be opened from there.
             (Demand::Forget, _) => {
@@ -349,18 +366,18 @@ impl<F: SessionFile> Session<F> {
                 self.cache.lock().end_delegation();
                 self.drain_log().await;
             }
-            (demand, Some(file)) => written = file.obey(demand, notice.id).await,
+            (demand, Some(file)) => response = file.obey(demand, notice.id).await,
             (_, None) => {}
         }
-        self.acknowledge(notice.id, written).await;
+        self.acknowledge(notice.id, response).await;
     }
 
     /// Notices that come together are acknowledged together.
-    async fn acknowledge(self: &Arc<Self>, notice: u64, written: Option<ObjectStat>) {
+    async fn acknowledge(self: &Arc<Self>, notice: u64, response: Response) {
         {
             let acted_on = &mut self.state.lock().acted_on;
             let is_under_way = acted_on.is_some();
-            acted_on.get_or_insert_default().push((notice, written));
+            acted_on.get_or_insert_default().push((notice, response));
             if is_under_way {
                 return;
             }
@@ -419,6 +436,7 @@ impl<F: SessionFile> Session<F> {
     async fn reclaim(self: &Arc<Self>, incarnation: u64) -> Result<()> {
         // Grants of the old MDS that arrive after this point are not in the claims, so they are void.
         self.state.lock().lowest_serial = first_serial(incarnation);
+        self.state.lock().incarnation = incarnation;
         self.cache.lock().forget_all();
         // Nobody else changes anything until this session has reclaimed. A suspension has let them already.
         if !self.cache.lock().log.is_outdated() {

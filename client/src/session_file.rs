@@ -3,15 +3,13 @@
 use std::sync::Arc;
 
 use sheen_proto::lock::Lock;
-use sheen_proto::mds::{Demand, HeldFile};
-use sheen_proto::oss::ObjectStat;
+use sheen_proto::mds::{Demand, HeldFile, Response};
 use sheen_proto::{Fid, Result};
 
 /// Dropping a file takes its session's state lock, so the session never lets go of one under that lock.
 pub(crate) trait SessionFile: Send + Sync + 'static {
     /// Carries out a notice with this `serial`, and returns what its acknowledgement says of the file.
-    fn obey(self: &Arc<Self>, demand: Demand, serial: u64)
-    -> impl Future<Output = Option<ObjectStat>> + Send;
+    fn obey(self: &Arc<Self>, demand: Demand, serial: u64) -> impl Future<Output = Response> + Send;
 
     /// Makes sure that the MDS knows the file to be open, if it is.
     fn adopt(&self) -> impl Future<Output = ()> + Send;

@@ -101,6 +101,22 @@ def sendfile_and_libaio_reach_the_new_end_after_a_sync_or_a_lock(a, b):
         assert memory[:] == os.read(read_end, MIB) == block
 
 
+def an_idle_readers_kernel_learns_the_size_at_a_sync_or_an_unlock(a, b):
+    def unlock(writer):
+        fcntl.flock(writer, fcntl.LOCK_EX)
+        fcntl.flock(writer, fcntl.LOCK_UN)
+
+    for number, point in enumerate([os.fsync, unlock]):
+        (a / str(number)).touch()
+        reader, memory = os.open(b / str(number), os.O_RDONLY | os.O_DIRECT), aligned(bytes(4 * KIB))
+        time.sleep(0.05)
+        writer = os.open(a / str(number), os.O_WRONLY)
+        os.write(writer, b"x" * 4 * KIB)
+        point(writer)
+        same(aio(aio_context(), AIO_READ, reader, [(memory, 0)]), [4 * KIB], f"libaio {number}")
+        assert memory[:] == b"x" * 4 * KIB
+
+
 def the_offset_after_an_append_is_right_with_no_lock_and_after_a_truncate(a, b):
     (a / "log").touch()
     fds, ends = [os.open(view / "log", os.O_WRONLY | os.O_APPEND) for view in (a, b)], []
@@ -310,6 +326,7 @@ CASES = [
     large_queued_and_relaxed_writes_leave_no_false_holes,
     a_mapping_that_follows_a_file_sees_no_zeros,
     sendfile_and_libaio_reach_the_new_end_after_a_sync_or_a_lock,
+    an_idle_readers_kernel_learns_the_size_at_a_sync_or_an_unlock,
     the_offset_after_an_append_is_right_with_no_lock_and_after_a_truncate,
     appends_of_64_mib_and_of_single_bytes_stay_whole,
     an_idle_appender_does_not_hold_the_next_one_up,

@@ -1,6 +1,5 @@
 //! What each kind of key may do, also when its holder sends requests that no client would.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -11,31 +10,27 @@ use sheen_client::{
     Client, Config, Error, Fid, Lock, LockMode, LockOwner, Node, OpenOptions, Result, SetAttr, Target,
     XattrMode,
 };
+use sheen_cluster::Limits;
 use sheen_cluster::keys::{Claim, KeyChange, Keyring, NOBODY, Power, Rank, Wrapped};
-use sheen_cluster::{Cluster, Limits, Numbers};
-use sheen_lnet::{Lane, Net, Networks};
+use sheen_lnet::Lane;
 use sheen_proto::capability::{Access, Capability, LIFETIME, Signer};
 use sheen_proto::lfsck::{Order, Pass};
 use sheen_proto::mds::log::{Purpose, Record, Times};
 use sheen_proto::mds::{
-    self, Change, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, OpenIntent, Opened, Polled, Query, SessionReport,
-    Storage, query,
+    self, Change, MAY_EXECUTE, MAY_READ, MAY_WRITE, OpenIntent, SessionReport, Storage, query,
 };
 use sheen_proto::{
     Call, Carrier, Epoch, RequestId, SessionId, decode, encode, inode, mgs, oss, replica, scrub,
 };
 use tokio::time::sleep;
 
+use super::raw::{Raw, who};
 use super::world::{Host, Shape, World, server_key};
 use super::{MDS, MDT, OSTS, simulate, simulate_shape, small, writing};
 use crate::noise;
 
 pub(super) const NODE: Power = Power::Node { squash: false };
 const SQUASHED: Power = Power::Node { squash: true };
-
-fn who(uid: u32) -> Credentials {
-    Credentials { uid, gid: uid, groups: Vec::new() }
-}
 
 fn key(name: &str, power: Power) -> Keyring {
     server_key().issue(Claim::new(name, 1, power))
@@ -70,72 +65,6 @@ async fn put(host: &Host, path: &str, mode: u16) -> Fid {
 
 fn touch(fid: Fid) -> Vec<Change> {
     vec![Change::SetAttr { fid, set: inode::SetAttr::default(), through_handle: false }]
-}
-
-/// Sends whatever requests it likes, in a session with MDT 0.
-struct Raw {
-    cluster: Cluster,
-    session: SessionId,
-    numbers: Arc<Numbers>,
-}
-
-impl Raw {
-    async fn new(world: &World, key: Keyring) -> Self {
-        let net = Net::new(world.env.clone(), world.network.driver(&world.env, 98), key, Networks::Any);
-        let cluster = Cluster::new(world.env.clone(), net, &world.mgs());
-        let session = SessionId(world.env.random());
-        let raw = Self { cluster, session, numbers: Numbers::new(session) };
-        raw.ask(mds::Connect { session, owner: None, inherits: false }).await.unwrap();
-        raw
-    }
-
-    async fn ask<C: Call<Family = mds::Request>>(&self, request: C) -> Result<C::Reply> {
-        self.cluster.call(MDT, Lane::Normal, &request).await
-    }
-
-    async fn open(
-        &self,
-        credentials: Credentials,
-        fid: Fid,
-        intent: OpenIntent,
-        check: u16,
-    ) -> Result<Opened> {
-        self.ask(mds::Open { id: self.numbers.take().id(), credentials, fid, intent, check })
-            .await
-            .map(|(opened, _)| opened)
-    }
-
-    async fn change(&self, id: RequestId, changes: Vec<Change>) -> Result<mds::Outcomes> {
-        self.ask(mds::Modify { id, credentials: who(1), changes, aware: Vec::new() })
-            .await
-            .map(|(outcomes, _)| outcomes)
-    }
-
-    async fn adopt(&self, fid: Fid) -> Result<u64> {
-        self.ask(mds::Adopt { id: self.numbers.take().id(), fid }).await
-    }
-
-    async fn query(&self, query: impl Call + Into<Query>) -> Result<()> {
-        self.ask(mds::Request::query(self.session, who(1), query)).await.map(drop)
-    }
-
-    async fn reclaim(&self, fids: &[Fid]) -> Result<()> {
-        let session = self.session;
-        let locks = Vec::new();
-        let polled = self
-            .ask(mds::Poll { session, incarnation: 0, after: 0, suspensions: 0, has_kernel: false })
-            .await;
-        let Ok(Polled::Restarted(incarnation)) = polled else { panic!("it has restarted") };
-        let claim = |&fid| mds::HeldFile {
-            fid,
-            access: Access::Read,
-            lease: Lease::None,
-            paged: false,
-            page_token: false,
-        };
-        let claims = fids.iter().map(claim).collect();
-        self.ask(mds::Reclaim { session, incarnation, live: Vec::new(), claims, locks, last: true }).await
-    }
 }
 
 fn sent(request: impl Call) -> Vec<u8> {
@@ -416,7 +345,7 @@ fn a_user_key_is_its_user_and_no_more() {
         let at = mds::Name { parent: Fid::ROOT, name: b"x".into() };
         let stripe = Default::default();
         let create = mds::Create {
-            id: ticket.id(),
+            attempt: raw.attempt(ticket.id()),
             credentials,
             parent: at.parent,
             name: Some(at.name),
@@ -435,7 +364,7 @@ fn a_user_key_is_its_user_and_no_more() {
         // It uses the session of a client that has the file open.
         let node = Raw::new(world, key("n", NODE)).await;
         node.open(who(0), closed, OpenIntent::Read, MAY_READ).await.unwrap();
-        let fetch = |session| mds::Fetch { session, fid: closed };
+        let fetch = |session| mds::Fetch { session, fid: closed, setbacks: 0 };
         assert!(node.ask(fetch(node.session)).await.is_ok());
         assert_eq!(raw.ask(fetch(node.session)).await.err(), Some(Error::Evicted));
     });
@@ -569,7 +498,7 @@ fn after_a_restart_a_confined_key_reclaims_only_what_it_may_open() {
         ];
         assert_eq!(later[1], unborn[1]);
         for fid in unborn {
-            let fetched = early.ask(mds::Fetch { session: early.session, fid }).await;
+            let fetched = early.ask(mds::Fetch { session: early.session, fid, setbacks: 0 }).await;
             assert_eq!(fetched.err(), Some(Error::BadHandle), "{fid}");
         }
         file.write_at(b"honest", 0).await.unwrap();
@@ -601,7 +530,7 @@ fn a_node_key_speaks_for_its_users_and_may_have_root_squashed() {
             let set = inode::SetAttr { mode: Some(0o660), ..Default::default() };
             let changes = vec![Change::SetAttr { fid: closed, set, through_handle: false }];
             let chmod = mds::Modify {
-                id: raw.numbers.take().id(),
+                attempt: raw.attempt(raw.numbers.take().id()),
                 credentials: who(0),
                 changes,
                 aware: vec![closed],

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use sheen_client::gateway::BufferExt;
-use sheen_client::{Buffer, File, Seek, SetAttr};
+use sheen_client::{Buffer, File, OpenOptions, Seek, SetAttr};
 use sheen_lnet::driver::Hindrance;
 use sheen_proto::mds::LEASE_TIME;
 use tokio::time::{sleep, timeout};
@@ -34,7 +34,11 @@ async fn read_on(world: &World, file: &File, offset: u64) -> u64 {
 
 /// One host adds records that cross stripes, while another reads at the end.
 pub(super) async fn follow(world: &World, hosts: &[Host], name: &str, done: &Cell<bool>) {
-    let files = open_everywhere(&hosts[..2], name, 0, 3).await;
+    // A follower that only reads may stand aside.
+    let mut files = open_everywhere(&hosts[..1 + usize::from(world.below(3) == 0)], name, 0, 3).await;
+    if files.len() == 1 {
+        files.push(hosts[1].client.open(name, &OpenOptions::new()).await.unwrap());
+    }
     let relaxed = world.below(3) == 0;
     let appends = world.below(2) == 0;
     let mut set = SetAttr::default();
@@ -66,7 +70,7 @@ pub(super) async fn follow(world: &World, hosts: &[Host], name: &str, done: &Cel
                 let hole = files[1].seek(seen - 1, Seek::Hole).await.unwrap().unwrap();
                 assert!(hole >= seen && read_on(world, &files[1], hole - 1).await >= hole);
             }
-            rest(world, [2, 2, 20][world.below(3)]).await;
+            rest(world, [2, 2, 20, 300][world.below(4)]).await;
         }
     };
     tokio::join!(biased; write, read);

@@ -3,6 +3,7 @@
 mod access;
 mod activity;
 mod chains;
+mod contention;
 mod damage;
 mod distributed;
 mod fault_injector;
@@ -18,7 +19,9 @@ mod names;
 mod nfs;
 mod pauses;
 mod races;
+mod raw;
 mod recovery;
+mod refusals;
 mod replicas;
 mod rules;
 mod sharing;

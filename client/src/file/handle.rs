@@ -10,7 +10,6 @@ use sheen_cluster::job;
 use sheen_proto::activity::Label;
 use sheen_proto::capability::Access;
 use sheen_proto::lock::{Lock, LockMode, LockOwner};
-use sheen_proto::mds::Lease;
 use sheen_proto::oss::Seek;
 use sheen_proto::{Error, Fid, Result};
 
@@ -273,7 +272,8 @@ impl File {
 
     /// As [`File::flush`], for `close(2)`. It is left undone if closes are lazy.
     pub(crate) async fn flush_for_close(&self) -> Result<()> {
-        if !self.shared.session.base.lazy_close || self.shared.lease() != Lease::Exclusive {
+        let is_alone = || self.shared.is_ready() && self.shared.state.lock().lease.is_alone();
+        if !self.shared.session.base.lazy_close || !is_alone() {
             return self.flush().await;
         }
         self.shared.close_lazily();

@@ -74,7 +74,7 @@ impl OpenFile {
         self.until_resumed().await?;
         // The kernel does not write its pages back before it asks.
         self.flush_mapping().await;
-        let _gate = self.gate.read().await;
+        let _gate = self.begin_read().await?;
         if let Some(size) = self.small_data().await?.map(|data| data.len() as u64) {
             return Ok((from < size).then_some(if what == Seek::Data { from } else { size }));
         }

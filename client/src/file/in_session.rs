@@ -4,8 +4,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use sheen_proto::lock::Lock;
-use sheen_proto::mds::{Demand, HeldFile};
-use sheen_proto::oss::ObjectStat;
+use sheen_proto::mds::{Demand, HeldFile, Response};
 use sheen_proto::{Fid, Result};
 
 use super::OpenFile;
@@ -36,13 +35,15 @@ impl Session<OpenFile> {
 }
 
 impl SessionFile for OpenFile {
-    async fn obey(self: &Arc<Self>, demand: Demand, serial: u64) -> Option<ObjectStat> {
+    async fn obey(self: &Arc<Self>, demand: Demand, serial: u64) -> Response {
         match demand {
             Demand::Recall => {
                 self.session.base.meters.recalls.fetch_add(1, Ordering::Relaxed);
                 self.recall(serial).await;
             }
-            Demand::Glimpse => return self.glimpse().await,
+            Demand::StandAside if self.stand_aside(serial) => return Response::StoodAside,
+            Demand::StandAside => {}
+            Demand::Glimpse => return self.glimpse().await.map_or(Response::Done, Response::Written),
             Demand::Unlocked => self.unlocked.notify_waiters(),
             Demand::Refresh(size) => self.refresh_kernel(size).await,
             Demand::Cut(size) => self.cut_kernel(size).await,
@@ -50,7 +51,7 @@ impl SessionFile for OpenFile {
             // These are about the session's cache.
             Demand::Forget | Demand::RecallName(..) | Demand::ReturnDelegation => {}
         }
-        None
+        Response::Done
     }
 
     fn adopt(&self) -> impl Future<Output = ()> + Send {

@@ -6,9 +6,10 @@ use sheen_cluster::job;
 use sheen_lnet::Lane;
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials};
-use sheen_proto::mds::{Lease, OpenIntent, Opened};
+use sheen_proto::mds::{Attempt, Lease, OpenIntent, Opened};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::{Error, Result, mds};
+use tokio::sync::RwLockReadGuard;
 use tokio::time::Instant;
 
 use super::OpenFile;
@@ -44,11 +45,15 @@ impl OpenFile {
                 .map(|state| state.writes.events());
             let open = || async {
                 self.session.stop_logging(self.fid).await;
-                let ticket = self.session.numbers.take();
-                let request =
-                    mds::Open { id: ticket.id(), credentials: who.clone(), fid: self.fid, intent, check };
+                let request = |Attempt { id, .. }| mds::Open {
+                    id,
+                    credentials: who.clone(),
+                    fid: self.fid,
+                    intent,
+                    check,
+                };
                 let changed = Some(self.fid).filter(|_| intent != OpenIntent::Read);
-                self.session.change(&request, changed.as_slice(), &[]).await
+                self.session.change(request, changed.as_slice(), &[]).await
             };
             let opened = self.while_open(open).await?;
             if let Some(attr) = self.install(opened, quiet_since).await {
@@ -106,7 +111,54 @@ impl OpenFile {
         let _gate = self.gate.write().await;
         // The next holder reads from the OSTs. A write that fails is reported to its handle instead.
         self.write_back().await;
-        self.state.lock().set_lease(Lease::None, Instant::now());
+        let mut state = self.state.lock();
+        // Without a lease it could read, although another client may be writing behind.
+        if state.lease.held() != Lease::Idle {
+            state.set_lease(Lease::None, Instant::now());
+        }
+    }
+
+    /// Lets a writer have the exclusive lease, unless the file is in use here. Returns whether it has.
+    pub(super) fn stand_aside(&self, serial: u64) -> bool {
+        let (Ok(_handles), Ok(_gate)) = (self.handles.try_lock(), self.gate.try_write()) else {
+            return false;
+        };
+        let now = Instant::now();
+        let mut state = self.state.lock();
+        let is_idle = state.lease.is_idle_reader(now) && !state.pages.are_kept();
+        if is_idle {
+            state.lease.note_serial(serial);
+            state.set_lease(Lease::Idle, now);
+        }
+        is_idle
+    }
+
+    /// The gate, once the objects or the MDS have all that other clients have written.
+    pub(super) async fn begin_read(self: &Arc<Self>) -> Result<RwLockReadGuard<'_, ()>> {
+        loop {
+            self.until_resumed().await?;
+            let gate = self.gate.read().await;
+            let lease = {
+                let lease = &mut self.state.lock().lease;
+                lease.note_read(Instant::now());
+                lease.held()
+            };
+            if lease != Lease::Idle {
+                return Ok(gate);
+            }
+            drop(gate);
+            let file = self.clone();
+            let ask = async move {
+                let handles = file.handles.lock().await;
+                if file.state.lock().lease.held() == Lease::Idle {
+                    file.request(&handles, OpenIntent::Read, &Credentials::default(), 0).await?;
+                }
+                // However long that has taken, the caller gets to read before it next stands aside.
+                file.state.lock().lease.note_read(Instant::now());
+                Ok(())
+            };
+            self.session.to_the_end(ask).await?;
+        }
     }
 
     /// Waits for the appends that have begun. A mount may have to find out that its last one has ended.

@@ -52,9 +52,11 @@ impl OpenFile {
         if let Some(capability) = current() {
             return Ok(capability);
         }
+        let is_setback = access == Access::Write && refused.is_some();
+        let setbacks = if is_setback { self.state.lock().capability.note_setback() } else { 0 };
         loop {
             let suspensions = self.session.suspensions();
-            let request = |_| mds::Fetch { session: self.session.id, fid: self.fid };
+            let request = |_| mds::Fetch { session: self.session.id, fid: self.fid, setbacks };
             let mds::Storage::Objects(_, capability) = Box::pin(self.ask_mds(Lane::Urgent, request)).await?
             else {
                 return Err(Error::Stale);

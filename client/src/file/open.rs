@@ -111,22 +111,19 @@ impl File {
         let atime_nanos = options.atime_nanos;
         let create = async move {
             own.registry.backlog().drain().await;
-            let ticket = own.numbers.take();
-            let credentials = namespace.credentials.clone();
-            let request = mds::Create {
-                id: ticket.id(),
-                credentials,
+            let request = |attempt| mds::Create {
+                attempt,
+                credentials: namespace.credentials.clone(),
                 parent,
                 name: name.clone(),
                 mode,
                 umask,
-                stripe,
+                stripe: stripe.clone(),
                 intent,
                 atime_nanos,
             };
-            let at = name.map(|name| Name { parent, name });
-            let opened: Opened = own.change(&request, &[parent], at.as_ref().as_slice()).await?;
-            drop(ticket);
+            let at = name.clone().map(|name| Name { parent, name });
+            let opened: Opened = own.change(request, &[parent], at.as_ref().as_slice()).await?;
             Self::take_up(namespace, &own, opened, intent, check).await
         };
         session.to_the_end(create).await

@@ -252,7 +252,7 @@ impl OpenFile {
     /// Counts a change, which the next sync, close or unlock has other kernels see.
     pub(super) fn note_unpublished(self: &Arc<Self>, state: &mut State) {
         state.changes.note_unpublished();
-        if state.lease.held() != Lease::Exclusive {
+        if !state.lease.is_alone() {
             self.list_as_shared(state);
         }
     }
@@ -273,7 +273,7 @@ impl OpenFile {
         self.write_back().await;
         let due = {
             let state = self.state.lock();
-            !state.changes.has_published(changes) && state.lease.held() != Lease::Exclusive
+            !state.changes.has_published(changes) && !state.lease.is_alone()
         };
         if due {
             self.announce(Audience::All).await;

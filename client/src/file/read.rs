@@ -75,8 +75,7 @@ impl OpenFile {
 
     /// As [`OpenFile::size`], for a caller without the gate.
     pub(super) async fn current_size(self: &Arc<Self>) -> Result<u64> {
-        self.until_resumed().await?;
-        let _gate = self.gate.read().await;
+        let _gate = self.begin_read().await?;
         self.size().await
     }
 
@@ -86,9 +85,8 @@ impl OpenFile {
         len: usize,
         pattern: Option<&Mutex<Pattern>>,
     ) -> Result<Vec<Bytes>> {
-        self.until_resumed().await?;
+        let _gate = self.begin_read().await?;
         self.hope_for_lease();
-        let _gate = self.gate.read().await;
         let end = offset.saturating_add(len as u64).min(self.end()?);
         if let Some(data) = self.small_data().await? {
             return Ok(Vec::from_iter(Some(part_of(&data, offset..end)).filter(|part| !part.is_empty())));

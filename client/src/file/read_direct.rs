@@ -48,9 +48,8 @@ impl OpenFile {
     }
 
     async fn read_step(self: &Arc<Self>, buffer: &mut IoBuf, at: usize, bytes: Range<u64>) -> Result<usize> {
-        self.until_resumed().await?;
+        let _gate = self.begin_read().await?;
         self.hope_for_lease();
-        let _gate = self.gate.read().await;
         if let Some(part) = self.small_data().await?.map(|data| super::read::part_of(&data, bytes.clone())) {
             buffer[at..][..part.len()].copy_from_slice(&part);
             return Ok(part.len());

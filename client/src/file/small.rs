@@ -91,7 +91,7 @@ impl OpenFile {
             }
             state.changes.stamp()
         };
-        let request = |_| mds::Fetch { session: self.session.id, fid: self.fid };
+        let request = |_| mds::Fetch { session: self.session.id, fid: self.fid, setbacks: 0 };
         let storage = Box::pin(self.ask_mds(Lane::Bulk, request)).await?;
         let mut state = self.state.lock();
         let fetched =
@@ -138,7 +138,8 @@ impl OpenFile {
     /// The MDS copies what it has. What is buffered here follows, with the stamp that it was written under.
     async fn spill(&self) -> Result<()> {
         if self.layout.get().is_none() {
-            let storage = self.ask_mds(Lane::Bulk, |id| mds::Spill { id, fid: self.fid }).await?;
+            let spill = |id| mds::Spill { attempt: self.session.attempt(id), fid: self.fid };
+            let storage = self.ask_mds(Lane::Bulk, spill).await?;
             self.learn_storage(&mut self.state.lock(), storage, false);
         }
         let (data, stamp) = {
@@ -191,7 +192,12 @@ impl OpenFile {
         if self.log_store(&contents, stamp).await {
             return Ok(());
         }
-        let store = |id| mds::Store { id, fid: self.fid, contents: contents.clone(), stamp };
+        let store = |id| mds::Store {
+            attempt: self.session.attempt(id),
+            fid: self.fid,
+            contents: contents.clone(),
+            stamp,
+        };
         let stored = self.ask_mds(Lane::Bulk, store).await;
         // What the MDT has no room for, the OSTs may have.
         if stored.is_err() && self.check_not_lost().is_ok() { self.spill().await } else { stored }

@@ -223,6 +223,7 @@ impl OpenFile {
             self.raise_sizes(&sizes, generation).await?;
         }
         std::mem::forget(unsure);
+        self.state.lock().capability.note_write();
         Ok(())
     }
 

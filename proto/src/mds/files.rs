@@ -6,6 +6,7 @@ use crate::capability::{Access, Capability};
 use crate::inode::Attr;
 use crate::layout::Layout;
 use crate::loan::{Author, NameHash};
+use crate::oss::ObjectStat;
 use crate::small::Contents;
 use crate::{Fid, Timestamp};
 
@@ -39,8 +40,10 @@ pub enum Lease {
     Relaxed,
     /// Nobody writes: cache and read ahead.
     Shared,
-    /// Nobody else has the file open: also write behind.
+    /// Nobody else has the file open, but for idle readers: also write behind.
     Exclusive,
+    /// A reader has stood aside for a writer, and must ask again before it reads.
+    Idle,
 }
 
 impl Lease {
@@ -57,7 +60,11 @@ impl Lease {
     /// What is left of the lease when its holder stops writing.
     #[must_use]
     pub fn for_reading(self) -> Self {
-        if self.caches() { Self::Shared } else { Self::None }
+        match self {
+            Self::Shared | Self::Exclusive => Self::Shared,
+            Self::None | Self::Append | Self::Relaxed => Self::None,
+            Self::Idle => Self::Idle,
+        }
     }
 }
 
@@ -84,6 +91,8 @@ pub struct Opened {
     pub lease: Lease,
     /// Whether another session has it open for writing too. An Append lease is recalled when one comes.
     pub shared: bool,
+    /// Whether idle readers have it open, so that even an exclusive holder has to publish.
+    pub has_idle_readers: bool,
     /// A recall with a higher id takes this lease back, even if it arrives first. With 0, the grant is void.
     pub serial: u64,
 }
@@ -165,6 +174,8 @@ pub struct Notice {
 pub enum Demand {
     /// Write back, drop caches and give up the lease.
     Recall,
+    /// Unless the file is being read, give up the lease for [`Lease::Idle`].
+    StandAside,
     /// Report the size and stamp, and keep the lease.
     Glimpse,
     /// Forget the inode and its names.
@@ -181,4 +192,16 @@ pub enum Demand {
     RecallName(NameHash, Author),
     /// Stop [logging](super::log), and have the log committed.
     ReturnDelegation,
+}
+
+/// What a holder says once it has acted on a notice.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Response {
+    /// Nothing more.
+    #[default]
+    Done,
+    /// To [`Demand::Glimpse`], if it knows the file.
+    Written(ObjectStat),
+    /// To [`Demand::StandAside`], if it has.
+    StoodAside,
 }

@@ -56,8 +56,8 @@ requests! {
         /// Renews the session's leases, and waits a while for notices with an id above `after`.
         /// `suspensions` is how many the client knows of, and it `has_kernel` if it serves a mount.
         Poll { session: SessionId, incarnation: u64, after: u64, suspensions: u32, has_kernel: bool } -> Polled;
-        /// Reports that these notices have been acted on, each with the holder's view of the file if it was asked for and has one.
-        Acknowledge { session: SessionId, notices: Vec<(u64, Option<ObjectStat>)> } -> ();
+        /// Reports that these notices have been acted on.
+        Acknowledge { session: SessionId, notices: Vec<(u64, Response)> } -> ();
         /// Tells a restarted MDS what the session has open and locked. `last` ends the list. `live` has, in order, the request
         /// numbers that may still be sent, up to [`BATCH`] of them. The last also stands for all that are higher.
         Reclaim {
@@ -76,7 +76,7 @@ requests! {
         /// Changes the namespace. The sender has stopped using what it knows of the inodes `aware`. Several
         /// changes must each make a regular file or remove a name.
         Modify {
-            id: RequestId,
+            attempt: Attempt,
             credentials: Credentials,
             changes: Vec<Change>,
             aware: Vec<Fid>,
@@ -102,16 +102,16 @@ requests! {
         /// Says that the session has opened a small file for reading from its cache, which it is about to lose.
         /// It then holds the shared lease.
         Adopt { id: RequestId, fid: Fid } -> Serial;
-        /// Asks where an open file's data is, with a new capability.
-        Fetch { session: SessionId, fid: Fid } -> Storage;
+        /// Asks where an open file's data is, with a new capability. Truncates have made a write start over `setbacks` times.
+        Fetch { session: SessionId, fid: Fid, setbacks: u8 } -> Storage;
         /// Replaces a small file's data, under the exclusive lease.
-        Store { id: RequestId, fid: Fid, contents: Contents, stamp: Timestamp } -> ();
+        Store { attempt: Attempt, fid: Fid, contents: Contents, stamp: Timestamp } -> ();
         /// Moves a small file that is open for writing to objects.
-        Spill { id: RequestId, fid: Fid } -> Storage;
+        Spill { attempt: Attempt, fid: Fid } -> Storage;
         /// Makes a regular file, which must not exist, and opens it. The sender has stopped using what it
         /// knows of the directory. Without a `name` it goes at its last close.
         Create {
-            id: RequestId,
+            attempt: Attempt,
             credentials: Credentials,
             parent: Fid,
             name: Option<Vec<u8>>,
@@ -264,14 +264,14 @@ impl Request {
             | Self::Delegate(Delegate { session, .. })
             | Self::Page(Page { session, .. })
             | Self::Publish(Publish { session, .. }) => Some(*session),
-            Self::Modify(Modify { id, .. })
-            | Self::Open(Open { id, .. })
+            Self::Modify(Modify { attempt, .. })
+            | Self::Store(Store { attempt, .. })
+            | Self::Spill(Spill { attempt, .. })
+            | Self::Create(Create { attempt, .. }) => Some(attempt.id.session),
+            Self::Open(Open { id, .. })
             | Self::OpenAt(OpenAt { id, .. })
             | Self::Reopen(Reopen { id, .. })
             | Self::Adopt(Adopt { id, .. })
-            | Self::Store(Store { id, .. })
-            | Self::Spill(Spill { id, .. })
-            | Self::Create(Create { id, .. })
             | Self::Close(Close { id, .. })
             | Self::Log(Log { id, .. })
             | Self::SetLock(SetLock { id, .. }) => Some(id.session),
@@ -317,6 +317,18 @@ impl Request {
             _ => Vec::new(),
         }
     }
+}
+
+/// A request that is carried out once, as it is sent to one incarnation of the MDS.
+///
+/// A refusal is not committed. So no later incarnation carries out this attempt, which may be a late copy of a refused one.
+/// It still gives an answer that has been committed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    /// The same in each attempt.
+    pub id: RequestId,
+    /// The latest that the client knows of.
+    pub incarnation: u64,
 }
 
 /// One session, for an administrator.

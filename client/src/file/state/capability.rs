@@ -9,6 +9,8 @@ pub(crate) struct HeldCapability {
     held: Option<(Capability, Instant)>,
     /// The layout generation of the newest one.
     generation: u32,
+    /// How many have been refused since a write last ended.
+    setbacks: u8,
 }
 
 impl HeldCapability {
@@ -30,6 +32,16 @@ impl HeldCapability {
     ) -> Option<Capability> {
         let (held, renew) = self.held.as_ref()?;
         (held.rights.access >= access && now < *renew && Some(held) != refused).then(|| held.clone())
+    }
+
+    /// A write has had one refused. Returns how often that has happened in a row.
+    pub(crate) fn note_setback(&mut self) -> u8 {
+        self.setbacks = self.setbacks.saturating_add(1);
+        self.setbacks
+    }
+
+    pub(crate) fn note_write(&mut self) {
+        self.setbacks = 0;
     }
 
     pub(crate) fn forget(&mut self) {

@@ -12,6 +12,8 @@ use tokio_util::sync::CancellationToken;
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LAST_RETRY: Duration = Duration::from_secs(2);
+/// A reader stands aside for a writer after this long without a read.
+const IDLE_AFTER: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Standing {
@@ -34,6 +36,9 @@ pub(crate) struct LeaseState {
     held: Lease,
     /// Whether another client had it open for writing at the last grant.
     shared: bool,
+    /// Whether idle readers had it open then.
+    has_idle_readers: bool,
+    last_read: Option<Instant>,
     /// Cancelled when the lease is being recalled.
     recalled: CancellationToken,
     /// The serial of the latest grant or recall.
@@ -81,6 +86,25 @@ impl LeaseState {
         self.access == Some(Access::Write) && self.held != Lease::Exclusive
     }
 
+    /// Whether no other client has the file open, so that there is nobody to publish to.
+    pub(crate) fn is_alone(&self) -> bool {
+        self.held == Lease::Exclusive && !self.has_idle_readers
+    }
+
+    pub(crate) fn is_idle_reader(&self, now: Instant) -> bool {
+        self.access == Some(Access::Read)
+            && self.is_ready()
+            && self.last_read.is_none_or(|last| last + IDLE_AFTER <= now)
+    }
+
+    pub(crate) fn note_read(&mut self, now: Instant) {
+        self.last_read = Some(now);
+    }
+
+    pub(crate) fn note_idle_readers(&mut self, has_any: bool) {
+        self.has_idle_readers = has_any;
+    }
+
     pub(crate) fn serial(&self) -> u64 {
         self.serial
     }
@@ -121,7 +145,11 @@ impl LeaseState {
 
     /// Whether it is time to ask for a caching lease. If so, it is not again before [`Self::end_asking`].
     pub(crate) fn begin_asking(&mut self, clock: impl Fn() -> Instant) -> bool {
-        if self.held.caches() || self.retry.asking || self.retry.at.is_some_and(|at| clock() < at) {
+        if self.held.caches()
+            || self.held == Lease::Idle
+            || self.retry.asking
+            || self.retry.at.is_some_and(|at| clock() < at)
+        {
             return false;
         }
         self.retry.asking = true;

@@ -113,6 +113,7 @@ impl State {
             !self.lease.held().caches() && opened.lease.caches() && quiet_since == Some(self.writes.events());
         self.set_lease(opened.lease, now);
         self.lease.granted(opened.serial, opened.access, opened.shared);
+        self.lease.note_idle_readers(opened.has_idle_readers);
         if fresh {
             self.size.learn_from_grant(opened.attr.size, opened.attr.allocated);
         }

@@ -93,13 +93,13 @@ impl Service {
             | Request::Delegate(Delegate { session, .. })
             | Request::Resumed(Resumed { session, .. })
             | Request::Publish(Publish { session, .. }) => self.admit(*session).await?,
-            Request::Modify(Modify { id, .. })
-            | Request::Open(Open { id, .. })
+            Request::Modify(Modify { attempt, .. })
+            | Request::Store(Store { attempt, .. })
+            | Request::Spill(Spill { attempt, .. })
+            | Request::Create(Create { attempt, .. }) => self.admit(attempt.id.session).await?,
+            Request::Open(Open { id, .. })
             | Request::OpenAt(OpenAt { id, .. })
             | Request::Reopen(Reopen { id, .. })
-            | Request::Store(Store { id, .. })
-            | Request::Spill(Spill { id, .. })
-            | Request::Create(Create { id, .. })
             | Request::Close(Close { id, .. })
             | Request::SetLock(SetLock { id, .. }) => self.admit(id.session).await?,
             Request::Poll(_) => {}
@@ -134,10 +134,12 @@ impl Service {
             Request::Resumed(Resumed { session, suspensions }) => {
                 Box::pin(self.resumed(session, suspensions)).await.map(Resumed::ok)
             }
-            Request::Fetch(Fetch { session, fid }) => self.storage(session, fid).map(Fetch::ok),
+            Request::Fetch(Fetch { session, fid, setbacks }) => {
+                Box::pin(self.fetch(session, fid, setbacks)).await.map(Fetch::ok)
+            }
             Request::Adopt(Adopt { id, fid }) => self.adopt(id, fid).map(Adopt::ok),
             Request::Store(store) => Box::pin(self.store(store)).await.map(Store::ok),
-            Request::Spill(Spill { id, fid }) => Box::pin(self.spill(id, fid)).await.map(Spill::ok),
+            Request::Spill(Spill { attempt, fid }) => Box::pin(self.spill(attempt, fid)).await.map(Spill::ok),
             Request::Query { session, credentials, query } => {
                 Box::pin(self.query(session, &credentials, query)).await
             }
@@ -211,10 +213,10 @@ impl Service {
     }
 
     async fn answer_modify(self: &Rc<Self>, modify: Modify, paths: Paths) -> Result<(Outcomes, CacheGrants)> {
-        let Modify { id, credentials, changes, aware } = modify;
-        let asked = Asked { id, who: &credentials, aware: &aware, will_write: false };
+        let Modify { attempt, credentials, changes, aware } = modify;
+        let asked = Asked { attempt, who: &credentials, aware: &aware, will_write: false };
         let outcomes = self.change(asked, &changes).await?;
-        let mut grantor = self.grantor(id.session);
+        let mut grantor = self.grantor(attempt.id.session);
         if paths == Paths::Allowed {
             self.tell_changed(&mut grantor, &changes, &outcomes);
         }
@@ -222,8 +224,10 @@ impl Service {
     }
 
     async fn answer_create(self: &Rc<Self>, create: Create, paths: Paths) -> Result<(Opened, CacheGrants)> {
-        let Create { id, credentials, parent, name, mode, umask, stripe, intent, atime_nanos } = create;
-        let asked = Asked { id, who: &credentials, aware: &[parent], will_write: intent != OpenIntent::Read };
+        let Create { attempt, credentials, parent, name, mode, umask, stripe, intent, atime_nanos } = create;
+        let id = attempt.id;
+        let asked =
+            Asked { attempt, who: &credentials, aware: &[parent], will_write: intent != OpenIntent::Read };
         let make = [match name {
             Some(name) => Change::Make {
                 at: Name { parent, name },

@@ -10,6 +10,7 @@ use sheen_proto::{Error, Fid, MdtIndex, Result, SessionId};
 use tokio::sync::{Mutex, Notify};
 
 use super::state::absences::Absences;
+use super::state::cuts::Cuts;
 use super::state::delegations::Delegations;
 use super::state::fences::Fences;
 use super::state::keyed_locks::KeyedLocks;
@@ -39,6 +40,7 @@ pub(crate) struct Service {
     pub(super) sessions: Sessions,
     pub(super) fences: Fences,
     pub(super) leases: RefCell<Leases>,
+    pub(super) cuts: RefCell<Cuts>,
     pub(super) absences: RefCell<Absences>,
     pub(super) watchers: RefCell<Watchers>,
     pub(super) delegations: RefCell<Delegations>,
@@ -50,7 +52,7 @@ pub(crate) struct Service {
     pub(super) recheck: Recheck,
 
     pub(super) busy: Busy,
-    /// Signalled when the grace period, a fence or a survey ends.
+    /// Signalled when the grace period, a fence, a survey or a truncate ends.
     pub(super) progress: Notify,
     pub(super) counters: Counters,
 }
@@ -62,6 +64,7 @@ pub(super) struct Busy {
     pub(super) checking: Mutex<()>,
     pub(super) requests: KeyedLocks<(SessionId, u64)>,
     pub(super) transactions: KeyedLocks<Transaction>,
+    pub(super) cuts: KeyedLocks<Fid>,
     pub(super) pages: KeyedLocks<Fid>,
     pub(super) sizes: KeyedLocks<Fid>,
     pub(super) files: KeyedLocks<Fid>,
@@ -95,6 +98,7 @@ impl Service {
             sessions: Sessions::starting(),
             fences: Fences::default(),
             leases: RefCell::default(),
+            cuts: RefCell::default(),
             absences: RefCell::default(),
             watchers: RefCell::default(),
             delegations: RefCell::default(),

@@ -4,3 +4,4 @@ mod locks;
 pub(super) mod open;
 mod pages;
 mod small;
+pub(super) mod truncate;

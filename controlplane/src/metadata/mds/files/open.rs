@@ -1,8 +1,10 @@
-//! Regular files: opening under a lease, closing, their size, and truncating them.
+//! Regular files: opening under a lease, closing, and their size.
 //!
 //! A file's write state is set durably before anyone may write, and cleared with the true size once
 //! nobody can. While it is set, the size comes from the exclusive holder or from the objects. A small
 //! file needs no write state, since only the exclusive holder writes to it.
+
+use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use sheen_lnet::Lane;
@@ -10,10 +12,12 @@ use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials, FileKind};
 use sheen_proto::layout::{Layout, StripeRules};
 use sheen_proto::mds::{
-    Demand, Depth, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, Name, OpenIntent, Opened, Reached, Storage,
+    Demand, Depth, Lease, MAY_EXECUTE, MAY_READ, MAY_WRITE, Name, OpenIntent, Opened, Reached, Response,
+    Storage,
 };
 use sheen_proto::oss::{self, ObjectStat};
 use sheen_proto::{Call, Error, Fid, RequestId, Result, SessionId, Target, Timestamp};
+use tokio::time::timeout;
 
 use crate::metadata::mds::grants::Grantor;
 use crate::metadata::mds::service::Service;
@@ -21,10 +25,12 @@ use crate::metadata::mds::state::keyed_locks::Locked;
 use crate::metadata::mds::state::leases::Opener;
 use crate::metadata::mds::upkeep::missed::Touched;
 use crate::metadata::mdt::Command;
-use crate::metadata::mdt::effects::Effect;
 use crate::metadata::mdt::inode::{Inode, WriteState};
 use crate::metadata::mdt::rows::{Exposure, Forfeit};
 use crate::metadata::plan::Item;
+
+/// A reader that takes longer to stand aside may be frozen, and the writer goes on without the exclusive lease.
+const READER_PATIENCE: Duration = Duration::from_millis(20);
 
 /// What entitles a session to open a file.
 pub(crate) enum Right<'a> {
@@ -64,10 +70,10 @@ pub(crate) struct Report {
 }
 
 /// A file according to its objects.
-struct Inspected {
-    written: ObjectStat,
+pub(super) struct Inspected {
+    pub(super) written: ObjectStat,
     /// Whether they have staged data past its end.
-    staged: bool,
+    pub(super) staged: bool,
     /// How many of the first ones are there.
     made: u16,
 }
@@ -112,6 +118,9 @@ impl Service {
         right: Right<'_>,
     ) -> Result<Opened> {
         self.until_sure(|item| *item == Item::Inode(fid)).await;
+        if intent == OpenIntent::Append {
+            self.cuts.borrow_mut().note_setbacks(fid, 1);
+        }
         let locked = self.lock(fid).await?;
         let session = id.session;
         self.sessions.check(session)?;
@@ -144,7 +153,16 @@ impl Service {
             let stamp = inode.stat().stamp;
             let access = intent.access();
             let lease = Lease::None;
-            return Ok(Opened { attr: inode.attr, storage, stamp, access, lease, shared: false, serial: 0 });
+            return Ok(Opened {
+                attr: inode.attr,
+                storage,
+                stamp,
+                access,
+                lease,
+                shared: false,
+                has_idle_readers: false,
+                serial: 0,
+            });
         }
         let arrival = match right {
             Right::Creator if before.is_none() && inode.write_state() == WriteState::Creator(session) => {
@@ -171,7 +189,9 @@ impl Service {
             self.leases.borrow_mut().close(fid, session, before.map(|before| before.access))
         })?;
         drop(locked);
-        if before.is_none() && opened.lease != Lease::Exclusive {
+        // A writer that asks again may be in a write, whose pages a former holder could be waiting for.
+        let may_wait = intent == OpenIntent::Read || before.is_none_or(|before| !before.writes());
+        if may_wait && opened.lease != Lease::Exclusive {
             Box::pin(self.flush_former_holders(session, fid)).await;
         }
         Ok(opened)
@@ -191,6 +211,7 @@ impl Service {
             // Watchers may have its data, and may have opened it from their caches. Forgetting makes those holders.
             self.before_change(vec![(fid, aware.then_some(session))]).await;
         }
+        self.ask_readers_aside(locked, session).await;
         let (lease, recalled) = self.leases.borrow().plan(fid, session, intent, inode.attr.relaxed);
         self.recall(locked, recalled).await;
         let mut least_stamp = Timestamp::default();
@@ -225,7 +246,24 @@ impl Service {
         let storage = self.storage(session, fid)?;
         let stamp = inode.stat().stamp.max(least_stamp);
         self.leases.borrow_mut().set_lease(fid, session, lease);
-        Ok(Opened { attr: inode.attr, storage, stamp, access, lease, shared, serial: self.next_serial() })
+        let has_idle_readers =
+            lease == Lease::Exclusive && !self.leases.borrow().others(session, fid, |_| true).is_empty();
+        let serial = self.next_serial();
+        Ok(Opened { attr: inode.attr, storage, stamp, access, lease, shared, has_idle_readers, serial })
+    }
+
+    /// Gets a lone writer the exclusive lease, if no reader is using the file.
+    async fn ask_readers_aside(&self, locked: &Locked<'_>, writer: SessionId) {
+        let fid = locked.key;
+        let readers = self.leases.borrow().readers_to_ask_aside(fid, writer);
+        let ask = async |reader| {
+            if self.demand(reader, fid, Demand::StandAside).await == Response::StoodAside {
+                self.leases.borrow_mut().set_lease(fid, reader, Lease::Idle);
+            }
+        };
+        if !readers.is_empty() {
+            let _ = Box::pin(timeout(READER_PATIENCE, join_all(readers.into_iter().map(ask)))).await;
+        }
     }
 
     /// Notes whom a writer overtakes, and returns a stamp that its writes must exceed for that to show.
@@ -250,27 +288,6 @@ impl Service {
             Box::pin(self.cut_staged(locked)).await?;
         }
         Ok(stamp)
-    }
-
-    /// Cuts off what a lost writer has staged past the end, which would otherwise show when the file grows over it.
-    /// Nobody is writing.
-    pub(crate) async fn cut_staged(&self, locked: &Locked<'_>) -> Result<()> {
-        let inode = self.tables().inode(locked.key)?;
-        let Some(layout) = inode.layout().filter(|_| inode.write_state() != WriteState::Clear) else {
-            return Ok(());
-        };
-        let Inspected { written, staged, .. } = self.inspect(layout, inode.made()).await?;
-        if !staged {
-            return Ok(());
-        }
-        let mut inode = self.tables().inode(locked.key)?;
-        inode.absorb(written);
-        let file = inode.file()?;
-        file.write_state = WriteState::Truncating;
-        file.layout.advance_generation()?;
-        let effects = vec![Effect::Rewrite { inode: Box::new(inode), sets_mtime: false }];
-        self.propose(Command::Change { effects, answer: None, decision: None, now: self.node.now() }).await?;
-        self.finish_truncate(locked).await
     }
 
     pub(crate) async fn recall(&self, locked: &Locked<'_>, holders: Vec<SessionId>) {
@@ -373,7 +390,7 @@ impl Service {
         let fid = inode.attr.fid;
         let holder = self.leases.borrow().holders(fid, |lease| lease == Lease::Exclusive).pop();
         if let Some(holder) = holder
-            && let Some(written) = self.demand(holder, fid, Demand::Glimpse).await
+            && let Response::Written(written) = self.demand(holder, fid, Demand::Glimpse).await
         {
             return Ok(written);
         }
@@ -395,7 +412,7 @@ impl Service {
         Ok(inode)
     }
 
-    async fn inspect(&self, layout: &Layout, made: u16) -> Result<Inspected> {
+    pub(super) async fn inspect(&self, layout: &Layout, made: u16) -> Result<Inspected> {
         self.fenced(layout.osts()).await?;
         let inspect = |stripe| oss::Inspect { object: layout.object(stripe).1, made: stripe < made };
         let (objects, ends): (Vec<_>, Vec<u64>) =
@@ -406,7 +423,7 @@ impl Service {
         Ok(Inspected { written, staged, made: unmade.map_or(layout.stripe_count(), |(stripe, _)| stripe) })
     }
 
-    async fn ask_objects<C: Call<Family = oss::Request>>(
+    pub(super) async fn ask_objects<C: Call<Family = oss::Request>>(
         &self,
         layout: &Layout,
         request: impl Fn(u16) -> C,
@@ -442,31 +459,5 @@ impl Service {
         }
         self.finish_truncate(&locked).await?;
         Ok(locked)
-    }
-
-    /// Cuts every object. No capability of the new generation exists until this is done, and each
-    /// object refuses older ones from when it is cut, so afterwards the size is exact.
-    pub(crate) async fn finish_truncate(&self, locked: &Locked<'_>) -> Result<()> {
-        let file = locked.key;
-        let mut inode = self.tables().inode(locked.key)?;
-        if inode.write_state() != WriteState::Truncating {
-            return Ok(());
-        }
-        let size = inode.attr.size;
-        let made = inode.made();
-        let layout = &inode.file()?.layout;
-        let cut = |stripe| oss::Truncate {
-            object: layout.object(stripe).1,
-            parent: layout.parent(file, stripe),
-            size: layout.object_size(stripe, size),
-            generation: layout.generation(),
-            made: stripe < made,
-        };
-        let objects = self.ask_objects(layout, cut).await.inspect_err(|_| self.reaper.wake())?;
-        self.note_touched(&[Touched { file, layout, written: true, destroyed: false }], 0).await?;
-        let write_state =
-            if self.leases.borrow().has_writer(file) { WriteState::Open } else { WriteState::Clear };
-        let written = ObjectStat { size, ..ObjectStat::of_file(layout, &objects) };
-        self.propose(Command::Settle { fid: file, written, write_state, made: layout.stripe_count() }).await
     }
 }

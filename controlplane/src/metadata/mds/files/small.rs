@@ -11,7 +11,7 @@ use sheen_proto::capability::Access;
 use sheen_proto::checksum_block::Checksums;
 use sheen_proto::inode::Attr;
 use sheen_proto::layout::{Layout, StripeRules};
-use sheen_proto::mds::{Lease, Outcomes, Storage, Store};
+use sheen_proto::mds::{Attempt, Lease, Outcomes, Storage, Store};
 use sheen_proto::oss::{INLINE_BELOW, ObjectStat, Part, Write, WriteMode};
 use sheen_proto::small::Contents;
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Target, Timestamp};
@@ -56,7 +56,8 @@ impl Service {
     }
 
     pub(crate) async fn store(self: &Rc<Self>, store: Store) -> Result<()> {
-        let Store { id, fid, contents, stamp } = store;
+        let Store { attempt, fid, contents, stamp } = store;
+        let id = attempt.id;
         let _guard = self.lock_request(id).await;
         let inodes = [fid];
         let holding = self.hold(writers_terms(id, &inodes), |plan| {
@@ -65,7 +66,7 @@ impl Service {
             self.check_exclusive(id.session, fid)?;
             Ok(vec![Some(Ok(self.plan_store(plan, fid, &contents, stamp)?))])
         });
-        only(self.once(id, holding).await?).map(drop)
+        only(self.once(attempt, holding).await?).map(drop)
     }
 
     pub(crate) fn check_exclusive(&self, session: SessionId, fid: Fid) -> Result<()> {
@@ -94,14 +95,15 @@ impl Service {
         Ok(inode.attr)
     }
 
-    pub(crate) async fn spill(self: &Rc<Self>, id: RequestId, fid: Fid) -> Result<Storage> {
+    pub(crate) async fn spill(self: &Rc<Self>, attempt: Attempt, fid: Fid) -> Result<Storage> {
+        let id = attempt.id;
         let _guard = self.lock_request(id).await;
         let holding = async {
             let opener = self.leases.borrow().opener(fid, id.session);
             opener.filter(|opener| opener.access == Access::Write).ok_or(Error::BadHandle)?;
             self.hold_spill(fid, writers_terms(id, &[fid])).await
         };
-        only(self.once(id, holding).await?)?;
+        only(self.once(attempt, holding).await?)?;
         self.storage(id.session, fid)
     }
 

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use sheen_proto::capability::Access;
 use sheen_proto::inode::{Attr, Credentials, SetAttr};
 use sheen_proto::loan::Author;
-use sheen_proto::mds::{Change, Lease, MAX_AT_ONCE, MAY_WRITE, Name, Node, Outcomes};
+use sheen_proto::mds::{Attempt, Change, Lease, MAX_AT_ONCE, MAY_WRITE, Name, Node, Outcomes};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
 use tokio::time::timeout;
 
@@ -14,7 +14,6 @@ use crate::metadata::mds::grants::Grantor;
 use crate::metadata::mds::service::Service;
 use crate::metadata::mds::state::keyed_locks::{KeyGuard, Locked};
 use crate::metadata::mds::transactions::coordinator::{Held, PATIENCE, Terms};
-use crate::metadata::mdt::Command;
 use crate::metadata::mdt::rows::{Exposure, Forfeit};
 use crate::metadata::plan::{Call, Item, Planner, Prepared};
 
@@ -24,7 +23,7 @@ const MAX_AHEAD: u64 = 4096;
 /// A request for a change.
 #[derive(Clone, Copy)]
 pub(crate) struct Asked<'a> {
-    pub(crate) id: RequestId,
+    pub(crate) attempt: Attempt,
     pub(crate) who: &'a Credentials,
     /// The inodes that the sender has set aside.
     pub(crate) aware: &'a [Fid],
@@ -33,8 +32,12 @@ pub(crate) struct Asked<'a> {
 }
 
 impl<'a> Asked<'a> {
+    fn session(self) -> SessionId {
+        self.attempt.id.session
+    }
+
     fn terms(self) -> Terms<'a> {
-        let session = self.id.session;
+        let session = self.session();
         Terms { aware: Some((session, self.aware)), author: Author::of(session), ..Terms::default() }
     }
 }
@@ -67,41 +70,36 @@ impl Service {
         self.busy.requests.take((id.session, id.number)).await
     }
 
-    /// The answer that request `id` has had, or else the one that `attempt` comes to. That is committed even if it is a
-    /// refusal, or a late copy of the request might succeed. The caller has the request's lock.
+    /// The answer that the request has had, or else the one that `decision` comes to. The caller has the request's lock.
     pub(crate) async fn once<'a>(
         &'a self,
-        id: RequestId,
-        attempt: impl Future<Output = Result<Held<'a, Outcomes>>>,
+        Attempt { id, incarnation }: Attempt,
+        decision: impl Future<Output = Result<Held<'a, Outcomes>>>,
     ) -> Result<Outcomes> {
         if let (_, Some(answer)) = self.tables().answer(id)? {
             return Ok(answer);
         }
+        if incarnation != self.incarnation {
+            // As after a suspension, the client polls and then sends it again.
+            return Err(Error::Suspended);
+        }
+        if let Some(refusal) = self.sessions.refusal(id)? {
+            return Ok(vec![Some(Err(refusal))]);
+        }
         if id.number.saturating_sub(id.floor) > MAX_AHEAD && !self.group.has_room().await {
             return Err(Error::NoSpace);
         }
-        match async {
+        let decided = async {
             self.check_room_for_history().await?;
-            attempt.await
-        }
-        .await
-        {
-            Ok(held) => {
-                let answer = held.outcome.clone().unwrap_or_else(|refusal| vec![Some(Err(refusal))]);
-                held.commit(Some((id, answer.clone()))).await.map(|_| answer)
-            }
+            let held = decision.await?;
+            Ok((held.outcome.clone()?, held))
+        };
+        match decided.await {
+            Ok((answer, held)) => held.commit(Some((id, answer.clone()))).await.map(|_| answer),
             // That may be this member's own fault, and then another is about to take over.
             Err(fault @ (Error::Io(_) | Error::Suspended)) => Err(fault),
             Err(refusal) => {
-                let answer = vec![Some(Err(refusal))];
-                let now = self.node.now();
-                let command = Command::Change {
-                    effects: Vec::new(),
-                    answer: Some((id, answer.clone())),
-                    decision: None,
-                    now,
-                };
-                self.propose(command).await.map(|()| answer)
+                self.sessions.note_refusal(id, refusal.clone()).map(|()| vec![Some(Err(refusal))])
             }
         }
     }
@@ -117,20 +115,22 @@ impl Service {
         // Another MDT may already show the name of a directory that an intent makes here.
         let is_first = |fid| changes.iter().any(|change| first(change) == Some(fid));
         self.until_sure(|item| matches!(item, Item::Inode(fid) if is_first(*fid))).await;
-        let _guard = self.lock_request(asked.id).await;
+        let _guard = self.lock_request(asked.attempt.id).await;
         let [change] = changes else {
-            let outcomes = self.once(asked.id, Box::pin(self.hold_batch(asked, changes))).await?;
+            let outcomes = self.once(asked.attempt, Box::pin(self.hold_batch(asked, changes))).await?;
             // What refuses the whole batch refuses each change.
             return Ok(outcomes.into_iter().cycle().take(changes.len()).collect());
         };
         let truncates = matches!(change, Change::SetAttr { set, .. } if set.size.is_some());
+        let mut cutting = None;
         let locked = match (change, change.subject()) {
             (Change::SetAttr { fid, .. }, _) => {
                 self.tables()
                     .find(*fid)?
-                    .map_or(Ok(()), |inode| self.check_reopened(asked.id.session, &inode))?;
+                    .map_or(Ok(()), |inode| self.check_reopened(asked.session(), &inode))?;
                 if truncates {
-                    self.flush_before_cut(asked.id.session, *fid).await;
+                    cutting = Some(Box::pin(self.begin_cut(*fid)).await);
+                    self.flush_before_cut(asked.session(), *fid).await;
                 }
                 Some(self.lock(*fid).await?)
             }
@@ -142,9 +142,9 @@ impl Service {
             .as_ref()
             .map(|locked| locked.key)
             .filter(|fid| truncates && self.tables().inode(*fid).is_ok_and(|inode| inode.small().is_some()));
-        let aware = |fid| (fid, asked.aware.contains(&fid).then_some(asked.id.session));
+        let aware = |fid| (fid, asked.aware.contains(&fid).then_some(asked.session()));
         let unwatched = self.before_change(small.map(aware).into_iter().collect()).await;
-        let mut outcomes = self.once(asked.id, self.hold_one(asked, change, locked.as_ref())).await?;
+        let mut outcomes = self.once(asked.attempt, self.hold_one(asked, change, locked.as_ref())).await?;
         drop(unwatched);
         match (change, &mut outcomes[..], locked) {
             (_, [Some(Ok(attr))], Some(locked)) if truncates => {
@@ -152,7 +152,8 @@ impl Service {
                 self.tables().inode(attr.fid).into_iter().for_each(|inode| *attr = inode.attr);
                 self.leases.borrow_mut().forget_announcement(attr.fid);
                 drop(locked);
-                Box::pin(self.announce_cut(asked.id.session, attr.fid, attr.size)).await;
+                cutting.into_iter().for_each(|guard| self.end_cut(guard));
+                Box::pin(self.announce_cut(asked.session(), attr.fid, attr.size)).await;
             }
             (Change::SetDefault { fid: Fid::ROOT, .. }, [Some(Ok(_))], locked) => {
                 drop(locked);
@@ -205,7 +206,7 @@ impl Service {
         change: &Change,
         locked: Option<&Locked<'_>>,
     ) -> Result<Held<'a, Outcomes>> {
-        let session = asked.id.session;
+        let session = asked.session();
         let grows = matches!(change, Change::Make { .. } | Change::MakeUnnamed { .. } | Change::Link { .. });
         let terms = Terms { adds: grows, ..asked.terms() };
         let mut patience = PATIENCE;
@@ -278,7 +279,7 @@ impl Service {
         prepared: &mut Prepared,
     ) -> Result<()> {
         let in_the_way = |lease| match (set.size, set.relaxed) {
-            (Some(_), _) => lease != Lease::None,
+            (Some(_), _) => !matches!(lease, Lease::None | Lease::Idle),
             (_, relaxed) => lease == Lease::Relaxed && relaxed == Some(false),
         };
         let holders = self.leases.borrow().holders(locked.key, in_the_way);

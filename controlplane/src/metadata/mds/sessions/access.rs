@@ -140,8 +140,8 @@ impl Service {
     /// A request that has had its answer gets that again, but learns nothing of what it names now.
     pub(crate) async fn check_paths(&self, request: &Request, user: &Credentials) -> Result<Paths> {
         let Some(session) = request.session() else { return Ok(Paths::Allowed) };
-        if let Request::Modify(Modify { id, .. }) | Request::Create(Create { id, .. }) = request
-            && self.tables().answer(*id)?.1.is_some()
+        if let Request::Modify(Modify { attempt, .. }) | Request::Create(Create { attempt, .. }) = request
+            && self.tables().answer(attempt.id)?.1.is_some()
         {
             return Ok(Paths::Unchecked);
         }

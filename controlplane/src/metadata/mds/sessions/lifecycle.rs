@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use sheen_lnet::Caller;
 use sheen_proto::activity::Label;
-use sheen_proto::mds::{Connect, Demand, Notice, Poll, Polled, Reclaim, SessionReport};
-use sheen_proto::oss::ObjectStat;
+use sheen_proto::mds::{Connect, Demand, Notice, Poll, Polled, Reclaim, Response, SessionReport};
 use sheen_proto::{Error, Fid, Result, SessionId};
 use sheen_volume::Key;
 use tokio::sync::oneshot;
@@ -126,17 +125,12 @@ impl Service {
     }
 
     /// Sends a notice, and waits until the session has acted on it, or has lost its leases.
-    pub(crate) async fn demand(&self, id: SessionId, fid: Fid, demand: Demand) -> Option<ObjectStat> {
-        self.notify(id, fid, demand).await.ok().flatten()
+    pub(crate) async fn demand(&self, id: SessionId, fid: Fid, demand: Demand) -> Response {
+        self.notify(id, fid, demand).await.unwrap_or_default()
     }
 
     /// Sends a notice. The receiver completes as [`Service::demand`] does.
-    pub(crate) fn notify(
-        &self,
-        id: SessionId,
-        fid: Fid,
-        demand: Demand,
-    ) -> oneshot::Receiver<Option<ObjectStat>> {
+    pub(crate) fn notify(&self, id: SessionId, fid: Fid, demand: Demand) -> oneshot::Receiver<Response> {
         self.sessions.notify(id, Notice { id: self.next_serial(), fid, demand })
     }
 

@@ -6,6 +6,9 @@ use sheen_proto::capability::Access;
 use sheen_proto::mds::{HeldFile, Lease, OpenIntent};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId};
 
+/// With more readers, one of them is hardly ever idle, and asking would cost the MDS too much.
+const MAX_ASKED_ASIDE: usize = 32;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Opener {
     pub(crate) access: Access,
@@ -85,6 +88,16 @@ impl Leases {
 
     pub(crate) fn has_other_writer(&self, fid: Fid, session: SessionId) -> bool {
         self.of(fid).any(|(other, opener)| other != session && opener.writes())
+    }
+
+    /// The other readers, if `session` could have the exclusive lease once they are idle. A kernel with pages reads unseen.
+    pub(crate) fn readers_to_ask_aside(&self, fid: Fid, session: SessionId) -> Vec<SessionId> {
+        let others =
+            || self.of(fid).filter(|(other, opener)| *other != session && opener.lease != Lease::Idle);
+        let helps = self.opener(fid, session).is_some_and(Opener::writes)
+            && others().nth(MAX_ASKED_ASIDE).is_none()
+            && others().all(|(_, opener)| !opener.writes() && !opener.paged);
+        if helps { others().map(|(reader, _)| reader).collect() } else { Vec::new() }
     }
 
     pub(crate) fn announced(&self, fid: Fid) -> Announcement {
@@ -171,7 +184,8 @@ impl Leases {
     pub(crate) fn adopt(&mut self, id: RequestId, fid: Fid, watches: bool) -> Result<()> {
         let before =
             self.opener(fid, id.session).or(watches.then_some(Opener::NEW)).ok_or(Error::BadHandle)?;
-        let lease = if before.lease == Lease::None { Lease::Shared } else { before.lease };
+        let lease =
+            if matches!(before.lease, Lease::None | Lease::Idle) { Lease::Shared } else { before.lease };
         let opener = Opener { lease, adopted: true, latest: before.latest.max(id.number), ..before };
         self.set(fid, id.session, Some(opener));
         Ok(())
@@ -293,7 +307,8 @@ impl Leases {
         if !self.has_writer(fid) {
             return (Lease::Shared, Vec::new());
         }
-        if self.of(fid).all(|(other, _)| other == session) {
+        let stands_aside = |opener: Opener| opener.lease == Lease::Idle && !opener.writes();
+        if self.of(fid).all(|(other, opener)| other == session || stands_aside(opener)) {
             return (Lease::Exclusive, Vec::new());
         }
         let appending = self.opener(fid, session).is_some_and(|opener| opener.lease == Lease::Append);
@@ -350,6 +365,11 @@ mod tests {
                         session,
                         Some(Opener { access: before.access.max(intent.access()), ..before }),
                     );
+                    for reader in
+                        leases.readers_to_ask_aside(fid, session).into_iter().filter(|_| env.random())
+                    {
+                        leases.set_lease(fid, reader, Lease::Idle);
+                    }
                     let (lease, recalled) = leases.plan(fid, session, intent, env.random());
                     assert!(lease.caches() || !before.lease.caches() || recalled.contains(&session));
                     recalled.into_iter().for_each(|holder| leases.set_lease(fid, holder, Lease::None));
@@ -358,7 +378,7 @@ mod tests {
                 }
             }
             let count = |wanted| leases.holders(fid, |lease| lease == wanted).len();
-            assert!(count(Lease::Exclusive) == 0 || leases.of(fid).count() == 1);
+            assert!(count(Lease::Exclusive) == 0 || leases.of(fid).count() == 1 + count(Lease::Idle));
             assert!(count(Lease::Shared) == 0 || !leases.has_writer(fid));
             assert!(count(Lease::Append) <= 1);
         }

@@ -5,6 +5,7 @@
 
 pub(super) mod absences;
 pub(super) mod allocator;
+pub(super) mod cuts;
 pub(super) mod delegations;
 pub(super) mod fences;
 pub(super) mod holder;

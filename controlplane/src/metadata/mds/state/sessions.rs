@@ -12,8 +12,7 @@ use std::time::Duration;
 
 use sheen_lnet::{Caller, ConnectionState};
 use sheen_proto::activity::Label;
-use sheen_proto::mds::{BATCH, LEASE_TIME, Notice, Owner, Poll, SessionReport};
-use sheen_proto::oss::ObjectStat;
+use sheen_proto::mds::{BATCH, LEASE_TIME, Notice, Owner, Poll, Response, SessionReport};
 use sheen_proto::{Error, Fid, RequestId, Result, SessionId, encode};
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
@@ -31,7 +30,7 @@ const LENIENCE: Duration = Duration::from_secs(60);
 /// How long a session outlasts its lease if its host cannot be reached, and if only its process is silent.
 const MAX_OUTAGE: Duration = Duration::from_secs(15 * 60);
 const MAX_PAUSE: Duration = Duration::from_secs(7 * 24 * 3600);
-/// How many opens and closes are remembered while an earlier request of the session is unanswered.
+/// How many opens, closes and refusals are remembered while an earlier request of the session is unanswered.
 const MAX_NOTED: usize = 1 << 21;
 
 struct Session {
@@ -54,8 +53,10 @@ struct Session {
     live: Vec<u64>,
     /// The closes from the floor up, by number.
     closed: BTreeMap<u64, Fid>,
+    /// The refusals of changes from the floor up, by number.
+    refused: BTreeMap<u64, Error>,
     walks: Walks,
-    notices: BTreeMap<u64, (Notice, oneshot::Sender<Option<ObjectStat>>)>,
+    notices: BTreeMap<u64, (Notice, oneshot::Sender<Response>)>,
     noticed: Rc<Notify>,
 }
 
@@ -124,6 +125,7 @@ impl Session {
             live: Vec::new(),
             opened_by_name: BTreeMap::new(),
             closed: BTreeMap::new(),
+            refused: BTreeMap::new(),
             walks: Walks::default(),
             notices: BTreeMap::new(),
             noticed: Rc::default(),
@@ -233,20 +235,30 @@ impl Sessions {
         self.with(id.session, |session| session.closed.range(id.number..).any(|(_, closed)| *closed == fid))
     }
 
-    /// Refuses a late copy of an open or a close that has been answered, and holds off a session that is too far ahead.
+    pub(crate) fn note_refusal(&self, id: RequestId, refusal: Error) -> Result<()> {
+        self.with(id.session, |session| _ = session.refused.insert(id.number, refusal))
+    }
+
+    /// The refusal that the request has had. It fails for a copy so late that this is no longer known.
+    pub(crate) fn refusal(&self, id: RequestId) -> Result<Option<Error>> {
+        self.check_order(id)?;
+        self.with(id.session, |session| session.refused.get(&id.number).cloned())
+    }
+
+    /// Refuses a late copy of a request that has been answered, and holds off a session that is too far ahead.
     pub(crate) fn check_order(&self, id: RequestId) -> Result<()> {
         self.with(id.session, |session| {
             session.floor = session.floor.max(id.floor);
             session.closed.extract_if(..session.floor, |_, _| true).count();
             session.opened_by_name.extract_if(..session.floor, |_, _| true).count();
+            session.refused.extract_if(..session.floor, |_, _| true).count();
+            let noted = session.closed.len() + session.opened_by_name.len() + session.refused.len();
             if session.live.binary_search(&id.number).is_err_and(|place| place < session.live.len()) {
                 return Err(Error::invalid("the request was answered before the MDS restarted"));
             }
             match id.number.cmp(&session.floor) {
                 Ordering::Less => Err(Error::invalid("the request's number is below its session's floor")),
-                Ordering::Greater if session.closed.len() + session.opened_by_name.len() > MAX_NOTED => {
-                    Err(Error::NotReady)
-                }
+                Ordering::Greater if noted > MAX_NOTED => Err(Error::NotReady),
                 _ => Ok(()),
             }
         })?
@@ -357,7 +369,7 @@ impl Sessions {
     }
 
     /// Queues a notice. The receiver completes when the session has acted on it, or has lost its leases.
-    pub(crate) fn notify(&self, id: SessionId, notice: Notice) -> oneshot::Receiver<Option<ObjectStat>> {
+    pub(crate) fn notify(&self, id: SessionId, notice: Notice) -> oneshot::Receiver<Response> {
         let (done, answer) = oneshot::channel();
         if let Some(session) = self.table.borrow_mut().get_mut(&id)
             && session.phase != Phase::Suspended
@@ -380,11 +392,11 @@ impl Sessions {
         self.with(id, |session| session.noticed.clone())
     }
 
-    pub(crate) fn acknowledge(&self, id: SessionId, notices: Vec<(u64, Option<ObjectStat>)>) -> Result<()> {
+    pub(crate) fn acknowledge(&self, id: SessionId, notices: Vec<(u64, Response)>) -> Result<()> {
         self.with(id, |session| {
-            for (notice, written) in notices {
+            for (notice, response) in notices {
                 if let Some((_, done)) = session.notices.remove(&notice) {
-                    let _ = done.send(written);
+                    let _ = done.send(response);
                 }
             }
         })
