@@ -1,12 +1,13 @@
 """Sheen, CephFS, GlusterFS, MooseFS and the bare limits, in interleaved rounds, on a disk and on tmpfs.
 
-Each file system has four targets, one copy of the data, its default settings and two mounts. The
+Each file system has four targets, one copy of the data, its default settings and four mounts. The
 path limit is the lower of fio on the bare medium and half of iperf3 on loopback. The floor is a FUSE
 server over tmpfs, with all the kernel's caches on. It prints medians, spread and ratios, and writes
 every sample as JSON, and a chart. It needs root, and exits 1 if a target is missed.
 """
 
 import json
+import os
 import shutil
 import statistics
 import time
@@ -15,9 +16,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from chart import draw
-from harness import BARE_DISK, bench, empty, iperf3, parser, scratch, show, two_mounts
+from harness import BARE_DISK, bench, empty, iperf3, mounted, parser, scratch, show
 from rivals import PEERS, peer
-from workloads import RANKS, WORKLOADS, large_files
+from workloads import LONGEST_CREATE, RANKS, WORKLOADS, large_files
 
 # For each row, each contender's figure in each round.
 Samples = dict[str, dict[str, list[float]]]
@@ -40,18 +41,22 @@ ANYWHERE: dict[str, dict[str, float]] = {
     "small file stat": {BEST: 3},
     "small file read": {BEST: 3},
     "small file delete": {BEST: 2, FLOOR: 0.8},
+    "small creates, four mounts": {BEST: 2},
     "small appends": {BEST: 3},
     "tree: tar -x": {BEST: 1.5, FLOOR: 0.8},
     "tree: git add": {BEST: 1.5, FLOOR: 0.8},
     **{f"tree: {row}": {BEST: 2, FLOOR: 0.8} for row in TREE_ROWS},
 }
+LONGEST_MILLISECONDS = 1000
 TARGETS = {
     "disk": {"stream write": {LIMIT: 0.9}, "stream read": {LIMIT: 0.9}} | ANYWHERE,
     "tmpfs": {"stream write": {BEST: 2.0}, "stream read": {BEST: 2.0}, LIBRARY: {NETWORK: 0.7}} | ANYWHERE,
 }
 
 
-def measure(parent: Path, peers: list[str], workloads: list[str], rounds: int, mib: int) -> Samples:
+def measure(
+    parent: Path, peers: list[str], workloads: list[str], rounds: int, mib: int, user: int
+) -> Samples:
     samples: Samples = defaultdict(lambda: defaultdict(list))
 
     def note(contender: str, figures: dict[str, float]) -> None:
@@ -59,10 +64,11 @@ def measure(parent: Path, peers: list[str], workloads: list[str], rounds: int, m
             samples[row][contender].append(figure)
 
     with scratch(parent) as folder, ExitStack() as stack:
+        folder.chmod(0o755)
         sizes = (f"--ost-size={mib // 3 + 64}M", "--mdt-size=1G")
-        systems = {SHEEN: stack.enter_context(two_mounts(folder, *sizes))}
+        systems = {SHEEN: stack.enter_context(mounted(RANKS, folder, *sizes))}
         systems |= {COLUMNS[name]: stack.enter_context(peer(name, folder / name)) for name in peers}
-        floor = {FLOOR: stack.enter_context(peer("floor", folder / "floor"))}
+        floor = {FLOOR: stack.enter_context(peer("floor", folder / "floor", user))}
         bare = folder / "bare"
         bare.mkdir()
         # Like Sheen's targets, the bare files are allocated before they are timed.
@@ -72,7 +78,8 @@ def measure(parent: Path, peers: list[str], workloads: list[str], rounds: int, m
                 for name, mounts in (systems if workload in ("large", "shared") else systems | floor).items():
                     directory = f"round.{time.time_ns()}"
                     (mounts[0] / directory).mkdir()
-                    note(name, WORKLOADS[workload]([mount / directory for mount in mounts], mib))
+                    os.chown(mounts[0] / directory, user, user)
+                    note(name, WORKLOADS[workload]([mount / directory for mount in mounts], mib, user))
                     shutil.rmtree(mounts[0] / directory)
                     empty(systems[SHEEN][0])
                 if workload == "large":
@@ -93,7 +100,8 @@ def report(samples: Samples, targets: dict[str, dict[str, float]]) -> bool:
     met = True
     for row, contenders in samples.items():
         rate = "a second" if "4 K" in row or "small" in row else "MiB/s"
-        print(f"{row}, {'runs a minute' if row.startswith('tree') else rate}:")
+        unit = "ms" if row == LONGEST_CREATE else "runs a minute" if row.startswith("tree") else rate
+        print(f"{row}, {unit}:")
         for name, figures in contenders.items():
             show(f"  {name}", figures)
         peers = [contenders[name] for name in PEERS.values() if name in contenders]
@@ -104,7 +112,7 @@ def report(samples: Samples, targets: dict[str, dict[str, float]]) -> bool:
             if name in limits and all(limits[name])
         ]
         met &= any(passes) or not passes
-    return met
+    return met and max(samples.get(LONGEST_CREATE, {}).get(SHEEN, [0])) <= LONGEST_MILLISECONDS
 
 
 def main() -> None:
@@ -113,6 +121,7 @@ def main() -> None:
     arguments.add_argument("--media", nargs="+", choices=TARGETS, default=list(TARGETS))
     arguments.add_argument("--peers", nargs="*", choices=COLUMNS, default=list(COLUMNS))
     arguments.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    arguments.add_argument("--user", type=int, default=0, help="the uid that works with small files")
     arguments.add_argument("--rounds", type=int, default=3)
     arguments.add_argument(
         "--mib", type=int, default=1024, help="data in large files; the shared has a quarter"
@@ -125,10 +134,12 @@ def main() -> None:
     media, met = {}, True
     for medium in args.media:
         parent = args.dir if medium == "disk" else args.tmpfs
-        media[medium] = measure(parent, args.peers, args.only, args.rounds, args.mib)
+        media[medium] = measure(parent, args.peers, args.only, args.rounds, args.mib, args.user)
         print(f"On {medium}: medians of {args.rounds} rounds (lowest to highest).")
         met &= report(media[medium], TARGETS[medium])
     Path(f"{args.output}.json").write_text(json.dumps(media, indent=1))
+    for samples in media.values():
+        samples.pop(LONGEST_CREATE, None)
     draw(media, [SHEEN, *(COLUMNS[name] for name in args.peers)], Path(f"{args.output}.svg"))
     raise SystemExit(not met)
 

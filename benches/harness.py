@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import multiprocessing
 import os
 import select
 import socket
@@ -10,9 +11,11 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 MIB = 1 << 20
 DEADLINE = 600
@@ -58,15 +61,35 @@ def running(ready: str, *command: str | Path) -> Iterator[subprocess.Popen[bytes
 
 
 @contextmanager
-def two_mounts(folder: Path, *flags: str, sheen: str = SHEEN) -> Iterator[list[Path]]:
+def mounted(count: int, folder: Path, *flags: str, sheen: str = SHEEN) -> Iterator[list[Path]]:
     """A new cluster, whose configuration is `folder`/cluster/client.toml."""
-    cluster, second = folder / "cluster", folder / "second"
-    second.mkdir(parents=True)
-    with (
-        running("Ctrl-C", sheen, "up", cluster, *flags),
-        running("mounted", sheen, "mount", cluster / "client.toml", second),
-    ):
-        yield [cluster / "mnt", second]
+    cluster = folder / "cluster"
+    others = [folder / f"mount{number}" for number in range(1, count)]
+    with ExitStack() as stack:
+        folder.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(running("Ctrl-C", sheen, "up", cluster, *flags))
+        for path in others:
+            path.mkdir()
+            stack.enter_context(running("mounted", sheen, "mount", cluster / "client.toml", path))
+        yield [cluster / "mnt", *others]
+
+
+def two_mounts(folder: Path, *flags: str, sheen: str = SHEEN) -> AbstractContextManager[list[Path]]:
+    return mounted(2, folder, *flags, sheen=sheen)
+
+
+def become(user: int) -> None:
+    os.setgroups([])
+    os.setgid(user)
+    os.setuid(user)
+
+
+def in_processes(count: int, user: int, work: Callable[..., T], *arguments: object) -> tuple[float, list[T]]:
+    """Has each rank run `work(rank, *arguments)` in a process of its own. Returns the seconds, and the results."""
+    with multiprocessing.Pool(count, become if user else None, (user,)) as pool:
+        began = time.perf_counter()
+        results = pool.starmap_async(work, [(rank, *arguments) for rank in range(count)], 1).get(DEADLINE)
+        return time.perf_counter() - began, results
 
 
 def output(*command: str | Path) -> str:

@@ -1,6 +1,7 @@
 """This build beside the last release, in interleaved rounds, through two mounts each.
 
-It needs root, and exits 1 if a stream or a small-file row is more than 5% slower than the release's.
+It needs root, and exits 1 if a stream or a small-file row is more than 5% slower than the release's, or
+if `packages` or `images` is not 3 times as fast.
 """
 
 import os
@@ -10,12 +11,15 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from harness import SHEEN, empty, parser, scratch, show, two_mounts
+from harness import MIB, SHEEN, empty, parser, scratch, show, two_mounts
+from installs import IMAGE_BYTES, IMAGES, images, packages
 from workloads import WORKLOADS, streams
 
 RELEASE, COMMIT = "0.1.0", "3306ce1"
-TARGET = 0.95
-CHOICES = WORKLOADS | {"streams": streams}
+# By how each row begins.
+TARGETS = {"stream": 0.95, "small": 0.95, "install": 3}
+INSTALLS = {"packages": packages, "images": images}
+CHOICES = [*WORKLOADS, "streams", *INSTALLS]
 # Deleted small files are freed in the background, which must not slow the other down.
 REAPING_SECONDS = 1.5
 
@@ -30,6 +34,12 @@ def build_release() -> str:
     return str(folder / "target/release/sheen")
 
 
+def measure(workload: str, views: list[Path], mib: int, local: Path) -> dict[str, float]:
+    if workload in INSTALLS:
+        return INSTALLS[workload](views[0], local)
+    return streams(views, mib) if workload == "streams" else WORKLOADS[workload](views, mib, 0)
+
+
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--released", help="the release's program, instead of building it")
@@ -40,7 +50,9 @@ def main() -> None:
 
     programs = {"this": SHEEN, RELEASE: args.released or build_release()}
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    sizes = (f"--ost-size={args.mib // 3 + 64}M", "--mdt-size=1G")
+    has_images = "images" in args.only
+    mib = max(args.mib, has_images * IMAGES * IMAGE_BYTES // MIB)
+    sizes = (f"--ost-size={mib // 3 + 64}M", f"--mdt-size={8 if has_images else 1}G")
     with scratch(args.dir) as folder, ExitStack() as stack:
         views = {
             name: stack.enter_context(two_mounts(folder / name, *sizes, sheen=program))
@@ -51,7 +63,7 @@ def main() -> None:
             for number in range(args.rounds + 1):
                 for name in sorted(programs, reverse=number % 2 == 1):
                     (views[name][0] / "work").mkdir()
-                    figures = CHOICES[workload]([view / "work" for view in views[name]], args.mib)
+                    figures = measure(workload, [view / "work" for view in views[name]], args.mib, folder)
                     empty(views[name][0], programs[name])
                     time.sleep(REAPING_SECONDS)
                     for row, figure in figures.items() if number else ():
@@ -59,7 +71,12 @@ def main() -> None:
 
     shares = {row: show(row, rates["this"], rates[RELEASE], RELEASE) for row, rates in samples.items()}
     raise SystemExit(
-        any(share < TARGET for row, share in shares.items() if row.startswith(("stream", "small")))
+        any(
+            share < least
+            for row, share in shares.items()
+            for start, least in TARGETS.items()
+            if row.startswith(start)
+        )
     )
 
 

@@ -11,10 +11,10 @@ PEERS = {"ceph": "CephFS", "gluster": "GlusterFS", "moosefs": "MooseFS"}
 
 
 @contextmanager
-def peer(name: str, folder: Path) -> Iterator[list[Path]]:
+def peer(name: str, folder: Path, user: int = 0) -> Iterator[list[Path]]:
     try:
-        output(HERE / "peer", "up", name, folder)
-        yield [folder / "a", folder / "b"]
+        output(HERE / "peer", "up", name, folder, str(user))
+        yield [folder / mount for mount in "abcd"]
     finally:
         output(HERE / "peer", "down", name, folder)
 

@@ -1,9 +1,8 @@
-"""Workloads for any file system, each given one empty directory as two mounts show it.
+"""Workloads for any file system, each given one empty directory as two or more mounts show it.
 
-The second mount does the reading, with the kernel's caches dropped. Writes count until fsync returns.
+The last mount does the reading, with the kernel's caches dropped. Writes count until fsync returns.
 """
 
-import multiprocessing
 import os
 import random
 import time
@@ -11,22 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from everyday import lines, tree
-from harness import DEADLINE, MIB, drop_caches, fio
+from harness import MIB, drop_caches, fio, in_processes
 
 RANKS = 4
 RECORD = 47_008
 FILES = 1000
 SMALL_FILE = random.Random(1).randbytes(3901)
 VERBS = ("create", "stat", "read", "delete")
+LONGEST_CREATE = "the longest of those creates"
 RANDOM = ("--direct=1", "--ioengine=libaio", "--iodepth=8", "--runtime=3")
-
-
-def in_parallel(work: Callable[..., None], *arguments: object) -> float:
-    """The seconds that it takes for each rank to run `work(rank, *arguments)` in a process of its own."""
-    with multiprocessing.Pool(RANKS) as pool:
-        began = time.perf_counter()
-        pool.starmap_async(work, [(rank, *arguments) for rank in range(RANKS)], 1).get(DEADLINE)
-        return time.perf_counter() - began
 
 
 def streams(views: list[Path], mib: int, *options: str) -> dict[str, float]:
@@ -58,7 +50,7 @@ def shared_file(views: list[Path], mib: int) -> dict[str, float]:
     """Half of the ranks use each mount. A file that reads back wrong scores 0."""
     paths, records = [view / "shared" for view in views], mib * MIB // RECORD
     paths[0].touch()
-    seconds = in_parallel(write_records, paths, records)
+    seconds, _ = in_processes(RANKS, 0, write_records, paths, records)
     drop_caches()
     with paths[0].open("rb") as file:
         intact = all(file.read(RECORD) == bytes([number % RANKS + 1]) * RECORD for number in range(records))
@@ -79,23 +71,40 @@ def each_small_file(rank: int, directories: list[Path], verb: str) -> None:
 
 
 def small_files(
-    views: list[Path], verbs: tuple[str, ...] = VERBS, directories: tuple[str, ...] = (".",)
+    views: list[Path], verbs: tuple[str, ...] = VERBS, directories: tuple[str, ...] = (".",), user: int = 0
 ) -> dict[str, float]:
     """The ranks are dealt out over `directories`, which must exist."""
     rates = {}
     for verb in verbs:
         drop_caches()
         view = views[-1 if verb in ("stat", "read") else 0]
-        seconds = in_parallel(each_small_file, [view / name for name in directories], verb)
+        seconds, _ = in_processes(RANKS, user, each_small_file, [view / name for name in directories], verb)
         rates[f"small file {verb}"] = RANKS * FILES / seconds
     return rates
 
 
-# Each takes the views, and the MiB of large files.
-WORKLOADS: dict[str, Callable[[list[Path], int], dict[str, float]]] = {
-    "large": large_files,
-    "shared": lambda views, mib: shared_file(views, mib // 4),
-    "small": lambda views, _: small_files(views),
-    "tree": lambda views, _: tree(views),
-    "lines": lambda views, _: lines(views),
+def create_beside_others(rank: int, views: list[Path]) -> float:
+    """The seconds of the slowest create."""
+    longest = 0.0
+    for number in range(FILES):
+        began = time.perf_counter()
+        (views[rank % len(views)] / f"f.{rank}.{number}").write_bytes(SMALL_FILE)
+        longest = max(longest, time.perf_counter() - began)
+    return longest
+
+
+def one_directory(views: list[Path], user: int) -> dict[str, float]:
+    """Each rank has a mount of its own, if there are enough."""
+    seconds, longest = in_processes(RANKS, user, create_beside_others, views)
+    return {"small creates, four mounts": RANKS * FILES / seconds, LONGEST_CREATE: max(longest) * 1000}
+
+
+# Each takes the views, the MiB of large files, and the user for small ones.
+WORKLOADS: dict[str, Callable[[list[Path], int, int], dict[str, float]]] = {
+    "large": lambda views, mib, _: large_files(views, mib),
+    "shared": lambda views, mib, _: shared_file(views[:2], mib // 4),
+    "small": lambda views, _, user: small_files(views, user=user),
+    "directory": lambda views, _, user: one_directory(views, user),
+    "tree": lambda views, _, user: tree(views, user),
+    "lines": lambda views, _, user: lines(views, user),
 }
