@@ -65,7 +65,7 @@ def measure(
 
     with scratch(parent) as folder, ExitStack() as stack:
         folder.chmod(0o755)
-        sizes = (f"--ost-size={mib // 3 + 64}M", "--mdt-size=1G")
+        sizes = (f"--ost-size={mib // 3 + 64}M", "--mdt-size=4G")
         systems = {SHEEN: stack.enter_context(mounted(RANKS, folder, *sizes))}
         systems |= {COLUMNS[name]: stack.enter_context(peer(name, folder / name)) for name in peers}
         floor = {FLOOR: stack.enter_context(peer("floor", folder / "floor", user))}

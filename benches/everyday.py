@@ -68,18 +68,19 @@ def tree(views: list[Path], user: int) -> dict[str, float]:
     return {f"tree: {row}": rate for row, rate in rates.items()}
 
 
-def append_lines(_: int, log: Path, follower: Path | None) -> None:
+def append_lines(_: int, log: Path, follower: Path | None) -> bool:
+    """Whether the follower then reads them all."""
     log.touch()
     with ExitStack() as stack:
         reader = follower and stack.enter_context(follower.open("rb"))
         with log.open("ab", buffering=0) as file:
             for _ in range(LINES):
                 file.write(bytes(100))
-        if reader and len(reader.read()) != LINES * 100:
-            raise OSError(f"{follower} is not as it was written")
+        return not reader or len(reader.read()) == LINES * 100
 
 
 def lines(views: list[Path], user: int) -> dict[str, float]:
+    """A log whose reader misses lines scores 0."""
     alone, _ = in_processes(1, user, append_lines, views[0] / "log", None)
-    followed, _ = in_processes(1, user, append_lines, views[0] / "followed", views[-1] / "followed")
-    return {"small appends": LINES / alone, "small appends, with a reader": LINES / followed}
+    followed, [whole] = in_processes(1, user, append_lines, views[0] / "followed", views[-1] / "followed")
+    return {"small appends": LINES / alone, "small appends, with a reader": whole * LINES / followed}

@@ -86,7 +86,7 @@ def become(user: int) -> None:
 
 def in_processes(count: int, user: int, work: Callable[..., T], *arguments: object) -> tuple[float, list[T]]:
     """Has each rank run `work(rank, *arguments)` in a process of its own. Returns the seconds, and the results."""
-    with multiprocessing.Pool(count, become if user else None, (user,)) as pool:
+    with multiprocessing.get_context("fork").Pool(count, become if user else None, (user,)) as pool:
         began = time.perf_counter()
         results = pool.starmap_async(work, [(rank, *arguments) for rank in range(count)], 1).get(DEADLINE)
         return time.perf_counter() - began, results

@@ -68,7 +68,7 @@ impl Recalls<'_> {
         let now = self.base.env.lease_clock();
         let loan = self.cache.lock().loans.of_name(shard, name, now);
         let (Some(loan), Some(kernel)) = (loan, self.base.kernel.get().cloned()) else { return };
-        self.base.contention.lock().note(loan.directory, now);
+        self.base.contention.lock().note_recall(loan.directory, now);
         // A rename holds the directory's lock, and afterwards the name may stand for another inode, with mounts beneath it.
         if self.cache.lock().loans.is_withheld(shard, name) {
             return wait_until(self.base, loan.end()).await;

@@ -207,6 +207,9 @@ impl<F: SessionFile> Session<F> {
         inodes: &[Fid],
         names: &[&Name],
     ) -> Result<T> {
+        for at in names.iter().filter(|_| self.base.has_kernel) {
+            self.base.contention.lock().note_change(at.parent, self.base.env.lease_clock());
+        }
         let ticket = self.numbers.take();
         let sent = self.cache.lock().begin_change(inodes);
         let mut change =

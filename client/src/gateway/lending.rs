@@ -100,7 +100,7 @@ pub impl Namespace {
             return Duration::ZERO;
         };
         let now = session.base.env.lease_clock();
-        if session.base.contention.lock().has(directory, now) {
+        if session.base.contention.lock().has(directory, at.parent, now) {
             return Duration::ZERO;
         }
         let mut cache = session.cache.lock();
