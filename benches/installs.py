@@ -20,7 +20,6 @@ def packages(view: Path, local: Path) -> dict[str, float]:
         "pip",
         "install",
         "--quiet",
-        "--native-tls",
         "--link-mode=copy",
     )
     install = (*uv, f"--python={sys.executable}", f"--cache-dir={local / 'uv'}", *PACKAGES)
