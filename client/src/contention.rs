@@ -9,6 +9,7 @@ use sheen_proto::Fid;
 use tokio::time::Instant;
 
 const CONTENTION_TIME: Duration = Duration::from_secs(30);
+const STALL_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Contention {
@@ -16,6 +17,8 @@ pub(crate) struct Contention {
     recalled: Recent,
     /// The shards in which this client has asked the MDS for a change. Its kernel holds the directory's lock meanwhile.
     changed: Recent,
+    /// Until when every directory counts. Two programs that walk one tree in step would meet in each anew.
+    stalled: Option<Instant>,
 }
 
 /// Until when each counts.
@@ -41,6 +44,11 @@ impl Contention {
         self.recalled.note(directory, now);
     }
 
+    /// A recall has not got the directory's lock.
+    pub(crate) fn note_stall(&mut self, now: Instant) {
+        self.stalled = Some(now + STALL_TIME);
+    }
+
     pub(crate) fn note_change(&mut self, shard: Fid, now: Instant) {
         self.changed.note(shard, now);
     }
@@ -53,7 +61,8 @@ impl Contention {
     }
 
     pub(crate) fn has(&self, directory: Fid, shard: Fid, now: Instant) -> bool {
-        self.recalled.has(directory, now) && self.changed.has(shard, now)
+        self.stalled.is_some_and(|end| end > now)
+            || (self.recalled.has(directory, now) && self.changed.has(shard, now))
     }
 }
 
@@ -73,5 +82,7 @@ mod tests {
         all.into_iter().for_each(|shard| contention.note_change(shard, now));
         assert_eq!(all.map(|fid| contention.has(fid, fid, now)), [true, true, false]);
         assert!(!contention.has(target, target, now + CONTENTION_TIME));
+        contention.note_stall(now);
+        assert!(contention.has(other, other, now) && !contention.has(other, other, now + STALL_TIME));
     }
 }

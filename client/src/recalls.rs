@@ -1,5 +1,6 @@
 //! Taking back from the kernel what a session has lent it.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
@@ -74,8 +75,11 @@ impl Recalls<'_> {
             return wait_until(self.base, loan.end()).await;
         }
         let patience = loan.end().saturating_duration_since(now).max(LEAST_PATIENCE);
-        let dropped = self.base.env.blocking(move || kernel.drop_name(loan.directory, &loan.name));
-        let _ = timeout(patience, dropped).await;
+        let mut dropped = pin!(self.base.env.blocking(move || kernel.drop_name(loan.directory, &loan.name)));
+        if timeout(LEAST_PATIENCE, &mut dropped).await.is_err() {
+            self.base.contention.lock().note_stall(now);
+            let _ = timeout(patience - LEAST_PATIENCE, dropped).await;
+        }
     }
 
     /// Waits until the kernel uses none of the names that have been lent so far.
