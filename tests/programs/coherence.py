@@ -240,6 +240,46 @@ def what_another_mount_has_removed_answers_as_it_would_here(a, b):
     fails(errno.ENOENT, lambda: os.stat("x", dir_fd=folder))
 
 
+def a_directory_that_another_mount_has_moved_can_be_renamed_and_used(a, b):
+    cases = ("plain", "back", "open", "inside", "pair", "followed", "loop")
+    for case in cases:
+        for path in ("x/e/sub", "x/f", "y", "z"):
+            (a / case / path).mkdir(parents=True)
+            (b / case / path).stat()
+    opened = os.open(b / "open/x/e", os.O_RDONLY)
+    inside, followed, below = (os.open(b / path, os.O_PATH) for path in ("inside/x/e", "followed/x/e", "loop/x/e/sub"))
+    # The kernel's names are then no longer recalled.
+    time.sleep(3.5)
+    for case in cases:
+        (a / case / "x/e").rename(a / case / "y/e")
+
+    (b / "plain/y/e").rename(b / "plain/z/e")
+    same((b / "plain/z/e").stat().st_ino, (a / "plain/z/e").stat().st_ino, "the inode number")
+    (b / "back/y/e").rename(b / "back/x/g")
+    same(os.listdir(b / "back/x/g"), ["sub"], "the directory that is back")
+    os.rename("../../y/e", "../../z/e", src_dir_fd=inside, dst_dir_fd=inside)
+    (a / "pair/x/f").rename(a / "pair/z/f")
+    (b / "pair/y/e").rename(b / "pair/z/f")
+
+    (b / "open/y/e").rename(b / "open/z/e")
+    for number in range(20):
+        os.mkdir(f"{number}", dir_fd=opened)
+        os.stat(f"{number}", dir_fd=opened)
+        same((b / "open/z/e").stat().st_nlink, 4, "links by the new name")
+        (b / f"open/z/e/{number}").rmdir()
+        fails(errno.ENOENT, lambda n=number: os.stat(f"{n}", dir_fd=opened))
+        same(os.fstat(opened).st_nlink, 3, "links by the old descriptor")
+
+    for _ in range(3):
+        (b / "followed/y/e").stat()
+        time.sleep(0.5)
+    same(os.readlink(f"/proc/self/fd/{followed}"), str(b / "followed/y/e"), "the path of a descriptor")
+
+    (a / "loop/y/e/sub").rename(a / "loop/sub")
+    (a / "loop/y/e").rename(a / "loop/sub/e")
+    same(os.stat("e", dir_fd=below).st_ino, (a / "loop/sub/e").stat().st_ino, "a former parent")
+
+
 def a_link_that_is_replaced_by_rename_is_never_missing(a, b):
     (a / "target").write_text("data")
     (a / "link").symlink_to("target")
@@ -336,6 +376,7 @@ CASES = [
     a_lock_on_any_file_guards_a_counter_in_a_mapping,
     a_small_mapped_file_is_shared_memory,
     what_another_mount_has_removed_answers_as_it_would_here,
+    a_directory_that_another_mount_has_moved_can_be_renamed_and_used,
     a_link_that_is_replaced_by_rename_is_never_missing,
     a_directorys_handle_finds_its_path_and_a_removed_files_is_stale,
     an_unnamed_file_has_its_makers_permissions_and_leaves_nothing,

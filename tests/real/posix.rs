@@ -74,7 +74,7 @@ fn ordinary_programs_get_no_wrong_answer() {
 
 #[test]
 fn sizes_appends_mappings_and_removed_inodes_are_coherent() {
-    passes_as_root("coherence", 18);
+    passes_as_root("coherence", 19);
 }
 
 #[test]

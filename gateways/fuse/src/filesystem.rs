@@ -17,7 +17,7 @@ use rustix::fs::{FallocateFlags, OFlags};
 use sheen_client::LockOwner::Flock;
 use sheen_client::gateway::posix::{self, in_directory, or_removed, permission_bits};
 use sheen_client::gateway::{AttrExt, FileExt, PagesExt, SetAttrExt};
-use sheen_client::{LockMode, Node, Result, Seek, SetAttr, Space};
+use sheen_client::{FileKind, LockMode, Node, Result, Seek, SetAttr, Space};
 
 use crate::convert::{self, Writer};
 use crate::directory::OpenDirectory;
@@ -64,6 +64,7 @@ impl Filesystem for Gateway {
     }
 
     fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.held.dentries.lock().note_use(request.pid(), inode);
         let lender = self.lender.clone();
         let held = self.held.clone();
         let fid = fid(inode);
@@ -87,12 +88,12 @@ impl Filesystem for Gateway {
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
-        self.held.forget(fid(inode), lookups);
+        self.held.forget(inode, lookups);
         self.expect_request();
     }
 
     fn batch_forget(&self, _: &Request, inodes: &[Forget]) {
-        inodes.iter().for_each(|inode| self.held.forget(fid(inode.ino()), inode.nlookup()));
+        inodes.iter().for_each(|inode| self.held.forget(inode.ino(), inode.nlookup()));
         self.expect_request();
     }
 
@@ -238,31 +239,11 @@ impl Filesystem for Gateway {
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let namespace = self.namespace(request);
-        let name = bytes(name);
-        let parent = fid(parent);
-        answer!(
-            self,
-            Remove,
-            request,
-            reply,
-            in_directory(parent, namespace.unlink(parent, &name).await),
-            |_| reply.ok()
-        );
+        self.remove(request, entry(parent, name), FileKind::File, reply);
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let namespace = self.namespace(request);
-        let name = bytes(name);
-        let parent = fid(parent);
-        answer!(
-            self,
-            Remove,
-            request,
-            reply,
-            in_directory(parent, namespace.remove_dir(parent, &name).await),
-            |_| reply.ok()
-        );
+        self.remove(request, entry(parent, name), FileKind::Directory, reply);
     }
 
     fn rename(

@@ -5,17 +5,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
-use fuser::FileHandle;
+use fuser::{FileHandle, INodeNo};
 use rustix_futex_sync::Mutex;
 use sheen_client::{Attr, Fid};
 
 use crate::appends::Appends;
+use crate::dentries::Dentries;
 use crate::file::OpenFile;
 use crate::pieces::Pieces;
 use crate::uptake::{Told, Uptake};
 
 #[derive(Default)]
-pub(crate) struct Held(Mutex<BTreeMap<Fid, Inode>>);
+pub(crate) struct Held {
+    inodes: Mutex<BTreeMap<Fid, Inode>>,
+    pub(crate) dentries: Mutex<Dentries>,
+}
 
 struct Inode {
     /// How often it has been the answer to a lookup, less what the kernel has forgotten.
@@ -65,7 +69,7 @@ impl OpenInode {
 impl Held {
     /// Notes attributes that the kernel is about to be given. Returns whether they may be lent.
     pub(crate) fn tell(&self, attr: &Attr, told: Told) -> bool {
-        let mut all = self.0.lock();
+        let mut all = self.inodes.lock();
         let inode = all.entry(attr.fid).or_insert_with(|| Inode::new(attr));
         inode.lookups += u64::from(told == Told::Entry);
         let kept = |attr: &Attr| (attr.mode, attr.uid, attr.gid, attr.size);
@@ -75,29 +79,32 @@ impl Held {
         inode.uptake.tell(is_news, told, Instant::now())
     }
 
-    /// The kernel has been made to drop the attributes. Returns whether it holds the inode.
+    /// The kernel has been made to drop the attributes. Returns whether it holds the inode, and no copy of it.
     pub(crate) fn note_recall(&self, fid: Fid) -> bool {
-        let mut all = self.0.lock();
+        let has_copy = self.dentries.lock().has_copy(fid);
+        let mut all = self.inodes.lock();
         let Some(inode) = all.get_mut(&fid) else { return false };
         inode.uptake.recall(Instant::now());
-        inode.lookups > 0
+        inode.lookups > 0 && !has_copy
     }
 
     /// The kernel is about to be given an ACL that no recall will take back.
     pub(crate) fn note_unlent_acl(&self, fid: Fid) {
-        self.0.lock().entry(fid).and_modify(|inode| inode.uptake.give_unlent_acl(Instant::now()));
+        self.inodes.lock().entry(fid).and_modify(|inode| inode.uptake.give_unlent_acl(Instant::now()));
     }
 
     /// One more reference, with what the kernel was last told.
     pub(crate) fn look_up(&self, fid: Fid) -> Option<Attr> {
-        let mut all = self.0.lock();
+        let mut all = self.inodes.lock();
         let inode = all.get_mut(&fid)?;
         inode.lookups += 1;
         Some(inode.attr.clone())
     }
 
-    pub(crate) fn forget(&self, fid: Fid, lookups: u64) {
-        let mut all = self.0.lock();
+    pub(crate) fn forget(&self, node: INodeNo, lookups: u64) {
+        self.dentries.lock().forget(node, lookups);
+        let fid = crate::inodes::fid(node);
+        let mut all = self.inodes.lock();
         let is_forgotten = |_: &Fid, inode: &mut Inode| {
             inode.lookups = inode.lookups.saturating_sub(lookups);
             inode.lookups == 0 && inode.open.is_none()
@@ -106,7 +113,7 @@ impl Held {
     }
 
     pub(crate) fn last_told(&self, fid: Fid) -> Option<Attr> {
-        Some(self.0.lock().get(&fid)?.attr.clone())
+        Some(self.inodes.lock().get(&fid)?.attr.clone())
     }
 
     /// Adds the handle that `open` makes.
@@ -115,7 +122,7 @@ impl Held {
         attr: &Attr,
         open: impl FnOnce(Arc<OpenInode>) -> (FileHandle, Arc<OpenFile>),
     ) -> (FileHandle, Arc<OpenFile>) {
-        let mut all = self.0.lock();
+        let mut all = self.inodes.lock();
         let inode = all.entry(attr.fid).or_insert_with(|| Inode::new(attr));
         let size = AtomicU64::new(inode.attr.size);
         let first = || Open {
@@ -129,7 +136,7 @@ impl Held {
     }
 
     pub(crate) fn remove_handle(&self, fid: Fid, handle: FileHandle) {
-        let mut all = self.0.lock();
+        let mut all = self.inodes.lock();
         let is_forgotten = |_: &Fid, inode: &mut Inode| {
             if let Some(open) = &mut inode.open {
                 open.handles.remove(&handle.0);
@@ -145,12 +152,12 @@ impl Held {
     }
 
     pub(crate) fn open_inode(&self, fid: Fid) -> Option<Arc<OpenInode>> {
-        Some(self.0.lock().get(&fid)?.open.as_ref()?.shared.clone())
+        Some(self.inodes.lock().get(&fid)?.open.as_ref()?.shared.clone())
     }
 
     /// A handle of the file that is `wanted`.
     pub(crate) fn handle(&self, fid: Fid, wanted: impl Fn(&OpenFile) -> bool) -> Option<Arc<OpenFile>> {
-        self.0.lock().get(&fid)?.open.as_ref()?.handles.values().find(|file| wanted(file)).cloned()
+        self.inodes.lock().get(&fid)?.open.as_ref()?.handles.values().find(|file| wanted(file)).cloned()
     }
 
     /// For a request that the kernel makes under the inode's lock.

@@ -14,11 +14,14 @@ use sheen_client::Fid;
 use sheen_client::gateway::Kernel;
 use sheen_hw::fuse::{OwnCall, call_own_mount, write_with_unreadable_byte};
 
+use crate::dentries::Place;
 use crate::held::Held;
 use crate::inodes::{node, number};
 
 const NOTIFY_INVAL_INODE: i32 = 2;
+const NOTIFY_INVAL_ENTRY: i32 = 3;
 const NOTIFY_STORE: i32 = 4;
+const EXPIRE_ONLY: u32 = 1;
 /// No file has this attribute. Removing it only has the kernel take the inode's lock.
 pub(crate) const PROBE_XATTR: &str = "system.sheen.probe";
 
@@ -64,10 +67,12 @@ impl MountKernel {
     }
 
     /// Has the kernel ask for a name again, and leaves what is mounted on it. It waits for the directory's lock.
-    pub(crate) fn expire_name(&self, directory: Fid, name: &[u8]) {
-        if let Some(connection) = self.connection.get() {
-            let _ = connection.notifier.expire_entry(node(directory), OsStr::from_bytes(name));
-        }
+    /// Returns whether the kernel has the name, which `fuser` hides. Before Linux 6.2 it does nothing.
+    pub(crate) fn expire_name(&self, Place { parent, name }: &Place) -> Option<bool> {
+        let connection = self.connection.get().filter(|_| crate::attach::is_linux_from([6, 2]))?;
+        let len = u32::try_from(name.len()).ok()?.to_ne_bytes();
+        let entry = [&parent.0.to_ne_bytes()[..], &len, &EXPIRE_ONLY.to_ne_bytes(), name, &[0]].concat();
+        Some(rustix::io::write(&connection.device, &notice(NOTIFY_INVAL_ENTRY, &entry, 0)).is_ok())
     }
 
     /// Has the kernel make a request under the file's inode lock.

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fuser::{FileHandle, ReplyAttr, ReplyCreate, ReplyEntry};
-use sheen_client::gateway::{Kernel, LendingExt};
-use sheen_client::{Attr, Fid, Namespace, Result};
+use fuser::{FileHandle, INodeNo, ReplyAttr, ReplyCreate, ReplyEntry};
+use sheen_client::gateway::{Kernel, LendingExt, Withheld};
+use sheen_client::{Attr, Fid, FileKind, Namespace, Result};
 use sheen_proto::xattr::{ACCESS_ACL, DEFAULT_ACL};
 
 use crate::convert::file_attr;
+use crate::dentries::{Asker, Place};
 use crate::file::OpenFile;
 use crate::held::Held;
 use crate::inodes::{generation, node};
@@ -18,6 +19,8 @@ use crate::uptake::Told;
 pub(crate) const UNCACHED: &Duration = &Duration::ZERO;
 /// A loan is taken back if this process has stalled for longer between making it and answering.
 const STALL: Duration = Duration::from_millis(100);
+/// A directory's lock that stays taken for longer is probably held by the call that is being answered.
+const PROBE_PATIENCE: Duration = Duration::from_millis(50);
 
 pub(crate) struct Lender {
     pub(crate) namespace: Namespace,
@@ -27,12 +30,6 @@ pub(crate) struct Lender {
     checks_permissions: bool,
     /// From Linux 6.13, an answer to a lookup that a recall has overtaken is discarded also if the inode was evicted meanwhile.
     guards_lookups: bool,
-}
-
-/// A name in a request.
-pub(crate) struct Entry {
-    pub(crate) directory: Fid,
-    pub(crate) name: Vec<u8>,
 }
 
 impl Lender {
@@ -48,56 +45,94 @@ impl Lender {
     }
 
     /// Answers a lookup.
-    pub(crate) fn found(&self, reply: ReplyEntry, entry: Entry, attr: &Attr) {
-        self.answer_entry(reply, entry, attr, self.guards_lookups);
+    pub(crate) async fn found(&self, reply: ReplyEntry, place: Place, attr: &Attr, asker: Asker) {
+        let is_directory = attr.kind == FileKind::Directory;
+        let doubt = self.held.dentries.lock().doubt(attr.fid, place.parent, asker.now);
+        if let Some((node, place)) = doubt.filter(|_| is_directory) {
+            Box::pin(self.settle_move(node, place, asker)).await;
+        }
+        self.answer_entry(reply, place, attr, asker, self.guards_lookups);
+    }
+
+    /// Finds out whether the kernel has moved `node` to `place`. If it has, it is mostly asking without the parent's lock.
+    async fn settle_move(&self, node: INodeNo, place: Place, asker: Asker) {
+        let kernel = self.kernel.clone();
+        let probe = tokio::task::spawn_blocking(move || kernel.expire_name(&place));
+        let answer = tokio::time::timeout(PROBE_PATIENCE, probe).await;
+        let mut dentries = self.held.dentries.lock();
+        let has_moved = match answer {
+            Ok(Ok(has_name)) => has_name.unwrap_or_else(|| !dentries.is_unused(node)),
+            _ => false,
+        };
+        dentries.settle(node, has_moved, asker);
     }
 
     /// Answers a request that has made a name. The kernel would take up its attributes even after a recall, so those are not lent.
-    pub(crate) fn made(&self, reply: ReplyEntry, entry: Entry, attr: &Attr) {
-        self.answer_entry(reply, entry, attr, false);
+    pub(crate) fn made(&self, reply: ReplyEntry, place: Place, attr: &Attr, asker: Asker) {
+        self.answer_entry(reply, place, attr, asker, false);
     }
 
-    fn answer_entry(&self, reply: ReplyEntry, entry: Entry, attr: &Attr, is_guarded: bool) {
+    fn answer_entry(&self, reply: ReplyEntry, place: Place, attr: &Attr, asker: Asker, is_guarded: bool) {
         let began = Instant::now();
-        let lends = self.held.tell(attr, Told::Entry) && is_guarded;
-        let attr_time = if lends { self.namespace.lend_attributes(attr) } else { Duration::ZERO };
+        let node = self.choose_node(&place, attr, asker);
+        // A use of a node that has moved then shows.
+        let is_doubted = self.held.dentries.lock().is_doubted(node, asker.now);
+        let lends = self.held.tell(attr, Told::Entry) && is_guarded && !is_doubted;
+        let attr_time = if lends { self.lend_attributes(attr) } else { Duration::ZERO };
         let mut told = file_attr(attr);
-        told.ino = node(attr.fid);
-        reply.entry_with_ttls(&attr_time, &self.lend_name(&entry, attr), &told, generation(attr.fid));
-        self.undo_if_stalled(began, attr, Some(entry));
+        told.ino = node;
+        reply.entry_with_ttls(&attr_time, &self.lend_name(&place, attr), &told, generation(node));
+        self.undo_if_stalled(began, attr, Some(place));
+    }
+
+    fn choose_node(&self, place: &Place, attr: &Attr, asker: Asker) -> INodeNo {
+        let first = node(attr.fid);
+        let mut dentries = self.held.dentries.lock();
+        if attr.kind != FileKind::Directory {
+            dentries.vacate(place);
+            return first;
+        }
+        let node = match &place.name[..] {
+            b"." => dentries.hold(place.parent),
+            b".." => dentries.hold(first),
+            _ => dentries.look_up(attr.fid, place.clone(), asker),
+        };
+        drop(dentries);
+        if node != first {
+            self.kernel.drop_attributes(attr.fid);
+        }
+        node
     }
 
     /// As [`Lender::made`], for a file that is also opened, and may have no name.
     pub(crate) fn created(
         &self,
         reply: ReplyCreate,
-        entry: Option<Entry>,
+        place: Option<Place>,
         attr: &Attr,
         open: impl FnOnce() -> (FileHandle, Arc<OpenFile>),
     ) {
         let began = Instant::now();
         self.held.tell(attr, Told::Entry);
         let (handle, open) = open();
-        let name_time = entry.as_ref().map_or(Duration::ZERO, |entry| self.lend_name(entry, attr));
+        place.iter().for_each(|place| _ = self.held.dentries.lock().vacate(place));
+        let name_time = place.as_ref().map_or(Duration::ZERO, |place| self.lend_name(place, attr));
         reply.created_with_ttls(
             UNCACHED,
             &name_time,
             &file_attr(attr),
-            generation(attr.fid),
+            generation(node(attr.fid)),
             handle,
             open.mode,
         );
-        self.undo_if_stalled(began, attr, entry);
+        self.undo_if_stalled(began, attr, place);
     }
 
     /// Answers a GETATTR.
     pub(crate) fn attributes(&self, reply: ReplyAttr, attr: &Attr) {
         let began = Instant::now();
-        let time = if self.held.tell(attr, Told::GetAttr) {
-            self.namespace.lend_attributes(attr)
-        } else {
-            Duration::ZERO
-        };
+        let time =
+            if self.held.tell(attr, Told::GetAttr) { self.lend_attributes(attr) } else { Duration::ZERO };
         reply.attr(&time, &file_attr(attr));
         self.undo_if_stalled(began, attr, None);
     }
@@ -118,19 +153,39 @@ impl Lender {
         answer
     }
 
-    fn lend_name(&self, entry: &Entry, attr: &Attr) -> Duration {
-        match self.checks_permissions {
-            true => self.namespace.lend_name(entry.directory, &entry.name, attr.fid),
+    fn has_copy(&self, fid: Fid) -> bool {
+        self.held.dentries.lock().has_copy(fid)
+    }
+
+    fn lend_attributes(&self, attr: &Attr) -> Duration {
+        if self.has_copy(attr.fid) { Duration::ZERO } else { self.namespace.lend_attributes(attr) }
+    }
+
+    fn lend_name(&self, place: &Place, attr: &Attr) -> Duration {
+        match self.checks_permissions && !self.has_copy(place.directory()) {
+            true => self.namespace.lend_name(place.directory(), &place.name, attr.fid),
             false => Duration::ZERO,
         }
     }
 
-    fn undo_if_stalled(&self, began: Instant, attr: &Attr, entry: Option<Entry>) {
+    /// Call it before these names change. If a directory has a copy, it waits until the kernel uses none of them under any node.
+    pub(crate) async fn withhold_from_copies(&self, places: &[&Place]) -> Result<Vec<Withheld>> {
+        let mut withheld = Vec::new();
+        if places.iter().any(|place| self.has_copy(place.directory())) {
+            for place in places {
+                let names = [&place.name[..]];
+                withheld.extend(Box::pin(self.namespace.withhold_names(place.directory(), &names)).await?);
+            }
+        }
+        Ok(withheld)
+    }
+
+    fn undo_if_stalled(&self, began: Instant, attr: &Attr, place: Option<Place>) {
         if began.elapsed() > STALL {
             self.kernel.drop_attributes(attr.fid);
             let kernel = self.kernel.clone();
-            if let Some(Entry { directory, name }) = entry {
-                tokio::task::spawn_blocking(move || kernel.expire_name(directory, &name));
+            if let Some(place) = place {
+                tokio::task::spawn_blocking(move || kernel.expire_name(&place));
             }
         }
     }

@@ -1,9 +1,8 @@
 //! The FUSE gateway: a thin translation of the kernel's requests onto the client library.
 //!
-//! The kernel caches no names or attributes, and reads and writes bypass its page cache. All that
-//! caching is the client's, under its leases, so a recall never waits for the kernel. Only mappings
-//! and `splice` use pages. Those, and the size that the kernel remembers, are refreshed when another client syncs, closes or
-//! unlocks, and when a lock is taken here.
+//! The kernel borrows names and attributes from the client, which recalls them. Reads and writes bypass its page cache, so a
+//! recall never waits for a page. Only mappings and `splice` use pages. Those, and the size that the kernel remembers, are
+//! refreshed when another client syncs, closes or unlocks, and when a lock is taken here.
 
 mod appends;
 mod attach;
@@ -11,6 +10,7 @@ mod busy_poll;
 mod calls;
 pub mod control;
 mod convert;
+mod dentries;
 mod directory;
 mod file;
 mod filesystem;

@@ -1,19 +1,21 @@
-//! The kernel's requests that find, make or move a name.
+//! The kernel's requests that find, make, move or remove a name.
 
 use std::ffi::OsStr;
+use std::time::Instant;
 
 use fuser::{INodeNo, RenameFlags, ReplyCreate, ReplyEmpty, ReplyEntry, Request};
 use rustix::fs::OFlags;
 use sheen_client::gateway::posix::{self, in_directory, permission_bits};
 use sheen_client::gateway::{LendingExt, NamespaceExt};
-use sheen_client::{Error, Fid, Node, RenameMode, Result};
+use sheen_client::{Error, Fid, FileKind, Node, RenameMode, Result};
 
 use crate::convert::{self, file_attr};
+use crate::dentries::{Asker, Place};
 use crate::file::OpenFile;
 use crate::gateway::Gateway;
-use crate::inodes::{fid, generation};
+use crate::inodes::{fid, generation, node};
 use crate::interrupts::repeatable;
-use crate::lender::{Entry, UNCACHED};
+use crate::lender::UNCACHED;
 use crate::replies::{answer, bytes};
 use crate::subtree;
 
@@ -22,89 +24,120 @@ pub(crate) struct CreateMode {
     pub(crate) umask: u32,
 }
 
-pub(crate) fn entry(parent: INodeNo, name: &OsStr) -> Entry {
-    Entry { directory: fid(parent), name: bytes(name) }
+pub(crate) fn entry(parent: INodeNo, name: &OsStr) -> Place {
+    Place { parent, name: bytes(name) }
 }
 
 impl Gateway {
+    fn asker(&self, request: &Request) -> Asker {
+        let thread = request.pid();
+        Asker { thread, is_retrying: self.retries.has(thread), now: Instant::now() }
+    }
+
     pub(crate) fn look_up(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         if let Some(attr) =
             self.kernel.resolve_alias(parent, name).and_then(|inode| self.held.look_up(fid(inode)))
         {
-            return reply.entry(UNCACHED, &file_attr(&attr), generation(attr.fid));
+            return reply.entry(UNCACHED, &file_attr(&attr), generation(node(attr.fid)));
         }
         let namespace = self.namespace(request);
         let at = entry(parent, name);
         let lender = self.lender.clone();
         let retries = self.retries.clone();
         let thread = request.pid();
+        let asker = self.asker(request);
+        self.held.dentries.lock().note_use(thread, parent);
         let look_up = async move {
-            let found = subtree::lookup(&namespace, at.directory, &at.name).await;
-            Ok((in_directory(at.directory, found).inspect_err(|_| retries.end(thread))?, at))
+            let found = subtree::lookup(&namespace, at.directory(), &at.name).await;
+            Ok((in_directory(at.directory(), found).inspect_err(|_| retries.end(thread))?, at))
         };
         answer!(self, Lookup, repeatable(request), reply, look_up.await, |(attr, at)| lender
-            .found(reply, at, &attr));
+            .found(reply, at, &attr, asker)
+            .await);
     }
 
     pub(crate) fn make(
         &self,
         request: &Request,
-        at: Entry,
+        at: Place,
         mode: CreateMode,
         node: Result<Node>,
         reply: ReplyEntry,
     ) {
         let namespace = self.namespace(request).with_umask(permission_bits(mode.umask));
         let lender = self.lender.clone();
+        let asker = self.asker(request);
         let make = async move {
-            let made = namespace.make(at.directory, &at.name, permission_bits(mode.mode), node?).await;
-            Ok((in_directory(at.directory, made)?, at))
+            let made = namespace.make(at.directory(), &at.name, permission_bits(mode.mode), node?).await;
+            Ok((in_directory(at.directory(), made)?, at))
         };
-        answer!(self, Create, request, reply, make.await, |(attr, at)| lender.made(reply, at, &attr));
+        answer!(self, Create, request, reply, make.await, |(attr, at)| lender.made(reply, at, &attr, asker));
     }
 
-    pub(crate) fn add_link(&self, request: &Request, fid: Fid, at: Entry, reply: ReplyEntry) {
+    pub(crate) fn add_link(&self, request: &Request, fid: Fid, at: Place, reply: ReplyEntry) {
         let namespace = self.namespace(request);
         let lender = self.lender.clone();
         let unnamed = self.held.handle(fid, OpenFile::is_unnamed);
+        let asker = self.asker(request);
         let link = async move {
             let linked = match unnamed {
-                Some(open) => namespace.link_unnamed(&open.file, at.directory, &at.name).await,
-                None => namespace.link(fid, at.directory, &at.name).await,
+                Some(open) => namespace.link_unnamed(&open.file, at.directory(), &at.name).await,
+                None => namespace.link(fid, at.directory(), &at.name).await,
             };
-            Ok((in_directory(at.directory, linked)?, at))
+            Ok((in_directory(at.directory(), linked)?, at))
         };
-        answer!(self, Link, request, reply, link.await, |(attr, at)| lender.made(reply, at, &attr));
+        answer!(self, Link, request, reply, link.await, |(attr, at)| lender.made(reply, at, &attr, asker));
     }
 
     pub(crate) fn move_entry(
         &self,
         request: &Request,
-        from: Entry,
-        to: Entry,
+        from: Place,
+        to: Place,
         flags: RenameFlags,
         reply: ReplyEmpty,
     ) {
         let namespace = self.namespace(request);
-        let directory = from.directory;
+        let directory = from.directory();
+        let lender = self.lender.clone();
+        let held = self.held.clone();
+        held.dentries.lock().end_call(request.pid());
         let rename = async move {
-            let from = (from.directory, &from.name[..]);
-            let to = (to.directory, &to.name[..]);
             let mode = posix::rename_mode(rustix::fs::RenameFlags::from_bits_retain(flags.bits()))?;
-            let there = namespace.move_loan(from, to).await?;
-            let back =
-                if mode == RenameMode::Exchange { Some(namespace.move_loan(to, from).await?) } else { None };
-            namespace.rename_leaving(from, to, mode, flags.contains(RenameFlags::RENAME_WHITEOUT)).await?;
-            Ok((there, back))
+            let is_exchange = mode == RenameMode::Exchange;
+            let from_copies = lender.withhold_from_copies(&[&from, &to]).await?;
+            let old = (from.directory(), &from.name[..]);
+            let new = (to.directory(), &to.name[..]);
+            let there = namespace.move_loan(old, new).await?;
+            let back = if is_exchange { Some(namespace.move_loan(new, old).await?) } else { None };
+            namespace.rename_leaving(old, new, mode, flags.contains(RenameFlags::RENAME_WHITEOUT)).await?;
+            held.dentries.lock().rename(from, to, is_exchange);
+            Ok((from_copies, there, back))
         };
         answer!(self, Rename, request, reply, in_directory(directory, rename.await), |_withheld| reply.ok());
+    }
+
+    /// Removes a name, which must be a directory's exactly if `kind` says so.
+    pub(crate) fn remove(&self, request: &Request, at: Place, kind: FileKind, reply: ReplyEmpty) {
+        let namespace = self.namespace(request);
+        let lender = self.lender.clone();
+        self.held.dentries.lock().end_call(request.pid());
+        let remove = async move {
+            let _withheld = lender.withhold_from_copies(&[&at]).await?;
+            let removed = match kind {
+                FileKind::Directory => namespace.remove_dir(at.directory(), &at.name).await.map(drop),
+                _ => namespace.unlink(at.directory(), &at.name).await.map(drop),
+            };
+            in_directory(at.directory(), removed)
+        };
+        answer!(self, Remove, request, reply, remove.await, |()| reply.ok());
     }
 
     /// Opens a name that the kernel takes not to exist.
     pub(crate) fn open_entry(
         &self,
         request: &Request,
-        at: Entry,
+        at: Place,
         mode: CreateMode,
         flags: OFlags,
         reply: ReplyCreate,
@@ -116,10 +149,10 @@ impl Gateway {
         let opener = self.opener(flags);
         let options = convert::open_options(flags).create(true).mode(permission_bits(mode.mode));
         let create = async move {
-            let (attr, file) = match namespace.open_at(at.directory, &at.name, &options).await {
+            let (attr, file) = match namespace.open_at(at.directory(), &at.name, &options).await {
                 // Another client has made a symbolic link since the kernel looked.
-                Err(Error::SymlinkLoop) => retries.once(thread, at.directory, Err(Error::Stale)),
-                outcome => in_directory(at.directory, outcome),
+                Err(Error::SymlinkLoop) => retries.once(thread, at.directory(), Err(Error::Stale)),
+                outcome => in_directory(at.directory(), outcome),
             }?;
             Ok((attr, file, at))
         };

@@ -40,6 +40,10 @@ impl Retries {
         })
     }
 
+    pub(crate) fn has(&self, thread: u32) -> bool {
+        self.0.lock().get(&thread).is_some_and(|first| first.elapsed() < RETRY_TIME)
+    }
+
     /// The thread's second try has found no inode to be stale.
     pub(crate) fn end(&self, thread: u32) {
         self.0.lock().remove(&thread);
