@@ -254,10 +254,11 @@ impl Cache {
         }
     }
 
-    pub(crate) fn end_delegation(&mut self) {
+    /// As [`Delegation::end`].
+    pub(crate) fn end_delegation(&mut self) -> Vec<Fid> {
         self.clock += 1;
         self.delegation_ended = self.clock;
-        self.delegation.end();
+        self.delegation.end()
     }
 
     /// Takes out the log's first record. An answer that is on its way may be from before that was committed.

@@ -19,6 +19,8 @@ pub struct Namespace {
     pub(crate) umask: u16,
     /// Whether the files that it opens serve other users too.
     pub(crate) is_gateway: bool,
+    /// Whether the kernel knows of the names that it makes and removes.
+    pub(crate) is_kernels: bool,
 }
 
 impl Client {
@@ -30,7 +32,7 @@ impl Client {
     pub(crate) fn on_behalf_of(&self, mut credentials: Credentials) -> Namespace {
         // So that the cache decides as the MDS does. That refuses a user whom the key does not speak for.
         let _ = self.config().key.claim().power.vouch(&mut credentials);
-        Namespace { client: self.clone(), credentials, umask: 0, is_gateway: true }
+        Namespace { client: self.clone(), credentials, umask: 0, is_gateway: true, is_kernels: false }
     }
 }
 
@@ -194,7 +196,10 @@ impl Namespace {
     pub(crate) async fn add_link(&self, fid: Fid, parent: Fid, name: &[u8], unnamed: bool) -> Result<Attr> {
         self.finish_lazy_close(fid).await?;
         let link = || self.change(Change::Link { fid, at: self.route(parent, name).0, unnamed });
-        let linked = self.routed(&[parent], link).await?;
+        let linked = match self.log_link(fid, &self.route(parent, name).0).await? {
+            Some(attr) => attr.into(),
+            None => self.routed(&[parent], link).await?,
+        };
         // The link is made, so a failure to learn the newest size must not be reported as its failure.
         Ok(self.attr(fid).await.unwrap_or(linked))
     }
@@ -231,6 +236,12 @@ impl Namespace {
         for (directory, name) in moved.into_iter().flatten().filter(|_| self.client.base().lazy_close) {
             if let Ok(moved) = self.resolve(directory, name).await {
                 self.finish_lazy_close(moved.fid).await?;
+            }
+        }
+        if mode != RenameMode::Exchange && !whiteout {
+            let [from, to] = [from, to].map(|(directory, name)| self.route(directory, name).0);
+            if self.log_rename(&from, &to).await?.is_some() {
+                return Ok(());
             }
         }
         let rename = || {

@@ -12,6 +12,9 @@ const RACES: usize = 1000;
 impl Namespace {
     /// Opens a regular file. The options about creating do not apply.
     pub async fn open(&self, fid: Fid, options: &OpenOptions) -> Result<(Attr, File)> {
+        if let Some(opened) = File::log_reopen(self, fid, options).await {
+            return Ok(opened);
+        }
         if options.truncate {
             // A truncate that could not be followed by the open would destroy data for nothing.
             if options.read {

@@ -366,7 +366,8 @@ impl<F: SessionFile> Session<F> {
                 }
             }
             (Demand::ReturnDelegation, _) => {
-                self.cache.lock().end_delegation();
+                let directories = self.cache.lock().end_delegation();
+                self.recalls().attributes(&directories).await;
                 self.drain_log().await;
             }
             (demand, Some(file)) => response = file.obey(demand, notice.id).await,

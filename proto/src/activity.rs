@@ -159,7 +159,9 @@ impl mds::Request {
                     Record::Remove { .. } => Some(Op::Remove),
                     Record::SetAttr { .. } => Some(Op::SetAttr),
                     Record::Store { .. } => Some(Op::Write),
-                    Record::Close(_) => None,
+                    Record::Link { .. } => Some(Op::Link),
+                    Record::Rename { .. } => Some(Op::Rename),
+                    Record::Spill(_) | Record::Close(..) => None,
                 };
                 records.iter().find_map(op).unwrap_or(Op::Close)
             }

@@ -130,7 +130,7 @@ fn a_log_is_checked_again_and_uses_each_of_its_sessions_fids_once() {
         ];
         for (record, is_allowed) in records {
             let log = mds::Log { id: raw.numbers.take().id(), records: vec![record.clone()] };
-            assert_eq!(raw.ask(log).await.unwrap()[0].is_none(), is_allowed, "{record:?}");
+            assert_eq!(raw.ask(log).await.unwrap().refusals[0].is_none(), is_allowed, "{record:?}");
         }
         assert_eq!(host.read("open/roots").await.unwrap(), b"secret");
     });

@@ -4,16 +4,20 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use sheen_client::gateway::{ConfigExt, FileExt};
+use sheen_client::gateway::{ClientExt, ConfigExt, FileExt};
 use sheen_client::{
     Attr, Error, Fid, FileKind, Node, OpenOptions, SetAttr, SetTime, StripeSpec, Timestamp, XattrMode,
 };
+use sheen_proto::inode::Credentials;
 use sheen_proto::mds::LEASE_TIME;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::storms::rest;
 use super::{Host, MDS, MDT, Shape, World, fault_injector, seeds, simulate, simulate_shape, small};
 use crate::noise;
+
+/// Half of it fits in an inode. One write of it is atomic.
+const LARGEST_FILE: usize = 120_000;
 
 /// Each path's kind and data.
 type State = BTreeMap<String, (FileKind, Vec<u8>)>;
@@ -142,8 +146,13 @@ impl<'a> Worker<'a> {
             }
             (None, ..) => {
                 let file = self.call(add(FileKind::File), client.open(full(&path), &small())).await;
-                let data = noise(world.env.random(), [0, 100, 2000, self.largest_file][world.below(4)]);
+                let sizes = [0, 100, 2000, self.largest_file / 2, self.largest_file];
+                let data = noise(world.env.random(), sizes[world.below(sizes.len())]);
                 let fill = async {
+                    if world.below(3) == 0 {
+                        let again = OpenOptions::new().write(true).truncate(world.below(2) == 0);
+                        drop(names.open(file.fid(), &again).await?);
+                    }
                     file.write_at(&data, 0).await?;
                     let mut set = chmod([0o600, 0o2755][world.below(2)]);
                     set.gid = [None, Some(7)][world.below(2)];
@@ -227,7 +236,7 @@ fn what_a_client_answers_alone_is_what_others_see() {
     for seed in seeds("0..20") {
         simulate_shape(Shape { mdts: 2, drift: true, ..Shape::PLAIN }, seed, async |world| {
             let other = world.host().await;
-            let worker = Worker::new(world, "top", &[0, 1], 60_000).await;
+            let worker = Worker::new(world, "top", &[0, 1], LARGEST_FILE).await;
             let inherited = other.client.metadata("top/1").await.unwrap().fid;
             let names = other.client.namespace();
             names.set_attr(inherited, chmod(0o2775), None).await.unwrap();
@@ -257,7 +266,7 @@ fn a_dead_client_leaves_a_prefix_with_all_that_it_has_closed_synced_or_renamed()
         let shape = Shape { members: [1, 3][usize::from(seed % 2 == 1)], copies: [2; 3], ..Shape::PLAIN };
         cut_short += simulate_shape(shape, seed, async |world| {
             let others = [world.host().await];
-            let worker = Worker::new(world, "top", &[0], 60_000).await;
+            let worker = Worker::new(world, "top", &[0], LARGEST_FILE).await;
             let steps = async {
                 for _ in 0..world.below(80) {
                     worker.step().await;
@@ -290,7 +299,7 @@ fn a_snapshot_has_a_prefix_of_the_logs_of_all_mdts_with_every_call_before_it() {
     for seed in seeds("0..20") {
         simulate_shape(Shape { mdts: 2, ..Shape::PLAIN }, seed, async |world| {
             let other = world.host().await;
-            let worker = Worker::new(world, "top", &[0, 1], 60_000).await;
+            let worker = Worker::new(world, "top", &[0, 1], LARGEST_FILE).await;
             let done = Cell::new(false);
             let take = async {
                 for number in 0..8 {
@@ -345,7 +354,7 @@ fn a_cached_listing_shows_the_clients_own_logged_changes() {
 fn a_new_file_is_one_request_and_one_commit_and_removals_share_theirs() {
     simulate(1, async |world| {
         let host = world.logging_host().await;
-        host.client.create_dir("d").await.unwrap();
+        let directory = host.client.create_dir("d").await.unwrap().fid;
         host.put_small("d/first", b"data").await;
         let cost = async |work: std::pin::Pin<&mut dyn Future<Output = ()>>| {
             let counts = async || host.health(MDT).await.counters;
@@ -368,6 +377,33 @@ fn a_new_file_is_one_request_and_one_commit_and_removals_share_theirs() {
         // The small MDT gives out few FIDs at a time.
         let [requests, commits] = cost(std::pin::pin!(make)).await;
         assert!((100..125).contains(&requests) && (100..115).contains(&commits), "{requests}, {commits}");
+        let outgrow = async {
+            for number in 0..20 {
+                let file = host.client.open(format!("d/large{number}"), &small()).await.unwrap();
+                file.write_at(&noise(1, LARGEST_FILE), 0).await.unwrap();
+                host.client.namespace().set_attr(file.fid(), chmod(0o600), Some(&file)).await.unwrap();
+                let fid = file.fid();
+                file.close().await.unwrap();
+                let name = format!("link{number}");
+                host.client.namespace().link(fid, directory, name.as_bytes()).await.unwrap();
+            }
+        };
+        // One gives the file objects, one has its mode, and one its close and the link.
+        let [requests, commits] = cost(std::pin::pin!(outgrow)).await;
+        assert!((60..68).contains(&requests) && (60..64).contains(&commits), "{requests}, {commits}");
+        let install = async {
+            for number in 0..20 {
+                let made = host.client.open("d/temporary", &small()).await.unwrap();
+                let again = OpenOptions::new().write(true).truncate(true);
+                let file = host.client.open("d/temporary", &again).await.unwrap();
+                file.write_at(b"data", 0).await.unwrap();
+                file.close().await.and(made.close().await).unwrap();
+                host.client.rename("d/temporary", format!("d/installed{number}")).await.unwrap();
+            }
+        };
+        // As package managers do it: one has the file, and one its close and the rename.
+        let [requests, commits] = cost(std::pin::pin!(install)).await;
+        assert!((40..48).contains(&requests) && (40..44).contains(&commits), "{requests}, {commits}");
         let remove = async {
             for number in 0..100 {
                 host.client.remove_file(format!("d/{number}/f")).await.unwrap();
@@ -390,17 +426,25 @@ fn frozen_with_a_log(
         host.client.create_dir("d").await.unwrap();
         host.put_small("d/old", b"old").await;
         let early = host.client.open("d/early", &small()).await.unwrap();
+        let large = host.client.open("d/large", &small()).await.unwrap();
+        large.write_at(&noise(1, LARGEST_FILE), 0).await.unwrap();
         host.client.sync_names().await.unwrap();
+        sleep(Duration::from_millis(100)).await;
 
         host.client.remove_file("d/old").await.unwrap();
         host.client.create_dir("d/directory").await.unwrap();
         let mut set = SetAttr::default();
         set.mtime = Some(SetTime::To(Timestamp::default()));
-        host.client.namespace().set_attr(early.fid(), set, None).await.unwrap();
+        let began = Instant::now();
+        for file in [&early, &large] {
+            host.client.namespace().set_attr(file.fid(), set.clone(), None).await.unwrap();
+        }
+        assert_eq!(began.elapsed(), Duration::ZERO, "they were not logged");
         let file = host.client.open("d/new", &small()).await.unwrap();
         file.write_at(b"frozen", 0).await.unwrap();
         host.process.freeze(3 * LEASE_TIME);
-        assert_eq!(other.client.read_dir("d").await.unwrap().len(), 2);
+        assert_eq!(other.client.read_dir("d").await.unwrap().len(), 3);
+        assert_eq!(other.client.metadata("d/large").await.unwrap().size, LARGEST_FILE as u64);
         if restarts {
             world.kill(MDS);
             world.start(MDS);
@@ -413,7 +457,7 @@ fn frozen_with_a_log(
         let synced = names.sync_dir(host.client.metadata("d").await.unwrap().fid).await;
         assert_eq!(host.client.sync_names().await, synced);
         check(&other, closed, synced).await;
-        drop(early);
+        drop((early, large));
         other.assert_nothing_leaks().await;
     });
 }
@@ -424,16 +468,18 @@ fn a_frozen_clients_log_lands_when_it_returns() {
         let unrelated = async |other: &Host| other.put_small("d/unrelated", b"").await;
         frozen_with_a_log(restarts, unrelated, async |other, closed, synced| {
             assert_eq!((closed.map(|attr| attr.size), synced), (Ok(6), Ok(())));
-            assert_eq!(other.client.metadata("d/early").await.unwrap().mtime, Timestamp::default());
+            for path in ["d/early", "d/large"] {
+                assert_eq!(other.client.metadata(path).await.unwrap().mtime, Timestamp::default());
+            }
             let paths = Vec::from_iter(other.picture("d").await.into_keys());
-            assert_eq!(paths, ["/directory", "/early", "/new", "/unrelated"]);
+            assert_eq!(paths, ["/directory", "/early", "/large", "/new", "/unrelated"]);
         });
     }
 }
 
 #[test]
 fn a_frozen_clients_log_never_undoes_what_another_has_done_since() {
-    const PATHS: [&str; 3] = ["d/old", "d/new", "d/early"];
+    const PATHS: [&str; 4] = ["d/old", "d/new", "d/early", "d/large"];
     for replaces in [false, true] {
         let overtake = async |other: &Host| {
             if replaces {
@@ -446,12 +492,29 @@ fn a_frozen_clients_log_never_undoes_what_another_has_done_since() {
         frozen_with_a_log(false, overtake, async |other, closed, synced| {
             assert!(closed.is_err() && matches!(synced, Err(Error::Io(_))), "{closed:?}, {synced:?}");
             for path in PATHS {
-                assert_eq!(other.read(path).await.unwrap(), b"later");
+                let data = other.read(path).await.unwrap();
+                let rest = if path == "d/large" { noise(1, LARGEST_FILE).split_off(5) } else { Vec::new() };
+                assert!(data == [b"later", &rest[..]].concat(), "{path}");
                 assert_ne!(other.client.metadata(path).await.unwrap().mtime, Timestamp::default());
             }
             other.client.metadata("d/directory").await.unwrap();
         });
     }
+}
+
+#[test]
+fn a_second_open_of_a_new_file_checks_permissions_and_truncates() {
+    simulate(1, async |world| {
+        let host = world.logging_host().await;
+        host.client.create_dir("d").await.unwrap();
+        let file = host.client.open("d/f", &small().mode(0o600)).await.unwrap();
+        let again = OpenOptions::new().write(true).truncate(true);
+        let stranger = host.client.namespace_for(Credentials { uid: 7, gid: 7, groups: Vec::new() });
+        assert_eq!(stranger.open(file.fid(), &again).await.err(), Some(Error::Access));
+        file.write_at(b"data", 0).await.unwrap();
+        let (attr, _emptied) = host.client.namespace().open(file.fid(), &again).await.unwrap();
+        assert_eq!((attr.size, file.size().await), (0, Ok(0)));
+    });
 }
 
 #[test]

@@ -207,7 +207,7 @@ fn run(seed: u64) -> (blake3::Hash, [u64; 4]) {
             };
             let alone = async {
                 if pick(2, 16) == 0 {
-                    Worker::new(world, "alone", &[0, mdts - 1], 5000)
+                    Worker::new(world, "alone", &[0, mdts - 1], [5000, 70_000][world.below(2)])
                         .await
                         .work_and_compare(&hosts[2], &done)
                         .await;

@@ -67,6 +67,11 @@ pub impl File {
         flushed.and(self.unlock(LockOwner::Record(process)).await)
     }
 
+    /// Does on the caller's task what dropping it would do in the background. It must be run to its end.
+    async fn release_now(mut self) {
+        self.release().await;
+    }
+
     /// As `fallocate(2)`, which can punch a hole, zero a range and keep the size. It reserves no space.
     async fn allocate(
         &self,

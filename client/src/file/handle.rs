@@ -263,6 +263,10 @@ impl File {
         }
         let backlog = session.registry.backlog();
         session.cache.lock().delegation.note_sync(self.fid());
+        // A small file's data is yet to join the log. Any other's goes to the OSTs meanwhile.
+        if self.layout().is_some() {
+            backlog.hurry();
+        }
         // A failure is left for the handle to report.
         let _ = self.shared.finish_lazy_close().await;
         self.shared.publish().await;
@@ -308,12 +312,12 @@ impl File {
         self.shared.session.to_the_end(release).await.and(synced)
     }
 
-    fn release(&mut self) -> impl Future<Output = ()> + use<> {
+    pub(super) fn release(&mut self) -> impl Future<Output = ()> + use<> {
         self.released = true;
         let shared = self.shared.clone();
         let id = self.id;
         let access = self.access;
-        async move { shared.release(id, access).await }
+        job::scope(self.job, async move { shared.release(id, access).await })
     }
 }
 
@@ -321,7 +325,7 @@ impl Drop for File {
     fn drop(&mut self) {
         if !self.released {
             let release = self.release();
-            self.shared.session.base.env.spawn(job::scope(self.job, release));
+            self.shared.session.base.env.spawn(release);
         }
     }
 }

@@ -223,7 +223,7 @@ impl OpenFile {
         let closing = self.state.lock().close(keep, Instant::now());
         drop((gate, adopting));
         if let Some(Closing { written, stripes }) =
-            closing.filter(|_| keep.is_some() || !self.log_close(data))
+            closing.filter(|closing| keep.is_some() || !self.log_close(data, closing))
         {
             // The data is durable. If the MDS cannot settle the size now, it will when next asked for it.
             let close = |id| self.close_request(id, keep, written, stripes);

@@ -1,4 +1,4 @@
-//! A new small file in the namespace log: its making, its attributes, its data and its close.
+//! A new file in the namespace log: its making, its attributes, its data or else its move to objects, and its close.
 //!
 //! That lasts until a request concerns the file, or the delegation ends.
 
@@ -6,17 +6,20 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use sheen_proto::capability::Access;
-use sheen_proto::inode::{Attr, Credentials, SetAttr};
+use sheen_proto::inode::{Attr, Credentials, SETGID, SETUID, SetAttr, SetTime};
 use sheen_proto::layout::StripeSpec;
-use sheen_proto::mds::{Name, Node};
+use sheen_proto::mds::log::Settlement;
+use sheen_proto::mds::{Name, Node, Storage};
 use sheen_proto::rules::Birth;
 use sheen_proto::small::Contents;
-use sheen_proto::{Result, Timestamp};
+use sheen_proto::{Fid, Result, Timestamp};
 use tokio::time::Instant;
 
+use super::state::Closing;
 use super::{File, OpenFile};
 use crate::cache::Cache;
 use crate::log::decisions;
+use crate::lookup::known_attr;
 use crate::session::Session;
 use crate::{Namespace, OpenOptions};
 
@@ -56,6 +59,35 @@ impl File {
         };
         namespace.log_new_name(at, create).await
     }
+
+    /// Opens such a file once more while it is open, unless the MDS has to. It truncates only one that is empty.
+    pub(crate) async fn log_reopen(
+        namespace: &Namespace,
+        fid: Fid,
+        options: &OpenOptions,
+    ) -> Option<(crate::Attr, Self)> {
+        let session = namespace.client.valid_session(fid)?;
+        let shared = session.open_file(fid)?;
+        let who = &namespace.credentials;
+        let allowed = || {
+            let cache = session.cache.lock();
+            let view = cache.view(fid).filter(|_| cache.delegation.is_logged_open(fid))?;
+            view.check(who, options.permission_bits()).ok().map(|()| view.clone())
+        };
+        let view = allowed()?;
+        if options.truncate {
+            let is_unchanged = shared.written()?.size == 0 && view.attr.mode & (SETUID | SETGID) == 0;
+            (is_unchanged && view.small && options.write).then_some(())?;
+            shared.log_set_attr(who, &SetAttr { mtime: Some(SetTime::Now), ..SetAttr::default() }).await?;
+        }
+        let mut handles = shared.handles.lock().await;
+        (handles.access() == Some(Access::Write) && shared.is_ready()).then_some(())?;
+        let attr = known_attr(&session, allowed()?)?;
+        Some((
+            attr.into(),
+            Self::new(shared.clone(), &mut handles, namespace.clone(), options.intent().access()),
+        ))
+    }
 }
 
 impl OpenFile {
@@ -92,14 +124,25 @@ impl OpenFile {
             Some(outcome)
         };
         match self.log(store) {
-            Some(outcome) => outcome.await == Ok(Ok(())),
+            Some(outcome) => matches!(outcome.await, Ok(Ok(_))),
             None => false,
         }
     }
 
-    /// Returns whether the last close is in the log. All of `data` has been stored.
-    pub(super) fn log_close(&self, data: Option<Bytes>) -> bool {
-        self.log(|cache| decisions::close(cache, self.fid, data).then_some(())).is_some()
+    /// The file's objects, unless the MDS has to be asked for them.
+    pub(super) async fn log_spill(&self) -> Option<Storage> {
+        self.log(|cache| decisions::spill(cache, self.fid))?.await.ok()?.ok()?
+    }
+
+    /// Returns whether the last close is in the log. All that was written is durable, and a small file has this `data`.
+    pub(super) fn log_close(&self, data: Option<Bytes>, &Closing { written, stripes }: &Closing) -> bool {
+        let map = self.session.base.cluster.newest_map_version();
+        let settlement = match (self.layout.get(), written) {
+            (None, _) => None,
+            (Some(_), Some(written)) => Some(Settlement { written, stripes, map }),
+            (Some(_), None) => return false,
+        };
+        self.log(|cache| decisions::close(cache, self.fid, data, settlement).then_some(())).is_some()
     }
 
     pub(super) fn close_lazily(&self) {

@@ -139,7 +139,10 @@ impl OpenFile {
     async fn spill(&self) -> Result<()> {
         if self.layout.get().is_none() {
             let spill = |id| mds::Spill { attempt: self.session.attempt(id), fid: self.fid };
-            let storage = self.ask_mds(Lane::Bulk, spill).await?;
+            let storage = match self.log_spill().await {
+                Some(storage) => storage,
+                None => self.ask_mds(Lane::Bulk, spill).await?,
+            };
             self.learn_storage(&mut self.state.lock(), storage, false);
         }
         let (data, stamp) = {

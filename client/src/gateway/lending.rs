@@ -56,6 +56,12 @@ fn cover(client: &Client, fid: Fid) -> Option<(Arc<Session<OpenFile>>, Duration)
 #[ext(LendingExt)]
 #[allow(async_fn_in_trait, reason = "it is implemented for one type")]
 pub impl Namespace {
+    /// For a request of the kernel that makes or removes a name. The kernel then drops the directory's times by itself, and a
+    /// recent one keeps its permissions. A recall would have it ask for those again.
+    fn for_kernel(self) -> Namespace {
+        Namespace { is_kernels: true, ..self }
+    }
+
     /// How long the kernel may use `attr`. It is zero for a file that is being written, and for a striped directory.
     fn lend_attributes(&self, attr: &Attr) -> Duration {
         let Some((session, left)) = cover(&self.client, attr.fid) else { return Duration::ZERO };

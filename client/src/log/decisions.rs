@@ -3,8 +3,8 @@
 //! The cache must end up as the MDT will. A change that would fail is left to the MDS, which says why.
 
 use bytes::Bytes;
-use sheen_proto::inode::{Attr, Child, Credentials, FileKind, SetAttr, check_name};
-use sheen_proto::mds::log::{Record, Rights, Times};
+use sheen_proto::inode::{Attr, Child, Credentials, FileKind, MAX_LINKS, SetAttr, check_name};
+use sheen_proto::mds::log::{Record, Rights, Settlement, Times};
 use sheen_proto::mds::{MAY_EXECUTE, MAY_WRITE, Name, Node};
 use sheen_proto::oss::ObjectStat;
 use sheen_proto::rules::{self, Birth};
@@ -14,6 +14,7 @@ use sheen_proto::{Fid, Result, Timestamp};
 use tokio::sync::oneshot;
 
 use super::delegation::Delegated;
+use super::queue::Answer;
 use crate::cache::Cache;
 
 /// A user with more groups, and a directory with longer ACLs, would make records large.
@@ -160,8 +161,58 @@ pub(crate) fn remove(
         delegated.filter(|_| is_logged_open).into_iter().for_each(|open| cache.delegation.set(fid, open));
     }
     cache.delegation.note_removal();
+    cache.delegation.cancel_recall(fid);
     cache.log.push(Record::Remove { who: who.clone(), now, at: at.clone(), victim: child, times }, None);
     Ok(attr)
+}
+
+/// Gives a delegated inode the further name `at`.
+pub(crate) fn link(
+    cache: &mut Cache,
+    who: &Credentials,
+    fid: Fid,
+    at: &Name,
+    now: Timestamp,
+) -> Result<(Attr, oneshot::Receiver<Answer>), Unlogged> {
+    let mut view = cache.delegation.of(fid).and(cache.view(fid)).ok_or(Unlogged::NeedsMds)?.clone();
+    let kind = view.attr.kind;
+    unless(kind != FileKind::Directory && (1..MAX_LINKS).contains(&view.attr.nlink))?;
+    let (directory, _, old) = entry(cache, who, at)?;
+    unless(old.is_none())?;
+
+    set_entry(cache, directory, at, None, Some(Child { fid, kind }), now);
+    view.attr.nlink += 1;
+    view.attr.ctime = now;
+    let attr = view.attr.clone();
+    cache.put_view(view);
+    Ok((attr, cache.log.push_awaited(Record::Link { who: who.clone(), now, at: at.clone(), fid })))
+}
+
+/// Moves the name of a delegated inode, other than a directory, to one that is free.
+pub(crate) fn rename(
+    cache: &mut Cache,
+    who: &Credentials,
+    from: &Name,
+    to: &Name,
+    now: Timestamp,
+) -> Result<(Attr, oneshot::Receiver<Answer>), Unlogged> {
+    // Asking would only add a request to the one that does it.
+    let (source, _, child) = entry(cache, who, from).or(Err(Unlogged::NeedsMds))?;
+    let (_, _, old) = entry(cache, who, to).or(Err(Unlogged::NeedsMds))?;
+    let child = child.filter(|child| child.kind != FileKind::Directory && old.is_none());
+    let child = child.ok_or(Unlogged::NeedsMds)?;
+    let fid = child.fid;
+    let mut view = cache.delegation.of(fid).and(cache.view(fid)).ok_or(Unlogged::NeedsMds)?.clone();
+    unless(rules::check_remove(who, &source.attr, &source.acls, &view.attr).is_ok())?;
+
+    set_entry(cache, source, from, Some(child), None, now);
+    let target = cache.view(to.parent).expect("it has been looked at").clone();
+    set_entry(cache, target, to, None, Some(child), now);
+    view.attr.ctime = now;
+    let attr = view.attr.clone();
+    cache.put_view(view);
+    let record = Record::Rename { who: who.clone(), now, from: from.clone(), to: to.clone(), fid };
+    Ok((attr, cache.log.push_awaited(record)))
 }
 
 /// Sets the attributes of a new file, to which this much has been `written`.
@@ -183,9 +234,11 @@ pub(crate) fn set_attr(
     absorb(&mut view, written)?;
     rules::set_attr(&mut view.attr, &mut view.acls, who, set, &may_write, now).ok()?;
     let attr = view.attr.clone();
-    // The data has not been stored.
-    view.attr.size = before.size;
-    view.attr.allocated = before.allocated;
+    if view.small {
+        // The data has not been stored.
+        view.attr.size = before.size;
+        view.attr.allocated = before.allocated;
+    }
     cache.put_view(view);
     let times = Times::of(&before);
     cache.log.push(Record::SetAttr { who: who.clone(), now, fid, times, set: set.clone(), written }, None);
@@ -205,29 +258,44 @@ pub(crate) fn store(
     fid: Fid,
     contents: &Contents,
     stamp: Timestamp,
-) -> Option<oneshot::Receiver<Result<()>>> {
-    let mut view = cache.view(fid).filter(|_| cache.delegation.is_logged_open(fid))?.clone();
+) -> Option<oneshot::Receiver<Answer>> {
+    let mut view = cache.view(fid).filter(|view| view.small && cache.delegation.is_logged_open(fid))?.clone();
     absorb(&mut view, ObjectStat { size: contents.data().len() as u64, allocated: u64::MAX, stamp })?;
     cache.put_view(view);
     cache.delegation.note_sync(fid);
-    let (waiter, outcome) = oneshot::channel();
-    cache.log.push(Record::Store { fid, contents: contents.clone(), stamp }, Some(waiter));
-    Some(outcome)
+    Some(cache.log.push_awaited(Record::Store { fid, contents: contents.clone(), stamp }))
 }
 
-/// Closes a new file, which has stored all of its `data`. Returns whether it has.
-pub(crate) fn close(cache: &mut Cache, fid: Fid, data: Option<Bytes>) -> bool {
+/// Gives objects to a new file that has stored nothing.
+pub(crate) fn spill(cache: &mut Cache, fid: Fid) -> Option<oneshot::Receiver<Answer>> {
+    let is_empty = |view: &&View| view.small && view.attr.size == 0;
+    let view = cache.view(fid).filter(is_empty).filter(|_| cache.delegation.is_logged_open(fid))?.clone();
+    cache.put_view(View { small: false, ..view });
+    let answer = cache.log.push_awaited(Record::Spill(fid));
+    cache.log.wait_for(cache.log.end());
+    Some(answer)
+}
+
+/// Closes a new file, which has stored all of its `data`, or has a `settlement`. Returns whether it has.
+pub(crate) fn close(
+    cache: &mut Cache,
+    fid: Fid,
+    data: Option<Bytes>,
+    settlement: Option<Settlement>,
+) -> bool {
     if !cache.delegation.is_logged_open(fid) {
         return false;
     }
     match cache.view(fid).cloned() {
-        Some(view) => {
+        Some(view) if view.small == settlement.is_some() => return false,
+        Some(mut view) => {
+            settlement.and_then(|settlement| absorb(&mut view, settlement.written));
             cache.put_view(View { unsettled: None, ..view });
             data.into_iter().for_each(|data| cache.put_data(fid, data));
             cache.delegation.set(fid, Delegated::Victim);
         }
         None => cache.delegation.give_up(fid),
     }
-    cache.log.push(Record::Close(fid), None);
+    cache.log.push(Record::Close(fid, settlement), None);
     true
 }

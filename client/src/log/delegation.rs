@@ -2,7 +2,7 @@
 //!
 //! It is always safe to give an inode up: its changes are then requests.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ pub(crate) struct Delegation {
     fids: Range<Fid>,
     removals: u16,
     refused: BTreeMap<Fid, Instant>,
+    /// The directories whose times the kernel drops by itself, but only when the call that has changed them next runs.
+    unrecalled: BTreeSet<Fid>,
 }
 
 impl Default for Delegation {
@@ -44,6 +46,7 @@ impl Default for Delegation {
             fids: Fid::ROOT..Fid::ROOT,
             removals: 0,
             refused: BTreeMap::new(),
+            unrecalled: BTreeSet::new(),
         }
     }
 }
@@ -84,10 +87,22 @@ impl Delegation {
         self.inodes.remove(&fid);
     }
 
-    /// The FIDs stay the session's.
-    pub(crate) fn end(&mut self) {
+    /// Returns whether the recall of a directory's attributes can wait until the delegation ends.
+    pub(crate) fn defer_recall(&mut self, directory: Fid) -> bool {
+        self.unrecalled.extend(self.is_held.then_some(directory));
+        self.is_held
+    }
+
+    /// The caller recalls the attributes of an inode that it has removed.
+    pub(crate) fn cancel_recall(&mut self, fid: Fid) {
+        self.unrecalled.remove(&fid);
+    }
+
+    /// Returns the recalls that have been deferred. The FIDs stay the session's.
+    pub(crate) fn end(&mut self) -> Vec<Fid> {
         self.inodes = BTreeMap::new();
         self.is_held = false;
+        std::mem::take(&mut self.unrecalled).into_iter().collect()
     }
 
     pub(crate) fn take_fid(&mut self) -> Option<Fid> {

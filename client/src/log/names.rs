@@ -8,10 +8,12 @@ use sheen_proto::mds::log::Purpose;
 use sheen_proto::mds::{Name, Node};
 use sheen_proto::rules::Birth;
 use sheen_proto::{Error, Fid, Result, Timestamp, mds};
+use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::decisions::{self, Unlogged};
 use super::delegation::Delegation;
+use super::queue::Answer;
 use crate::Namespace;
 use crate::cache::Cache;
 use crate::file::OpenFile;
@@ -48,7 +50,7 @@ impl Namespace {
         }
         let made = self.log(&session, at, |delegation| delegation.making(), make).await;
         if made.is_some() {
-            session.recalls().attributes(&[at.parent]).await;
+            self.recall_directory(&session, at.parent).await;
         }
         Ok(made)
     }
@@ -62,9 +64,42 @@ impl Namespace {
         };
         let removed = self.log(&session, at, Delegation::removing, remove).await;
         if let Some(attr) = &removed {
-            session.recalls().attributes(&[at.parent, attr.fid]).await;
+            self.recall_directory(&session, at.parent).await;
+            session.recalls().attributes(&[attr.fid]).await;
         }
         Ok(removed)
+    }
+
+    async fn recall_directory(&self, session: &Session<OpenFile>, directory: Fid) {
+        if !(self.is_kernels && session.cache.lock().delegation.defer_recall(directory)) {
+            session.recalls().attributes(&[directory]).await;
+        }
+    }
+
+    pub(crate) async fn log_link(&self, fid: Fid, at: &Name) -> Result<Option<Attr>> {
+        let link = |cache: &mut Cache, now| decisions::link(cache, &self.credentials, fid, at, now);
+        self.log_durably(at, at, link).await
+    }
+
+    pub(crate) async fn log_rename(&self, from: &Name, to: &Name) -> Result<Option<Attr>> {
+        let rename = |cache: &mut Cache, now| decisions::rename(cache, &self.credentials, from, to, now);
+        self.log_durably(from, to, rename).await
+    }
+
+    /// The inode, once the `change` of these names is durable. Otherwise the MDS has to make it, or to say why not.
+    async fn log_durably(
+        &self,
+        from: &Name,
+        to: &Name,
+        change: impl Fn(&mut Cache, Timestamp) -> Result<(Attr, oneshot::Receiver<Answer>), Unlogged>,
+    ) -> Result<Option<Attr>> {
+        let Some(session) = self.logging_session(to).await? else { return Ok(None) };
+        let logged =
+            self.log(&session, to, |delegation| delegation.making(), |_, cache, now| change(cache, now));
+        let Some((attr, answer)) = logged.await else { return Ok(None) };
+        session.recalls().attributes(&[from.parent, to.parent, attr.fid]).await;
+        session.registry.backlog().drain().await;
+        Ok(matches!(answer.await, Ok(Ok(_))).then_some(attr))
     }
 
     async fn logging_session(&self, at: &Name) -> Result<Option<Arc<Session<OpenFile>>>> {

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use sheen_proto::activity::Label;
-use sheen_proto::mds::MAX_AT_ONCE;
 use sheen_proto::mds::log::Record;
+use sheen_proto::mds::{MAX_AT_ONCE, Storage};
 use sheen_proto::{Fid, Result, Timestamp, encoded_len};
 use tokio::sync::oneshot;
 
@@ -18,11 +18,14 @@ const MAX_RECORDS: u64 = 4 * MAX_AT_ONCE as u64;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Position(u64);
 
+/// A record's outcome, and for a spill where the file now is.
+pub(crate) type Answer = Result<Option<Storage>>;
+
 pub(crate) struct Entry {
     pub(crate) record: Record,
     job: Label,
     /// Whoever does it another way if it is refused.
-    pub(crate) waiter: Option<oneshot::Sender<Result<()>>>,
+    pub(crate) waiter: Option<oneshot::Sender<Answer>>,
 }
 
 #[derive(Default)]
@@ -51,10 +54,17 @@ impl Queue {
         self.last_time
     }
 
-    pub(crate) fn push(&mut self, record: Record, waiter: Option<oneshot::Sender<Result<()>>>) {
+    pub(crate) fn push(&mut self, record: Record, waiter: Option<oneshot::Sender<Answer>>) {
         let position = Position(self.end().0 + 1);
         self.latest.extend(record.inodes().map(|fid| (fid, position)));
         self.entries.push_back(Entry { record, job: sheen_cluster::job::current(), waiter });
+    }
+
+    /// Adds a record whose call waits for the answer.
+    pub(crate) fn push_awaited(&mut self, record: Record) -> oneshot::Receiver<Answer> {
+        let (waiter, answer) = oneshot::channel();
+        self.push(record, Some(waiter));
+        answer
     }
 
     pub(crate) fn concerns(&self, fid: Fid) -> bool {
@@ -109,7 +119,7 @@ impl Queue {
             is_first || bytes <= REQUEST_BYTES
         };
         let entries = self.entries.iter().take(MAX_AT_ONCE).take_while(fits);
-        let is_work = |entry: &&Entry| !matches!(entry.record, Record::Close(_));
+        let is_work = |entry: &&Entry| !matches!(entry.record, Record::Close(..));
         let job = self.entries.iter().find(is_work).map(|entry| entry.job).unwrap_or_default();
         (entries.map(|entry| entry.record.clone()).collect(), job)
     }
@@ -141,7 +151,7 @@ mod tests {
         let [one, other] = [10, 11].map(|oid| Fid { oid, ..Fid::ROOT });
         let contents = Contents::new(vec![0; MAX_SMALL as usize].into());
         let store = |fid| Record::Store { fid, contents: contents.clone(), stamp: Timestamp::default() };
-        [store(one), Record::Close(one), store(other)]
+        [store(one), Record::Close(one, None), store(other)]
             .into_iter()
             .for_each(|record| queue.push(record, None));
         assert!(!queue.wait_for(queue.latest_of(&[Fid::ROOT])) && !queue.is_urgent());

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use sheen_cluster::job;
 use sheen_lnet::Lane;
-use sheen_proto::mds::log::Record;
+use sheen_proto::mds::Storage;
+use sheen_proto::mds::log::{Logged, Record};
 use sheen_proto::{Error, Fid, mds};
 use tokio::sync::Notify;
 use tokio::time::timeout;
@@ -28,11 +29,15 @@ pub(crate) struct Signals {
 pub(crate) struct Backlog<F>(Vec<(Arc<Session<F>>, Position)>);
 
 impl<F: SessionFile> Backlog<F> {
-    /// Waits until those records have been committed, or lost.
-    pub(crate) async fn drain(self) {
+    pub(crate) fn hurry(&self) {
         for (session, position) in &self.0 {
             session.hurry_log(*position);
         }
+    }
+
+    /// Waits until those records have been committed, or lost.
+    pub(crate) async fn drain(self) {
+        self.hurry();
         for (session, position) in self.0 {
             session.until_answered(position).await;
         }
@@ -112,6 +117,10 @@ impl<F: SessionFile> Session<F> {
             if !self.cache.lock().log.is_urgent() {
                 let _ = timeout(LINGER, urgent).await;
             }
+            // It has stayed for a moment, since waking a thread for each record would cost more.
+            if self.cache.lock().log.end_sending() {
+                return;
+            }
             // Calls that are ready now get to join this request.
             tokio::task::yield_now().await;
             let (records, job) = self.cache.lock().log.batch();
@@ -120,28 +129,28 @@ impl<F: SessionFile> Session<F> {
             let answer =
                 job::scope(job, self.call(Lane::Normal, &mds::Log { id: ticket.id(), records })).await;
             drop(ticket);
-            let refusals = match answer {
-                Ok(refusals) if (1..=count).contains(&refusals.len()) => refusals,
-                Ok(_) => vec![Some(Error::Io("the MDS has answered other records".into())); count],
-                Err(error) => vec![Some(error); count],
+            let refuse_all = |error| Logged { refusals: vec![Some(error); count], spilled: Vec::new() };
+            let Logged { refusals, mut spilled } = match answer {
+                Ok(logged) if (1..=count).contains(&logged.refusals.len()) => logged,
+                Ok(_) => refuse_all(Error::Io("the MDS has answered other records".into())),
+                Err(error) => refuse_all(error),
             };
             for refusal in refusals {
-                self.settle_record(refusal).await;
+                self.settle_record(refusal, &mut spilled).await;
             }
             self.log_signals.answered.notify_waiters();
-            if self.cache.lock().log.end_sending() {
-                return;
-            }
         }
     }
 
-    async fn settle_record(self: &Arc<Self>, refusal: Option<Error>) {
+    async fn settle_record(self: &Arc<Self>, refusal: Option<Error>, spilled: &mut Vec<(Fid, Storage)>) {
         if let Some(error) = &refusal {
             Box::pin(self.undo_record(error)).await;
         }
         let entry = self.cache.lock().pop_record();
-        if let Some(Entry { waiter: Some(waiter), .. }) = entry {
-            let _ = waiter.send(refusal.map_or(Ok(()), Err));
+        if let Some(Entry { record, waiter: Some(waiter), .. }) = entry {
+            let is_own = |(fid, _): &mut (Fid, Storage)| matches!(record, Record::Spill(own) if own == *fid);
+            let storage = spilled.extract_if(.., is_own).next().map(|(_, storage)| storage);
+            let _ = waiter.send(refusal.map_or(Ok(storage), Err));
         }
     }
 
@@ -151,8 +160,8 @@ impl<F: SessionFile> Session<F> {
         let inodes = Vec::from_iter(record.inodes());
         inodes.iter().for_each(|fid| self.cache.lock().forget(*fid));
         self.recalls().attributes(&inodes).await;
-        if !matches!(record, Record::Store { .. } | Record::Close(_)) {
-            self.base.losses.lock().note(record.fid(), record.name().map(|at| at.parent), error);
+        if matches!(record, Record::Make { .. } | Record::Remove { .. } | Record::SetAttr { .. }) {
+            self.base.losses.lock().note(record.fid(), record.names().next().map(|at| at.parent), error);
         }
         let spoils_file = record.opens() || matches!(record, Record::SetAttr { .. });
         if let Some(file) = self.open_file(record.fid()).filter(|_| spoils_file) {

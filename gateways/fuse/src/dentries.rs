@@ -39,6 +39,10 @@ struct Node {
     place: Option<Place>,
     /// Until then, the move to its place may turn out to have failed.
     doubted_until: Option<Instant>,
+    /// The kernel has it from a file handle, with no name. Giving it one takes no lock.
+    is_disconnected: bool,
+    /// When this mount last renamed it.
+    renamed: Option<Instant>,
 }
 
 /// Who looks a directory up.
@@ -75,9 +79,18 @@ impl Dentries {
         self.nodes.get_mut(&(inodes::fid(id), id))
     }
 
+    pub(crate) fn copies(&self, fid: Fid) -> impl Iterator<Item = INodeNo> {
+        self.nodes_of(fid).map(|(id, _)| id).filter(move |id| *id != inodes::node(fid))
+    }
+
     /// Whether the kernel has a copy of the directory. It does not apply a change through one node to another, so nothing is then lent.
     pub(crate) fn has_copy(&self, fid: Fid) -> bool {
-        self.nodes_of(fid).any(|(id, _)| id != inodes::node(fid))
+        self.copies(fid).next().is_some()
+    }
+
+    /// The directory at `place`.
+    pub(crate) fn at(&self, place: &Place) -> Option<INodeNo> {
+        self.children.get(&place.parent)?.get(&place.name).copied()
     }
 
     /// The node of `fid` that may or may not have moved to `parent`, and its place there.
@@ -119,7 +132,14 @@ impl Dentries {
 
     /// The node with which to answer that the directory `fid` is at `place`.
     pub(crate) fn look_up(&mut self, fid: Fid, place: Place, asker: Asker) -> INodeNo {
-        let here = self.nodes_of(fid).find(|(_, node)| node.is_under(place.parent)).map(|(id, _)| id);
+        // Such a lookup was checking a dentry, and may have found its old name.
+        let is_overtaken = |node: &Node| node.renamed.is_some_and(|renamed| asker.now < renamed);
+        let overtaken = self.nodes_of(fid).find(|(_, node)| is_overtaken(node)).map(|(id, _)| id);
+        if let Some(id) = overtaken {
+            return self.hold(id);
+        }
+        let fits = |node: &Node| node.is_under(place.parent) || node.is_disconnected;
+        let here = self.nodes_of(fid).find(|(_, node)| fits(node)).map(|(id, _)| id);
         let elsewhere = self.nodes_of(fid).next().map(|(id, _)| id);
         let id = match (here, elsewhere) {
             (Some(id), _) => id,
@@ -149,9 +169,17 @@ impl Dentries {
         ids.find(|id| !self.nodes.contains_key(&(fid, *id))).expect("an endless list")
     }
 
+    /// The node with which to answer that `fid` is the parent of `child`.
+    pub(crate) fn look_up_parent(&mut self, fid: Fid, child: INodeNo) -> INodeNo {
+        let known = self.node(child).and_then(|child| child.place.as_ref()).map(|place| place.parent);
+        let any = self.nodes_of(fid).next().map_or(inodes::node(fid), |(id, _)| id);
+        self.hold(known.filter(|parent| inodes::fid(*parent) == fid).unwrap_or(any))
+    }
+
     /// The kernel gets a reference to a node, without a name.
     pub(crate) fn hold(&mut self, id: INodeNo) -> INodeNo {
-        self.nodes.entry((inodes::fid(id), id)).or_default().lookups += 1;
+        let new = || Node { is_disconnected: true, ..Node::default() };
+        self.nodes.entry((inodes::fid(id), id)).or_insert_with(new).lookups += 1;
         id
     }
 
@@ -165,33 +193,28 @@ impl Dentries {
     }
 
     /// No directory is at `place` any more. One that was keeps its parent, as its dentry does.
-    pub(crate) fn vacate(&mut self, Place { parent, name }: &Place) -> Option<INodeNo> {
-        let children = self.children.get_mut(parent)?;
-        let id = children.remove(name);
-        if children.is_empty() {
-            self.children.remove(parent);
-        }
-        id
+    pub(crate) fn vacate(&mut self, Place { parent, name }: &Place) {
+        let is_emptied = |_: &INodeNo, children: &mut BTreeMap<_, _>| {
+            children.remove(name);
+            children.is_empty()
+        };
+        self.children.extract_if(parent..=parent, is_emptied).count();
     }
 
-    /// The kernel is about to move a dentry for a rename, or to `exchange` two.
-    pub(crate) fn rename(&mut self, from: Place, to: Place, exchange: bool) {
-        let moved = self.vacate(&from);
-        let back = self.vacate(&to).filter(|_| exchange);
-        for (id, place) in [(moved, to), (back, from)] {
-            if let Some(id) = id {
-                self.node(id).into_iter().for_each(|node| node.doubted_until = None);
-                self.set_place(id, Some(place));
-            }
-        }
+    /// The kernel is about to move a dentry for a rename.
+    pub(crate) fn rename(&mut self, id: INodeNo, to: Place, now: Instant) {
+        let Some(node) = self.node(id) else { return };
+        node.doubted_until = None;
+        node.renamed = Some(now);
+        self.movers.retain(|_, (moved, _)| *moved != id);
+        self.set_place(id, Some(to));
     }
 
     fn set_place(&mut self, id: INodeNo, place: Option<Place>) {
         let Some(node) = self.node(id) else { return };
+        node.is_disconnected = false;
         let old = std::mem::replace(&mut node.place, place.clone());
-        let is_there =
-            |old: &Place| self.children.get(&old.parent).and_then(|all| all.get(&old.name)) == Some(&id);
-        if let Some(old) = old.filter(is_there) {
+        if let Some(old) = old.filter(|old| self.at(old) == Some(id)) {
             self.vacate(&old);
         }
         if let Some(Place { parent, name }) = place {
@@ -232,10 +255,23 @@ mod tests {
     }
 
     #[test]
+    fn the_directories_above_a_file_handle_get_their_names_without_copies() {
+        let mut dentries = Dentries::default();
+        let mut child = dentries.hold(inodes::node(fid(1)));
+        for oid in 1..4 {
+            let parent = dentries.look_up_parent(fid(oid + 1), child);
+            assert_eq!(dentries.look_up(fid(oid), place(oid + 1), asker()), child);
+            child = parent;
+        }
+    }
+
+    #[test]
     fn own_renames_and_moves_that_were_used_make_no_copy_but_a_loop_does() {
         let mut dentries = Dentries::default();
         let id = dentries.look_up(fid(1), place(10), asker());
-        dentries.rename(place(10), place(11), false);
+        let early = asker();
+        dentries.rename(id, place(11), early.now + Duration::from_nanos(1));
+        assert!(dentries.look_up(fid(1), place(10), early) == id && dentries.at(&place(11)) == Some(id));
         assert!(
             dentries.look_up(fid(1), place(11), asker()) == id && !dentries.is_doubted(id, Instant::now())
         );

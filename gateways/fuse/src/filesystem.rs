@@ -64,7 +64,8 @@ impl Filesystem for Gateway {
     }
 
     fn getattr(&self, request: &Request, inode: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.held.dentries.lock().note_use(request.pid(), inode);
+        let thread = request.pid();
+        self.held.dentries.lock().note_use(thread, inode);
         let lender = self.lender.clone();
         let held = self.held.clone();
         let fid = fid(inode);
@@ -83,7 +84,7 @@ impl Filesystem for Gateway {
             repeatable(request),
             reply,
             ask(&lender.namespace, &held, fid).await,
-            |attr| { lender.attributes(reply, &attr) }
+            |attr| { lender.attributes(reply, &attr, thread) }
         );
     }
 
@@ -545,8 +546,12 @@ impl Filesystem for Gateway {
         // On a `fuseblk` mount, `close` may wait for this.
         reply.ok();
         self.held.remove_handle(fid(inode), handle);
-        self.files.remove(handle);
-        self.expect_request();
+        let open = self.files.remove(handle).and_then(Arc::into_inner);
+        self.run(async move {
+            if let Some(open) = open {
+                open.file.release_now().await;
+            }
+        });
     }
 
     fn opendir(&self, request: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {

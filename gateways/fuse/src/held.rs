@@ -68,7 +68,7 @@ impl OpenInode {
 
 impl Held {
     /// Notes attributes that the kernel is about to be given. Returns whether they may be lent.
-    pub(crate) fn tell(&self, attr: &Attr, told: Told) -> bool {
+    pub(crate) fn tell(&self, attr: &Attr, told: Told, thread: u32) -> bool {
         let mut all = self.inodes.lock();
         let inode = all.entry(attr.fid).or_insert_with(|| Inode::new(attr));
         inode.lookups += u64::from(told == Told::Entry);
@@ -76,7 +76,13 @@ impl Held {
         let is_news = kept(&inode.attr) != kept(attr);
         inode.attr.clone_from(attr);
         inode.open.iter().for_each(|open| open.shared.note_size(attr.size));
+        inode.uptake.note_borrower(thread);
         inode.uptake.tell(is_news, told, Instant::now())
+    }
+
+    /// As [`Uptake::note_change`].
+    pub(crate) fn note_change(&self, directory: Fid, thread: u32) -> bool {
+        self.inodes.lock().get_mut(&directory).is_none_or(|inode| inode.uptake.note_change(thread))
     }
 
     /// The kernel has been made to drop the attributes. Returns whether it holds the inode, and no copy of it.

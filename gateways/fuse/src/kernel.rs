@@ -110,8 +110,14 @@ impl Kernel for MountKernel {
     /// has yet to read, or in a FORGET that the mount has.
     fn drop_attributes(&self, fid: Fid) -> bool {
         let Some(connection) = self.connection.get() else { return true };
-        let no_pages = [node(fid).0.to_ne_bytes(), (-1i64).to_ne_bytes(), [0; 8]].concat();
-        let outcome = rustix::io::write(&connection.device, &notice(NOTIFY_INVAL_INODE, &no_pages, 0));
+        let drop = |node: INodeNo| {
+            let no_pages = [node.0.to_ne_bytes(), (-1i64).to_ne_bytes(), [0; 8]].concat();
+            rustix::io::write(&connection.device, &notice(NOTIFY_INVAL_INODE, &no_pages, 0))
+        };
+        // They may have ACLs.
+        let copies = Vec::from_iter(self.held.dentries.lock().copies(fid));
+        copies.into_iter().for_each(|copy| _ = drop(copy));
+        let outcome = drop(node(fid));
         let is_held = self.held.note_recall(fid);
         !(is_held && outcome == Err(Errno::NOENT))
     }

@@ -77,7 +77,7 @@ impl Lender {
         let node = self.choose_node(&place, attr, asker);
         // A use of a node that has moved then shows.
         let is_doubted = self.held.dentries.lock().is_doubted(node, asker.now);
-        let lends = self.held.tell(attr, Told::Entry) && is_guarded && !is_doubted;
+        let lends = self.held.tell(attr, Told::Entry, asker.thread) && is_guarded && !is_doubted;
         let attr_time = if lends { self.lend_attributes(attr) } else { Duration::ZERO };
         let mut told = file_attr(attr);
         told.ino = node;
@@ -94,7 +94,7 @@ impl Lender {
         }
         let node = match &place.name[..] {
             b"." => dentries.hold(place.parent),
-            b".." => dentries.hold(first),
+            b".." => dentries.look_up_parent(attr.fid, place.parent),
             _ => dentries.look_up(attr.fid, place.clone(), asker),
         };
         drop(dentries);
@@ -113,9 +113,9 @@ impl Lender {
         open: impl FnOnce() -> (FileHandle, Arc<OpenFile>),
     ) {
         let began = Instant::now();
-        self.held.tell(attr, Told::Entry);
+        self.held.tell(attr, Told::Entry, 0);
         let (handle, open) = open();
-        place.iter().for_each(|place| _ = self.held.dentries.lock().vacate(place));
+        place.iter().for_each(|place| self.held.dentries.lock().vacate(place));
         let name_time = place.as_ref().map_or(Duration::ZERO, |place| self.lend_name(place, attr));
         reply.created_with_ttls(
             UNCACHED,
@@ -129,18 +129,29 @@ impl Lender {
     }
 
     /// Answers a GETATTR.
-    pub(crate) fn attributes(&self, reply: ReplyAttr, attr: &Attr) {
+    pub(crate) fn attributes(&self, reply: ReplyAttr, attr: &Attr, thread: u32) {
         let began = Instant::now();
-        let time =
-            if self.held.tell(attr, Told::GetAttr) { self.lend_attributes(attr) } else { Duration::ZERO };
+        let time = if self.held.tell(attr, Told::GetAttr, thread) {
+            self.lend_attributes(attr)
+        } else {
+            Duration::ZERO
+        };
         reply.attr(&time, &file_attr(attr));
         self.undo_if_stalled(began, attr, None);
     }
 
     /// Answers a SETATTR, which is as little guarded as [`Lender::made`].
     pub(crate) fn changed(&self, reply: ReplyAttr, attr: &Attr) {
-        self.held.tell(attr, Told::Change);
+        self.held.tell(attr, Told::Change, 0);
         reply.attr(UNCACHED, &file_attr(attr));
+    }
+
+    /// Call it before answering that `thread` has made or removed a name. The kernel then drops the directory's times by itself,
+    /// but would take up an answer that is still on its way.
+    pub(crate) fn note_change(&self, directory: Fid, thread: u32) {
+        if self.held.note_change(directory, thread) {
+            self.kernel.drop_attributes(directory);
+        }
     }
 
     /// An extended attribute. The kernel keeps an ACL, or its absence, for as long as the attributes.

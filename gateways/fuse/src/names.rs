@@ -64,14 +64,17 @@ impl Gateway {
         node: Result<Node>,
         reply: ReplyEntry,
     ) {
-        let namespace = self.namespace(request).with_umask(permission_bits(mode.umask));
+        let namespace = self.namespace(request).with_umask(permission_bits(mode.umask)).for_kernel();
         let lender = self.lender.clone();
         let asker = self.asker(request);
         let make = async move {
             let made = namespace.make(at.directory(), &at.name, permission_bits(mode.mode), node?).await;
             Ok((in_directory(at.directory(), made)?, at))
         };
-        answer!(self, Create, request, reply, make.await, |(attr, at)| lender.made(reply, at, &attr, asker));
+        answer!(self, Create, request, reply, make.await, |(attr, at)| {
+            lender.note_change(at.directory(), asker.thread);
+            lender.made(reply, at, &attr, asker);
+        });
     }
 
     pub(crate) fn add_link(&self, request: &Request, fid: Fid, at: Place, reply: ReplyEntry) {
@@ -102,6 +105,7 @@ impl Gateway {
         let lender = self.lender.clone();
         let held = self.held.clone();
         held.dentries.lock().end_call(request.pid());
+        let [moved, replaced] = [&from, &to].map(|place| held.dentries.lock().at(place));
         let rename = async move {
             let mode = posix::rename_mode(rustix::fs::RenameFlags::from_bits_retain(flags.bits()))?;
             let is_exchange = mode == RenameMode::Exchange;
@@ -111,7 +115,12 @@ impl Gateway {
             let there = namespace.move_loan(old, new).await?;
             let back = if is_exchange { Some(namespace.move_loan(new, old).await?) } else { None };
             namespace.rename_leaving(old, new, mode, flags.contains(RenameFlags::RENAME_WHITEOUT)).await?;
-            held.dentries.lock().rename(from, to, is_exchange);
+            let mut dentries = held.dentries.lock();
+            moved.into_iter().for_each(|node| dentries.rename(node, to.clone(), Instant::now()));
+            replaced
+                .filter(|_| is_exchange)
+                .into_iter()
+                .for_each(|node| dentries.rename(node, from.clone(), Instant::now()));
             Ok((from_copies, there, back))
         };
         answer!(self, Rename, request, reply, in_directory(directory, rename.await), |_withheld| reply.ok());
@@ -119,16 +128,17 @@ impl Gateway {
 
     /// Removes a name, which must be a directory's exactly if `kind` says so.
     pub(crate) fn remove(&self, request: &Request, at: Place, kind: FileKind, reply: ReplyEmpty) {
-        let namespace = self.namespace(request);
+        let namespace = self.namespace(request).for_kernel();
         let lender = self.lender.clone();
-        self.held.dentries.lock().end_call(request.pid());
+        let thread = request.pid();
+        self.held.dentries.lock().end_call(thread);
         let remove = async move {
             let _withheld = lender.withhold_from_copies(&[&at]).await?;
             let removed = match kind {
                 FileKind::Directory => namespace.remove_dir(at.directory(), &at.name).await.map(drop),
                 _ => namespace.unlink(at.directory(), &at.name).await.map(drop),
             };
-            in_directory(at.directory(), removed)
+            in_directory(at.directory(), removed).inspect(|()| lender.note_change(at.directory(), thread))
         };
         answer!(self, Remove, request, reply, remove.await, |()| reply.ok());
     }
@@ -142,7 +152,7 @@ impl Gateway {
         flags: OFlags,
         reply: ReplyCreate,
     ) {
-        let namespace = self.namespace(request).with_umask(permission_bits(mode.umask));
+        let namespace = self.namespace(request).with_umask(permission_bits(mode.umask)).for_kernel();
         let lender = self.lender.clone();
         let retries = self.retries.clone();
         let thread = request.pid();
@@ -157,6 +167,7 @@ impl Gateway {
             Ok((attr, file, at))
         };
         answer!(self, Create, request, reply, create.await, |(attr, file, at)| {
+            lender.note_change(at.directory(), thread);
             lender.created(reply, Some(at), &attr, || opener(&attr, file))
         });
     }

@@ -17,7 +17,16 @@ pub(crate) enum Told {
     Change,
 }
 
+/// The threads that may have yet to take up lent attributes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Borrowers {
+    Nobody,
+    One(u32),
+    Several,
+}
+
 pub(crate) struct Uptake {
+    borrowers: Borrowers,
     /// When the kernel was first told of the inode. That is lent at once, or no first look would gain.
     first: Instant,
     /// Whether a recall may have overtaken that.
@@ -29,7 +38,13 @@ pub(crate) struct Uptake {
 
 impl Uptake {
     pub(crate) fn new(now: Instant) -> Self {
-        Self { first: now, first_in_doubt: false, lends_from: now, has_unlent_acl: false }
+        Self {
+            borrowers: Borrowers::Nobody,
+            first: now,
+            first_in_doubt: false,
+            lends_from: now,
+            has_unlent_acl: false,
+        }
     }
 
     /// Returns whether this answer may be lent.
@@ -40,6 +55,18 @@ impl Uptake {
         let has_arrived = now >= self.lends_from;
         self.has_unlent_acl &= told != Told::GetAttr || !has_arrived;
         has_arrived && !self.has_unlent_acl
+    }
+
+    /// An answer that may be lent goes to `thread`. All threads of other PID namespaces are 0.
+    pub(crate) fn note_borrower(&mut self, thread: u32) {
+        let is_only = [Borrowers::Nobody, Borrowers::One(thread)].contains(&self.borrowers) && thread != 0;
+        self.borrowers = if is_only { Borrowers::One(thread) } else { Borrowers::Several };
+    }
+
+    /// `thread` has changed the directory. Returns whether an older answer could arrive after that. The caller then recalls it.
+    pub(crate) fn note_change(&mut self, thread: u32) -> bool {
+        let borrowers = std::mem::replace(&mut self.borrowers, Borrowers::Nobody);
+        ![Borrowers::Nobody, Borrowers::One(thread)].contains(&borrowers)
     }
 
     pub(crate) fn recall(&mut self, now: Instant) {
@@ -72,6 +99,15 @@ mod tests {
             !uptake.tell(true, Told::GetAttr, later + TRANSIT)
                 && !uptake.tell(false, Told::GetAttr, later + TRANSIT)
         );
+    }
+
+    #[test]
+    fn a_change_needs_a_recall_only_after_an_answer_to_another_thread() {
+        for (borrowers, recalls) in [(&[][..], false), (&[7, 7], false), (&[8], true), (&[8, 7], true)] {
+            let mut uptake = Uptake::new(Instant::now());
+            borrowers.iter().for_each(|thread| uptake.note_borrower(*thread));
+            assert_eq!([uptake.note_change(7), uptake.note_change(8)], [recalls, false]);
+        }
     }
 
     #[test]

@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Name, Node};
+use super::{Name, Node, Storage};
 use crate::inode::{Attr, Child, Credentials, SetAttr};
 use crate::oss::ObjectStat;
 use crate::small::Contents;
-use crate::{Fid, Timestamp};
+use crate::{Error, Fid, Timestamp};
 
 /// The most entries of a directory that one request has delegated for removal.
 pub const MAX_VICTIMS: u16 = 1024;
@@ -63,7 +63,27 @@ impl Times {
     }
 }
 
-/// One change, whose call has returned.
+/// What the only writer of a file in objects knows at its last close.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Settlement {
+    /// The size, the space and the stamp.
+    pub written: ObjectStat,
+    /// How many of the first objects it has written to.
+    pub stripes: u16,
+    /// The version of the newest map that it may have written under.
+    pub map: u64,
+}
+
+/// The answer to [`Log`](super::Log).
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Logged {
+    /// The refusal, if any, of each record that the commit had room for.
+    pub refusals: Vec<Option<Error>>,
+    /// Where the files that have been spilled are. After a failover or a suspension, the client has to ask.
+    pub spilled: Vec<(Fid, Storage)>,
+}
+
+/// One change. Its call has returned, unless it is a link, a rename, a store or a spill.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the fields are those of the requests that do the same")]
 pub enum Record {
@@ -85,7 +105,21 @@ pub enum Record {
         victim: Child,
         times: Times,
     },
-    /// Of a small file, by its owner, who has `written` to it.
+    Link {
+        who: Credentials,
+        now: Timestamp,
+        at: Name,
+        fid: Fid,
+    },
+    /// Of anything but a directory, to a name that is free.
+    Rename {
+        who: Credentials,
+        now: Timestamp,
+        from: Name,
+        to: Name,
+        fid: Fid,
+    },
+    /// Of a new file, by its owner, who has `written` to it.
     SetAttr {
         who: Credentials,
         now: Timestamp,
@@ -99,8 +133,10 @@ pub enum Record {
         contents: Contents,
         stamp: Timestamp,
     },
-    /// The last close of a file that the log has made.
-    Close(Fid),
+    /// Gives objects to a new file that has stored nothing.
+    Spill(Fid),
+    /// The last close of a file that the log has made. One in objects has a settlement.
+    Close(Fid, Option<Settlement>),
 }
 
 impl Record {
@@ -110,19 +146,27 @@ impl Record {
             Self::Make { fid, .. }
             | Self::SetAttr { fid, .. }
             | Self::Store { fid, .. }
-            | Self::Close(fid) => *fid,
+            | Self::Link { fid, .. }
+            | Self::Rename { fid, .. }
+            | Self::Spill(fid)
+            | Self::Close(fid, _) => *fid,
             Self::Remove { victim, .. } => victim.fid,
         }
     }
 
-    /// The name that it makes or removes.
-    pub fn name(&self) -> Option<&Name> {
-        if let Self::Make { at, .. } | Self::Remove { at, .. } = self { Some(at) } else { None }
+    /// The names that it makes or removes.
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        let names = match self {
+            Self::Make { at, .. } | Self::Link { at, .. } | Self::Remove { at, .. } => [Some(at), None],
+            Self::Rename { from, to, .. } => [Some(from), Some(to)],
+            _ => [None, None],
+        };
+        names.into_iter().flatten()
     }
 
-    /// That inode, and the directory of that name.
-    pub fn inodes(&self) -> impl Iterator<Item = Fid> + use<> {
-        self.name().map(|at| at.parent).into_iter().chain([self.fid()])
+    /// That inode, and the directories of those names.
+    pub fn inodes(&self) -> impl Iterator<Item = Fid> {
+        self.names().map(|at| at.parent).chain([self.fid()])
     }
 
     /// Whether it opens its inode.
@@ -133,8 +177,29 @@ impl Record {
     /// The user whose permissions count.
     pub fn credentials(&mut self) -> Option<&mut Credentials> {
         match self {
-            Self::Make { who, .. } | Self::Remove { who, .. } | Self::SetAttr { who, .. } => Some(who),
-            Self::Store { .. } | Self::Close(_) => None,
+            Self::Make { who, .. }
+            | Self::Remove { who, .. }
+            | Self::Link { who, .. }
+            | Self::Rename { who, .. }
+            | Self::SetAttr { who, .. } => Some(who),
+            Self::Store { .. } | Self::Spill(_) | Self::Close(..) => None,
         }
+    }
+
+    /// The time of the change, if it has one.
+    pub fn time(&self) -> Option<Timestamp> {
+        match self {
+            Self::Make { now, .. }
+            | Self::Remove { now, .. }
+            | Self::Link { now, .. }
+            | Self::Rename { now, .. }
+            | Self::SetAttr { now, .. } => Some(*now),
+            Self::Store { .. } | Self::Spill(_) | Self::Close(..) => None,
+        }
+    }
+
+    /// Whether it leaves all rows as they are.
+    pub fn is_bare_close(&self) -> bool {
+        matches!(self, Self::Close(_, None))
     }
 }

@@ -25,8 +25,8 @@ use crate::recovery::{self, OwnedObject};
 use crate::small::Contents;
 use crate::view::CacheGrants;
 use crate::{
-    Call, Carrier, Epoch, Error, Fid, OstIndex, RequestId, Result, SessionId, Timestamp, diff, lfsck,
-    requests, snapshot,
+    Call, Carrier, Epoch, Fid, OstIndex, RequestId, Result, SessionId, Timestamp, diff, lfsck, requests,
+    snapshot,
 };
 
 /// A session's leases end this long after the MDS last heard from it.
@@ -178,9 +178,8 @@ requests! {
             purpose: log::Purpose,
             all_names: bool,
         } -> (Option<log::Granted>, CacheGrants);
-        /// Commits the next records of the session's log, up to [`MAX_AT_ONCE`]. The reply has the refusal, if any, of each
-        /// that the commit had room for.
-        Log { id: RequestId, records: Vec<log::Record> } -> Vec<Option<Error>>;
+        /// Commits the next records of the session's log, up to [`MAX_AT_ONCE`].
+        Log { id: RequestId, records: Vec<log::Record> } -> log::Logged;
         /// Servers only: recalls every delegation, and grants none until the next epoch, or for a while.
         Quiesce -> ();
     }

@@ -355,7 +355,10 @@ impl Service {
     async fn settle(&self, locked: &Locked<'_>, report: Report) -> Result<()> {
         let Report { written: known, made, map, .. } = report;
         let inode = self.tables().inode(locked.key)?;
+        // The log of a creator that is away goes by the times that it knew.
+        let is_awaited = |creator| self.absences.borrow().writers(locked.key).contains(&creator);
         if matches!(inode.write_state(), WriteState::Clear | WriteState::Truncating)
+            || matches!(inode.write_state(), WriteState::Creator(creator) if is_awaited(creator))
             || locked.key.is_read_only()
             || self.leases.borrow().has_writer(locked.key)
         {

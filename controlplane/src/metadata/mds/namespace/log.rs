@@ -8,14 +8,14 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use sheen_proto::capability::Access;
-use sheen_proto::inode::{Credentials, FileKind};
+use sheen_proto::inode::{Credentials, FileKind, RenameMode};
 use sheen_proto::layout::{StripeRules, StripeSpec};
 use sheen_proto::loan::Author;
-use sheen_proto::mds::log::{Record, Times};
-use sheen_proto::mds::{Change, Lease, Log, MAX_AT_ONCE, Node, Outcomes};
+use sheen_proto::mds::log::{Logged, Record, Times};
+use sheen_proto::mds::{Change, Lease, Log, MAX_AT_ONCE, Node, Outcomes, Storage};
 use sheen_proto::rules::require;
 use sheen_proto::small::{Contents, MAX_SMALL};
-use sheen_proto::{Error, Fid, Result, SessionId, Timestamp};
+use sheen_proto::{Error, Fid, RequestId, Result, SessionId, Timestamp};
 use sheen_volume::MAX_RECORD;
 use tokio::time::Instant;
 
@@ -50,11 +50,11 @@ fn overtaken() -> Error {
 fn locks_of(records: &[Record]) -> Locks {
     let mut locks = Locks::new();
     for record in records {
-        if let Some(at) = record.name() {
+        for at in record.names() {
             locks.insert(Item::Name(at.clone()), Mode::Sole);
             locks.entry(Item::Inode(at.parent)).or_insert(Mode::Shared);
         }
-        if !matches!(record, Record::Close(_)) {
+        if !record.is_bare_close() {
             locks.insert(Item::Inode(record.fid()), Mode::Sole);
         }
     }
@@ -62,7 +62,22 @@ fn locks_of(records: &[Record]) -> Locks {
 }
 
 impl Service {
-    pub(crate) async fn commit_log(self: &Rc<Self>, Log { id, records }: Log) -> Result<Vec<Option<Error>>> {
+    pub(crate) async fn commit_log(self: &Rc<Self>, Log { id, records }: Log) -> Result<Logged> {
+        let refusals = self.commit_records(id, &records).await?;
+        let spilled =
+            records[..refusals.len().min(records.len())].iter().filter_map(|record| match *record {
+                Record::Spill(fid) => Some((fid, self.storage(id.session, fid).ok()?)),
+                _ => None,
+            });
+        let spilled = spilled.filter(|(_, storage)| matches!(storage, Storage::Objects(..))).collect();
+        Ok(Logged { refusals, spilled })
+    }
+
+    async fn commit_records(
+        self: &Rc<Self>,
+        id: RequestId,
+        records: &[Record],
+    ) -> Result<Vec<Option<Error>>> {
         let session = id.session;
         let inodes = Vec::from_iter(records.iter().flat_map(Record::inodes));
         if records.len() > MAX_AT_ONCE
@@ -79,26 +94,27 @@ impl Service {
             return Ok(answer.into_iter().map(|outcome| outcome.and_then(Result::err)).collect());
         }
         self.sessions.check_order(id)?;
+        let _files = self.prepare_objects(session, records).await?;
         let terms =
             Terms { aware: Some((session, &inodes)), author: Author::of(session), ..Terms::default() };
-        let _locks = self.lock_items(&locks_of(&records), terms).await;
+        let _locks = self.lock_items(&locks_of(records), terms).await;
         let identity = self.sessions.identity(session)?;
         let Batch { fids, refusals, effects, made, opened, .. } =
-            self.tables().rehearse(|| self.plan_log(session, &records))?;
+            self.tables().rehearse(|| self.plan_log(session, records))?;
         let all = || effects.iter().flat_map(|(_, effects)| effects);
         let _changing = self.before_effects(all(), terms).await;
         if self.sessions.identity(session)? != identity {
             return Err(Error::Suspended);
         }
         self.take_in(session, &made, &opened)?;
-        // Closes alone change no row, and do no harm twice.
-        if !records.iter().all(|record| matches!(record, Record::Close(_))) {
+        // Those do no harm twice.
+        if !records.iter().all(Record::is_bare_close) {
             let answer: Outcomes = refusals.iter().map(|refusal| refusal.clone().map(Err)).collect();
             let fids = fids.filter(|_| !made.is_empty());
             self.apply(removals(all()), Command::Log { id, answer, records: effects, fids }).await?;
         }
         for record in &records[..refusals.len()] {
-            if let Record::Close(fid) = record {
+            if let Record::Close(fid, _) = record {
                 self.close_logged(session, *fid)?;
             }
         }
@@ -121,10 +137,7 @@ impl Service {
         };
         let mut room = MAX_RECORD - 1024;
         for record in records {
-            let now = match record {
-                Record::Make { now, .. } | Record::Remove { now, .. } | Record::SetAttr { now, .. } => *now,
-                Record::Store { .. } | Record::Close(_) => Timestamp::default(),
-            };
+            let now = record.time().unwrap_or_default();
             let decide = |plan: &Planner<'_>| self.plan_record(plan, &batch, record);
             let (outcome, effects) = match Planner::run(tables, &self.fids, now, &Reads::new(), decide) {
                 Ok(plan) => (plan.outcome, plan.effects),
@@ -154,6 +167,10 @@ impl Service {
         }
         // The session's FIDs were its grant of room.
         let prepared = Prepared { has_room: true, ..Prepared::default() };
+        let without_grant = || {
+            let rows = self.tables().0;
+            Prepared { has_room: rows.most_used() < rows.limit_and_used().0, ..Prepared::default() }
+        };
         let make = |who: &Credentials, prepared: Prepared, change: Change| {
             Call { plan, who, prepared: &prepared }.change(&change).map(drop)
         };
@@ -185,19 +202,45 @@ impl Service {
             Record::SetAttr { ref who, fid, times, ref set, written, .. } => {
                 let inode = plan.inode(fid)?;
                 require(who.owns(&inode.attr) && set.size.is_none() && set.relaxed.is_none())?;
-                inode.small().ok_or_else(overtaken)?;
+                if inode.small().is_none() && inode.write_state() != WriteState::Creator(batch.session) {
+                    return Err(overtaken());
+                }
                 self.check_not_overtaken(batch, &inode, times)?;
                 let change = Change::SetAttr { fid, set: set.clone(), through_handle: false };
                 make(who, Prepared { written: Some(written), ..prepared }, change)
             }
-            Record::Store { fid, ref contents, stamp } => {
-                if !batch.opened.contains(&fid) {
-                    self.check_exclusive(batch.session, fid)?;
+            Record::Link { ref who, ref at, fid, .. } => {
+                make(who, without_grant(), Change::Link { fid, at: at.clone(), unnamed: false })
+            }
+            Record::Rename { ref who, ref from, ref to, fid, .. } => {
+                let child = plan.entry(from)?.ok_or(Error::NotFound)?.child;
+                if child.fid != fid || child.kind == FileKind::Directory {
+                    return Err(overtaken());
                 }
+                let mode = RenameMode::NoReplace;
+                make(
+                    who,
+                    without_grant(),
+                    Change::Rename { from: from.clone(), to: to.clone(), mode, whiteout: false },
+                )
+            }
+            Record::Store { fid, ref contents, stamp } => {
+                self.check_writer(batch, fid)?;
                 self.plan_store(plan, fid, contents, stamp).map(drop)
             }
-            Record::Close(_) => Ok(()),
+            Record::Spill(fid) => {
+                self.check_writer(batch, fid)?;
+                self.plan_first_objects(plan, batch.session, fid)
+            }
+            Record::Close(fid, Some(settlement)) => {
+                self.plan_settlement(plan, batch.session, fid, settlement)
+            }
+            Record::Close(_, None) => Ok(()),
         }
+    }
+
+    fn check_writer(&self, batch: &Batch, fid: Fid) -> Result<()> {
+        if batch.opened.contains(&fid) { Ok(()) } else { self.check_exclusive(batch.session, fid) }
     }
 
     /// The file has the limit that its client has gone by, even if the default has changed since.
@@ -217,7 +260,7 @@ impl Service {
         let is_delegated = self.delegations.borrow().holder(fid) == Some(batch.session);
         let is_as_it_was = || {
             Times::of(&inode.attr) == times
-                && inode.write_state() == WriteState::Clear
+                && [WriteState::Clear, WriteState::Creator(batch.session)].contains(&inode.write_state())
                 && !self.leases.borrow().has_other_writer(fid, batch.session)
         };
         if is_delegated || is_as_it_was() { Ok(()) } else { Err(overtaken()) }

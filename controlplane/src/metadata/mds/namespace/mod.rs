@@ -5,5 +5,6 @@ mod defaults;
 mod delegating;
 mod listings;
 mod log;
+mod log_objects;
 mod placement;
 mod queries;

@@ -44,7 +44,7 @@ impl Service {
         }
     }
 
-    async fn consult(&self, which: Surveyed) {
+    pub(super) async fn consult(&self, which: Surveyed) {
         self.placer.want_round(which);
         let asked = Instant::now();
         while self.placer.is_stale(which, asked) {
