@@ -2,7 +2,8 @@
 
 Each file system has four targets, one copy of the data, its default settings and four mounts. The
 path limit is the lower of fio on the bare medium and half of iperf3 on loopback. The floor is a FUSE
-server over tmpfs, with all the kernel's caches on. It prints medians, spread and ratios, and writes
+server over tmpfs, with all the kernel's caches on. The flushing floor also flushes the medium once
+for each close after writes, each link and each rename. It prints medians, spread and ratios, and writes
 every sample as JSON, and a chart. It needs root, and exits 1 if a target is missed.
 """
 
@@ -16,15 +17,15 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from chart import draw
-from harness import BARE_DISK, bench, empty, iperf3, mounted, parser, scratch, show
-from rivals import PEERS, peer
+from harness import BARE_DISK, bench, empty, iperf3, mount, mounted, parser, scratch, show
+from rivals import FLUSHING, PEERS, peer
 from workloads import LONGEST_CREATE, RANKS, WORKLOADS, large_files
 
 # For each row, each contender's figure in each round.
 Samples = dict[str, dict[str, list[float]]]
 
 SHEEN, BEST, LIMIT, NETWORK = "Sheen", "the best peer", "the path limit", "iperf3"
-FLOOR, LIBRARY = "the floor", "library stream read"
+FLOOR, LIBRARY, LAZY = "the floor", "library stream read", "Sheen, lazy_close"
 # The targets are against the peers' defaults.
 COLUMNS = PEERS | {"synced": "MooseFS, synced"}
 TREE_ROWS = (
@@ -47,6 +48,7 @@ ANYWHERE: dict[str, dict[str, float]] = {
     "tree: git add": {BEST: 1.5, FLOOR: 0.8},
     **{f"tree: {row}": {BEST: 2, FLOOR: 0.8} for row in TREE_ROWS},
 }
+LAZY_TARGETS = {row: {BEST: 2, FLOOR: 0.8} for row in ("tree: tar -x", "tree: git add")}
 LONGEST_MILLISECONDS = 1000
 TARGETS = {
     "disk": {"stream write": {LIMIT: 0.9}, "stream read": {LIMIT: 0.9}} | ANYWHERE,
@@ -68,18 +70,23 @@ def measure(
         sizes = (f"--ost-size={mib // 3 + 64}M", "--mdt-size=4G")
         systems = {SHEEN: stack.enter_context(mounted(RANKS, folder, *sizes))}
         systems |= {COLUMNS[name]: stack.enter_context(peer(name, folder / name)) for name in peers}
-        floor = {FLOOR: stack.enter_context(peer("floor", folder / "floor", user))}
+        others = {
+            label: stack.enter_context(peer(name, folder / name, user))
+            for name, label in (("floor", FLOOR), ("flushing", FLUSHING))
+        }
+        lazy = [stack.enter_context(mount(folder, folder / "lazy", "--lazy-close")), systems[SHEEN][-1]]
         bare = folder / "bare"
         bare.mkdir()
         # Like Sheen's targets, the bare files are allocated before they are timed.
         large_files([bare], mib, *BARE_DISK)
         for _ in range(rounds):
             for workload in workloads:
-                for name, mounts in (systems if workload in ("large", "shared") else systems | floor).items():
+                contenders = systems if workload in ("large", "shared") else systems | others
+                for name, mounts in (contenders | ({LAZY: lazy} if workload == "tree" else {})).items():
                     directory = f"round.{time.time_ns()}"
                     (mounts[0] / directory).mkdir()
                     os.chown(mounts[0] / directory, user, user)
-                    note(name, WORKLOADS[workload]([mount / directory for mount in mounts], mib, user))
+                    note(name, WORKLOADS[workload]([view / directory for view in mounts], mib, user))
                     shutil.rmtree(mounts[0] / directory)
                     empty(systems[SHEEN][0])
                 if workload == "large":
@@ -106,12 +113,15 @@ def report(samples: Samples, targets: dict[str, dict[str, float]]) -> bool:
             show(f"  {name}", figures)
         peers = [contenders[name] for name in PEERS.values() if name in contenders]
         limits = contenders | ({BEST: max(peers, key=statistics.median)} if peers else {})
-        passes = [
-            show(f"  {SHEEN}, target {share:.0%}", contenders[SHEEN], limits[name], name) >= share
-            for name, share in targets.get(row, {}).items()
-            if name in limits and all(limits[name])
-        ]
-        met &= any(passes) or not passes
+        for own, goals in ((SHEEN, targets), (LAZY, LAZY_TARGETS)):
+            passes = [
+                show(f"  {own}, target {share:.0%}", contenders[own], limits[name], name) >= share
+                for name, share in goals.get(row, {}).items()
+                if name in limits and all(limits[name])
+            ]
+            met &= any(passes) or not passes
+        if row != LONGEST_CREATE and all(contenders.get(FLUSHING, [0])):
+            show(f"  {SHEEN}", contenders[SHEEN], contenders[FLUSHING], FLUSHING)
     return met and max(samples.get(LONGEST_CREATE, {}).get(SHEEN, [0])) <= LONGEST_MILLISECONDS
 
 

@@ -61,6 +61,14 @@ def running(ready: str, *command: str | Path) -> Iterator[subprocess.Popen[bytes
 
 
 @contextmanager
+def mount(folder: Path, path: Path, *flags: str, sheen: str = SHEEN) -> Iterator[Path]:
+    """A further mount of the cluster in `folder`."""
+    path.mkdir()
+    with running("mounted", sheen, "mount", *flags, folder / "cluster/client.toml", path):
+        yield path
+
+
+@contextmanager
 def mounted(count: int, folder: Path, *flags: str, sheen: str = SHEEN) -> Iterator[list[Path]]:
     """A new cluster, whose configuration is `folder`/cluster/client.toml."""
     cluster = folder / "cluster"
@@ -69,8 +77,7 @@ def mounted(count: int, folder: Path, *flags: str, sheen: str = SHEEN) -> Iterat
         folder.mkdir(parents=True, exist_ok=True)
         stack.enter_context(running("Ctrl-C", sheen, "up", cluster, *flags))
         for path in others:
-            path.mkdir()
-            stack.enter_context(running("mounted", sheen, "mount", cluster / "client.toml", path))
+            stack.enter_context(mount(folder, path, sheen=sheen))
         yield [cluster / "mnt", *others]
 
 

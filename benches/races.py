@@ -1,6 +1,7 @@
 """The soak of the kernel's cache. It needs root, and fails on any stale answer, unexpected error or stall.
 
 `cache` runs the races of tests/programs/cached.py: a change has returned on one mount, and another must show it.
+Each round is checked by `stat`, open, listing and permission. The races of other kinds of changes cost more, and run less often.
 In `names`, eight mounts rename, create and remove in shared directories.
 """
 
@@ -15,6 +16,7 @@ from pathlib import Path
 from harness import SHEEN, in_processes, mounted, output, parser, scratch
 
 PROGRAM = Path(__file__).parent.parent / "tests/programs/cached.py"
+EXCHANGE = "an_exchange_shows_in_every_way"
 RACES = (
     "stat_shows_each_change",
     "open_and_listings_show_each_change_of_names",
@@ -22,7 +24,9 @@ RACES = (
     "names_that_are_written_behind_show_at_once",
 )
 # The program gives each of its cases a deadline.
-ROUNDS_AT_ONCE = 2000
+ROUNDS_AT_ONCE = 5000
+# The other races have one round for this many.
+COST = 500
 MOUNTS = 8
 STRETCH_SECONDS = 60
 # A call may wait out a few loans of names. One that waited for a lease to end was in a deadlock.
@@ -31,7 +35,8 @@ LOST_RACES = (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.EISDIR, errno.E
 
 
 def race(rank: int, views: list[Path], rounds: int) -> None:
-    output("env", f"CACHED_ROUNDS={rounds}", sys.executable, "-B", PROGRAM, *views, RACES[rank])
+    for case, count in ((EXCHANGE, rounds), (RACES[rank], math.ceil(rounds * len(RACES) / COST))):
+        output("env", f"CACHED_ROUNDS={count}", sys.executable, "-B", PROGRAM, *views, case)
 
 
 def churn(rank: int, views: list[Path], seed: int, seconds: float) -> tuple[int, float]:
@@ -81,7 +86,7 @@ def names(views: list[Path], minutes: float) -> bool:
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--only", nargs="+", choices=("cache", "names"), default=["cache", "names"])
-    arguments.add_argument("--rounds", type=int, default=1_000_000, help="of each race of `cache`")
+    arguments.add_argument("--rounds", type=int, default=1_000_000, help="of `cache`")
     arguments.add_argument("--minutes", type=float, default=10, help="of `names`")
     arguments.add_argument("--mdts", type=int, default=1)
     args = arguments.parse_args()
@@ -94,9 +99,10 @@ def main() -> None:
         if "names" in args.only and not names(views, args.minutes):
             raise SystemExit(1)
         if "cache" in args.only:
-            for done in range(0, args.rounds, ROUNDS_AT_ONCE):
-                in_processes(len(RACES), 0, race, views[:2], min(ROUNDS_AT_ONCE, args.rounds - done))
-            print(f"{args.rounds} rounds of each of {len(RACES)} races have passed")
+            each = math.ceil(args.rounds / len(RACES))
+            for done in range(0, each, ROUNDS_AT_ONCE):
+                in_processes(len(RACES), 0, race, views[:2], min(ROUNDS_AT_ONCE, each - done))
+            print(f"{args.rounds} rounds have passed, and {args.rounds // COST} of each other race")
 
 
 if __name__ == "__main__":

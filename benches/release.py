@@ -1,10 +1,11 @@
 """This build beside the last release, in interleaved rounds, through two mounts each.
 
 It needs root, and exits 1 if a stream or a small-file row is more than 5% slower than the release's, or
-if `packages` or `images` is not 3 times as fast.
+if `packages` or `images` is not 3 times as fast. Those two also run on the flushing floor of `compare`.
 """
 
 import os
+import shutil
 import subprocess
 import time
 from collections import defaultdict
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from harness import MIB, SHEEN, empty, parser, scratch, show, two_mounts
 from installs import IMAGE_BYTES, IMAGES, images, packages
+from rivals import FLUSHING, peer
 from workloads import WORKLOADS, streams
 
 RELEASE, COMMIT = "0.1.0", "3306ce1"
@@ -58,18 +60,26 @@ def main() -> None:
             name: stack.enter_context(two_mounts(folder / name, *sizes, sheen=program))
             for name, program in programs.items()
         }
+        if INSTALLS.keys() & args.only:
+            views[FLUSHING] = stack.enter_context(peer("flushing", folder / "flushing"))
         for workload in args.only:
             # Round 0 warms up, and the two take turns at going first.
             for number in range(args.rounds + 1):
-                for name in sorted(programs, reverse=number % 2 == 1):
+                for name in sorted(views if workload in INSTALLS else programs, reverse=number % 2 == 1):
                     (views[name][0] / "work").mkdir()
                     figures = measure(workload, [view / "work" for view in views[name]], args.mib, folder)
-                    empty(views[name][0], programs[name])
+                    if name in programs:
+                        empty(views[name][0], programs[name])
+                    else:
+                        shutil.rmtree(views[name][0] / "work")
                     time.sleep(REAPING_SECONDS)
                     for row, figure in figures.items() if number else ():
                         samples[row][name].append(figure)
 
     shares = {row: show(row, rates["this"], rates[RELEASE], RELEASE) for row, rates in samples.items()}
+    for row, rates in samples.items():
+        if FLUSHING in rates:
+            show(f"{row}, {FLUSHING}", rates[FLUSHING], rates[RELEASE], RELEASE)
     raise SystemExit(
         any(
             share < least

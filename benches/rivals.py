@@ -8,6 +8,7 @@ from harness import output, running
 
 HERE = Path(__file__).parent
 PEERS = {"ceph": "CephFS", "gluster": "GlusterFS", "moosefs": "MooseFS"}
+FLUSHING = "the flushing floor"
 
 
 @contextmanager

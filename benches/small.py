@@ -11,7 +11,7 @@ from harness import SHEEN, output, parser, rounds, scratch, show, two_mounts
 from rivals import idle_server
 from workloads import RANKS, VERBS, small_files
 
-LIBRARY_TARGETS = {"create": 20_000, "read": 50_000}
+LIBRARY_TARGETS = {"create": 50_000, "read": 50_000}
 
 
 def library(config: Path) -> dict[str, float]:

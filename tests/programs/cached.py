@@ -7,16 +7,18 @@ A and B are two mounts of one file system. CACHED_ROUNDS sets how often each rac
 """
 
 import os
+import random
 import struct
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from two_mounts import main, together
-from wrong_answers import FORK, sh
+from wrong_answers import FORK, LIBC, same, sh
 
 ROUNDS = int(os.environ.get("CACHED_ROUNDS", "150"))
 USER = 4242
+AT_FDCWD, EXCHANGE = -100, 2
 
 
 @contextmanager
@@ -33,6 +35,29 @@ def readable(path):
         return os.access(path, os.R_OK, effective_ids=True)
 
 
+@contextmanager
+def meanwhile(look, pause, count=1):
+    """Other processes keep calling `look`, so that answers are on their way to the kernel."""
+    done = FORK.Value("b", False, lock=False)
+
+    def keep_looking():
+        os.setgid(USER), os.setuid(USER)
+        while not done.value:
+            with suppress(OSError):
+                look()
+            time.sleep(pause)
+
+    lookers = [FORK.Process(target=keep_looking) for _ in range(count)]
+    for looker in lookers:
+        looker.start()
+    try:
+        yield
+    finally:
+        done.value = True
+        for looker in lookers:
+            looker.join(30)
+
+
 def races(a, b):
     """Each round has a new directory with a file `f`, as A's absolute and B's relative path. B's kernel has just cached them.
 
@@ -42,16 +67,9 @@ def races(a, b):
     current = FORK.Value("q", 0, lock=False)
 
     def look():
-        os.setgid(USER), os.setuid(USER)
-        while (number := current.value) >= 0:
-            with suppress(OSError):
-                os.access(f"{number}/f", os.R_OK), os.stat(f"{number + 1}/f")
-            time.sleep(0.0001)
+        os.access(f"{current.value}/f", os.R_OK), os.stat(f"{current.value + 1}/f")
 
-    lookers = [FORK.Process(target=look) for _ in range(2)]
-    for looker in lookers:
-        looker.start()
-    try:
+    with meanwhile(look, pause=0.0001, count=2):
         for number in range(ROUNDS):
             here, there = a / str(number), Path(str(number))
             (a / "next").mkdir()
@@ -64,10 +82,6 @@ def races(a, b):
                 path.unlink()
             here.rmdir()
             assert not there.exists(), f"round {number}"
-    finally:
-        current.value = -1
-        for looker in lookers:
-            looker.join(30)
 
 
 def stat_shows_each_change(a, b):
@@ -123,6 +137,62 @@ def names_that_are_written_behind_show_at_once(a, b):
         assert not os.access("f", os.F_OK, dir_fd=there), f"round {number}"
         os.close(there)
         here.rmdir()
+
+
+def an_exchange_shows_in_every_way(a, b):
+    """It is cheap enough for a million rounds. A directory's turn comes when B may cache it again."""
+    folders = []
+    for number in range(min(ROUNDS, 512)):
+        (a / str(number)).mkdir()
+        files = []
+        for name, data, mode in (("f", b"1", 0o644), ("g", b"22", 0o600)):
+            path = a / str(number) / name
+            path.touch(mode), path.write_bytes(data)
+            files.append({"inode": path.stat().st_ino, "data": data, "mode": mode})
+        folders.append(files)
+    os.chdir(b)
+
+    def by_stat(path, file):
+        found = path.stat()
+        return (found.st_mode & 0o777, found.st_size) == (file["mode"], len(file["data"]))
+
+    ways = [
+        by_stat,
+        lambda path, file: path.read_bytes() == file["data"],
+        lambda path, file: (
+            {entry.name: entry.inode() for entry in os.scandir(path.parent)}["f"] == file["inode"]
+        ),
+        lambda path, file: readable(path) == (file["mode"] == 0o644),
+    ]
+    rng, current = random.Random(ROUNDS), FORK.Value("q", 0, lock=False)
+    with meanwhile(lambda: os.access(f"{current.value}/f", os.R_OK), pause=0.002):
+        for number in range(ROUNDS):
+            current.value = number % len(folders)
+            files, there = folders[current.value], Path(f"{current.value}/f")
+            names = (AT_FDCWD, bytes(a / there), AT_FDCWD, bytes(a / there.with_name("g")))
+            assert by_stat(there, files[0]), f"round {number}"
+            same(LIBC.renameat2(*names, EXCHANGE), 0, "an exchange")
+            files.reverse()
+            for way in rng.sample(range(len(ways)), len(ways)):
+                assert ways[way](there, files[0]), f"round {number}, way {way}"
+
+
+def a_directorys_times_follow_its_own_mounts_changes(a, _b):
+    os.chdir(a)
+    a = Path()
+    changes = [((a / "d").mkdir, 3), ((a / "f").touch, 3), ((a / "d").rmdir, 2), ((a / "f").unlink, 2)]
+
+    def change():
+        for number in range(ROUNDS * 20):
+            call, links = changes[number % len(changes)]
+            before = a.stat()
+            call()
+            after = a.stat()
+            assert after.st_nlink == links and after.st_mtime_ns > before.st_mtime_ns, f"round {number}"
+
+    change()
+    with meanwhile(a.stat, pause=0):
+        change()
 
 
 def a_name_that_this_mount_has_moved_is_recalled_too(a, b):
@@ -198,6 +268,8 @@ CASES = [
     stat_shows_each_change,
     open_and_listings_show_each_change_of_names,
     names_that_are_written_behind_show_at_once,
+    an_exchange_shows_in_every_way,
+    a_directorys_times_follow_its_own_mounts_changes,
     a_name_that_this_mount_has_moved_is_recalled_too,
     permissions_show_each_change,
     working_directories_and_bind_mounts_survive_changes_nearby,

@@ -247,7 +247,9 @@ def a_directory_that_another_mount_has_moved_can_be_renamed_and_used(a, b):
             (a / case / path).mkdir(parents=True)
             (b / case / path).stat()
     opened = os.open(b / "open/x/e", os.O_RDONLY)
-    inside, followed, below = (os.open(b / path, os.O_PATH) for path in ("inside/x/e", "followed/x/e", "loop/x/e/sub"))
+    inside, followed, below = (
+        os.open(b / path, os.O_PATH) for path in ("inside/x/e", "followed/x/e", "loop/x/e/sub")
+    )
     # The kernel's names are then no longer recalled.
     time.sleep(3.5)
     for case in cases:

@@ -71,7 +71,7 @@ impl Held {
     pub(crate) fn tell(&self, attr: &Attr, told: Told, thread: u32) -> bool {
         let mut all = self.inodes.lock();
         let inode = all.entry(attr.fid).or_insert_with(|| Inode::new(attr));
-        inode.lookups += u64::from(told == Told::Entry);
+        inode.lookups += u64::from(matches!(told, Told::Entry | Told::Made));
         let kept = |attr: &Attr| (attr.mode, attr.uid, attr.gid, attr.size);
         let is_news = kept(&inode.attr) != kept(attr);
         inode.attr.clone_from(attr);

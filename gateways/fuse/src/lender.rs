@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fuser::{FileHandle, INodeNo, ReplyAttr, ReplyCreate, ReplyEntry};
+use fuser::{FileAttr, FileHandle, INodeNo, ReplyAttr, ReplyCreate, ReplyEntry};
 use sheen_client::gateway::{Kernel, LendingExt, Withheld};
 use sheen_client::{Attr, Fid, FileKind, Namespace, Result};
 use sheen_proto::xattr::{ACCESS_ACL, DEFAULT_ACL};
@@ -51,7 +51,7 @@ impl Lender {
         if let Some((node, place)) = doubt.filter(|_| is_directory) {
             Box::pin(self.settle_move(node, place, asker)).await;
         }
-        self.answer_entry(reply, place, attr, asker, self.guards_lookups);
+        self.answer_entry(reply, place, attr, asker, Told::Entry);
     }
 
     /// Finds out whether the kernel has moved `node` to `place`. If it has, it is mostly asking without the parent's lock.
@@ -69,19 +69,19 @@ impl Lender {
 
     /// Answers a request that has made a name. The kernel would take up its attributes even after a recall, so those are not lent.
     pub(crate) fn made(&self, reply: ReplyEntry, place: Place, attr: &Attr, asker: Asker) {
-        self.answer_entry(reply, place, attr, asker, false);
+        self.answer_entry(reply, place, attr, asker, Told::Made);
     }
 
-    fn answer_entry(&self, reply: ReplyEntry, place: Place, attr: &Attr, asker: Asker, is_guarded: bool) {
+    fn answer_entry(&self, reply: ReplyEntry, place: Place, attr: &Attr, asker: Asker, told: Told) {
         let began = Instant::now();
+        let is_guarded = told == Told::Entry && self.guards_lookups;
         let node = self.choose_node(&place, attr, asker);
         // A use of a node that has moved then shows.
         let is_doubted = self.held.dentries.lock().is_doubted(node, asker.now);
-        let lends = self.held.tell(attr, Told::Entry, asker.thread) && is_guarded && !is_doubted;
+        let lends = self.held.tell(attr, told, asker.thread) && is_guarded && !is_doubted;
         let attr_time = if lends { self.lend_attributes(attr) } else { Duration::ZERO };
-        let mut told = file_attr(attr);
-        told.ino = node;
-        reply.entry_with_ttls(&attr_time, &self.lend_name(&place, attr), &told, generation(node));
+        let answer = FileAttr { ino: node, ..file_attr(attr) };
+        reply.entry_with_ttls(&attr_time, &self.lend_name(&place, attr), &answer, generation(node));
         self.undo_if_stalled(began, attr, Some(place));
     }
 
@@ -113,7 +113,7 @@ impl Lender {
         open: impl FnOnce() -> (FileHandle, Arc<OpenFile>),
     ) {
         let began = Instant::now();
-        self.held.tell(attr, Told::Entry, 0);
+        self.held.tell(attr, Told::Made, 0);
         let (handle, open) = open();
         place.iter().for_each(|place| self.held.dentries.lock().vacate(place));
         let name_time = place.as_ref().map_or(Duration::ZERO, |place| self.lend_name(place, attr));

@@ -13,6 +13,8 @@ const TRANSIT: Duration = Duration::from_millis(200);
 pub(crate) enum Told {
     /// A request about a name. The kernel gets a further reference to the inode.
     Entry,
+    /// The same, if the request has made the name. The kernel never discards that answer.
+    Made,
     GetAttr,
     Change,
 }
@@ -28,7 +30,8 @@ enum Borrowers {
 pub(crate) struct Uptake {
     borrowers: Borrowers,
     /// When the kernel was first told of the inode. That is lent at once, or no first look would gain.
-    first: Instant,
+    /// It is `None` once no recall can overtake that.
+    first: Option<Instant>,
     /// Whether a recall may have overtaken that.
     first_in_doubt: bool,
     lends_from: Instant,
@@ -40,7 +43,7 @@ impl Uptake {
     pub(crate) fn new(now: Instant) -> Self {
         Self {
             borrowers: Borrowers::Nobody,
-            first: now,
+            first: Some(now),
             first_in_doubt: false,
             lends_from: now,
             has_unlent_acl: false,
@@ -49,6 +52,7 @@ impl Uptake {
 
     /// Returns whether this answer may be lent.
     pub(crate) fn tell(&mut self, is_news: bool, told: Told, now: Instant) -> bool {
+        self.first.take_if(|_| told == Told::Made);
         if std::mem::take(&mut self.first_in_doubt) || is_news {
             self.lends_from = now + TRANSIT;
         }
@@ -70,7 +74,7 @@ impl Uptake {
     }
 
     pub(crate) fn recall(&mut self, now: Instant) {
-        self.first_in_doubt |= now < self.first + TRANSIT;
+        self.first_in_doubt |= self.first.is_some_and(|first| now < first + TRANSIT);
     }
 
     pub(crate) fn give_unlent_acl(&mut self, now: Instant) {
