@@ -31,12 +31,12 @@ def packages(view: Path, local: Path) -> dict[str, float]:
     }
 
 
-def images(view: Path, local: Path) -> dict[str, float]:
+def images(view: Path, local: Path, count: int) -> dict[str, float]:
     source = local / "images"
     if not source.exists():
         rng = random.Random(1)
         noise = rng.randbytes(2 * IMAGE_BYTES)
-        for number in range(IMAGES):
+        for number in range(count):
             path = source / str(number % CLASSES) / f"{number}.jpg"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(noise[: rng.randrange(len(noise))])

@@ -38,7 +38,7 @@ def main() -> None:
 
     with (
         scratch(args.dir) as folder,
-        two_mounts(folder, "--ost-size=256M") as mounts,
+        two_mounts(folder, "--ost-size=256M", "--mdt-size=8G") as mounts,
         idle_server(folder / "idle") as idle,
     ):
         batches = rounds(args.rounds, lambda: library(folder / "cluster/client.toml"))

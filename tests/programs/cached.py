@@ -226,6 +226,25 @@ def permissions_show_each_change(a, b):
         assert readable(there / "f"), f"round {number}"
 
 
+def a_supplementary_group_counts_while_others_lose_their_rights(a, b):
+    (a / "f").write_bytes(b"data")
+    os.chown(a / "f", 0, 77)
+    os.chdir(b)
+    done = FORK.Value("b", False, lock=False)
+
+    def change():
+        for number in range(ROUNDS * 4):
+            (a / "f").chmod([0o640, 0o644][number % 2])
+        done.value = True
+
+    def read():
+        os.setgroups([77]), os.setgid(USER), os.setuid(USER)
+        while not done.value:
+            assert Path("f").read_bytes() == b"data"
+
+    together(change, read)
+
+
 def working_directories_and_bind_mounts_survive_changes_nearby(a, b):
     for name in ("work", "point", "source"):
         (a / name).mkdir()
@@ -272,6 +291,7 @@ CASES = [
     a_directorys_times_follow_its_own_mounts_changes,
     a_name_that_this_mount_has_moved_is_recalled_too,
     permissions_show_each_change,
+    a_supplementary_group_counts_while_others_lose_their_rights,
     working_directories_and_bind_mounts_survive_changes_nearby,
     sheen_rm_leaves_no_name_in_its_own_kernel,
     mounts_that_change_the_same_names_do_not_keep_each_other_waiting,

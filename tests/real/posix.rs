@@ -79,7 +79,7 @@ fn sizes_appends_mappings_and_removed_inodes_are_coherent() {
 
 #[test]
 fn what_one_kernel_has_cached_follows_each_change_on_another_mount() {
-    passes_as_root("cached", 10);
+    passes_as_root("cached", 11);
 }
 
 #[test]

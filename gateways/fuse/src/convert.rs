@@ -80,7 +80,7 @@ pub(crate) fn credentials(request: &Request) -> Credentials {
 /// Who changes a file's data.
 #[derive(Clone, Copy)]
 pub(crate) struct Writer {
-    uid: u32,
+    pub(crate) uid: u32,
     gid: u32,
     pub(crate) thread: u32,
     /// Whether it has `CAP_FSETID`, if the kernel has said.
@@ -96,10 +96,14 @@ impl From<&Request> for Writer {
 
 impl Writer {
     /// A request names only the primary group, so the others come from `/proc`. Root needs none.
-    fn credentials(self) -> Credentials {
+    pub(crate) fn credentials(self) -> Credentials {
         let groups = if self.uid == 0 { String::new() } else { status(self.thread, "Groups:") };
         let groups = groups.split_whitespace().filter_map(|group| group.parse().ok()).collect();
-        Credentials { uid: self.uid, gid: self.gid, groups }
+        Credentials { groups, ..self.without_groups() }
+    }
+
+    pub(crate) fn without_groups(self) -> Credentials {
+        Credentials { uid: self.uid, gid: self.gid, groups: Vec::new() }
     }
 
     /// Its credentials, unless its changes leave setuid and setgid in place. A capability that another user than root

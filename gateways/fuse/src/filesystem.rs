@@ -262,13 +262,15 @@ impl Filesystem for Gateway {
     }
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let namespace = self.namespace(request);
         let flags = convert::flags(flags.0);
+        let user = self.user(request, fid(inode)).with_groups_if(flags.contains(OFlags::TRUNC));
         let retries = self.retries.clone();
         let thread = request.pid();
         let opener = self.opener(flags);
         let open = async move {
-            let opened = namespace.open(fid(inode), &convert::open_options(flags)).await;
+            let options = &convert::open_options(flags);
+            let opened =
+                user.call(|namespace| async move { namespace.open(fid(inode), options).await }).await;
             let (attr, file) = retries.once(thread, fid(inode), opened)?;
             let size = size_at_open(&file, flags).await;
             Ok((attr, file, size))

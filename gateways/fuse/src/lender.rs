@@ -27,7 +27,7 @@ pub(crate) struct Lender {
     held: Arc<Held>,
     kernel: Arc<MountKernel>,
     /// Whether the kernel checks permissions, which it does on root's mounts. Only then may it walk a path alone.
-    checks_permissions: bool,
+    pub(crate) checks_permissions: bool,
     /// From Linux 6.13, an answer to a lookup that a recall has overtaken is discarded also if the inode was evicted meanwhile.
     guards_lookups: bool,
 }

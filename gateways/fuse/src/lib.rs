@@ -32,6 +32,7 @@ mod replies;
 mod rollback;
 mod subtree;
 mod uptake;
+mod users;
 mod xattrs;
 
 pub use mount::{Flags, Mount, Options, check_host, clear_stale, is_stale, mount_points};

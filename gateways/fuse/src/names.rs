@@ -7,7 +7,8 @@ use fuser::{INodeNo, RenameFlags, ReplyCreate, ReplyEmpty, ReplyEntry, Request};
 use rustix::fs::OFlags;
 use sheen_client::gateway::posix::{self, in_directory, permission_bits};
 use sheen_client::gateway::{LendingExt, NamespaceExt};
-use sheen_client::{Error, Fid, FileKind, Node, RenameMode, Result};
+use sheen_client::{Error, Fid, FileKind, Namespace, Node, RenameMode, Result};
+use sheen_proto::inode::SETGID;
 
 use crate::convert::{self, file_attr};
 use crate::dentries::{Asker, Place};
@@ -40,7 +41,7 @@ impl Gateway {
         {
             return reply.entry(UNCACHED, &file_attr(&attr), generation(node(attr.fid)));
         }
-        let namespace = self.namespace(request);
+        let user = self.user(request, fid(parent));
         let at = entry(parent, name);
         let lender = self.lender.clone();
         let retries = self.retries.clone();
@@ -48,7 +49,12 @@ impl Gateway {
         let asker = self.asker(request);
         self.held.dentries.lock().note_use(thread, parent);
         let look_up = async move {
-            let found = subtree::lookup(&namespace, at.directory(), &at.name).await;
+            let place = &at;
+            let found =
+                user.call(|namespace| async move {
+                    subtree::lookup(&namespace, place.directory(), &place.name).await
+                })
+                .await;
             Ok((in_directory(at.directory(), found).inspect_err(|_| retries.end(thread))?, at))
         };
         answer!(self, Lookup, repeatable(request), reply, look_up.await, |(attr, at)| lender
@@ -128,16 +134,22 @@ impl Gateway {
 
     /// Removes a name, which must be a directory's exactly if `kind` says so.
     pub(crate) fn remove(&self, request: &Request, at: Place, kind: FileKind, reply: ReplyEmpty) {
-        let namespace = self.namespace(request).for_kernel();
+        let user = self.user(request, at.directory());
         let lender = self.lender.clone();
         let thread = request.pid();
         self.held.dentries.lock().end_call(thread);
         let remove = async move {
             let _withheld = lender.withhold_from_copies(&[&at]).await?;
-            let removed = match kind {
-                FileKind::Directory => namespace.remove_dir(at.directory(), &at.name).await.map(drop),
-                _ => namespace.unlink(at.directory(), &at.name).await.map(drop),
+            let at = &at;
+            let remove = |namespace: Namespace| async move {
+                match kind {
+                    FileKind::Directory => {
+                        namespace.for_kernel().remove_dir(at.directory(), &at.name).await.map(drop)
+                    }
+                    _ => namespace.for_kernel().unlink(at.directory(), &at.name).await.map(drop),
+                }
             };
+            let removed = user.call(remove).await;
             in_directory(at.directory(), removed).inspect(|()| lender.note_change(at.directory(), thread))
         };
         answer!(self, Remove, request, reply, remove.await, |()| reply.ok());
@@ -152,14 +164,16 @@ impl Gateway {
         flags: OFlags,
         reply: ReplyCreate,
     ) {
-        let namespace = self.namespace(request).with_umask(permission_bits(mode.umask)).for_kernel();
+        let user =
+            self.user(request, at.directory()).with_groups_if(permission_bits(mode.mode) & SETGID != 0);
+        let umask = permission_bits(mode.umask);
         let lender = self.lender.clone();
         let retries = self.retries.clone();
         let thread = request.pid();
         let opener = self.opener(flags);
         let options = convert::open_options(flags).create(true).mode(permission_bits(mode.mode));
         let create = async move {
-            let (attr, file) = match namespace.open_at(at.directory(), &at.name, &options).await {
+            let (attr, file) = match user.create(&at, options, umask).await {
                 // Another client has made a symbolic link since the kernel looked.
                 Err(Error::SymlinkLoop) => retries.once(thread, at.directory(), Err(Error::Stale)),
                 outcome => in_directory(at.directory(), outcome),
