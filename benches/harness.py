@@ -177,5 +177,5 @@ def show(name: str, rates: list[float], limits: list[float] | None = None, of: s
     """Prints a row. Returns the median of the rates' shares of the same rounds' limits."""
     shares = [rate / limit for rate, limit in zip(rates, limits, strict=True)] if limits else [1.0]
     share = f"{spread(shares, '.0%')} of {of}" if limits else ""
-    print(f"{name:30}{spread(rates, '.0f' if min(rates) > 99 else '.1f'):28}{share}".rstrip(), flush=True)
+    print(f"{name:29} {spread(rates, '.0f' if min(rates) > 99 else '.1f'):28}{share}".rstrip(), flush=True)
     return statistics.median(shares)
