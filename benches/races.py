@@ -9,11 +9,12 @@ import errno
 import math
 import os
 import random
+import subprocess
 import sys
 import time
 from pathlib import Path
 
-from harness import SHEEN, in_processes, mounted, output, parser, scratch
+from harness import DEADLINE, SHEEN, in_processes, mounted, output, parser, scratch
 
 PROGRAM = Path(__file__).parent.parent / "tests/programs/cached.py"
 EXCHANGE = "an_exchange_shows_in_every_way"
@@ -36,7 +37,11 @@ LOST_RACES = (errno.ENOENT, errno.EEXIST, errno.ENOTEMPTY, errno.EISDIR, errno.E
 
 def race(rank: int, views: list[Path], rounds: int) -> None:
     for case, count in ((EXCHANGE, rounds), (RACES[rank], math.ceil(rounds * len(RACES) / COST))):
-        output("env", f"CACHED_ROUNDS={count}", sys.executable, "-B", PROGRAM, *views, case)
+        variables = os.environ | {"CACHED_ROUNDS": str(count), "CASE_SECONDS": str(DEADLINE // 2)}
+        command = [sys.executable, "-B", str(PROGRAM), *map(str, views), case]
+        done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=False)
+        if done.returncode:
+            raise OSError(done.stdout)
 
 
 def churn(rank: int, views: list[Path], seed: int, seconds: float) -> tuple[int, float]:
@@ -102,6 +107,7 @@ def main() -> None:
             each = math.ceil(args.rounds / len(RACES))
             for done in range(0, each, ROUNDS_AT_ONCE):
                 in_processes(len(RACES), 0, race, views[:2], min(ROUNDS_AT_ONCE, each - done))
+                print(f"{min(done + ROUNDS_AT_ONCE, each) / each:.0%}", end=" ", flush=True)
             print(f"{args.rounds} rounds have passed, and {args.rounds // COST} of each other race")
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 KIB, MIB = 1 << 10, 1 << 20
 # This is to catch a hang. Thousands of flushes are slow on a disk that another test streams to.
-SECONDS_PER_CASE = 90
+SECONDS_PER_CASE = int(os.environ.get("CASE_SECONDS", "90"))
 Case = Callable[[Path, Path], None]
 
 
