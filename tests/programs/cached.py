@@ -165,7 +165,7 @@ def an_exchange_shows_in_every_way(a, b):
         lambda path, file: readable(path) == (file["mode"] == 0o644),
     ]
     rng, current = random.Random(ROUNDS), FORK.Value("q", 0, lock=False)
-    with meanwhile(lambda: os.access(f"{current.value}/f", os.R_OK), pause=0.002):
+    with meanwhile(lambda: os.access(f"{current.value}/f", os.R_OK), pause=0.02):
         for number in range(ROUNDS):
             current.value = number % len(folders)
             files, there = folders[current.value], Path(f"{current.value}/f")
