@@ -181,18 +181,23 @@ def a_directorys_times_follow_its_own_mounts_changes(a, _b):
     os.chdir(a)
     a = Path()
     changes = [((a / "d").mkdir, 3), ((a / "f").touch, 3), ((a / "d").rmdir, 2), ((a / "f").unlink, 2)]
+    for number in range(ROUNDS * 4):
+        call, links = changes[number % len(changes)]
+        before = a.stat()
+        call()
+        after = a.stat()
+        assert after.st_nlink == links and after.st_mtime_ns > before.st_mtime_ns, f"round {number}"
 
-    def change():
+    def look():
+        os.nice(19)
+        a.stat()
+
+    # After the first change the other process asks, and may take up its answer only after the second.
+    with meanwhile(look, pause=0):
         for number in range(ROUNDS * 20):
-            call, links = changes[number % len(changes)]
-            before = a.stat()
-            call()
-            after = a.stat()
-            assert after.st_nlink == links and after.st_mtime_ns > before.st_mtime_ns, f"round {number}"
-
-    change()
-    with meanwhile(a.stat, pause=0):
-        change()
+            for name in "de":
+                os.rmdir(name) if number % 2 else os.mkdir(name)
+            assert a.stat().st_nlink == [4, 2][number % 2], f"round {number}"
 
 
 def a_name_that_this_mount_has_moved_is_recalled_too(a, b):
